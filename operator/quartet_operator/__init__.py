@@ -1,0 +1,1 @@
+"""The control plane: the ModelDeployment resource, its operator and the `quartet` command."""

@@ -1,0 +1,1 @@
+"""The data plane: the gateway, the workers and the engine."""

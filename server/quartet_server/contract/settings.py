@@ -1,0 +1,78 @@
+"""What a pod is told when it starts.
+
+A pod runs `python -m quartet_server.worker` or `python -m quartet_server.gateway` with `--settings FILE`, which holds
+one of the classes below as JSON. What differs between pods of one role, or is secret, comes from the environment.
+Workers also obey the hub's own variables (`HF_HUB_CACHE`, `HF_HUB_OFFLINE`, `HF_TOKEN`, `HF_ENDPOINT`).
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from quartet_server.contract.roles import Role
+
+PORT = 8000
+
+TOKEN_VARIABLE = "QUARTET_TOKEN"
+"""The deployment's secret. Workers want it as a bearer token on all routes but the probes and `/metrics`."""
+MEMORY_LIMIT_VARIABLE = "QUARTET_MEMORY_LIMIT"
+"""In bytes. Optional."""
+CPU_LIMIT_VARIABLE = "QUARTET_CPU_LIMIT"
+"""In whole cores, rounded up. Optional."""
+
+REFUSED_EXIT_CODE = 78
+"""A pod that cannot run with its settings prints one line that says why, as its last, and exits with this code."""
+
+Dtype = Literal["auto", "float32", "float16", "bfloat16"]
+ImageDetail = Literal["low", "high"]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class HubSource(_Settings):
+    repo: str
+    revision: str | None = None
+
+
+class FolderSource(_Settings):
+    path: str
+
+
+class WorkerModel(_Settings):
+    name: str
+    source: HubSource | FolderSource
+    dtype: Dtype = "auto"
+    max_context: int | None = None
+    kv_cache_bytes: int | None = None
+    kv_cache_dtype: Dtype = "auto"
+
+
+class Stage(_Settings):
+    max_batch_size: int | None = None
+    dtype: Dtype | None = None
+    """Encoders only. It overrides the model's."""
+
+
+class WorkerSettings(_Settings):
+    role: Role
+    stages: dict[Role, Stage]
+    """The role's own stage, and those of the roles that were left out and run here."""
+    device: Literal["cpu", "cuda", "auto"]
+    data_parallel: int = 1
+    tensor_parallel: int = 1
+    models: list[WorkerModel]
+
+
+class GatewayModel(_Settings):
+    name: str
+    image_detail: ImageDetail = "high"
+    transcribe_with: str | None = None
+    chat_template: str | None = None
+
+
+class GatewaySettings(_Settings):
+    models: list[GatewayModel]
+    workers: dict[Role, list[str]]
+    """For each role that has pods, `host:port` entries. Every address that a host resolves to is one pod."""

@@ -1,0 +1,1 @@
+"""Batching, paged KV and sampling, for any model and device."""

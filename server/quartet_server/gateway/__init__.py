@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front door. It never imports torch."""

@@ -1,0 +1,1 @@
+"""The arithmetic: native CPU kernels, and the plain torch versions that run everywhere else."""

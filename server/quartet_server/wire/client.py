@@ -1,0 +1,88 @@
+"""Calls to a worker."""
+
+import asyncio
+import io
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Self, TypeVar
+
+import aiohttp
+import msgspec
+
+from quartet_server.contract.report import REPORT_PATH, WorkerReport
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.frames import read_frame
+from quartet_server.wire.messages import Failure, Reply, Request
+
+R = TypeVar("R", bound=Reply)
+
+CONNECT_SECONDS = 5
+REPORT_SECONDS = 5
+
+_decoder = msgspec.msgpack.Decoder(Reply)
+
+
+class WorkerLostError(ServingError):
+    """A worker could not be reached, or went away before it had finished its reply."""
+
+    def __init__(self, pod: str) -> None:
+        super().__init__(503, "A worker pod stopped answering. Send the request again.", code="worker_lost")
+        self.pod = pod
+
+
+class Replies:
+    def __init__(self, pod: str, content: aiohttp.StreamReader) -> None:
+        self._pod = pod
+        self._content = content
+
+    async def next(self, *expected: type[R]) -> R:
+        """The next frame. A `Failure` is raised as the error that it holds."""
+        try:
+            reply = _decoder.decode(await read_frame(self._content))
+        except (asyncio.IncompleteReadError, aiohttp.ClientError, OSError) as error:
+            raise WorkerLostError(self._pod) from error
+        if isinstance(reply, Failure):
+            raise reply.error()
+        if not isinstance(reply, expected):
+            raise ServingError(502, f"A worker sent {type(reply).__name__} out of turn.")
+        return reply
+
+
+class WorkerClient:
+    def __init__(self, token: str) -> None:
+        self._session = aiohttp.ClientSession(
+            # One connection a call: it is the call's lease, and is never handed to another.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+            headers={"Authorization": f"Bearer {token}"},
+            read_bufsize=1 << 20,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    @asynccontextmanager
+    async def call(self, pod: str, request: Request) -> AsyncIterator[Replies]:
+        """Leaving the block closes the connection, which ends the work behind it."""
+        body = aiohttp.BytesIOPayload(io.BytesIO(msgspec.msgpack.encode(request)))
+        try:
+            response = await self._session.post(f"http://{pod}{request.PATH}", data=body)
+        except (aiohttp.ClientError, OSError) as error:
+            raise WorkerLostError(pod) from error
+        try:
+            if response.status != 200:
+                raise ServingError(502, f"A worker answered {request.PATH} with HTTP {response.status}.")
+            yield Replies(pod, response.content)
+        finally:
+            response.close()
+
+    async def report(self, pod: str) -> WorkerReport:
+        try:
+            async with asyncio.timeout(REPORT_SECONDS), self._session.get(f"http://{pod}{REPORT_PATH}") as response:
+                response.raise_for_status()
+                return WorkerReport.model_validate_json(await response.read())
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise WorkerLostError(pod) from error

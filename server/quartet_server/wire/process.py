@@ -1,0 +1,133 @@
+"""The life of a gateway or worker process: its arguments, its socket, its signals and its end."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import uvicorn
+import uvloop
+from pydantic import BaseModel, ValidationError
+from starlette.types import ASGIApp
+
+from quartet_server.contract.settings import PORT, REFUSED_EXIT_CODE, TOKEN_VARIABLE
+
+S = TypeVar("S", bound=BaseModel)
+
+KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so they close it first
+
+
+class RefusedError(Exception):
+    """The process cannot run with these settings. The message is one line, and ends up in the resource's status."""
+
+
+@dataclass(frozen=True)
+class Service:
+    app: ASGIApp
+    drain: Callable[[], Awaitable[None]]
+    """Awaited after SIGTERM, while the socket still accepts. Open requests are waited for after it."""
+
+
+def configure_logging() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("quartet_server").setLevel(logging.INFO)
+
+
+def run(settings_type: type[S], start: Callable[[S, str], AbstractAsyncContextManager[Service]]) -> None:
+    """Serve what `start(settings, token)` yields, until a signal: SIGTERM drains, SIGINT does not."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--settings", type=Path, required=True, help="a JSON file")
+    parser.add_argument("--fd", type=int, help=f"an inherited listening socket (default: port {PORT}, all addresses)")
+    parser.add_argument("--exit-with-stdin", action="store_true", help="stop at once when standard input closes")
+    arguments = parser.parse_args()
+    configure_logging()
+    try:
+        settings = _read_settings(settings_type, arguments.settings)
+        if not (token := os.environ.get(TOKEN_VARIABLE)):
+            raise RefusedError(f"{TOKEN_VARIABLE} is not set.")
+        uvloop.run(_serve(start(settings, token), _listener(arguments.fd), arguments.exit_with_stdin))
+    except RefusedError as refusal:
+        print(refusal, file=sys.stderr, flush=True)
+        sys.exit(REFUSED_EXIT_CODE)
+
+
+def _read_settings(settings_type: type[S], path: Path) -> S:
+    try:
+        return settings_type.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError) as error:
+        raise RefusedError(f"The settings in {path} cannot be used: {' '.join(str(error).split())}") from error
+
+
+def _listener(fd: int | None) -> socket.socket:
+    if fd is not None:
+        listener = socket.socket(fileno=fd)
+        listener.set_inheritable(False)
+        return listener
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("::", PORT), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("0.0.0.0", PORT))
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `_serve` handles them
+
+
+async def _serve(starting: AbstractAsyncContextManager[Service], listener: socket.socket, watch_stdin: bool) -> None:
+    loop = asyncio.get_running_loop()
+    terminated, interrupted = asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, terminated.set)
+    loop.add_signal_handler(signal.SIGINT, interrupted.set)
+
+    def read_stdin() -> None:
+        if not os.read(0, 4096):
+            loop.remove_reader(0)
+            interrupted.set()
+
+    if watch_stdin:
+        loop.add_reader(0, read_stdin)
+
+    async def serve() -> None:
+        async with starting as service:
+            server = _Server(
+                uvicorn.Config(
+                    service.app,
+                    http="httptools",
+                    ws="none",
+                    lifespan="off",
+                    log_config=None,
+                    access_log=False,
+                    proxy_headers=False,
+                    server_header=False,
+                    timeout_keep_alive=KEEP_ALIVE_SECONDS,
+                )
+            )
+
+            async def drain() -> None:
+                await terminated.wait()
+                await service.drain()
+                server.should_exit = True
+
+            draining = asyncio.create_task(drain())
+            try:
+                await server.serve([listener])
+            finally:
+                draining.cancel()
+                for connection in list(server.server_state.connections):
+                    connection.transport.abort()  # to the open requests, this is their caller leaving
+
+    serving = asyncio.create_task(serve())
+    await asyncio.wait([serving, asyncio.create_task(interrupted.wait())], return_when=asyncio.FIRST_COMPLETED)
+    serving.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await serving
