@@ -1,0 +1,120 @@
+"""An image file's bytes to the upright RGB pixels that a person would see."""
+
+import io
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from quartet_server.contract.limits import MAX_IMAGE_PIXELS
+from quartet_server.wire.errors import ServingError
+
+# Pillow reads many more, some through rarely audited decoders or, for EPS, by running another program.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
+_SEND_INSTEAD = "Send JPEG, PNG, WebP, GIF, AVIF, BMP or TIFF."
+
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS  # Pillow's own, lower limit would warn about images that ours allows
+
+
+def decode_image(data: bytes) -> Image.Image:
+    """The first frame, turned upright, with whatever is transparent laid on white."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_IMAGE_PIXELS:  # only the header has been read so far
+            raise _too_large(f"{image.width} x {image.height} pixels")
+        _rescale_colour_key(image)
+        image.load()
+        turn = _turn(image)
+        pixels = _on_white(_eight_bit(image))
+    except ServingError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise _too_large(f"over {2 * MAX_IMAGE_PIXELS:,} pixels") from error
+    except UnidentifiedImageError as error:
+        raise _refusal(f"{_unreadable(data)} {_SEND_INSTEAD}") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders report a damaged file with nearly any exception
+        raise _refusal(f"The image is damaged or cut short: {error}") from error
+    pixels.info = {}  # or the processor could apply the orientation a second time
+    return pixels if turn is None else pixels.transpose(turn)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show a photo whose metadata is damaged as it is stored
+        return None
+
+
+def _rescale_colour_key(image: ImageFile.ImageFile) -> None:
+    """Pillow brings a PNG's samples to 8 bits, but leaves its one transparent colour at the file's depth."""
+    key = image.info.get("transparency")
+    if image.format != "PNG" or key is None or not image.tile:
+        return
+    match image.tile[0].args:
+        case "L;2" if key < 4:
+            image.info["transparency"] = key * 85
+        case "L;4" if key < 16:
+            image.info["transparency"] = key * 17
+        case "RGB;16B":
+            image.info["transparency"] = tuple(channel >> 8 for channel in key)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow would clip deep greys at 255, which turns nearly all of them white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    stored = np.asarray(image)
+    levels = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0.0, neginf=0.0)
+    if image.mode.startswith("I;16"):
+        black, white = 0.0, 65535.0
+    else:  # 32-bit samples have no agreed range, so take the first usual one that holds them
+        black, peak = min(float(levels.min()), 0.0), float(levels.max())
+        white = next((usual for usual in (1.0, 255.0, 65535.0) if peak <= usual), peak)
+    levels -= black
+    levels *= 255 / (white - black)
+    grey = levels.round(out=levels).astype(np.uint8)
+    if (key := image.info.get("transparency")) is not None:
+        grey[stored == key] = 255
+    return Image.fromarray(grey)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    layer = image if image.mode == "RGBA" else image.convert("RGBA")
+    canvas = Image.new("RGB", image.size, "white")
+    canvas.paste(layer, mask=layer)
+    return canvas
+
+
+def _unreadable(data: bytes) -> str:
+    head = data[:1024]
+    if not head:
+        return "The image is empty."
+    if b"%PDF-" in head:
+        return "The image is a PDF, which is not supported."
+    if b"<svg" in head or b"<!DOCTYPE svg" in head:
+        return "The image is an SVG, which is not supported."
+    if head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS:
+        return "The image is a HEIC, which is not supported."
+    return "The image is damaged, or not in a supported format."
+
+
+def _too_large(size: str) -> ServingError:
+    return _refusal(f"The image has {size}, and the limit is {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")
+
+
+def _refusal(message: str) -> ServingError:
+    return ServingError(400, message, code="invalid_image")

@@ -1,0 +1,188 @@
+import io
+import socket
+import struct
+
+import av
+import numpy as np
+import pytest
+
+from quartet_server.media import audio
+from quartet_server.media.audio import decode_audio, speech_windows
+from quartet_server.wire.errors import ServingError
+
+RATE = 16_000
+
+
+def tone(seconds, rate=RATE, hertz=440):
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate)).astype(np.float32)
+
+
+def quiet(seconds):
+    return np.zeros(int(seconds * RATE), dtype=np.float32)
+
+
+def wav(samples, rate=RATE, *, length=None):
+    """`samples` is [time] or [time, channels], in the type to store."""
+    channels, width = samples[:1].size or 1, samples.itemsize
+    kind = 3 if samples.dtype.kind == "f" else 1
+    form = struct.pack("<HHIIHH", kind, channels, rate, rate * channels * width, channels * width, 8 * width)
+    sizes = (36 + samples.nbytes, samples.nbytes) if length is None else (length, length)
+    header = b"RIFF%bWAVEfmt \x10\0\0\0%bdata%b" % (struct.pack("<I", sizes[0]), form, struct.pack("<I", sizes[1]))
+    return header + samples.tobytes()
+
+
+def pcm16(samples):
+    return (samples * 32767).astype("<i2")
+
+
+def encoded(format, codec, rate, layout="stereo", seconds=2):
+    file = io.BytesIO()
+    with av.open(file, "w", format=format) as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        interleaved = tone(seconds, rate).repeat(av.AudioLayout(layout).nb_channels)
+        frame = av.AudioFrame.from_ndarray(interleaved[None], format="flt", layout=layout)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def assert_is_tone(samples, seconds, amplitude=0.5):
+    assert samples.dtype == np.float32
+    assert len(samples) / RATE == pytest.approx(seconds, abs=0.1)
+    assert np.abs(np.fft.rfft(samples)).argmax() * RATE / len(samples) == pytest.approx(440, abs=2)
+    assert samples.std() == pytest.approx(amplitude / np.sqrt(2), rel=0.1)
+
+
+def refusal(data):
+    with pytest.raises(ServingError) as caught:
+        decode_audio(data, RATE)
+    assert caught.value.status == 400
+    return caught.value.message
+
+
+def test_a_wav_in_the_models_own_form_is_exact():
+    stored = np.random.default_rng(0).integers(-32768, 32768, 50_001, dtype="<i2")
+    assert np.array_equal(decode_audio(wav(stored), RATE), stored / 32768)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "rate", "layout"),
+    [
+        ("webm", "libopus", 48_000, "mono"),
+        ("ogg", "libopus", 48_000, "stereo"),
+        ("ipod", "aac", 44_100, "stereo"),
+        ("adts", "aac", 44_100, "mono"),
+        ("ipod", "alac", 44_100, "stereo"),
+        ("mp3", "libmp3lame", 22_050, "stereo"),
+        ("flac", "flac", 96_000, "7.1"),
+        ("wav", "pcm_s24le", 44_100, "5.1"),
+        ("wav", "pcm_u8", 11_025, "mono"),
+        ("wav", "pcm_mulaw", 8_000, "mono"),
+        ("wav", "pcm_f64le", 192_000, "stereo"),
+        ("aiff", "pcm_s16be", 32_000, "stereo"),
+    ],
+)
+def test_any_format_rate_and_layout_gives_the_same_sound(format, codec, rate, layout):
+    assert_is_tone(decode_audio(encoded(format, codec, rate, layout), RATE), seconds=2)
+
+
+@pytest.mark.parametrize(("channels", "sounding"), [(2, 1), (3, 2), (6, 3), (11, 10)])
+def test_every_channel_is_heard(channels, sounding):
+    stored = np.zeros((44_100, channels), dtype="<i2")
+    stored[:, sounding] = pcm16(tone(1, 44_100))
+    assert_is_tone(decode_audio(wav(stored, 44_100), RATE), seconds=1, amplitude=0.5 / channels)
+
+
+@pytest.mark.parametrize("length", [0, 0x7FFFFFFF, 0xFFFFFFFF])
+def test_a_streamed_wav_is_read_to_its_end(length):
+    stored = pcm16(tone(3))
+    assert np.array_equal(decode_audio(wav(stored, length=length), RATE), stored / 32768)
+
+
+def test_recordings_joined_end_to_end_may_change_their_form():
+    data = encoded("adts", "aac", 44_100, "mono", seconds=1) + encoded("adts", "aac", 44_100, "stereo", seconds=1)
+    assert len(decode_audio(data, RATE)) / RATE == pytest.approx(2, abs=0.15)
+
+
+def test_an_interrupted_recording_keeps_what_it_has():
+    data = encoded("flac", "flac", 44_100, seconds=4)
+    assert 1.5 < len(decode_audio(data[: len(data) // 2], RATE)) / RATE < 2.1
+
+
+def test_samples_that_are_not_numbers_never_reach_the_model():
+    stored = np.array([0.25, np.nan, np.inf, -1e30] * 100, dtype="<f4")
+    assert decode_audio(wav(stored), RATE).tolist() == [0.25, 0.0, 1.0, -1.0] * 100
+
+
+@pytest.mark.parametrize("data", [b"", b"not a recording" * 99, wav(pcm16(quiet(0)))], ids=["empty", "text", "header"])
+def test_a_file_with_nothing_to_decode_is_refused(data):
+    assert "audio" in refusal(data)
+
+
+def test_a_film_without_sound_is_refused():
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("mpeg4", width=16, height=16)
+        container.mux([*stream.encode(av.VideoFrame(16, 16, "yuv420p")), *stream.encode(None)])
+    assert "no sound track" in refusal(file.getvalue())
+
+
+def test_the_limit_counts_decoded_samples(monkeypatch):
+    monkeypatch.setattr(audio, "MAX_AUDIO_SECONDS", 2)
+    assert len(decode_audio(wav(pcm16(tone(2)), length=0xFFFFFFFF), RATE)) == 2 * RATE
+    assert "limit of 2 seconds" in refusal(wav(pcm16(tone(2.1)), length=0))
+
+
+def test_an_absurd_sample_rate_is_refused_before_it_is_resampled():
+    assert "longer than" in refusal(wav(pcm16(tone(1)), rate=1))
+    assert "sample rate" in refusal(wav(pcm16(tone(1)), rate=1_000_000_007))
+
+
+def test_a_playlist_opens_no_file(tmp_path, monkeypatch):
+    (tmp_path / "other.wav").write_bytes(wav(pcm16(tone(1))))
+    monkeypatch.chdir(tmp_path)
+    assert "not in a supported format" in refusal(b"ffconcat version 1.0\nfile other.wav\n")
+
+
+def test_a_playlist_opens_no_url():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/part.ts"
+        playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n"
+        assert "not in a supported format" in refusal(playlist.encode())
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_audio_that_fits_is_one_untouched_piece():
+    samples = np.concatenate([quiet(10), tone(1), quiet(19)])
+    (piece,) = speech_windows(samples, RATE, 30)
+    assert np.array_equal(piece, samples)
+
+
+@pytest.mark.parametrize("level", [0.0, 0.2])
+def test_silence_has_no_windows_whatever_its_offset(level):
+    hiss = np.random.default_rng(0).normal(level, 1e-4, 70 * RATE).astype(np.float32)
+    assert speech_windows(hiss, RATE, 30) == []
+
+
+def test_long_audio_is_cut_in_its_pauses_and_not_in_a_words_short_gap():
+    samples = np.concatenate([tone(24), 0.01 * tone(0.5), tone(4), quiet(0.06), tone(22), quiet(0.5), tone(12)])
+    pieces = speech_windows(samples, RATE, 30)
+    first, second, _ = np.cumsum([len(piece) for piece in pieces]) / RATE
+    assert 24 < first < 24.5
+    assert 50.56 < second < 51.06
+    assert np.array_equal(np.concatenate(pieces), samples)
+
+
+@pytest.mark.parametrize("seconds", [30.001, 59, 60, 95.3])
+def test_audio_with_no_pause_loses_nothing_and_leaves_no_scrap(seconds):
+    samples = np.random.default_rng(0).normal(0, 0.1, int(seconds * RATE)).astype(np.float32)
+    pieces = speech_windows(samples, RATE, 30)
+    assert all(RATE <= len(piece) <= 30 * RATE for piece in pieces)
+    assert np.array_equal(np.concatenate(pieces), samples)
+
+
+def test_a_long_silence_between_speech_is_dropped():
+    pieces = speech_windows(np.concatenate([tone(5), quiet(100), tone(5)]), RATE, 30)
+    assert [round(float((piece**2).sum()) / RATE / 0.125) for piece in pieces] == [5, 5]
