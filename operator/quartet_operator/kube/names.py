@@ -1,0 +1,57 @@
+"""The names and labels of a resource's children."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from quartet_operator.spec.resource import API_VERSION, GROUP, KIND
+from quartet_server.contract.roles import Role
+
+Object = dict[str, Any]
+
+MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"
+MANAGER = "quartet-operator"
+DEPLOYMENT_LABEL = f"{GROUP}/deployment"
+ROLE_LABEL = f"{GROUP}/role"
+
+
+@dataclass(frozen=True)
+class Owner:
+    """No two resources can get the same name for children of one kind: see `NAME_RULES`."""
+
+    name: str
+    namespace: str
+    uid: str | None = None
+
+    @property
+    def secret(self) -> str:
+        return f"{self.name}-worker-token"
+
+    def group(self, role: str) -> str:
+        """The name of a role's Deployment and ConfigMap, or the gateway's."""
+        return f"{self.name}-{role}"
+
+    def headless_service(self, role: Role) -> str:
+        return f"{self.name}-{role}-pods"
+
+    def selector(self, role: str) -> dict[str, str]:
+        """A Deployment's selector can never change, so this holds no more than it must."""
+        return {DEPLOYMENT_LABEL: self.name, ROLE_LABEL: str(role)}
+
+    def labels(self, role: str | None = None) -> dict[str, str]:
+        labels = {
+            "app.kubernetes.io/name": "quartet",
+            "app.kubernetes.io/instance": self.name,
+            MANAGED_BY_LABEL: MANAGER,
+            DEPLOYMENT_LABEL: self.name,
+        }
+        return labels if role is None else labels | {"app.kubernetes.io/component": str(role)} | self.selector(role)
+
+    def reference(self) -> Object:
+        return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
+
+    def metadata(self, name: str, role: str | None = None) -> Object:
+        metadata: Object = {"name": name, "namespace": self.namespace, "labels": self.labels(role)}
+        if self.uid:
+            # The garbage collector removes the children, so deletion needs no finalizer and no operator.
+            metadata["ownerReferences"] = [self.reference() | {"controller": True, "blockOwnerDeletion": True}]
+        return metadata

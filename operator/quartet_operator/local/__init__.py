@@ -1,0 +1,1 @@
+"""A ModelDeployment as processes on this machine, for `quartet serve`."""

@@ -1,0 +1,57 @@
+"""What a spec means where there is no cluster."""
+
+from pathlib import Path
+from typing import Any
+
+from quartet_operator.plan import GATEWAY, hub_variables
+from quartet_operator.spec.manifest import validate
+from quartet_operator.spec.quantity import whole
+from quartet_operator.spec.resource import API_VERSION, KIND, Pods, Spec
+from quartet_operator.spec.rules import SpecError
+from quartet_server.contract.settings import CPU_LIMIT_VARIABLE, MEMORY_LIMIT_VARIABLE
+
+_LIMIT_VARIABLES = {"memory": MEMORY_LIMIT_VARIABLE, "cpu": CPU_LIMIT_VARIABLE}
+
+_CLUSTER_FIELDS = ("gpuResourceName", "podTemplate", "hub.cacheClaim", "hub.tokenSecret", "gateway.service")
+_CLUSTER_POD_FIELDS = ("podTemplate", "resources.requests", "resources.limits.ephemeral-storage")
+_GATEWAY_LIMITS = ("gateway.resources.limits.cpu", "gateway.resources.limits.memory")  # only a cgroup enforces them
+
+
+def shorthand_spec(models: list[str]) -> Spec:
+    """One worker for these models: each a URI, a folder or a repository id."""
+
+    def entry(model: str) -> dict[str, str]:
+        if "://" in model:
+            return {"uri": model}
+        if Path(model).is_dir() or model.startswith(("/", ".")):
+            return {"name": model, "uri": f"file://{Path(model).resolve()}"}
+        if Path(model).is_file() and Path(model).suffix in (".yaml", ".yml", ".json"):
+            raise SpecError([f"{model} is a file. To serve a ModelDeployment, use -f {model}."])
+        return {"uri": f"hf://{model}"}
+
+    spec = {"models": [entry(model) for model in models]}
+    return validate({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "local"}, "spec": spec}).spec
+
+
+def find_folder(uri: str) -> str:
+    if not uri.startswith("file://"):
+        raise ValueError("pvc:// needs a cluster; name a folder on this machine with file:///path")
+    return uri.removeprefix("file://")
+
+
+def worker_variables(spec: Spec, pods: Pods) -> dict[str, str]:
+    limits = pods.resources.limits
+    sizes = {name: whole(limits.get(resource, 0)) for resource, name in _LIMIT_VARIABLES.items()}
+    return hub_variables(spec.hub) | {name: str(size) for name, size in sizes.items() if size}
+
+
+def cluster_only_fields(spec: Spec) -> list[str]:
+    """The fields that are set and have no effect here."""
+    given = spec.model_dump(by_alias=True, exclude_defaults=True)
+    per_group = (f"{group}.{field}" for group in (*spec.roles, GATEWAY) for field in _CLUSTER_POD_FIELDS)
+    return [f"spec.{path}" for path in (*_CLUSTER_FIELDS, *per_group, *_GATEWAY_LIMITS) if _has(given, path)]
+
+
+def _has(fields: dict[str, Any], path: str) -> bool:
+    first, _, rest = path.partition(".")
+    return first in fields and (not rest or _has(fields[first], rest))

@@ -1,0 +1,73 @@
+"""One process that stands for a pod."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from quartet_operator.reports import host_port
+
+STOP_SECONDS = 5
+
+
+@dataclass
+class LocalPod:
+    name: str
+    module: str
+    settings: Path
+    variables: dict[str, str]
+    listener: socket.socket
+    """Held here, so the address outlives the process and no other program can take it."""
+    process: asyncio.subprocess.Process | None = None
+
+    @property
+    def address(self) -> str:
+        return address_of(self.listener)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[asyncio.subprocess.Process]:
+        fd = self.listener.fileno()
+        self.process = process = await asyncio.create_subprocess_exec(
+            # -P: a folder named like one of our imports must not shadow it.
+            *(sys.executable, "-P", "-m", self.module, "--settings", self.settings, "--fd", str(fd)),
+            # The pipe closes however we end, even by SIGKILL.
+            "--exit-with-stdin",
+            stdin=asyncio.subprocess.PIPE,
+            stdout=sys.stderr,
+            pass_fds=[fd],
+            env=os.environ | self.variables,
+            start_new_session=True,  # Ctrl-C reaches only us, and the pod's own children can be ended with it
+        )
+        try:
+            yield process
+        finally:
+            assert process.stdin
+            process.stdin.close()
+            try:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(process.wait(), STOP_SECONDS)
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await process.wait()
+
+    async def drain(self) -> None:
+        if self.process:
+            with contextlib.suppress(ProcessLookupError):
+                self.process.terminate()
+            await self.process.wait()
+
+
+def address_of(listener: socket.socket) -> str:
+    """Where this machine reaches the socket."""
+    host, port = listener.getsockname()[:2]
+    return host_port({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def describe_exit(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"

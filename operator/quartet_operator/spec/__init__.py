@@ -1,0 +1,1 @@
+"""The ModelDeployment resource: its fields, its rules, and the CRD and reference that are generated from them."""

@@ -1,0 +1,276 @@
+"""The fields of a ModelDeployment. Their docstrings become the descriptions of the CRD and of docs/resource.md."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+from quartet_operator.spec.quantity import Bytes, Quantity, amount
+from quartet_operator.spec.rules import Rule, matching
+from quartet_server.contract.roles import Role
+from quartet_server.contract.settings import Dtype, ImageDetail
+
+GROUP = "quartet.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "ModelDeployment"
+PLURAL = "modeldeployments"
+
+MAX_MODELS = 64  # the API server prices the rules that compare models by the square of this
+MAX_NAME_LENGTH = 50  # with "-prefill-pods", the 63 characters of a Service's name
+
+LOCAL_ONLY = "file:// works only with `quartet serve`; on a cluster, use pvc://claim/path"
+
+Device = Literal["cpu", "cuda"]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+
+_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_OBJECT_NAME = rf"{_LABEL}(\.{_LABEL})*"
+_REPO_PART = "[A-Za-z0-9_][-A-Za-z0-9_.]*"
+
+ObjectName = Annotated[
+    str, Field(max_length=253), matching(_OBJECT_NAME, "must be the name of an object in the same namespace")
+]
+ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Fields(BaseModel):
+    # Strict, since the API server converts nothing either.
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        strict=True,
+        alias_generator=to_camel,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        """To the API server, a field with no value is a field left out."""
+        if not isinstance(value, dict):
+            return value
+        known = {field.alias for field in cls.model_fields.values()}
+        return {key: item for key, item in value.items() if item is not None or key not in known}
+
+
+class KvCache(Fields):
+    size: Bytes | None = None
+    """Bytes of KV cache for this model in each prefill and decode pod. Default: sized from the pod's memory."""
+    dtype: Dtype = "auto"
+    """The width of cached keys and values. `auto` is float16 on the CPU, and the model's dtype on CUDA."""
+
+
+class Model(Fields):
+    name: ModelName | None = None
+    """What requests call the model. Default: the URI without its scheme and revision, so the repository id."""
+    uri: Annotated[
+        str,
+        Field(max_length=512),
+        matching(
+            rf"hf://{_REPO_PART}(/{_REPO_PART})?(@[-A-Za-z0-9_./]+)?|pvc://{_OBJECT_NAME}(/.*)?|file:///.*",
+            "must be hf://repo, hf://repo@revision, pvc://claim/path or file:///path",
+        ),
+        Rule("must not contain /../", "!(self + '/').contains('/../')", lambda uri: "/../" not in f"{uri}/"),
+    ]
+    """Where the checkpoint is: `hf://repo[@revision]`, `pvc://claim/path` on a cluster, or `file:///path` locally."""
+    image_detail: ImageDetail = "high"
+    """The detail of images whose request names none. `low` is one tile an image."""
+    transcribe_with: ModelName | None = None
+    """Another model of this list, which turns `input_audio` into text for this one."""
+    dtype: Dtype = "auto"
+    """The width of the weights. On the CPU, `auto` is the narrowest width that holds them exactly, and sums are always
+    float32. On CUDA it is the checkpoint's."""
+    max_context: Count | None = None
+    """The most tokens in a prompt and its answer together. Default: the model's own limit."""
+    kv_cache: KvCache = KvCache()
+    """The model's cache of keys and values."""
+    chat_template: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
+    """A Jinja template that replaces the checkpoint's."""
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.uri.partition("://")[2].partition("@")[0]
+
+
+def _served_name(model: str) -> str:
+    """`Model.served_name` in CEL."""
+    return f"(has({model}.name) ? {model}.name : {model}.uri.find('//[^@]*').substring(2))"
+
+
+Models = Annotated[
+    list[Model],
+    Field(min_length=1, max_length=MAX_MODELS),
+    Rule(
+        "two models have the same name; give each its own",
+        f"self.all(a, self.exists_one(b, {_served_name('a')} == {_served_name('b')}))",
+        lambda models: len({model.served_name for model in models}) == len(models),
+    ),
+    Rule(
+        "transcribeWith must name another model of this list",
+        f"self.all(a, !has(a.transcribeWith) || a.transcribeWith != {_served_name('a')}"
+        f" && self.exists(b, a.transcribeWith == {_served_name('b')}))",
+        lambda models: all(a.transcribe_with in (None, *(b.served_name for b in models if b is not a)) for a in models),
+    ),
+]
+
+_RESOURCE_NAMES = ["cpu", "memory", "ephemeral-storage"]
+
+Amounts = Annotated[
+    dict[str, Quantity],
+    Field(max_length=8),
+    Rule(
+        "takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,"
+        " and other resources go in podTemplate",
+        f"self.all(name, name in {_RESOURCE_NAMES})",
+        lambda amounts: all(name in _RESOURCE_NAMES for name in amounts),
+    ),
+]
+
+
+class _Resources(Fields):
+    requests: Amounts = {}
+    """The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each pod."""
+    limits: Amounts = {}
+    """The most that each pod may use. A worker sizes its threads by `cpu` and its caches by `memory`."""
+
+
+Resources = Annotated[
+    _Resources,
+    Rule(
+        "a request is above its limit",
+        f"!has(self.requests) || !has(self.limits) || {_RESOURCE_NAMES}.all(name,"
+        " !(name in self.requests && name in self.limits)"
+        " || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))",
+        lambda it: all(amount(it.requests[name]) <= amount(it.limits[name]) for name in it.requests.keys() & it.limits),
+    ),
+]
+
+
+class PodMetadata(Fields):
+    labels: dict[str, str] = {}
+    """Added to the pods' labels."""
+    annotations: dict[str, str] = {}
+    """Added to the pods' annotations."""
+
+
+class PodTemplate(Fields):
+    metadata: PodMetadata = PodMetadata()
+    """The pods' labels and annotations."""
+    spec: dict[str, Any] = {}
+    """Any part of a native pod spec. The container is named `main`."""
+
+
+class Pods(Fields):
+    replicas: Annotated[int, Field(ge=1, le=1000)] = 1
+    """How many pods."""
+    resources: Resources = _Resources()
+    """CPU and memory of each pod."""
+    pod_template: PodTemplate = PodTemplate()
+    """Merged over these pods as `kubectl patch` would, after `spec.podTemplate`."""
+
+
+class Workers(Pods):
+    data_parallel: Annotated[int, Field(ge=1, le=64)] = 1
+    """Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs."""
+    tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
+    """Ranks that share one copy of each model. A worker with more than one rank in all refuses to start."""
+    device: Device | None = None
+    """Overrides `spec.device` for this role."""
+    max_batch_size: Count | None = None
+    """For visual and audio, the items in one encoder pass (default 8). For prefill and decode, the requests running at
+    once (default 64)."""
+
+
+class Encoders(Workers):
+    dtype: Dtype | None = None
+    """Overrides each model's `dtype` for its encoder."""
+
+
+class GatewayService(Fields):
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """The Service's type."""
+    annotations: dict[str, str] = {}
+    """Added to the Service's annotations."""
+
+
+class Gateway(Pods):
+    service: GatewayService = GatewayService()
+    """The Service that clients call. It has the resource's name, on port 80."""
+
+
+class Hub(Fields):
+    cache_claim: ObjectName | None = None
+    """A PersistentVolumeClaim that holds the hub's cache, shared by the workers. Default: an emptyDir in each pod."""
+    offline: bool = False
+    """Use only what is in the cache, and mount it read-only."""
+    token_secret: ObjectName | None = None
+    """A Secret whose key `token` holds a Hugging Face token, for gated and private models."""
+    endpoint: (
+        Annotated[str, Field(max_length=512), matching("https?://[^ /]+(/[^ ]*)?", "must be an http or https URL")]
+        | None
+    ) = None
+    """The URL of a mirror of the hub."""
+
+
+class Spec(Fields):
+    device: Device = "cuda"
+    """Where the workers compute. It also chooses their image."""
+    gpu_resource_name: Annotated[
+        str,
+        Field(max_length=253),
+        matching(f"{_OBJECT_NAME}/[A-Za-z0-9][-A-Za-z0-9_.]*", "must be an extended resource, such as nvidia.com/gpu"),
+    ] = "nvidia.com/gpu"
+    """The resource that GPUs are counted in."""
+    models: Models
+    """The models to serve. Every worker loads its own part of each."""
+    visual: Encoders | None = None
+    """Pods that encode images. Left out, prefill does, or else decode."""
+    audio: Encoders | None = None
+    """Pods that encode sound. Left out, prefill does, or else decode."""
+    prefill: Workers | None = None
+    """Pods that read prompts. Left out, decode does."""
+    decode: Workers | None = None
+    """Pods that generate tokens. Left out, the last listed role does. With no role listed, one decode pod runs all."""
+    gateway: Gateway = Gateway()
+    """Pods that take requests and route them to the workers."""
+    hub: Hub = Hub()
+    """How workers reach the Hugging Face hub, for `hf://` models."""
+    pod_template: PodTemplate = PodTemplate()
+    """Merged over every pod, the gateway's too, as `kubectl patch` would."""
+
+    @property
+    def roles(self) -> dict[Role, Workers]:
+        """The roles that are listed."""
+        return {role: workers for role in Role if (workers := getattr(self, role))}
+
+
+_HEADLESS_SUFFIXES = tuple(f"-{role}-pods" for role in Role)
+
+NAME_RULES = (
+    matching(
+        f"[a-z]([-a-z0-9]{{0,{MAX_NAME_LENGTH - 2}}}[a-z0-9])?",
+        f"names a Service, so it takes at most {MAX_NAME_LENGTH} of a-z, 0-9 and -, and starts with a letter",
+    ),
+    Rule(
+        f"must not end in {', '.join(_HEADLESS_SUFFIXES)}, which name the Services of another resource's workers",
+        f"!self.matches('({'|'.join(_HEADLESS_SUFFIXES)})$')",
+        lambda name: not name.endswith(_HEADLESS_SUFFIXES),
+    ),
+)
+
+
+class Metadata(Fields):
+    model_config = ConfigDict(extra="ignore")  # labels, annotations and what the API server adds
+
+    name: Annotated[str, *NAME_RULES]
+    namespace: str | None = None
+    uid: str | None = None
+
+
+class ModelDeployment(Fields):
+    api_version: Literal["quartet.dev/v1alpha1"]
+    kind: Literal["ModelDeployment"]
+    metadata: Metadata
+    spec: Spec
+    status: dict[str, Any] = {}
