@@ -1,0 +1,111 @@
+"""The gateway's routes, and the parts behind them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from quartet_server.contract.settings import GatewaySettings
+from quartet_server.gateway.catalog import Catalog
+from quartet_server.gateway.chat_route import complete_chat
+from quartet_server.gateway.dispatch import Dispatcher
+from quartet_server.gateway.exchange import ExchangeResponse, error_response
+from quartet_server.gateway.fleet import Fleet
+from quartet_server.gateway.metrics import Metrics
+from quartet_server.gateway.transcription_route import create_transcription
+from quartet_server.wire.client import WorkerClient
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.process import Service
+
+DRAIN_SECONDS = 5  # a Service keeps sending connections until every node has heard that the pod is leaving
+
+
+@asynccontextmanager
+async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service]:
+    metrics = Metrics()
+    draining = asyncio.Event()
+
+    async def drain() -> None:
+        draining.set()
+        await asyncio.sleep(DRAIN_SECONDS)
+
+    async with WorkerClient(token) as client, asyncio.TaskGroup() as background:
+        fleet = Fleet(settings.workers, client, metrics)
+        catalog = Catalog(settings.models, fleet, client)
+        watchers = [background.create_task(fleet.watch()), background.create_task(catalog.watch())]
+        try:
+            yield Service(_app(Dispatcher(catalog, fleet, client, metrics), fleet, metrics, draining), drain)
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+
+
+def _app(dispatcher: Dispatcher, fleet: Fleet, metrics: Metrics, draining: asyncio.Event) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    catalog = dispatcher.catalog
+
+    @app.exception_handler(Exception)
+    @app.exception_handler(ServingError)
+    @app.exception_handler(HTTPException)
+    async def refuse(request: Request, error: Exception) -> Response:
+        if not isinstance(error, HTTPException):
+            return error_response(error)
+        response = error_response(
+            ServingError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+        )
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.post("/v1/chat/completions")
+    async def chat() -> Response:
+        return ExchangeResponse("chat", metrics, partial(complete_chat, dispatcher))
+
+    @app.post("/v1/audio/transcriptions")
+    async def transcriptions() -> Response:
+        return ExchangeResponse("transcriptions", metrics, partial(create_transcription, dispatcher))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [describe(name) for name in catalog.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return JSONResponse(describe(catalog.settings(name).name))
+
+    def describe(name: str) -> dict[str, object]:
+        state = catalog.availability(name).state
+        return {"id": name, "object": "model", "created": catalog.created, "owned_by": "quartet", "state": state}
+
+    def is_ready() -> bool:
+        return catalog.has_been_ready and not draining.is_set()
+
+    @app.get("/healthz")
+    async def alive() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/readyz")
+    async def ready() -> Response:
+        if not is_ready():
+            reason = "The gateway is stopping." if draining.is_set() else "No model is ready yet. See /status."
+            raise ServingError(503, reason, code="not_ready")
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/status")
+    async def status() -> Response:
+        pods = [
+            {"address": pod.address, "report": pod.report.model_dump(mode="json") if pod.report else None}
+            for pod in fleet.pods
+        ]
+        states = {name: catalog.availability(name)._asdict() for name in catalog.names}
+        return JSONResponse({"ready": is_ready(), "pods": pods, "models": states})
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app

@@ -1,0 +1,97 @@
+"""A request's bytes to plain values, within the limits."""
+
+import asyncio
+import codecs
+import json
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+
+from quartet_server.contract.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
+from quartet_server.wire.errors import ServingError
+
+MAX_JSON_SEPARATORS = 500_000  # a value of two bytes takes fifty times that once it is parsed
+MAX_FORM_FIELDS = 64
+
+_FORM_SLICE = 1 << 16
+
+
+async def read_body(request: Request) -> bytearray:
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise ServingError(415, "A compressed body is not supported. Send it without Content-Encoding.")
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        _check_size(len(body) + len(chunk))
+        body += chunk
+    return body
+
+
+def take_json(body: bytearray) -> dict[str, Any]:
+    """The object in `body`, which is emptied so that a large request is not held twice."""
+    if sum(body.count(separator) for separator in b",[{") > MAX_JSON_SEPARATORS:
+        raise ServingError(400, f"The body has more than {MAX_JSON_SEPARATORS:,} commas and opening brackets.")
+    too_deep = ServingError(400, f"The body is nested more than {MAX_JSON_DEPTH} levels deep.")
+    try:
+        if body.startswith(codecs.BOM_UTF8):
+            del body[: len(codecs.BOM_UTF8)]
+        encoding = json.detect_encoding(bytes(body[:4]))  # Windows PowerShell writes UTF-16
+        value = msgspec.json.decode(body if encoding == "utf-8" else body.decode(encoding))
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeError:
+        raise ServingError(400, "The body is not valid UTF-8.", code="invalid_json") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise ServingError(400, f"The body is not valid JSON: {error}", code="invalid_json") from None
+    body.clear()
+    if not isinstance(value, dict):
+        raise ServingError(400, "The body must be a JSON object.", code="invalid_json")
+    if _depth(value) > MAX_JSON_DEPTH:
+        raise too_deep
+    return value
+
+
+async def take_form(headers: Headers, body: bytearray) -> dict[str, Any]:
+    """The fields in `body`, which is emptied. A file is bytes, and a field named `name[]` is the list `name`."""
+    if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise ServingError(400, "The body must be multipart/form-data, with the recording as `file`.")
+    try:
+        form = await _FormParser(headers, _slices(body), max_files=1, max_fields=MAX_FORM_FIELDS).parse()
+    except MultiPartException as error:
+        raise ServingError(400, f"The form cannot be read: {error.message}") from None
+    lists: dict[str, list[str | bytes]] = {}
+    for name, value in form.multi_items():
+        lists.setdefault(name, []).append(value if isinstance(value, str) else await value.read())
+    await form.close()
+    return {
+        name.removesuffix("[]"): values if name.endswith("[]") or len(values) > 1 else values[0]
+        for name, values in lists.items()
+    }
+
+
+class _FormParser(MultiPartParser):
+    spool_max_size = MAX_BODY_BYTES  # never to disk, which may be read-only
+
+
+async def _slices(body: bytearray) -> AsyncGenerator[bytes, None]:
+    while body:
+        yield bytes(body[:_FORM_SLICE])
+        del body[:_FORM_SLICE]
+        await asyncio.sleep(0)  # the parser is Python, and other streams have tokens to send
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ServingError(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return depth

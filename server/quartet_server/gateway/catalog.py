@@ -1,0 +1,109 @@
+"""The models on offer: their settings, their cards and whether they can be answered."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection, Sequence
+
+from quartet_server.contract.roles import Role
+from quartet_server.contract.settings import GatewayModel
+from quartet_server.gateway import routing
+from quartet_server.gateway.fleet import Fleet, load_failure
+from quartet_server.gateway.prompts import Model
+from quartet_server.gateway.routing import Availability, Pod
+from quartet_server.wire.client import WorkerClient
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.messages import Card, CardRequest
+
+CARD_SECONDS = 30
+
+_log = logging.getLogger(__name__)
+
+
+class Catalog:
+    def __init__(self, models: Sequence[GatewayModel], fleet: Fleet, client: WorkerClient) -> None:
+        self._settings = {model.name: model for model in models}
+        self._fleet = fleet
+        self._client = client
+        self._versions: dict[str, dict[str, Model | ValueError]] = {name: {} for name in self._settings}
+        self._fetching: set[tuple[str, str]] = set()
+        self.created = int(time.time())
+        self.has_been_ready = False
+        """Never unset: a gateway that left its Service could neither hold a request nor say what is wrong."""
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._settings.keys()
+
+    def settings(self, name: str) -> GatewayModel:
+        if name not in self._settings:
+            message = f'There is no model "{name[:200]}". The models are: {", ".join(self.names)}.'
+            raise ServingError(404, message, code="model_not_found", param="model")
+        return self._settings[name]
+
+    async def model(self, name: str, stages: Collection[Role]) -> Model:
+        """Held until the model can be decoded. Of two versions, one that has pods for `stages` is preferred."""
+        version = await self._fleet.hold(name, [Role.DECODE], lambda: self._version(name, stages))
+        if isinstance(version, ValueError):
+            raise load_failure(name, str(version))
+        return version
+
+    def availability(self, name: str) -> Availability:
+        version = self._version(name, list(Role))
+        if isinstance(version, ValueError):
+            return Availability("failed", str(version))
+        if version is not None:
+            return routing.availability(self._fleet.pods, name, _stages(version.card))
+        decoding = routing.availability(self._fleet.pods, name, [Role.DECODE])
+        return Availability("loading") if decoding.state == "ready" else decoding
+
+    async def watch(self) -> None:
+        """Fetches each card as soon as a pod has it, so that no request pays for building a tokenizer."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for name in self.names:
+                    for fingerprint in routing.fingerprints(self._fleet.pods, name):
+                        pod = routing.least_loaded(self._fleet.pods, Role.DECODE, name, fingerprint)
+                        if (
+                            pod
+                            and fingerprint not in self._versions[name]
+                            and (name, fingerprint) not in self._fetching
+                        ):
+                            self._fetching.add((name, fingerprint))
+                            tasks.create_task(self._fetch(pod, name, fingerprint))
+                if not self.has_been_ready:
+                    self.has_been_ready = any(self.availability(name).state == "ready" for name in self.names)
+                await self._fleet.changed()
+
+    def _version(self, name: str, stages: Collection[Role]) -> Model | ValueError | None:
+        pods, known = self._fleet.pods, self._versions[name]
+        in_order = [routing.complete_version(pods, name, stages), *routing.fingerprints(pods, name)]
+        return next((known[fingerprint] for fingerprint in in_order if fingerprint in known), None)
+
+    async def _fetch(self, pod: Pod, name: str, fingerprint: str) -> None:
+        try:
+            async with asyncio.timeout(CARD_SECONDS), self._client.call(pod.address, CardRequest(name)) as replies:
+                card = await replies.next(Card)
+            version = await asyncio.to_thread(_built, self._settings[name], card)
+            in_use = routing.fingerprints(self._fleet.pods, name)
+            kept = {other: known for other, known in self._versions[name].items() if other in in_use}
+            self._versions[name] = {**kept, card.fingerprint: version}
+            if card.fingerprint == fingerprint:  # or else the report is stale, and asking again at once would spin
+                self._fleet.announce()
+        except Exception as error:  # the next report brings another try, and the other models must go on serving
+            _log.warning('The card of model "%s" could not be read from %s: %r', name, pod.address, error)
+        finally:
+            self._fetching.discard((name, fingerprint))
+
+
+def _built(settings: GatewayModel, card: Card) -> Model | ValueError:
+    try:
+        return Model.of(settings.name, card, settings.chat_template)
+    except ValueError as error:
+        return ValueError(str(error))  # without the traceback, which holds the card
+
+
+def _stages(card: Card) -> list[Role]:
+    if card.task == "transcribe":
+        return [Role.DECODE, Role.AUDIO]
+    return [Role.DECODE, Role.PREFILL, *([Role.VISUAL] if card.image_token else [])]

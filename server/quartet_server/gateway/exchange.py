@@ -1,0 +1,116 @@
+"""One request to a model and its response, with every error in OpenAI's shape."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from quartet_server.gateway.body import read_body
+from quartet_server.gateway.metrics import Metrics
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.responses import LeasedResponse
+
+RETRY_AFTER_SECONDS = 2
+CLIENT_LEFT = 499
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or an nginx ingress collects the events and sends them in lumps
+]
+
+_log = logging.getLogger(__name__)
+
+
+class Exchange:
+    def __init__(self, request: Request, send: Send, metrics: Metrics) -> None:
+        self.headers = request.headers
+        self.body = bytearray()
+        self.metrics = metrics
+        self.model = ""
+        """The label for the metrics. Set it only to a name that the catalog has."""
+        self.status = CLIENT_LEFT
+        self._send = send
+        self._streaming = False
+        self._arrived = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._arrived
+
+    async def respond(self, response: Response) -> None:
+        self.status = response.status_code
+        await self._send({"type": "http.response.start", "status": self.status, "headers": response.raw_headers})
+        await self._send({"type": "http.response.body", "body": response.body})
+
+    async def stream(self, events: bytes) -> None:
+        if not self._streaming:
+            self._streaming = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def end_stream(self, events: bytes, status: int = 200) -> None:
+        self.status = status
+        await self._send({"type": "http.response.body", "body": events})
+
+    async def fail(self, error: Exception) -> None:
+        response = error_response(error)
+        if self._streaming:  # clients take a stream that only closes for one that has finished
+            await self.end_stream(b"data: %b\n\n" % bytes(response.body), response.status_code)
+        else:
+            await self.respond(response)
+
+
+class ExchangeResponse(Response):
+    """Reads the body, and then runs `handle` for as long as the client stays."""
+
+    def __init__(self, route: str, metrics: Metrics, handle: Callable[[Exchange], Awaitable[None]]) -> None:
+        super().__init__()
+        self._route = route
+        self._metrics = metrics
+        self._handle = handle
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        exchange = Exchange(request, send, self._metrics)
+        self._metrics.open.inc()
+        try:
+            exchange.body = await read_body(request)
+            await LeasedResponse(lambda _: self._handle(exchange))(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except ServingError as error:
+            await exchange.fail(error)
+        except Exception as error:
+            _log.exception("A %s request failed", self._route)
+            await exchange.fail(error)
+        finally:
+            self._metrics.open.dec()
+            self._metrics.requests.labels(self._route, exchange.model, exchange.status).inc()
+            if exchange.status == 200:
+                self._metrics.duration.labels(self._route, exchange.model).observe(exchange.seconds)
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def error_response(error: Exception) -> Response:
+    if not isinstance(error, ServingError):
+        error = ServingError(500, "The gateway failed. Its log has the cause.")
+    kind = (
+        "server_error"
+        if error.status >= 500
+        else "rate_limit_error"
+        if error.status == 429
+        else "invalid_request_error"
+    )
+    fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    response = json_response({"error": fields}, error.status)
+    if error.status in (429, 503):
+        response.headers["retry-after"] = str(RETRY_AFTER_SECONDS)
+    return response

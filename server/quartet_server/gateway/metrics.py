@@ -1,0 +1,39 @@
+"""What the gateway counts. A `model` label is always a configured name, or empty."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "quartet_gateway_requests_total",
+            "Requests that have ended. The status is 499 where the client left, and the error's where a stream broke.",
+            ["route", "model", "status"],
+            registry=registry,
+        )
+        self.open = Gauge("quartet_gateway_open_requests", "Requests being answered.", registry=registry)
+        self.held = Gauge("quartet_gateway_held_requests", "Waits for a pod or a model.", registry=registry)
+        self.retries = Counter(
+            "quartet_gateway_retries_total", "Attempts made again because a pod failed.", ["model"], registry=registry
+        )
+        self.tokens = Counter(
+            "quartet_gateway_tokens_total", "Chat tokens, as in `usage`.", ["model", "kind"], registry=registry
+        )
+        self.duration = Histogram(
+            "quartet_gateway_request_seconds",
+            "From the arrival of a request to the end of its successful answer.",
+            ["route", "model"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.first_token = Histogram(
+            "quartet_gateway_first_token_seconds",
+            "From the arrival of a chat request to its first token.",
+            ["model"],
+            buckets=_SECONDS,
+            registry=registry,
+        )

@@ -1,0 +1,117 @@
+"""From what a user sent to the token ids that a model is given."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jinja2
+from msgspec.structs import replace
+
+from quartet_server.gateway.chat_request import AudioPart, Message, TextPart
+from quartet_server.gateway.template import ChatTemplate
+from quartet_server.gateway.vocabulary import Vocabulary
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.messages import Card, SpeechCard
+
+_SLICE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Model:
+    """One version of a model's weights, as the gateway needs it."""
+
+    name: str
+    card: Card
+    vocabulary: Vocabulary
+    template: ChatTemplate | None
+
+    @classmethod
+    def of(cls, name: str, card: Card, chat_template: str | None = None) -> Self:
+        source = chat_template or card.chat_template
+        try:
+            template = ChatTemplate(source, card.special_tokens) if source else None
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"Line {error.lineno} of its chatTemplate is wrong: {error.message}") from error
+        return cls(name, replace(card, tokenizer=""), Vocabulary(card.tokenizer, card.image_token), template)
+
+
+def chat_prompt(
+    model: Model, messages: Sequence[Message], placeholders: Sequence[str] = (), transcripts: Sequence[str] = ()
+) -> list[int]:
+    """`placeholders` stand for the messages' images and `transcripts` for their recordings, each in order."""
+    if model.template is None:
+        raise ServingError(400, f'Model "{model.name}" has no chat template. Give it a chatTemplate.', param="model")
+    _refuse_what_is_far_too_long(model, messages)
+    heard = iter(transcripts)
+    text = model.template.render([_shown(model, message, heard) for message in messages])
+    if model.card.image_token is not None:
+        text = _with_images(text, model.card.image_token, placeholders)
+    ids = model.vocabulary.encode(text)
+    if len(ids) >= model.card.context:
+        raise _too_long(model, str(len(ids)))
+    if not ids:
+        raise ServingError(400, "The messages make an empty prompt.", param="messages")
+    return ids
+
+
+def speech_prompt(model: Model, speech: SpeechCard, language: str | None, hint: str) -> list[int]:
+    prompt = [speech.start_token]
+    if language is not None:
+        code = language.strip().lower().replace("_", "-").partition("-")[0]  # browsers say en-US
+        if code not in (known := speech.languages or ["en"]):
+            message = f'Model "{model.name}" takes these ISO 639-1 codes as `language`: {", ".join(sorted(known))}.'
+            raise ServingError(400, message, code="unsupported_language", param="language")
+        prompt += [speech.languages[code]] if speech.languages else []
+    if not (hint := hint.strip()):
+        return prompt
+    if speech.previous_token is None:
+        raise ServingError(400, f'Model "{model.name}" takes no `prompt`.', param="prompt")
+    room = model.card.context // 2 - 1  # Whisper was trained with at most this much of the text before a window
+    return [speech.previous_token, *model.vocabulary.encode_words(" " + hint[-_SLICE:])[-room:], *prompt]
+
+
+def _shown(model: Model, message: Message, transcripts: Iterator[str]) -> dict[str, Any]:
+    quote = model.vocabulary.quote
+    parts = []
+    for part in message.parts:
+        if isinstance(part, TextPart | AudioPart):
+            parts.append(
+                {"type": "text", "text": quote(part.text if isinstance(part, TextPart) else next(transcripts))}
+            )
+        else:
+            parts.append({"type": "image"})
+    return {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": parts if model.card.image_token else "\n".join(part["text"] for part in parts),
+        **({"name": quote(message.name)} if message.name else {}),
+    }
+
+
+def _with_images(text: str, image_token: str, placeholders: Sequence[str]) -> str:
+    first, *others = text.split(image_token)
+    if len(others) != len(placeholders):
+        message = f"The model's chat template shows {len(others)} images for the {len(placeholders)} in these messages."
+        raise ServingError(400, message, param="messages")
+    return first + "".join(placeholder + after for placeholder, after in zip(placeholders, others, strict=True))
+
+
+def _refuse_what_is_far_too_long(model: Model, messages: Sequence[Message]) -> None:
+    """Tokenising takes a hundred times a text's size in memory, so a long text is first counted in slices."""
+    texts = [part.text for message in messages for part in message.parts if isinstance(part, TextPart)]
+    texts += [message.name for message in messages if message.name]
+    if (length := sum(map(len, texts))) <= _SLICE:
+        return
+    tokens = read = 0
+    for piece in (text[start : start + _SLICE] for text in texts for start in range(0, len(text), _SLICE)):
+        tokens += len(model.vocabulary.encode(piece))
+        read += len(piece)
+        if tokens > 2 * model.card.context:
+            raise _too_long(model, f"about {tokens * length // read}")
+
+
+def _too_long(model: Model, tokens: str) -> ServingError:
+    message = (
+        f'The prompt has {tokens} tokens, and the context of model "{model.name}" holds {model.card.context}, '
+        "the answer included. Shorten the messages."
+    )
+    return ServingError(400, message, code="context_length_exceeded", param="messages")

@@ -1,0 +1,67 @@
+"""Chat templates, in the environment that transformers gives them."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from quartet_server.wire.errors import ServingError
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: Mapping[str, str]) -> None:
+        """Raises `jinja2.TemplateSyntaxError`."""
+        self._template = _environment.from_string(source)
+        self._variables = variables
+
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        try:
+            return self._template.render(
+                self._variables, messages=messages, tools=None, documents=None, add_generation_prompt=True
+            )
+        except Exception as error:  # a template is a program, and most fail by accident on what they do not expect
+            message = f"The model's chat template cannot show these messages: {error}"
+            raise ServingError(400, message, param="messages") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and adds nothing to a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012 (jinja2 declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_unchanged"), [], [], body).set_lineno(line)
+
+    def _unchanged(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """jinja2's own filter escapes for HTML, and sorts the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+_environment = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+)
+_environment.filters["tojson"] = _to_json
+_environment.globals["raise_exception"] = _raise_exception
+_environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

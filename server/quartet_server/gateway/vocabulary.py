@@ -1,0 +1,81 @@
+"""A model's tokenizer, changed so that what users write can never become a control token.
+
+A tokenizer first cuts out its control tokens, then normalises what is between them, and then tokenises that. `quote`
+puts a mark inside each control token that a user spelt, so that the first step misses it, and the second step takes
+the mark out again. The whole prompt is therefore tokenised in one piece, and no boundary moves.
+"""
+
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from tokenizers import Tokenizer
+
+# Digits pass unchanged through a template's filters, and nobody can send a mark that they cannot guess.
+_MARK = "".join(secrets.choice("0123456789") for _ in range(24))
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+class Vocabulary:
+    def __init__(self, definition: str, image_token: str | None = None) -> None:
+        # Raw, because the merges would take several times the tokenizer's own memory as Python objects.
+        sections: dict[str, Any] = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
+        added = msgspec.json.decode(sections["added_tokens"])
+        controls = [token for token in added if token["special"] or token["content"] == image_token]
+        for token in controls:
+            token["normalized"] = False
+        unmark = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}
+        normalizers = filter(None, [unmark, msgspec.json.decode(sections["normalizer"])])
+        sections.update(
+            added_tokens=added,
+            normalizer={"type": "Sequence", "normalizers": list(normalizers)},
+            truncation=None,
+            padding=None,
+        )
+        self._tokenizer = Tokenizer.from_buffer(msgspec.json.encode(sections))
+        self._special = frozenset(token["id"] for token in added if token["special"])
+        self._spelt = _control_starts([token["content"] for token in controls])
+
+    def quote(self, text: str) -> str:
+        return self._spelt.sub(lambda start: start[0] + _MARK, text)
+
+    def encode(self, text: str) -> list[int]:
+        # Unlike `encode`, this one lets other threads run.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def encode_words(self, text: str) -> list[int]:
+        """With none of the added tokens. Whisper's timestamps are among them, and are not marked as special."""
+        words = self._tokenizer.pre_tokenizer.pre_tokenize_str(self._tokenizer.normalizer.normalize_str(text))
+        return [token.id for word, _ in words for token in self._tokenizer.model.tokenize(word)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
+        return text
+
+    def has_text(self, token: int) -> bool:
+        """False for special tokens, and for the rows that pad a model's output beyond its vocabulary."""
+        return token not in self._special and self._tokenizer.id_to_token(token) is not None
+
+    def is_raw_byte(self, token: int) -> bool:
+        return _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or "") is not None
+
+
+def _control_starts(controls: Sequence[str]) -> re.Pattern[str]:
+    """Matches a control token's first character, also where the text breaks off and the next part could finish it."""
+    tree: dict[str, Any] = {}
+    for control in controls:
+        node = tree
+        for character in control:
+            node = node.setdefault(character, {})
+        node[""] = {}
+
+    def rest(node: dict[str, Any]) -> str:
+        if "" in node:
+            return ""
+        branches = [re.escape(character) + rest(child) for character, child in node.items()]
+        return "(?:" + "|".join([*branches, r"\s*+\Z"]) + ")"  # templates trim the spaces at a part's end
+
+    return re.compile("|".join(f"{re.escape(first)}(?={rest(node)})" for first, node in tree.items()) or "(?!)")
