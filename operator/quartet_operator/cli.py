@@ -12,7 +12,7 @@ import typer
 import yaml
 
 from quartet_operator.kube.names import Owner
-from quartet_operator.kube.objects import children
+from quartet_operator.kube.objects import desired_objects
 from quartet_operator.kube.pods import Images
 from quartet_operator.local import adapt
 from quartet_operator.plan import worker_groups
@@ -87,7 +87,7 @@ def render(
         objects = [
             child
             for it in _read(file)
-            for child in children(
+            for child in desired_objects(
                 Owner(it.metadata.name, it.metadata.namespace or namespace, it.metadata.uid),
                 it.spec,
                 Images(cpu_image, cuda_image),

@@ -1,26 +1,54 @@
-"""From the reports of all pods to the state of each model."""
+"""From what the pods say to the state of each model."""
 
 from collections.abc import Collection, Iterable
 
+from pydantic import BaseModel
+
+from quartet_operator.plan import GATEWAY
 from quartet_operator.spec.status import ModelStatus
 from quartet_server.contract.report import WorkerReport
-from quartet_server.contract.roles import Role
+
+GATEWAY_STATUS_PATH = "/status"
+
+
+class SeenPod(BaseModel):
+    report: WorkerReport | None
+
+
+class SeenModel(BaseModel):
+    state: str
+    error: str | None = None
+
+
+class GatewayView(BaseModel):
+    """The part of a gateway's `/status` that is read here."""
+
+    pods: list[SeenPod]
+    models: dict[str, SeenModel]
 
 
 def model_statuses(
-    names: Iterable[str], roles: Collection[Role], reports: Collection[WorkerReport]
+    names: Iterable[str], workers: Collection[WorkerReport], gateways: Collection[GatewayView]
 ) -> list[ModelStatus]:
-    return [_model_status(name, roles, [report for report in reports if not report.draining]) for name in names]
+    return [_model_status(name, workers, gateways) for name in names]
 
 
-def _model_status(name: str, roles: Collection[Role], reports: list[WorkerReport]) -> ModelStatus:
-    """A model is ready when some pod of every role has it. A failure is told even if other pods make up for it."""
-    known = [(report.role, report.models[name]) for report in reports if report.role in roles and name in report.models]
-    waiting_for = set(roles) - {role for role, model in known if model.state == "ready"}
-    # A worker that is trying again keeps the error, so the state does not flicker with each attempt.
-    failures = {role: model.error for role, model in known if model.state != "ready" and model.error}
-    role = next((role for role in roles if role in failures), None)
-    message = None if role is None else f"{role}: {failures[role]}"
-    if not waiting_for:
-        return ModelStatus(name=name, state="Ready", message=message)
-    return ModelStatus(name=name, state="Failed" if waiting_for & failures.keys() else "Loading", message=message)
+def _model_status(name: str, workers: Collection[WorkerReport], gateways: Collection[GatewayView]) -> ModelStatus:
+    """A gateway knows whether it can answer. A failure is told even where other pods make up for it."""
+    seen = [gateway.models[name] for gateway in gateways if name in gateway.models]
+    failures = [
+        f"{worker.role}: {model.error}"
+        for worker in workers
+        if not worker.draining and (model := worker.models.get(name)) and model.state == "failed"
+    ]
+    if any(model.state == "ready" for model in seen):
+        return ModelStatus(name=name, state="Ready", message=min(failures, default=None))
+    # What only a gateway can see, such as a broken chat template.
+    failures = failures or [f"{GATEWAY}: {model.error}" for model in seen if model.state == "failed"]
+    if failures:
+        return ModelStatus(name=name, state="Failed", message=min(failures))
+    return ModelStatus(name=name, state="Pending", message=min(filter(None, (it.error for it in seen)), default=None))
+
+
+def load_failures(models: Iterable[ModelStatus]) -> list[str]:
+    return [f'Model "{it.name}" failed on {it.message}' for it in models if it.message and it.state != "Pending"]

@@ -1,1 +1,1 @@
-"""A ModelDeployment as Kubernetes objects. Only `api`, `reconciler` and `__main__` need the `operator` extra."""
+"""A ModelDeployment as Kubernetes objects. Rendering them needs neither kopf nor a cluster."""

@@ -37,13 +37,20 @@ class Owner:
         """A Deployment's selector can never change, so this holds no more than it must."""
         return {DEPLOYMENT_LABEL: self.name, ROLE_LABEL: str(role)}
 
+    @property
+    def mark(self) -> dict[str, str]:
+        """The labels by which the operator finds every child and pod."""
+        return {MANAGED_BY_LABEL: MANAGER, DEPLOYMENT_LABEL: self.name}
+
+    def controls(self, child: Object) -> bool:
+        return any(it["uid"] == self.uid for it in child["metadata"].get("ownerReferences", []))
+
+    def owns(self, child: Object) -> bool:
+        """Also what an earlier resource of this name left behind, and what a backup restored."""
+        return self.controls(child) or self.mark.items() <= child["metadata"].get("labels", {}).items()
+
     def labels(self, role: str | None = None) -> dict[str, str]:
-        labels = {
-            "app.kubernetes.io/name": "quartet",
-            "app.kubernetes.io/instance": self.name,
-            MANAGED_BY_LABEL: MANAGER,
-            DEPLOYMENT_LABEL: self.name,
-        }
+        labels = {"app.kubernetes.io/name": "quartet", "app.kubernetes.io/instance": self.name} | self.mark
         return labels if role is None else labels | {"app.kubernetes.io/component": str(role)} | self.selector(role)
 
     def reference(self) -> Object:

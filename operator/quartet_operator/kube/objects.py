@@ -16,7 +16,7 @@ SERVICE_PORT = 80
 CHECKSUM_ANNOTATION = f"{GROUP}/settings-checksum"
 
 
-def children(owner: Owner, spec: Spec, images: pods.Images, token: str) -> list[Object]:
+def desired_objects(owner: Owner, spec: Spec, images: pods.Images, token: str) -> list[Object]:
     """In the order to apply them: a Deployment comes after what its pods mount."""
     groups = worker_groups(spec, pods.find_folder)
     objects = [_secret(owner, token), _client_service(owner, spec.gateway.service)]

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 
 from quartet_operator.kube.merge import merge
-from quartet_operator.kube.names import MANAGED_BY_LABEL, Object, Owner
+from quartet_operator.kube.names import Object, Owner
 from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, hub_variables
 from quartet_operator.spec.resource import LOCAL_ONLY, Hub, Pods, Spec
 from quartet_operator.spec.rules import SpecError
@@ -141,8 +141,8 @@ def _model_volumes(spec: Spec) -> tuple[list[Object], list[Object]]:
 
 
 def _overridden(pod: Object, owner: Owner, spec: Spec, role: str, pods: Pods) -> Object:
-    labels = owner.selector(role) | {MANAGED_BY_LABEL: pod["metadata"]["labels"][MANAGED_BY_LABEL]}
-    gpus = _gpu_limit(pod, spec)
+    labels = owner.selector(role) | owner.mark
+    gpus = gpu_limit(pod, spec)
     for path, template in (("spec.podTemplate", spec.pod_template), (f"spec.{role}.podTemplate", pods.pod_template)):
         pod = merge(pod, template.model_dump(exclude_defaults=True), path)
         for label, value in labels.items():
@@ -150,7 +150,7 @@ def _overridden(pod: Object, owner: Owner, spec: Spec, role: str, pods: Pods) ->
                 raise SpecError([f"{path}.metadata.labels: {label} is how the operator finds its pods; leave it out"])
         if _main(pod) is None:
             raise SpecError([f"{path}.spec.containers: the container `{CONTAINER}` cannot be removed"])
-        if _gpu_limit(pod, spec) != gpus:
+        if gpu_limit(pod, spec) != gpus:
             raise SpecError([f"{path}: the GPU limit follows from device, dataParallel and tensorParallel"])
     return pod
 
@@ -159,6 +159,6 @@ def _main(pod: Object) -> Object | None:
     return next((it for it in pod.get("spec", {}).get("containers", []) if it["name"] == CONTAINER), None)
 
 
-def _gpu_limit(pod: Object, spec: Spec) -> str:
+def gpu_limit(pod: Object, spec: Spec) -> str:
     limits = (_main(pod) or {}).get("resources", {}).get("limits")
-    return str(limits.get(spec.gpu_resource_name) if isinstance(limits, dict) else None)
+    return str(limits.get(spec.gpu_resource_name, 0) if isinstance(limits, dict) else 0)

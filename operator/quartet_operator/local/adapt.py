@@ -23,10 +23,10 @@ def shorthand_spec(models: list[str]) -> Spec:
     def entry(model: str) -> dict[str, str]:
         if "://" in model:
             return {"uri": model}
+        if Path(model).is_file():
+            raise SpecError([f"{model} is a file. For a ModelDeployment, use -f; for a checkpoint, name its folder."])
         if Path(model).is_dir() or model.startswith(("/", ".")):
             return {"name": model, "uri": f"file://{Path(model).resolve()}"}
-        if Path(model).is_file() and Path(model).suffix in (".yaml", ".yml", ".json"):
-            raise SpecError([f"{model} is a file. To serve a ModelDeployment, use -f {model}."])
         return {"uri": f"hf://{model}"}
 
     spec = {"models": [entry(model) for model in models]}

@@ -10,8 +10,6 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from quartet_operator.reports import host_port
-
 STOP_SECONDS = 5
 
 
@@ -24,10 +22,6 @@ class LocalPod:
     listener: socket.socket
     """Held here, so the address outlives the process and no other program can take it."""
     process: asyncio.subprocess.Process | None = None
-
-    @property
-    def address(self) -> str:
-        return address_of(self.listener)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[asyncio.subprocess.Process]:
@@ -61,12 +55,6 @@ class LocalPod:
             with contextlib.suppress(ProcessLookupError):
                 self.process.terminate()
             await self.process.wait()
-
-
-def address_of(listener: socket.socket) -> str:
-    """Where this machine reaches the socket."""
-    host, port = listener.getsockname()[:2]
-    return host_port({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
 
 def describe_exit(code: int) -> str:

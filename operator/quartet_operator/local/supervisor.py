@@ -14,16 +14,17 @@ from pathlib import Path
 import aiohttp
 from pydantic import BaseModel
 
-from quartet_operator.health import model_statuses
+from quartet_operator.health import GATEWAY_STATUS_PATH, GatewayView, load_failures, model_statuses
 from quartet_operator.local.adapt import worker_variables
 from quartet_operator.local.pod import LocalPod, describe_exit
 from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, gateway_settings
-from quartet_operator.reports import host_port, read_reports
+from quartet_operator.reports import http_url, read_report
 from quartet_operator.spec.resource import Spec
-from quartet_server.contract.report import WorkerReport
+from quartet_operator.spec.status import ModelStatus
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import REFUSED_EXIT_CODE, TOKEN_VARIABLE
 
+LOOPBACK = "127.0.0.1"
 PROBE_SECONDS = 0.1
 MAX_RESTART_DELAY_SECONDS = 30
 
@@ -50,17 +51,18 @@ def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> 
                     WORKER_MODULE,
                     group.settings,
                     worker_variables(spec, group.pods),
-                    stack.enter_context(_listen("127.0.0.1", 0)),
+                    stack.enter_context(_listen(LOOPBACK, 0)),
                 )
                 for index in range(group.pods.replicas)
             ]
             for role, group in groups.items()
         }
-        settings = gateway_settings(spec, {role: [pod.address for pod in pods] for role, pods in workers.items()})
+        addresses = {role: [f"{LOOPBACK}:{it.listener.getsockname()[1]}" for it in workers[role]] for role in workers}
+        settings = gateway_settings(spec, addresses)
         # Gateways accept from one socket, as they would stand behind one Service.
         gateways = [pod(f"{GATEWAY}-{i}", GATEWAY_MODULE, settings, {}, front) for i in range(spec.gateway.replicas)]
-        url = f"http://{host_port(*front.getsockname()[:2])}"
-        asyncio.run(_Supervisor(spec, workers, gateways, token).run(url))
+        supervisor = _Supervisor([it for pods in workers.values() for it in pods], gateways, token)
+        asyncio.run(supervisor.run(*front.getsockname()[:2]))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -70,9 +72,7 @@ def _listen(host: str, port: int) -> socket.socket:
         )
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
-        raise ServeError(
-            f"Cannot listen on {host_port(host, port)}: {reason}. Choose another --port or --host."
-        ) from None
+        raise ServeError(f"Cannot listen on {host} port {port}: {reason}. Choose another --port or --host.") from None
 
 
 def _say(message: str) -> None:
@@ -80,21 +80,19 @@ def _say(message: str) -> None:
 
 
 class _Supervisor:
-    def __init__(self, spec: Spec, workers: dict[Role, list[LocalPod]], gateways: list[LocalPod], token: str) -> None:
-        self._spec = spec
-        self._roles = list(workers)
-        self._workers = [pod for pods in workers.values() for pod in pods]
+    def __init__(self, workers: list[LocalPod], gateways: list[LocalPod], token: str) -> None:
+        self._workers = workers
         self._gateways = gateways
         self._token = token
         self._serving = False
         self._terminated = asyncio.Event()
 
-    async def run(self, url: str) -> None:
+    async def run(self, host: str, port: int) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._terminated.set)
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._keep_running(pod)) for pod in (*self._workers, *self._gateways)]
-                tasks.append(group.create_task(self._announce(url)))
+                tasks.append(group.create_task(self._announce(host, port)))
                 await self._terminated.wait()
                 if self._serving:
                     # Gateways first: the requests that they finish still need the workers.
@@ -122,31 +120,26 @@ class _Supervisor:
             await asyncio.sleep(delay)
             delay = min(max(2 * delay, 1), MAX_RESTART_DELAY_SECONDS)
 
-    async def _announce(self, url: str) -> None:
-        names = [model.served_name for model in self._spec.models]
-        addresses = [pod.address for pod in self._workers]
+    async def _announce(self, host: str, port: int) -> None:
+        url = http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port) + GATEWAY_STATUS_PATH
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
-            reports: dict[str, WorkerReport] = {}
-            while len(reports) < len(addresses):
-                for address in addresses:
-                    await _until_ready(session, address)
+            models = None
+            while models is None:
                 await asyncio.sleep(PROBE_SECONDS)
-                reports = await read_reports(session, addresses, self._token)
-            models = model_statuses(names, self._roles, reports.values())
-            for model in models:
-                if model.message:
-                    _say(f'Model "{model.name}" failed to load on {model.message}')
-            if not any(model.state == "Ready" for model in models):
-                raise ServeError("No model could be loaded.")
-            await _until_ready(session, self._gateways[0].address)
+                view = await read_report(session, url, GatewayView, self._token)
+                models = view and _settled_models(view, len(self._workers))
+        for failure in load_failures(models):
+            _say(failure)
+        if not any(model.state == "Ready" for model in models):
+            raise ServeError("No model could be loaded.")
         self._serving = True
-        print(f"Serving on {url}", flush=True)
+        print(f"Serving on {http_url(host, port)}", flush=True)
 
 
-async def _until_ready(session: aiohttp.ClientSession, address: str) -> None:
-    while True:
-        with contextlib.suppress(aiohttp.ClientError, OSError):
-            async with session.get(f"http://{address}/readyz") as response:
-                if response.ok:
-                    return
-        await asyncio.sleep(PROBE_SECONDS)
+def _settled_models(view: GatewayView, workers: int) -> list[ModelStatus] | None:
+    """None until the gateway sees every worker, and every first load has ended."""
+    reports = [pod.report for pod in view.pods if pod.report]
+    states = [model.state for holder in reports for model in holder.models.values()]
+    if len(reports) < workers or "loading" in (*states, *(model.state for model in view.models.values())):
+        return None
+    return model_statuses(view.models, reports, [view])

@@ -42,10 +42,10 @@ class RoleStatus(_Observed):
 class ModelStatus(_Observed):
     name: str
     """What requests call the model."""
-    state: Literal["Loading", "Ready", "Failed"]
-    """`Ready` once a pod of every role has its part."""
+    state: Literal["Pending", "Ready", "Failed"]
+    """`Ready` when a gateway can answer for it."""
     message: str | None = None
-    """The role on which a load failed, and why."""
+    """The role on which it failed and why, or what it waits for."""
 
 
 class Status(_Observed):
@@ -66,3 +66,9 @@ class Status(_Observed):
     """Each group of pods."""
     models: list[ModelStatus] = Field(default_factory=list)
     """Each model."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    def holds(self, kind: str) -> bool:
+        return any(condition.type == kind and condition.status == "True" for condition in self.conditions)

@@ -1,0 +1,53 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "quartet.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "quartet.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "quartet.name" . }}
+  labels: {{- include "quartet.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [quartet.dev]
+    resources: [modeldeployments]
+    verbs: [get, list, watch]
+  - apiGroups: [quartet.dev]
+    resources: [modeldeployments/status]
+    verbs: [patch]
+  # Where the API server checks owner references, it asks for this. The operator sets no finalizer.
+  - apiGroups: [quartet.dev]
+    resources: [modeldeployments/finalizers]
+    verbs: [update]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps, services]
+    verbs: [get, list, watch, create, patch, delete]
+  # For each deployment's token. Setting an owner reference can need `delete`.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, create, patch, delete]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "quartet.name" . }}
+  labels: {{- include "quartet.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "quartet.name" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "quartet.name" . }}
+    namespace: {{ .Release.Namespace | quote }}

@@ -1,0 +1,801 @@
+# Generated from operator/quartet_operator/spec by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: modeldeployments.quartet.dev
+spec:
+  group: quartet.dev
+  names:
+    kind: ModelDeployment
+    plural: modeldeployments
+    shortNames:
+    - qmd
+    singular: modeldeployment
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.readyPods
+      name: Pods
+      type: string
+    - jsonPath: .status.readyModels
+      name: Models
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Status
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Degraded")].status
+      name: Degraded
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.url
+      name: URL
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Degraded")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Multimodal models behind one OpenAI-compatible Service.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: The models, and the pods that serve them.
+            properties:
+              audio:
+                description: Pods that encode sound. Left out, prefill does, or else decode.
+                properties:
+                  dataParallel:
+                    default: 1
+                    description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
+                      GPUs.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  device:
+                    description: Overrides `spec.device` for this role.
+                    enum:
+                    - cpu
+                    - cuda
+                    type: string
+                  dtype:
+                    description: Overrides each model's `dtype` for its encoder.
+                    enum:
+                    - auto
+                    - float32
+                    - float16
+                    - bfloat16
+                    type: string
+                  maxBatchSize:
+                    description: For visual and audio, the items in one encoder pass (default 8). For prefill and decode,
+                      the requests running at once (default 64).
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  podTemplate:
+                    description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
+                    properties:
+                      metadata:
+                        description: The pods' labels and annotations.
+                        properties:
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Added to the pods' annotations.
+                            type: object
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Added to the pods' labels.
+                            type: object
+                        type: object
+                      spec:
+                        description: Any part of a native pod spec. The container is named `main`.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                  replicas:
+                    default: 1
+                    description: How many pods.
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                  resources:
+                    description: CPU and memory of each pod.
+                    properties:
+                      limits:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: The most that each pod may use. A worker sizes its threads by `cpu` and its caches
+                          by `memory`.
+                        maxProperties: 8
+                        type: object
+                        x-kubernetes-validations:
+                        - message: takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,
+                            and other resources go in podTemplate
+                          rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
+                      requests:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each
+                          pod.
+                        maxProperties: 8
+                        type: object
+                        x-kubernetes-validations:
+                        - message: takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,
+                            and other resources go in podTemplate
+                          rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
+                    type: object
+                    x-kubernetes-validations:
+                    - message: a request is above its limit
+                      rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
+                        !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                  tensorParallel:
+                    default: 1
+                    description: Ranks that share one copy of each model. A worker with more than one rank in all refuses
+                      to start.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                type: object
+              decode:
+                description: Pods that generate tokens. Left out, the last listed role does. With no role listed, one
+                  decode pod runs all.
+                properties:
+                  dataParallel:
+                    default: 1
+                    description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
+                      GPUs.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  device:
+                    description: Overrides `spec.device` for this role.
+                    enum:
+                    - cpu
+                    - cuda
+                    type: string
+                  maxBatchSize:
+                    description: For visual and audio, the items in one encoder pass (default 8). For prefill and decode,
+                      the requests running at once (default 64).
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  podTemplate:
+                    description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
+                    properties:
+                      metadata:
+                        description: The pods' labels and annotations.
+                        properties:
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Added to the pods' annotations.
+                            type: object
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Added to the pods' labels.
+                            type: object
+                        type: object
+                      spec:
+                        description: Any part of a native pod spec. The container is named `main`.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                  replicas:
+                    default: 1
+                    description: How many pods.
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                  resources:
+                    description: CPU and memory of each pod.
+                    properties:
+                      limits:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: The most that each pod may use. A worker sizes its threads by `cpu` and its caches
+                          by `memory`.
+                        maxProperties: 8
+                        type: object
+                        x-kubernetes-validations:
+                        - message: takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,
+                            and other resources go in podTemplate
+                          rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
+                      requests:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each
+                          pod.
+                        maxProperties: 8
+                        type: object
+                        x-kubernetes-validations:
+                        - message: takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,
+                            and other resources go in podTemplate
+                          rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
+                    type: object
+                    x-kubernetes-validations:
+                    - message: a request is above its limit
+                      rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
+                        !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                  tensorParallel:
+                    default: 1
+                    description: Ranks that share one copy of each model. A worker with more than one rank in all refuses
+                      to start.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                type: object
+              device:
+                default: cuda
+                description: Where the workers compute. It also chooses their image.
+                enum:
+                - cpu
+                - cuda
+                type: string
+              gateway:
+                description: Pods that take requests and route them to the workers.
+                properties:
+                  podTemplate:
+                    description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
+                    properties:
+                      metadata:
+                        description: The pods' labels and annotations.
+                        properties:
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Added to the pods' annotations.
+                            type: object
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Added to the pods' labels.
+                            type: object
+                        type: object
+                      spec:
+                        description: Any part of a native pod spec. The container is named `main`.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                  replicas:
+                    default: 1
+                    description: How many pods.
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                  resources:
+                    description: CPU and memory of each pod.
+                    properties:
+                      limits:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: The most that each pod may use. A worker sizes its threads by `cpu` and its caches
+                          by `memory`.
+                        maxProperties: 8
+                        type: object
+                        x-kubernetes-validations:
+                        - message: takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,
+                            and other resources go in podTemplate
+                          rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
+                      requests:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each
+                          pod.
+                        maxProperties: 8
+                        type: object
+                        x-kubernetes-validations:
+                        - message: takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,
+                            and other resources go in podTemplate
+                          rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
+                    type: object
+                    x-kubernetes-validations:
+                    - message: a request is above its limit
+                      rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
+                        !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                  service:
+                    description: The Service that clients call. It has the resource's name, on port 80.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Added to the Service's annotations.
+                        type: object
+                      type:
+                        default: ClusterIP
+                        description: The Service's type.
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                    type: object
+                type: object
+              gpuResourceName:
+                default: nvidia.com/gpu
+                description: The resource that GPUs are counted in.
+                maxLength: 253
+                type: string
+                x-kubernetes-validations:
+                - message: must be an extended resource, such as nvidia.com/gpu
+                  rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9][-A-Za-z0-9_.]*)$')
+              hub:
+                description: How workers reach the Hugging Face hub, for `hf://` models.
+                properties:
+                  cacheClaim:
+                    description: 'A PersistentVolumeClaim that holds the hub''s cache, shared by the workers. Default:
+                      an emptyDir in each pod.'
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be the name of an object in the same namespace
+                      rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                  endpoint:
+                    description: The URL of a mirror of the hub.
+                    maxLength: 512
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an http or https URL
+                      rule: self.matches(r'^(https?://[^ /]+(/[^ ]*)?)$')
+                  offline:
+                    default: false
+                    description: Use only what is in the cache, and mount it read-only.
+                    type: boolean
+                  tokenSecret:
+                    description: A Secret whose key `token` holds a Hugging Face token, for gated and private models.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be the name of an object in the same namespace
+                      rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                type: object
+              models:
+                description: The models to serve. Every worker loads its own part of each.
+                items:
+                  properties:
+                    chatTemplate:
+                      description: A Jinja template that replaces the checkpoint's.
+                      maxLength: 65536
+                      minLength: 1
+                      type: string
+                    dtype:
+                      default: auto
+                      description: The width of the weights. On the CPU, `auto` is the narrowest width that holds them
+                        exactly, and sums are always float32. On CUDA it is the checkpoint's.
+                      enum:
+                      - auto
+                      - float32
+                      - float16
+                      - bfloat16
+                      type: string
+                    imageDetail:
+                      default: high
+                      description: The detail of images whose request names none. `low` is one tile an image.
+                      enum:
+                      - low
+                      - high
+                      type: string
+                    kvCache:
+                      description: The model's cache of keys and values.
+                      properties:
+                        dtype:
+                          default: auto
+                          description: The width of cached keys and values. `auto` is float16 on the CPU, and the model's
+                            dtype on CUDA.
+                          enum:
+                          - auto
+                          - float32
+                          - float16
+                          - bfloat16
+                          type: string
+                        size:
+                          description: 'Bytes of KV cache for this model in each prefill and decode pod. Default: sized
+                            from the pod''s memory.'
+                          minimum: 1
+                          pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                      type: object
+                    maxContext:
+                      description: 'The most tokens in a prompt and its answer together. Default: the model''s own limit.'
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                    name:
+                      description: 'What requests call the model. Default: the URI without its scheme and revision, so
+                        the repository id.'
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    transcribeWith:
+                      description: Another model of this list, which turns `input_audio` into text for this one.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    uri:
+                      description: 'Where the checkpoint is: `hf://repo[@revision]`, `pvc://claim/path` on a cluster,
+                        or `file:///path` locally.'
+                      maxLength: 512
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be hf://repo, hf://repo@revision, pvc://claim/path or file:///path
+                        rule: self.matches(r'^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?(@[-A-Za-z0-9_./]+)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|file:///.*)$')
+                      - message: must not contain /../
+                        rule: '!(self + ''/'').contains(''/../'')'
+                      - message: file:// works only with `quartet serve`; on a cluster, use pvc://claim/path
+                        rule: '!self.startsWith(''file://'')'
+                  required:
+                  - uri
+                  type: object
+                maxItems: 64
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: two models have the same name; give each its own
+                  rule: 'self.all(a, self.exists_one(b, (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2))
+                    == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
+                - message: transcribeWith must name another model of this list
+                  rule: 'self.all(a, !has(a.transcribeWith) || a.transcribeWith != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2))
+                    && self.exists(b, a.transcribeWith == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
+              podTemplate:
+                description: Merged over every pod, the gateway's too, as `kubectl patch` would.
+                properties:
+                  metadata:
+                    description: The pods' labels and annotations.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Added to the pods' annotations.
+                        type: object
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Added to the pods' labels.
+                        type: object
+                    type: object
+                  spec:
+                    description: Any part of a native pod spec. The container is named `main`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+              prefill:
+                description: Pods that read prompts. Left out, decode does.
+                properties:
+                  dataParallel:
+                    default: 1
+                    description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
+                      GPUs.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  device:
+                    description: Overrides `spec.device` for this role.
+                    enum:
+                    - cpu
+                    - cuda
+                    type: string
+                  maxBatchSize:
+                    description: For visual and audio, the items in one encoder pass (default 8). For prefill and decode,
+                      the requests running at once (default 64).
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  podTemplate:
+                    description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
+                    properties:
+                      metadata:
+                        description: The pods' labels and annotations.
+                        properties:
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Added to the pods' annotations.
+                            type: object
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Added to the pods' labels.
+                            type: object
+                        type: object
+                      spec:
+                        description: Any part of a native pod spec. The container is named `main`.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                  replicas:
+                    default: 1
+                    description: How many pods.
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                  resources:
+                    description: CPU and memory of each pod.
+                    properties:
+                      limits:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: The most that each pod may use. A worker sizes its threads by `cpu` and its caches
+                          by `memory`.
+                        maxProperties: 8
+                        type: object
+                        x-kubernetes-validations:
+                        - message: takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,
+                            and other resources go in podTemplate
+                          rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
+                      requests:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each
+                          pod.
+                        maxProperties: 8
+                        type: object
+                        x-kubernetes-validations:
+                        - message: takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,
+                            and other resources go in podTemplate
+                          rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
+                    type: object
+                    x-kubernetes-validations:
+                    - message: a request is above its limit
+                      rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
+                        !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                  tensorParallel:
+                    default: 1
+                    description: Ranks that share one copy of each model. A worker with more than one rank in all refuses
+                      to start.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                type: object
+              visual:
+                description: Pods that encode images. Left out, prefill does, or else decode.
+                properties:
+                  dataParallel:
+                    default: 1
+                    description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
+                      GPUs.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  device:
+                    description: Overrides `spec.device` for this role.
+                    enum:
+                    - cpu
+                    - cuda
+                    type: string
+                  dtype:
+                    description: Overrides each model's `dtype` for its encoder.
+                    enum:
+                    - auto
+                    - float32
+                    - float16
+                    - bfloat16
+                    type: string
+                  maxBatchSize:
+                    description: For visual and audio, the items in one encoder pass (default 8). For prefill and decode,
+                      the requests running at once (default 64).
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  podTemplate:
+                    description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
+                    properties:
+                      metadata:
+                        description: The pods' labels and annotations.
+                        properties:
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Added to the pods' annotations.
+                            type: object
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Added to the pods' labels.
+                            type: object
+                        type: object
+                      spec:
+                        description: Any part of a native pod spec. The container is named `main`.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                  replicas:
+                    default: 1
+                    description: How many pods.
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                  resources:
+                    description: CPU and memory of each pod.
+                    properties:
+                      limits:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: The most that each pod may use. A worker sizes its threads by `cpu` and its caches
+                          by `memory`.
+                        maxProperties: 8
+                        type: object
+                        x-kubernetes-validations:
+                        - message: takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,
+                            and other resources go in podTemplate
+                          rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
+                      requests:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        description: The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each
+                          pod.
+                        maxProperties: 8
+                        type: object
+                        x-kubernetes-validations:
+                        - message: takes cpu, memory and ephemeral-storage; GPUs follow from dataParallel and tensorParallel,
+                            and other resources go in podTemplate
+                          rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
+                    type: object
+                    x-kubernetes-validations:
+                    - message: a request is above its limit
+                      rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
+                        !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                  tensorParallel:
+                    default: 1
+                    description: Ranks that share one copy of each model. A worker with more than one rank in all refuses
+                      to start.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                type: object
+            required:
+            - models
+            type: object
+          status:
+            description: What the operator last saw.
+            properties:
+              conditions:
+                description: Whether requests are answered, and what is wrong.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause, for a person.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that it was judged for.
+                      type: integer
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    type:
+                      description: '`Ready`, `Progressing` or `Degraded`.'
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              models:
+                description: Each model.
+                items:
+                  properties:
+                    message:
+                      description: The role on which it failed and why, or what it waits for.
+                      type: string
+                    name:
+                      description: What requests call the model.
+                      type: string
+                    state:
+                      description: '`Ready` when a gateway can answer for it.'
+                      enum:
+                      - Pending
+                      - Ready
+                      - Failed
+                      type: string
+                  required:
+                  - name
+                  - state
+                  type: object
+                type: array
+              observedGeneration:
+                description: The generation of the spec that the operator last saw.
+                type: integer
+              readyModels:
+                description: Ready models out of those listed.
+                type: string
+              readyPods:
+                description: Ready pods out of those wanted, such as `5/5`.
+                type: string
+              roles:
+                description: Each group of pods.
+                items:
+                  properties:
+                    gpusPerPod:
+                      description: The GPU limit of each pod.
+                      type: integer
+                    name:
+                      description: A role, or `gateway`.
+                      type: string
+                    readyReplicas:
+                      description: The pods that are ready.
+                      type: integer
+                    replicas:
+                      description: The pods that are wanted.
+                      type: integer
+                    stages:
+                      description: 'What these pods run: their own stage, and those of the roles that were left out.'
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - name
+                  - stages
+                  - replicas
+                  - readyReplicas
+                  - gpusPerPod
+                  type: object
+                type: array
+              url:
+                description: The base URL for OpenAI clients inside the cluster.
+                type: string
+            type: object
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - message: 'metadata.name: names a Service, so it takes at most 50 of a-z, 0-9 and -, and starts with a letter'
+          rule: self.metadata.name.matches(r'^([a-z]([-a-z0-9]{0,48}[a-z0-9])?)$')
+        - message: 'metadata.name: must not end in -visual-pods, -audio-pods, -prefill-pods, -decode-pods, which name
+            the Services of another resource''s workers'
+          rule: '!self.metadata.name.matches(''(-visual-pods|-audio-pods|-prefill-pods|-decode-pods)$'')'
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,138 @@
+"""One pass over one ModelDeployment: converge its children, read its pods' reports, write its status."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import aiohttp
+
+from quartet_operator.health import GATEWAY_STATUS_PATH, GatewayView
+from quartet_operator.kube.api import Api, ApiError
+from quartet_operator.kube.children import Children, NotAppliedError
+from quartet_operator.kube.names import MANAGER, Object, Owner
+from quartet_operator.kube.pods import Images
+from quartet_operator.kube.status import Notice, Observation, next_status, notices
+from quartet_operator.kube.troubles import Trouble, is_current, role_of
+from quartet_operator.plan import GATEWAY
+from quartet_operator.reports import http_url, read_report
+from quartet_operator.spec.manifest import validate
+from quartet_operator.spec.resource import API_VERSION, KIND
+from quartet_operator.spec.rules import SpecError
+from quartet_operator.spec.status import Status
+from quartet_server.contract.report import REPORT_PATH, WorkerReport
+from quartet_server.contract.settings import PORT
+
+RESYNC_SECONDS = 30
+REPORT_SECONDS = 5
+UNSETTLED_REPORT_SECONDS = 1
+
+logger = logging.getLogger(__name__)
+
+
+class Reconciler:
+    """An event only wakes it, and it then reads the API server: kopf's indexes miss deletions between two watches."""
+
+    def __init__(self, api: Api, http: aiohttp.ClientSession, images: Images, namespace: str, name: str) -> None:
+        self._api = api
+        self._http = http
+        self._images = images
+        self._children = Children(api, Owner(name, namespace), images)
+        self._seen: Observation | None = None
+        self._seen_at = 0.0
+        self._status = Status()
+        self._reports: dict[tuple[str, int], WorkerReport | GatewayView] = {}
+
+    async def __call__(self, changed: bool) -> float | None:
+        if changed or time.monotonic() - self._seen_at > RESYNC_SECONDS:
+            self._seen, self._seen_at = await self._converge(), time.monotonic()
+        if self._seen is None:
+            return None
+        seen = replace(self._seen, reports=await self._read_reports(self._seen.pods))
+        status = next_status(seen, self._status, _now())
+        if status != self._status:
+            await self._write(status)
+        return UNSETTLED_REPORT_SECONDS if status.holds("Progressing") else REPORT_SECONDS
+
+    async def _converge(self) -> Observation | None:
+        owner = self._children.owner
+        resource = await self._api.get(KIND, owner.namespace, owner.name)
+        if resource is None or "deletionTimestamp" in resource["metadata"]:
+            return None
+        if resource["metadata"]["uid"] != owner.uid:
+            owner = replace(owner, uid=resource["metadata"]["uid"])
+            self._children = Children(self._api, owner, self._images)
+        self._status = Status.model_validate(resource.get("status", {}))
+        await self._children.read()
+        spec, refusal = None, None
+        try:
+            spec = validate(resource).spec
+            for notice in await self._children.converge(spec):
+                await self._announce(notice)
+        except SpecError as error:
+            refusal = Trouble("InvalidSpec", str(error))
+        except NotAppliedError as error:
+            refusal = error.trouble
+        pods = await self._api.find("Pod", owner.namespace, owner.mark)
+        generation = resource["metadata"]["generation"]
+        return Observation(owner, generation, spec, refusal, self._children.deployments, pods, reports=[])
+
+    async def _read_reports(self, pods: list[Object]) -> list[WorkerReport | GatewayView]:
+        """A process that misses one reading keeps its last report: the probes say whether it is gone."""
+        running = {_process(pod): pod for pod in pods if is_current(pod) and pod.get("status", {}).get("podIP")}
+        readings = await asyncio.gather(*map(self._read_report, running.values()))
+        self._reports = {
+            process: report
+            for process, reading in zip(running, readings, strict=True)
+            if (report := reading or self._reports.get(process))
+        }
+        return list(self._reports.values())
+
+    async def _read_report(self, pod: Object) -> WorkerReport | GatewayView | None:
+        url, token = http_url(pod["status"]["podIP"], PORT), self._children.token
+        if role_of(pod) == GATEWAY:
+            return await read_report(self._http, url + GATEWAY_STATUS_PATH, GatewayView, token)
+        return await read_report(self._http, url + REPORT_PATH, WorkerReport, token)
+
+    async def _write(self, status: Status) -> None:
+        owner = self._children.owner
+        body = {
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "metadata": {"name": owner.name, "namespace": owner.namespace, "uid": owner.uid},
+            "status": status.model_dump(by_alias=True, exclude_none=True),
+        }
+        await self._api.apply(body, subresource="status")
+        previous, self._status = self._status, status
+        for notice in notices(previous, status):
+            await self._announce(notice)
+
+    async def _announce(self, notice: Notice) -> None:
+        owner, now = self._children.owner, _now()
+        logger.info("%s/%s: %s: %s", owner.namespace, owner.name, notice.reason, notice.message)
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"generateName": f"{owner.name}-", "namespace": owner.namespace},
+            "involvedObject": owner.reference() | {"namespace": owner.namespace},
+            "type": "Warning" if notice.warning else "Normal",
+            "reason": notice.reason,
+            "message": notice.message,
+            "source": {"component": MANAGER},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            await self._api.create(event)
+        except ApiError as error:  # a quota on Events must not hold up the pass
+            logger.warning("%s/%s: the Event was refused: %s", owner.namespace, owner.name, error)
+
+
+def _process(pod: Object) -> tuple[str, int]:
+    return pod["metadata"]["uid"], sum(it["restartCount"] for it in pod["status"].get("containerStatuses", []))
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,122 @@
+"""Resources for tests, and the wrong ones that the API server and the commands must both refuse."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+REPOSITORY = Path(__file__).parents[3]
+EXAMPLES = sorted((REPOSITORY / "examples").glob("*.yaml"))
+
+MODEL = {"name": "chat", "uri": "hf://org/chat"}
+
+
+def resource(name: str = "demo", **spec: Any) -> dict[str, Any]:
+    return {
+        "apiVersion": "quartet.dev/v1alpha1",
+        "kind": "ModelDeployment",
+        "metadata": {"name": name},
+        "spec": {"models": [MODEL], **spec},
+    }
+
+
+def with_model(**fields: Any) -> dict[str, Any]:
+    return resource(models=[MODEL | fields])
+
+
+class Bad(NamedTuple):
+    resource: dict[str, Any]
+    field: str
+    reason: str
+    """Part of the message. Where the API server has its own words, they follow a `|`."""
+
+
+_NAME_REASON = "at most 50 of a-z, 0-9 and -"
+_QUANTITY_REASON = "must be a whole number, or a quantity|should match"
+
+BAD_SPECS = {
+    "name with a dot": Bad(resource("qwen2.5"), "metadata.name", _NAME_REASON),
+    "name that starts with a digit": Bad(resource("7b"), "metadata.name", _NAME_REASON),
+    "name too long": Bad(resource("a" * 51), "metadata.name", _NAME_REASON),
+    "name of another's child": Bad(resource("demo-decode-pods"), "metadata.name", "must not end in"),
+    "no spec": Bad({key: it for key, it in resource().items() if key != "spec"}, "spec", "required|Required"),
+    "no models": Bad(resource(models=None), "spec.models", "required|Required"),
+    "empty models": Bad(resource(models=[]), "spec.models", "at least 1 item"),
+    "too many models": Bad(
+        resource(models=[{"uri": f"hf://org/m{i}"} for i in range(65)]), "spec.models", "at most 64 items"
+    ),
+    "no uri": Bad(resource(models=[{"name": "chat"}]), "spec.models[0].uri", "required|Required"),
+    "uri with no scheme": Bad(with_model(uri="org/chat"), "spec.models[0].uri", "must be hf://repo"),
+    "uri of a web page": Bad(with_model(uri="https://example.com/org/chat"), "spec.models[0].uri", "must be hf://repo"),
+    "uri with a file": Bad(with_model(uri="hf://org/chat/config.json"), "spec.models[0].uri", "must be hf://repo"),
+    "uri with an empty revision": Bad(with_model(uri="hf://org/chat@"), "spec.models[0].uri", "must be hf://repo"),
+    "uri that ends in a newline": Bad(with_model(uri="hf://org/chat\n"), "spec.models[0].uri", "must be hf://repo"),
+    "uri that leaves its claim": Bad(with_model(uri="pvc://models/a/../.."), "spec.models[0].uri", "must not contain"),
+    "same name": Bad(resource(models=[MODEL, MODEL | {"uri": "hf://org/other"}]), "spec.models", "the same name"),
+    "same default name": Bad(
+        resource(models=[{"uri": "hf://org/a@v1"}, {"name": "org/a", "uri": "hf://org/b"}]),
+        "spec.models",
+        "the same name",
+    ),
+    "unknown transcriber": Bad(with_model(transcribeWith="whisper"), "spec.models", "transcribeWith must name another"),
+    "own transcriber": Bad(with_model(transcribeWith="chat"), "spec.models", "transcribeWith must name another"),
+    "unknown dtype": Bad(with_model(dtype="half"), "spec.models[0].dtype", "bfloat16"),
+    "unknown detail": Bad(with_model(imageDetail="medium"), "spec.models[0].imageDetail", "high"),
+    "no context": Bad(with_model(maxContext=0), "spec.models[0].maxContext", "greater than or equal to 1"),
+    "cache in GB": Bad(with_model(kvCache={"size": "2GB"}), "spec.models[0].kvCache.size", "512Mi|should match"),
+    "cache in thousandths": Bad(
+        with_model(kvCache={"size": "512m"}), "spec.models[0].kvCache.size", "512Mi|should match"
+    ),
+    "empty cache": Bad(with_model(kvCache={"size": 0}), "spec.models[0].kvCache.size", "above zero|greater than"),
+    "unknown device": Bad(resource(device="gpu"), "spec.device", "cuda"),
+    "bare resource name": Bad(resource(gpuResourceName="gpu"), "spec.gpuResourceName", "such as nvidia.com/gpu"),
+    "misspelt role": Bad(resource(decoder={"replicas": 1}), "spec.decoder", "unknown field"),
+    "misspelt field": Bad(resource(decode={"replica": 2}), "spec.decode.replica", "unknown field"),
+    "snake case": Bad(resource(decode={"max_batch_size": 2}), "spec.decode.max_batch_size", "unknown field"),
+    "dtype on decode": Bad(resource(decode={"dtype": "float16"}), "spec.decode.dtype", "unknown field"),
+    "role as a number": Bad(resource(decode=2), "spec.decode", "must be a mapping|must be of type object"),
+    "no replicas": Bad(resource(decode={"replicas": 0}), "spec.decode.replicas", "greater than or equal to 1"),
+    "quoted number": Bad(resource(decode={"replicas": "2"}), "spec.decode.replicas", "integer"),
+    "no ranks": Bad(resource(audio={"tensorParallel": 0}), "spec.audio.tensorParallel", "greater than or equal to 1"),
+    "GPU limit": Bad(
+        resource(decode={"resources": {"limits": {"nvidia.com/gpu": 1}}}),
+        "spec.decode.resources.limits",
+        "GPUs follow from dataParallel and tensorParallel",
+    ),
+    "memory in GB": Bad(
+        resource(prefill={"resources": {"limits": {"memory": "2GB"}}}),
+        "spec.prefill.resources.limits.memory",
+        _QUANTITY_REASON,
+    ),
+    "request above its limit": Bad(
+        resource(gateway={"resources": {"requests": {"cpu": 2}, "limits": {"cpu": "1500m"}}}),
+        "spec.gateway.resources",
+        "a request is above its limit",
+    ),
+    "pod field outside spec": Bad(
+        resource(podTemplate={"nodeSelector": {"a": "b"}}), "spec.podTemplate.nodeSelector", "unknown field"
+    ),
+    "unknown Service type": Bad(
+        resource(gateway={"service": {"type": "Ingress"}}), "spec.gateway.service.type", "LoadBalancer"
+    ),
+    "endpoint with no scheme": Bad(resource(hub={"endpoint": "example.com"}), "spec.hub.endpoint", "http or https URL"),
+    "token in place of its Secret": Bad(
+        resource(hub={"tokenSecret": "hf_Abc"}), "spec.hub.tokenSecret", "the name of an object"
+    ),
+}
+
+GOOD_SPECS = {
+    "least": resource(models=[{"uri": "hf://gpt2"}]),
+    "longest name": resource("a" * 50),
+    "name that ends in a role": resource("qwen2-audio"),
+    "most models": resource(
+        models=[{"uri": f"hf://{'o' * 40}/{'m' * 60}{i}@main", "transcribeWith": "chat"} for i in range(63)] + [MODEL]
+    ),
+    "transcriber by its default name": resource(
+        models=[MODEL | {"transcribeWith": "org/ears"}, {"uri": "hf://org/ears@refs/pr/1"}]
+    ),
+    "empty and null fields": resource(visual=None, audio={}, decode={"replicas": None}),
+    "quantities": resource(
+        models=[MODEL | {"kvCache": {"size": "0.5Gi"}}],
+        decode={"resources": {"requests": {"cpu": "500m", "memory": 1024}, "limits": {"cpu": 1, "memory": "1Ki"}}},
+    ),
+    "whole claim": with_model(uri="pvc://my.models"),
+}
