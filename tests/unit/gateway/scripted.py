@@ -1,0 +1,141 @@
+"""The real gateway over loopback, before workers that speak the protocol and fail or stall on cue."""
+
+import asyncio
+import socket
+from collections import Counter, defaultdict
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import aiohttp
+import msgspec
+import openai
+import uvicorn
+from aiohttp import web
+
+from quartet_server.contract.report import REPORT_PATH, ModelReport, WorkerReport
+from quartet_server.contract.roles import Role
+from quartet_server.contract.settings import GatewayModel, GatewaySettings
+from quartet_server.gateway.app import start
+from quartet_server.wire import messages as wire
+from quartet_server.wire.frames import frame
+from tests.unit.gateway.tokenizers_for_tests import byte_level
+
+TOKENIZER = byte_level()
+ANSWER = "the cat sat 日本語 on the mat"
+END = TOKENIZER.token_to_id("<|end|>")
+TEMPLATE = "{% for part in messages[-1].content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
+SPEECH = wire.SpeechCard(TOKENIZER.token_to_id("<|start|>"), None, {})
+CARDS = {
+    "org/chat": wire.Card("f", "chat", 100, TOKENIZER.to_str(), TEMPLATE, image_token="<image>"),
+    "speech": wire.Card("f", "transcribe", 100, TOKENIZER.to_str(), speech=SPEECH),
+}
+MODELS = [GatewayModel(name="org/chat", image_detail="low", transcribe_with="speech"), GatewayModel(name="speech")]
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():  # noqa: ASYNC110 (the conditions are on plain state, which has no events)
+            await asyncio.sleep(0.005)
+
+
+class Worker:
+    """`cues` maps a moment to what happens at it: an event to wait for, a `Failure` to send, or "die"."""
+
+    def __init__(self, *stages):
+        self.stages = list(stages or Role)
+        self.models = {name: ModelReport(state="ready", fingerprint="f") for name in CARDS}
+        self.cues = {}
+        self.reached = Counter()
+        self.seen = defaultdict(list)
+        self.open = Counter()
+        self.alive = True
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
+
+    @asynccontextmanager
+    async def serving(self):
+        app = web.Application()
+        app.router.add_get(REPORT_PATH, self._report)
+        app.router.add_post("/v1/{route}", self._call)
+        runner = web.AppRunner(app, handler_cancellation=True)
+        await runner.setup()
+        await web.SockSite(runner, self.listener).start()
+        try:
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _report(self, request):
+        report = WorkerReport(
+            pod=self.address, role=self.stages[-1], stages=self.stages, devices=[], models=self.models
+        )
+        return web.Response(text=report.model_dump_json(), status=200 if self.alive else 500)
+
+    async def _call(self, request):
+        route = request.match_info["route"]
+        kind = {"card": wire.CardRequest, "encode": wire.Encode, "generate": wire.Generate}[route]
+        message = msgspec.msgpack.decode(await request.read(), type=kind)
+        self.seen[route].append(message)
+        self.open[route] += 1
+        response = web.StreamResponse()
+        try:
+            await response.prepare(request)
+            for moment, reply in getattr(self, f"_{route}")(message):
+                self.reached[moment] += 1
+                cue = self.cues.get(moment)
+                if isinstance(cue, asyncio.Event):
+                    await cue.wait()
+                elif cue == "die":
+                    self.alive = False
+                    request.transport.close()
+                    return response
+                await response.write(frame(cue if isinstance(cue, wire.Failure) else reply))
+            await asyncio.Event().wait()  # only the caller ends a call, so one that it forgets stays in `open`
+        finally:
+            self.open[route] -= 1
+
+    def _card(self, request):
+        yield "card", CARDS[request.model]
+
+    def _encode(self, request):
+        """An image has a row for each byte. A recording has a window for each word, which says that word."""
+        keys = request.data.decode().split() if request.kind == "audio" else [request.data.hex()]
+        yield f"{request.kind} prepared", wire.Prepared(keys, "<image>" * len(request.data), seconds=1.5)
+        yield f"{request.kind} encoded", wire.Encoded()
+
+    def _generate(self, request):
+        generation = request.generation
+        ids = [*TOKENIZER.encode(" " + generation.media[0].key if generation.model == "speech" else ANSWER).ids, END]
+        for count, token in enumerate(ids[: generation.max_tokens], 1):
+            finish = "stop" if token == END else "length" if count == generation.max_tokens else None
+            yield f"token {count}", wire.Tokens([token], finish)
+
+
+class Gateway:
+    def __init__(self, service, client, http):
+        self.service, self.client, self.http = service, client, http
+
+    async def get(self, path):
+        async with self.http.get(path) as response:
+            return response.status, await response.text()
+
+    async def shows(self, path, text):
+        async with asyncio.timeout(30):
+            while text not in (await self.get(path))[1]:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+
+@asynccontextmanager
+async def gateway_before(*workers, models=MODELS):
+    settings = GatewaySettings(models=models, workers={Role.DECODE: [worker.address for worker in workers]})
+    async with AsyncExitStack() as stack:
+        for worker in workers:
+            await stack.enter_async_context(worker.serving())
+        service = await stack.enter_async_context(start(settings, "token"))
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server = uvicorn.Server(uvicorn.Config(service.app, lifespan="off", ws="none", log_config=None))
+        serving = asyncio.create_task(server.serve([listener]))
+        stack.push_async_callback(lambda: serving)
+        stack.callback(setattr, server, "should_exit", True)
+        client = await stack.enter_async_context(openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0))
+        yield Gateway(service, client, await stack.enter_async_context(aiohttp.ClientSession(url)))
