@@ -127,7 +127,7 @@ class _Supervisor:
             while models is None:
                 await asyncio.sleep(PROBE_SECONDS)
                 view = await read_report(session, url, GatewayView, self._token)
-                models = view and _settled_models(view, len(self._workers))
+                models = _settled_models(view, len(self._workers)) if view else None
         for failure in load_failures(models):
             _say(failure)
         if not any(model.state == "Ready" for model in models):
