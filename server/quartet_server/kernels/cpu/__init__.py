@@ -1,0 +1,1 @@
+"""The native CPU kernels: the C++ in `src`, and the Python that lays out its data."""

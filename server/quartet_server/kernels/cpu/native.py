@@ -1,0 +1,96 @@
+"""The backend that runs the native kernels."""
+
+import ctypes
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from quartet_server.kernels.backend import Attention, KvPool, KvShape, LlamaWeights, Projection, tensor_bytes
+from quartet_server.kernels.batch import Batch, Span
+from quartet_server.kernels.cpu import library
+from quartet_server.kernels.cpu.library import address
+from quartet_server.kernels.cpu.matrix import PackedMatrix
+from quartet_server.kernels.cpu.pool import PanelPool, attention_struct
+
+
+class NativeBackend:
+    device = torch.device("cpu")
+    dtype = torch.float32
+    kv_dtype = torch.float16
+    step_tokens = 288  # a whole number of tiles for every instruction set
+
+    def __init__(self, instruction_set: str, weight_dtype: torch.dtype | None = None) -> None:
+        self._kernels = library.load(instruction_set)
+        self._kernels.qt_set_threads(torch.get_num_threads())
+        self._weight_dtype = weight_dtype
+        self._encoder_pool: PanelPool | None = None
+        self.page_size: int = self._kernels.qt_panel_width()
+
+    def matrix(self, projection: Projection) -> PackedMatrix:
+        return PackedMatrix(self._kernels, self._weight_dtype, projection)
+
+    def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> "_LlamaLayers":
+        layers = [_LlamaLayer(self._kernels, self._weight_dtype, read(index)) for index in range(count)]
+        return _LlamaLayers(self._kernels, layers)
+
+    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> PanelPool:
+        return PanelPool(self._kernels, shape, pages, dtype)
+
+    def self_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        _, tokens, heads, head_size = keys.shape
+        shape, pages = KvShape(1, heads, head_size), math.ceil(tokens / self.page_size)
+        pool = self._encoder_pool
+        if pool is None or pool.shape != shape or pool.pages < pages:
+            pool = self._encoder_pool = self.pool(shape, pages, torch.float32)
+        batch = Batch([Span(range(pages), tokens, tokens)], self.page_size)
+        outputs = []
+        for item in range(len(queries)):
+            pool.write(0, batch, keys[item], values[item])
+            outputs.append(pool.attend(0, batch, queries[item], Attention(scale, causal=False)))
+        return torch.stack(outputs) if len(outputs) > 1 else outputs[0][None]
+
+
+class _LlamaLayer:
+    """Owns the memory that `struct` points into."""
+
+    def __init__(self, kernels: ctypes.CDLL, dtype: torch.dtype | None, weights: LlamaWeights) -> None:
+        groups = ([weights.qkv], [weights.out], [weights.gate, weights.up], [weights.down])
+        self._matrices = [PackedMatrix(kernels, dtype, *group) for group in groups]
+        self._norms = [
+            None if norm is None else norm.to(torch.float32, copy=True)
+            for norm in (weights.attention_norm, weights.feed_forward_norm, weights.query_norm, weights.key_norm)
+        ]
+        self.nbytes = tensor_bytes(*self._matrices, *self._norms)
+        self.struct = library.LlamaLayer(
+            *(matrix.struct for matrix in self._matrices),
+            *(None if norm is None else norm.data_ptr() for norm in self._norms),
+            weights.epsilon,
+            attention_struct(weights.attention, weights.heads),
+        )
+
+
+class _LlamaLayers:
+    def __init__(self, kernels: ctypes.CDLL, layers: list[_LlamaLayer]) -> None:
+        self._kernels = kernels
+        self._layers = layers
+        self.nbytes = sum(layer.nbytes for layer in layers)
+
+    def __call__(
+        self, hidden: Tensor, rotary: tuple[Tensor, Tensor], pool: KvPool, batch: Batch, keep: Tensor
+    ) -> Tensor:
+        if not isinstance(pool, PanelPool):
+            raise TypeError("The native layers need a native pool.")
+        attention, feed_forward = self._kernels.qt_llama_attention, self._kernels.qt_llama_feed_forward
+        last = self._layers[-1]
+        rows, described = len(batch.slots), pool.describe(batch, slots=True)
+        state = address(hidden, rows, last.struct.qkv.inputs)
+        cos, sin = (address(table, rows, pool.shape.head_size) for table in rotary)
+        for index, layer in enumerate(self._layers):
+            attention(layer.struct, pool.struct, index, described, cos, sin, state)
+            if layer is not last:
+                feed_forward(layer.struct, rows, state)
+        hidden = hidden[keep]  # the other rows were needed only for their keys and values
+        feed_forward(last.struct, len(hidden), hidden.data_ptr())
+        return hidden

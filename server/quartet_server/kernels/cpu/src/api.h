@@ -1,0 +1,63 @@
+// What Python calls. library.py mirrors these structures field for field. Activations are float32, row-major.
+#pragma once
+
+#include <cstdint>
+
+enum Dtype : int32_t { kFloat32, kFloat16, kBfloat16 };
+
+// [panels][inputs][kPanel]. A gated matrix has its gate in the first half of each panel and its values in the second.
+struct Matrix {
+  const void* panels;
+  const float* bias;  // [panels][kPanel], or null
+  int32_t inputs, outputs;
+  Dtype dtype;
+  int32_t gated;
+};
+
+// A page holds kPanel tokens, so that both products of attention read panels, as a matrix product does.
+struct Pool {
+  void* keys;    // [layers][pages][heads][head_size][kPanel tokens]
+  void* values;  // [layers][pages][heads][head_size / kPanel, rounded up][kPanel tokens][kPanel]
+  int32_t layers, pages, heads, head_size;
+  Dtype dtype;
+};
+
+struct Batch {
+  const int32_t* starts;   // [sequences + 1]: each sequence's first row
+  const int32_t* lengths;  // [sequences]: its tokens in the pool, these rows included
+  const int32_t* tables;   // [sequences][table_width]: its pages
+  const int64_t* slots;    // [rows]: page * kPanel + offset
+  int32_t sequences, table_width;
+};
+
+struct Attention {
+  int32_t heads;
+  int32_t causal;
+  int32_t window;  // 0: none
+  float scale;
+  float softcap;  // 0: none
+};
+
+struct LlamaLayer {
+  Matrix qkv, out, gate_up, down;
+  const float *attention_norm, *feed_forward_norm;
+  const float *query_norm, *key_norm;  // both or neither
+  float epsilon;
+  Attention attention;
+};
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+EXPORT int32_t qt_panel_width();
+EXPORT void qt_set_threads(int32_t threads);
+EXPORT void qt_linear(const Matrix* matrix, const float* input, int32_t rows, float* output);
+EXPORT void qt_kv_write(const Pool* pool, int32_t layer, const int64_t* slots, int32_t rows, const float* keys,
+                        const float* values);
+// Between the pool and [layers][rows][heads][head_size] in the pool's dtype.
+EXPORT void qt_kv_copy(const Pool* pool, const int64_t* slots, int32_t rows, void* keys, void* values, int32_t into_pool);
+EXPORT void qt_attend(const Pool* pool, int32_t layer, const Batch* batch, const Attention* attention,
+                      const float* queries, float* output);
+// The two halves of a layer. Each adds its result to `hidden`. cos and sin are [rows][head_size].
+EXPORT void qt_llama_attention(const LlamaLayer* weights, const Pool* pool, int32_t layer, const Batch* batch,
+                               const float* cos, const float* sin, float* hidden);
+EXPORT void qt_llama_feed_forward(const LlamaLayer* weights, int32_t rows, float* hidden);

@@ -1,0 +1,53 @@
+// A Llama-shaped layer in two calls. Tensor parallelism sums between them, so they are not one.
+#include "attention.h"
+#include "kv.h"
+#include "linear.h"
+#include "threads.h"
+
+namespace {
+
+thread_local Scratch wide, narrow;
+
+// Not inlined, so that every row is rounded alike, wherever it falls in a batch.
+__attribute__((noinline)) void rotate(float* __restrict low, float* __restrict high, const float* cos, const float* sin,
+                                      int half) {
+  for (int i = 0; i < half; ++i) {
+    const float a = low[i], b = high[i];
+    low[i] = a * cos[i] - b * sin[i];
+    high[i] = b * cos[half + i] + a * sin[half + i];
+  }
+}
+
+}  // namespace
+
+void qt_llama_attention(const LlamaLayer* weights, const Pool* pool, int32_t layer, const Batch* batch, const float* cos,
+                        const float* sin, float* hidden) {
+  const int rows = batch->starts[batch->sequences], width = weights->qkv.outputs;
+  const int heads = weights->attention.heads, size = pool->head_size;
+  float* const qkv = wide.floats(size_t(rows) * width);
+  linear(weights->qkv, hidden, rows, qkv, {weights->attention_norm, weights->epsilon});
+
+  constexpr int kRowsPerTask = 8;
+  parallel(divide_up(rows, kRowsPerTask), [&](int task) {
+    for (size_t row = task * kRowsPerTask; row < size_t(std::min(rows, (task + 1) * kRowsPerTask)); ++row) {
+      float* const queries = qkv + row * width;
+      for (int head = 0; head < heads + pool->heads; ++head) {
+        float* const x = queries + head * size;
+        if (weights->query_norm)
+          rms_norm(x, head < heads ? weights->query_norm : weights->key_norm, size, weights->epsilon, x);
+        rotate(x, x + size / 2, cos + row * size, sin + row * size, size / 2);
+      }
+      write_token(*pool, layer, batch->slots[row], queries + heads * size, queries + (heads + pool->heads) * size);
+    }
+  });
+
+  float* const mixed = narrow.floats(size_t(rows) * heads * size);
+  attend(*pool, layer, *batch, weights->attention, qkv, width, mixed);
+  linear(weights->out, mixed, rows, hidden, {nullptr, 0, true});
+}
+
+void qt_llama_feed_forward(const LlamaLayer* weights, int32_t rows, float* hidden) {
+  float* const gated = wide.floats(size_t(rows) * weights->gate_up.outputs);
+  linear(weights->gate_up, hidden, rows, gated, {weights->feed_forward_norm, weights->epsilon});
+  linear(weights->down, gated, rows, hidden, {nullptr, 0, true});
+}

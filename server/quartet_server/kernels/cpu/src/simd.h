@@ -1,0 +1,148 @@
+// Vectors as wide as the instruction set that this copy is compiled for, and the three types that panels hold.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "api.h"
+
+// A tile's sums take 2 * kTileRows registers, which leaves enough for one row of a panel and one input.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 12;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 6;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 12;
+#else
+constexpr int kLanes = 4, kTileRows = 4;
+#endif
+constexpr int kPanel = 2 * kLanes;
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+#define INLINE inline __attribute__((always_inline))
+
+constexpr int divide_up(int n, int by) { return (n + by - 1) / by; }
+
+template <class To>
+INLINE To read(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+INLINE Vec load(const float* from) { return read<Vec>(from); }
+INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
+INLINE Vec splat(float value) { return value - Vec{}; }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+INLINE float sum(Vec v) {
+  for (int half = kLanes / 2; half; half /= 2)
+    for (int i = 0; i < half; ++i) v[i] += v[i + half];
+  return v[0];
+}
+
+INLINE float largest(Vec v) {
+  for (int half = kLanes / 2; half; half /= 2)
+    for (int i = 0; i < half; ++i) v[i] = std::max<float>(v[i], v[i + half]);
+  return v[0];
+}
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r from its series. Results under e^-60 are 0: they would add nothing to
+// a float32 sum, and the subnormal products that they lead to are very slow.
+INLINE Vec exp(Vec x) {
+  const Vec clamped = min(max(x, splat(-60.f)), splat(88.f));
+  const Vec shifted = clamped * 1.44269504f + 12582912.f;  // adding 1.5 * 2^23 rounds to a whole number
+  const Vec n = shifted - 12582912.f;
+  const Vec r = clamped - n * 0.693145752f - n * 1.42860677e-6f;  // ln(2) in two parts
+  Vec series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+  return x < -60.f ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
+}
+
+struct Float32 {
+  float value;
+  static constexpr int place(int column) { return column; }
+  static INLINE Float32 from(float value) { return {value}; }
+  static INLINE void widen(const Float32* row, Vec& low, Vec& high) {
+    low = read<Vec>(row);
+    high = read<Vec>(row + kLanes);
+  }
+};
+
+struct Float16 {
+  uint16_t bits;
+  static constexpr int place(int column) { return column; }
+  static INLINE Float16 from(float value) {
+    value = std::clamp(value, -65504.f, 65504.f);
+#if defined(__F16C__)
+    return {_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)};
+#else
+    const float size = std::fabs(value);
+    const uint32_t wide = read<uint32_t>(&size);
+    const uint32_t narrow = size < 0x1p-14f ? uint32_t(std::nearbyint(size * 0x1p24f))
+                                            : (wide - (112u << 23) + 0xfff + (wide >> 13 & 1)) >> 13;
+    return {uint16_t(narrow | (std::signbit(value) ? 0x8000 : 0))};
+#endif
+  }
+  static INLINE Vec widen(const Float16* half) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(half));
+#elif defined(__F16C__)
+    return _mm256_cvtph_ps(read<__m128i>(half));
+#else
+    using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+    const Bits bits = __builtin_convertvector(read<Shorts>(half), Bits), size = bits & 0x7fff;
+    const Vec normal = (Vec)((size << 13) + (112u << 23));
+    const Vec subnormal = __builtin_convertvector((Ints)size, Vec) * 0x1p-24f;
+    return (Vec)((Bits)(size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+#endif
+  }
+  static INLINE void widen(const Float16* row, Vec& low, Vec& high) {
+    low = widen(row);
+    high = widen(row + kLanes);
+  }
+};
+
+// Columns i and i + kLanes share a 32-bit lane, so that a shift and a mask widen a whole row.
+struct Bfloat16 {
+  uint16_t bits;
+  static constexpr int place(int column) { return column % kLanes * 2 + column / kLanes; }
+  static INLINE Bfloat16 from(float value) {
+    const uint32_t wide = read<uint32_t>(&value);
+    return {uint16_t((wide + 0x7fff + (wide >> 16 & 1)) >> 16)};
+  }
+  static INLINE void widen(const Bfloat16* row, Vec& low, Vec& high) {
+    const Bits pairs = read<Bits>(row);
+    low = (Vec)(pairs << 16);
+    high = (Vec)(pairs & 0xffff0000);
+  }
+};
+
+template <class Body>
+INLINE void with_type(Dtype dtype, Body body) {
+  if (dtype == kFloat32) body(Float32{});
+  else if (dtype == kFloat16) body(Float16{});
+  else body(Bfloat16{});
+}
+
+// Working memory that is kept between calls, aligned for vectors.
+class Scratch {
+ public:
+  float* floats(size_t count) {
+    if (vectors_.size() * kLanes < count) vectors_.resize(count / kLanes + 1);
+    return reinterpret_cast<float*>(vectors_.data());
+  }
+
+ private:
+  std::vector<Vec> vectors_;
+};

@@ -1,0 +1,160 @@
+"""Every kernel in plain torch. It runs on any device, and is what the native kernels are tested against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quartet_server.kernels.backend import Attention, KvPool, KvShape, LlamaWeights, Matrix, Projection, tensor_bytes
+from quartet_server.kernels.batch import Batch
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return weight * functional.rms_norm(hidden.float(), hidden.shape[-1:], eps=epsilon).to(hidden.dtype)
+
+
+@dataclass
+class TorchBackend:
+    device: torch.device
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    page_size: int
+    step_tokens: int
+    weight_dtype: torch.dtype | None = None
+    """Weights are rounded to it, and then kept in `dtype`."""
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype, copy=True)
+
+    def matrix(self, projection: Projection) -> Matrix:
+        weight = projection.weight.to(self.weight_dtype or projection.weight.dtype)
+        return _Matrix(self.place(weight), None if projection.bias is None else self.place(projection.bias))
+
+    def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> "_LlamaLayers":
+        return _LlamaLayers([_LlamaLayer(self, read(index)) for index in range(count)])
+
+    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> "_Pool":
+        return _Pool(shape, pages, self.page_size, dtype, self.device)
+
+    def self_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        queries, keys, values = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
+        return functional.scaled_dot_product_attention(queries, keys, values, scale=scale).transpose(1, 2)
+
+
+class _Matrix(Matrix):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight = torch.nn.Buffer(weight)
+        self.bias = None if bias is None else torch.nn.Buffer(bias)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight, self.bias)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self.weight[ids]
+
+
+@lru_cache(maxsize=2)  # every layer of a step asks again; a decoder with cross-attention has two batches
+def _indices(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(batch.slots).to(device), torch.from_numpy(batch.tables).to(device)
+
+
+class _Pool:
+    def __init__(self, shape: KvShape, pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.pages, self.page_size, self.dtype = shape, pages, page_size, dtype
+        size = (2, shape.layers, pages, page_size, shape.heads, shape.head_size)
+        self._paged = torch.empty(size, dtype=dtype, device=device)
+        self._flat = self._paged.flatten(2, 3)
+
+    def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
+        slots, _ = _indices(batch, self._flat.device)
+        self._flat[0, layer, slots] = keys.to(self.dtype)
+        self._flat[1, layer, slots] = values.to(self.dtype)
+
+    def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
+        _, tables = _indices(batch, self._flat.device)
+        output = torch.empty_like(queries)
+        for span, start, table in zip(batch.spans, batch.starts.tolist(), tables, strict=False):
+            stored = self._paged[:, layer, table[: len(span.pages)]].flatten(1, 2)[:, : span.length]
+            keys, values = stored.to(queries.dtype).transpose(1, 2)
+            rows = slice(start, start + span.rows)
+            output[rows] = _attend(queries[rows].transpose(0, 1), keys, values, attention).transpose(0, 1)
+        return output
+
+    def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        slots, _ = _indices(batch, self._flat.device)
+        return self._flat[0][:, slots].cpu(), self._flat[1][:, slots].cpu()
+
+    def restore(self, batch: Batch, keys: Tensor, values: Tensor) -> None:
+        slots, _ = _indices(batch, self._flat.device)
+        self._flat[0][:, slots] = keys.to(self._flat)
+        self._flat[1][:, slots] = values.to(self._flat)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+    """One sequence, as [heads, tokens, head size]. The queries are its last tokens."""
+    rows, length = queries.shape[1], keys.shape[1]
+    visible = None
+    if attention.causal and (rows > 1 or attention.window):
+        visible = torch.ones(rows, length, dtype=torch.bool, device=queries.device).tril(length - rows)
+        if attention.window:
+            visible = visible.triu(length - rows - attention.window + 1)
+    if attention.softcap is None:
+        return functional.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], visible, scale=attention.scale, enable_gqa=True
+        )[0]
+    group = len(queries) // len(keys)
+    scores = queries @ keys.repeat_interleave(group, 0).mT * attention.scale
+    scores = torch.tanh(scores / attention.softcap) * attention.softcap
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    return scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values.repeat_interleave(group, 0)
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = heads.chunk(2, dim=-1)
+    return heads * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None]
+
+
+class _LlamaLayer:
+    def __init__(self, backend: TorchBackend, weights: LlamaWeights) -> None:
+        self._heads, self._epsilon, self._attention = weights.heads, weights.epsilon, weights.attention
+        self._norms = [backend.place(norm) for norm in (weights.attention_norm, weights.feed_forward_norm)]
+        self._head_norms = [backend.place(norm) for norm in (weights.query_norm, weights.key_norm) if norm is not None]
+        matrices = [backend.matrix(p) for p in (weights.qkv, weights.out, weights.gate, weights.up, weights.down)]
+        self._qkv, self._out, self._gate, self._up, self._down = matrices
+        self.nbytes = tensor_bytes(*matrices, *self._norms, *self._head_norms)
+
+    def attention(
+        self, hidden: Tensor, rotary: tuple[Tensor, Tensor], pool: KvPool, layer: int, batch: Batch
+    ) -> Tensor:
+        qkv = self._qkv(rms_norm(hidden, self._norms[0], self._epsilon)).unflatten(1, (-1, pool.shape.head_size))
+        queries, keys, values = qkv.split([self._heads, pool.shape.heads, pool.shape.heads], dim=1)
+        if self._head_norms:
+            queries = rms_norm(queries, self._head_norms[0], self._epsilon)
+            keys = rms_norm(keys, self._head_norms[1], self._epsilon)
+        pool.write(layer, batch, _rotate(keys, *rotary), values)
+        output: Tensor = self._out(pool.attend(layer, batch, _rotate(queries, *rotary), self._attention).flatten(1))
+        return output
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        normed = rms_norm(hidden, self._norms[1], self._epsilon)
+        output: Tensor = self._down(functional.silu(self._gate(normed)) * self._up(normed))
+        return output
+
+
+class _LlamaLayers:
+    def __init__(self, layers: list[_LlamaLayer]) -> None:
+        self._layers = layers
+        self.nbytes = sum(layer.nbytes for layer in layers)
+
+    def __call__(
+        self, hidden: Tensor, rotary: tuple[Tensor, Tensor], pool: KvPool, batch: Batch, keep: Tensor
+    ) -> Tensor:
+        for index, layer in enumerate(self._layers):
+            hidden += layer.attention(hidden, rotary, pool, index, batch)
+            hidden += layer.feed_forward(hidden)
+        return hidden[keep]
