@@ -1,0 +1,49 @@
+"""What passes between the engine and its pod. Nothing here needs torch, so the pod's HTTP process can read it."""
+
+import logging
+from collections.abc import Callable
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.messages import Embedding, Failure, KvChunk, Prepared, Tokens
+
+log = logging.getLogger(__name__)
+
+
+class Route(Enum):
+    WHOLE = auto()
+    """The prompt and the answer are both computed here."""
+    SEND = auto()
+    """The prompt is computed here, for a decode pod."""
+    RECEIVE = auto()
+    """The prompt's KV and the first token come from a prefill pod."""
+
+
+class Admitted(Struct, frozen=True, tag=True):
+    """The request has its pages. Its embeddings or its hand-off can now be fetched."""
+
+
+Event = Admitted | Prepared | Embedding | KvChunk | Tokens | Failure
+Emit = Callable[[int, Event], None]
+"""Called with a request's id and what happened to it."""
+
+
+class Tally(Struct):
+    """The work that one part of a model has done, and what it holds now."""
+
+    steps: int = 0
+    encoded_items: int = 0
+    prefill_tokens: int = 0
+    generated_tokens: int = 0
+    kv_pages: int = 0
+    kv_pages_reserved: int = 0
+
+
+def failure(error: BaseException) -> Failure:
+    """An error that was not written for clients goes to the log instead."""
+    if isinstance(error, ServingError):
+        return Failure.of(error)
+    log.error("A request failed.", exc_info=error)
+    return Failure(500, f"The model failed with {type(error).__name__}. The cause is in the worker's log.")

@@ -1,0 +1,44 @@
+"""Tensors on their way between pods."""
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from quartet_server.kernels.backend import KvShape
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.messages import Embedding, KvChunk
+
+
+class BadHandoffError(ServingError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(502, f"What another pod sent for this request cannot be used: {reason}.", code="bad_handoff")
+
+
+def pack_kv(start: int, keys: Tensor, values: Tensor) -> KvChunk:
+    return KvChunk(start, safetensors.torch.save({"keys": keys.contiguous(), "values": values.contiguous()}))
+
+
+def unpack_kv(chunk: KvChunk, shape: KvShape) -> tuple[Tensor, Tensor]:
+    keys, values = _unpack(chunk.tensors, "keys", "values")
+    if keys.shape != values.shape or keys.shape[:1] + keys.shape[2:] != (shape.layers, shape.heads, shape.head_size):
+        raise BadHandoffError(f"keys of {tuple(keys.shape)} and values of {tuple(values.shape)} do not fit the model")
+    return keys, values
+
+
+def pack_embedding(embedding: Tensor) -> Embedding:
+    return Embedding(safetensors.torch.save({"embedding": embedding.cpu().contiguous()}))
+
+
+def unpack_embedding(message: Embedding, width: int) -> Tensor:
+    (embedding,) = _unpack(message.tensors, "embedding")
+    if embedding.shape[1:] != (width,):
+        raise BadHandoffError(f"an embedding of {tuple(embedding.shape)} does not fit a model {width} wide")
+    return embedding
+
+
+def _unpack(data: bytes, *names: str) -> list[Tensor]:
+    try:
+        tensors = safetensors.torch.load(data)
+        return [tensors[name] for name in names]
+    except (SafetensorError, KeyError) as error:
+        raise BadHandoffError(f"its tensors cannot be read ({error})") from error

@@ -1,0 +1,118 @@
+"""A model's folder. Tensors are read one at a time, so a pod reads only those of its own part."""
+
+import hashlib
+import json
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from torch import Tensor
+
+from quartet_server.kernels.backend import Projection
+
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_MOST_HEADER_BYTES = 100 << 20  # the format's own limit
+_SAMPLE_BYTES = 1024
+
+
+class LoadError(Exception):
+    """A model cannot be served. The message is for the resource's status."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    file: Path
+    dtype: str
+    start: int
+    size: int
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / "config.json").is_file():
+            raise LoadError(f"There is no config.json in {folder}.")
+        self._entries = {name: entry for file in self._files() for name, entry in _read_header(file).items()}
+        self.config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if getattr(self.config, "quantization_config", None):
+            raise LoadError("The checkpoint is quantised. Use one in float32, float16 or bfloat16.")
+
+    def _files(self) -> list[Path]:
+        if (single := self.folder / "model.safetensors").is_file():
+            return [single]
+        if (index := self.folder / "model.safetensors.index.json").is_file():
+            return [self.folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        raise LoadError(f"There is no model.safetensors in {self.folder}. Other formats are not loaded.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def names(self, *prefixes: str) -> list[str]:
+        return [name for name in self._entries if name.startswith(prefixes)]
+
+    def size(self, *prefixes: str) -> int:
+        return sum(self._entries[name].size for name in self.names(*prefixes))
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """A view of the file, which stays mapped until the tensor is dropped. Copy what is to be kept."""
+        if name not in self._entries:
+            raise LoadError(f"The checkpoint has no tensor {name}.")
+        with safe_open(self._entries[name].file, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise LoadError(f"{name} is {tuple(tensor.shape)}, but config.json makes it {shape}.")
+        return tensor
+
+    def projection(self, name: str, outputs: int, inputs: int) -> Projection:
+        bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
+        return Projection(self.tensor(f"{name}.weight", outputs, inputs), bias)
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The one that most of its bytes are in."""
+        sizes: Counter[str] = Counter()
+        for entry in self._entries.values():
+            sizes[entry.dtype] += entry.size
+        if (most := max(sizes, key=sizes.__getitem__)) not in _FLOATS:
+            raise LoadError(f"The checkpoint's weights are {most}. Use one in float32, float16 or bfloat16.")
+        return _FLOATS[most]
+
+    @cached_property
+    def generation_config(self) -> Any:
+        if (self.folder / "generation_config.json").is_file():
+            return transformers.GenerationConfig.from_pretrained(self.folder)
+        return transformers.GenerationConfig.from_model_config(self.config)
+
+    def fingerprint(self) -> str:
+        """Of the configuration and of a sample of every tensor: enough to tell fine-tunes apart, and quick."""
+        digest = hashlib.sha256()
+        for file in sorted([*self.folder.glob("*config.json"), *self.folder.glob("tokenizer.json")]):
+            digest.update(file.read_bytes())
+        for name, entry in sorted(self._entries.items()):
+            with entry.file.open("rb", buffering=0) as stream:
+                stream.seek(entry.start + entry.size // 2)
+                digest.update(f"{name}:{entry.size}".encode() + stream.read(min(_SAMPLE_BYTES, entry.size // 2)))
+        return digest.hexdigest()
+
+
+def _read_header(file: Path) -> dict[str, _Entry]:
+    damaged = LoadError(f"{file} is damaged, or was not fully copied. Is it a Git LFS pointer?")
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        try:
+            header = json.loads(stream.read(length if length < _MOST_HEADER_BYTES else 0))
+        except ValueError as error:
+            raise damaged from error
+    entries = {}
+    for name, tensor in header.items():
+        if name != "__metadata__":
+            start, end = tensor["data_offsets"]
+            entries[name] = _Entry(file, tensor["dtype"], 8 + length + start, end - start)
+    if not entries or max(entry.start + entry.size for entry in entries.values()) > file.stat().st_size:
+        raise damaged
+    return entries
