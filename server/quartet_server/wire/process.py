@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import logging
 import os
 import signal
 import socket
@@ -12,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import uvicorn
 import uvloop
@@ -20,6 +19,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.types import ASGIApp
 
 from quartet_server.contract.settings import PORT, REFUSED_EXIT_CODE, TOKEN_VARIABLE
+from quartet_server.wire.logs import configure_logging
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -30,6 +30,10 @@ class RefusedError(Exception):
     """The process cannot run with these settings. The message is one line, and ends up in the resource's status."""
 
 
+class CrashedError(Exception):
+    """The process cannot go on, though a new one may."""
+
+
 @dataclass(frozen=True)
 class Service:
     app: ASGIApp
@@ -37,12 +41,7 @@ class Service:
     """Awaited after SIGTERM, while the socket still accepts. Open requests are waited for after it."""
 
 
-def configure_logging() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("quartet_server").setLevel(logging.INFO)
-
-
-def run(settings_type: type[S], start: Callable[[S, str], AbstractAsyncContextManager[Service]]) -> None:
+def run(settings_type: type[S], start: Callable[[S, str], AbstractAsyncContextManager[Service]]) -> NoReturn:
     """Serve what `start(settings, token)` yields, until a signal: SIGTERM drains, SIGINT does not."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--settings", type=Path, required=True, help="a JSON file")
@@ -50,14 +49,20 @@ def run(settings_type: type[S], start: Callable[[S, str], AbstractAsyncContextMa
     parser.add_argument("--exit-with-stdin", action="store_true", help="stop at once when standard input closes")
     arguments = parser.parse_args()
     configure_logging()
+    code = 0
     try:
         settings = _read_settings(settings_type, arguments.settings)
         if not (token := os.environ.get(TOKEN_VARIABLE)):
             raise RefusedError(f"{TOKEN_VARIABLE} is not set.")
-        uvloop.run(_serve(start(settings, token), _listener(arguments.fd), arguments.exit_with_stdin))
-    except RefusedError as refusal:
-        print(refusal, file=sys.stderr, flush=True)
-        sys.exit(REFUSED_EXIT_CODE)
+        uvloop.new_event_loop().run_until_complete(
+            _serve(start(settings, token), _listener(arguments.fd), arguments.exit_with_stdin)
+        )
+    except* (RefusedError, CrashedError) as errors:  # from a task group, if the service has one
+        error = errors.exceptions[0]
+        print(error, file=sys.stderr, flush=True)
+        code = REFUSED_EXIT_CODE if isinstance(error, RefusedError) else 1
+    sys.stdout.flush()
+    os._exit(code)  # a download's threads cannot be cancelled, and are not waited for
 
 
 def _read_settings(settings_type: type[S], path: Path) -> S:

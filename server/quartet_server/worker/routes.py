@@ -1,0 +1,84 @@
+"""A worker's HTTP routes."""
+
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import msgspec
+import prometheus_client
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Send
+
+from quartet_server.contract.report import REPORT_PATH
+from quartet_server.engine.events import failure
+from quartet_server.wire import messages
+from quartet_server.wire.frames import frame
+from quartet_server.wire.responses import LeasedResponse
+from quartet_server.worker import stages
+from quartet_server.worker.metrics import PodCollector
+from quartet_server.worker.pod import Pod
+
+R = TypeVar("R", bound=messages.Request)
+
+
+def create_app(pod: Pod, token: str) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    metrics = prometheus_client.CollectorRegistry()
+    metrics.register(PodCollector(pod))
+
+    @app.get("/healthz")
+    async def healthz() -> Response:
+        return Response("ok")
+
+    @app.get("/readyz")
+    async def readyz() -> Response:
+        return Response("ok") if pod.ready else Response("not ready", 503)
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(prometheus_client.generate_latest(metrics), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def authorise(request: Request) -> None:
+        if not hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
+            raise HTTPException(401, "This route needs the deployment's token.")
+
+    private = APIRouter(dependencies=[Depends(authorise)])
+
+    @private.get(REPORT_PATH)
+    async def report() -> Response:
+        return Response(pod.report().model_dump_json(), media_type="application/json")
+
+    _add_call(private, pod, messages.CardRequest, pod.stages.card)
+    _add_call(private, pod, messages.Encode, pod.stages.encode)
+    _add_call(private, pod, messages.Pull, pod.stages.pull)
+    _add_call(private, pod, messages.Prefill, pod.stages.prefill)
+    _add_call(private, pod, messages.Generate, pod.stages.generate)
+    app.include_router(private)
+    return app
+
+
+def _add_call(router: APIRouter, pod: Pod, kind: type[R], answer: Callable[[R, stages.Send], Awaitable[None]]) -> None:
+    decoder = msgspec.msgpack.Decoder(kind)
+
+    @router.post(kind.PATH)
+    async def call(request: Request) -> Response:
+        try:
+            message = decoder.decode(await request.body())
+        except (msgspec.DecodeError, ClientDisconnect) as error:
+            raise HTTPException(400, f"The body is not a {kind.__name__}: {error}") from error
+
+        async def respond(send: Send) -> None:
+            async def reply(body: messages.Reply) -> None:
+                await send({"type": "http.response.body", "body": frame(body), "more_body": True})
+
+            with pod.call():
+                headers = [(b"content-type", b"application/octet-stream")]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                try:
+                    await answer(message, reply)
+                except Exception as error:
+                    await reply(failure(error))
+                await send({"type": "http.response.body"})
+
+        return LeasedResponse(respond)

@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.deployment import FOUR_ROLES, SMOLLM, SMOLVLM, WHISPER, serve
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def split(tmp_path_factory):
+    """Four workers and a gateway, with real weights and default settings."""
+    models = [
+        {"name": "chat", "uri": f"hf://{SMOLVLM}", "imageDetail": "low", "transcribeWith": "whisper"},
+        {"name": "text", "uri": f"hf://{SMOLLM}"},
+        {"name": "whisper", "uri": f"hf://{WHISPER}"},
+    ]
+    with serve(tmp_path_factory.mktemp("split"), {"models": models, **FOUR_ROLES}) as deployment:
+        yield deployment
