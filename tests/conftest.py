@@ -1,7 +1,9 @@
 import pytest
 from hypothesis import settings
 
-from tests.support.deployment import FOUR_ROLES, SMOLLM, SMOLVLM, WHISPER, serve
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.deployment import FOUR_ROLES, SMOLLM, SMOLVLM, WHISPER, serve  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,0 +1,135 @@
+"""The engine in the test's own process, on tiny seeded checkpoints."""
+
+from collections import defaultdict
+
+import torch
+import transformers
+
+from quartet_server.engine.events import Route
+from quartet_server.engine.generator import Generator
+from quartet_server.kernels.reference import TorchBackend
+from quartet_server.models.catalogue import family_of
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.wire.messages import Failure, Generation, Sampling, Tokens
+
+GREEDY = Sampling(temperature=0)
+# At the default initialisation, a tiny model gives the same tokens even with every position zeroed.
+TINY = {
+    "vocab_size": 211,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def torch_backend(page_size=256, step_tokens=100, device="cpu", dtype=torch.float32):
+    return TorchBackend(torch.device(device), dtype, dtype, page_size, step_tokens)
+
+
+def save_tiny(folder, config, auto=transformers.AutoModelForCausalLM, dtype=torch.float32):
+    """Returns transformers' own model, in float32, as read back from the folder."""
+    torch.manual_seed(0)
+    model = auto.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide their absence
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder)
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def tiny_config(model_type, **changes):
+    return transformers.AutoConfig.for_model(model_type, **{**TINY, **changes})
+
+
+def random_prompt(length, seed=0):
+    return torch.randint(3, 200, (length,), generator=torch.Generator().manual_seed(seed + length)).tolist()
+
+
+def generation(prompt, max_tokens=6, sampling=GREEDY, **more):
+    return Generation("model", "fingerprint", prompt, max_tokens, sampling, **more)
+
+
+@torch.inference_mode()
+def reference_logits(model, prompt, answer, **inputs):
+    """What transformers makes of each place in the answer. Greedy gives this answer if each argmax does."""
+    ids = torch.tensor([prompt + answer[:-1]])
+    return model(input_ids=ids, use_cache=False, logits_to_keep=len(answer), **inputs).logits[0, -len(answer) :]
+
+
+def load_decoder(folder, backend):
+    checkpoint = Checkpoint(folder)
+    with torch.inference_mode():
+        return family_of(checkpoint).decoder.load(checkpoint, backend)
+
+
+class Engine:
+    """A `Generator`, with all that it emits and the logits of each token."""
+
+    def __init__(self, decoder, tokens=8192, kv_dtype=torch.float32, end_tokens=frozenset(), max_running=64):
+        self.events = defaultdict(list)
+        self.logits = defaultdict(list)
+        self._rows = []
+        pool = decoder.backend.pool(decoder.kv_shape, -(-tokens // decoder.backend.page_size), kv_dtype)
+        self.generator = Generator(_Watched(decoder, self._rows), pool, end_tokens, max_running, self._emit)
+
+    def _emit(self, request_id, event):
+        self.events[request_id].append(event)
+        if isinstance(event, Tokens) and self._rows:
+            self.logits[request_id].append(self._rows.pop(0))
+
+    def start(self, request_id, request, route=Route.WHOLE, feed=()):
+        self.generator.start(request_id, request, route)
+        self.generator.admit()
+        with torch.inference_mode():
+            for item in feed:
+                self.generator.feed(request_id, item)
+
+    @torch.inference_mode()
+    def step(self):
+        self.generator.admit()
+        return self.generator.step()
+
+    def run(self):
+        while self.step():
+            pass
+
+    def answer(self, request_id):
+        assert self.failure(request_id) is None
+        return [token for event in self.events[request_id] if isinstance(event, Tokens) for token in event.ids]
+
+    def failure(self, request_id):
+        return next((event for event in self.events[request_id] if isinstance(event, Failure)), None)
+
+
+class _Watched:
+    def __init__(self, decoder, rows):
+        self._decoder, self._rows = decoder, rows
+
+    def __getattr__(self, name):
+        return getattr(self._decoder, name)
+
+    def forward(self, step, pool):
+        logits = self._decoder.forward(step, pool)
+        self._rows[:] = logits.to("cpu", torch.float32, copy=True)
+        return logits
+
+
+def largest_error(decoder, model, lengths=(1, 2, 31, 32, 64, 257, 300), **options):
+    """Against transformers, over prompts that share steps, cross pages and are cut into chunks."""
+    engine = Engine(decoder, **options)
+    prompts = [random_prompt(length) for length in lengths]
+    for index, prompt in enumerate(prompts):
+        engine.start(index, generation(prompt))
+        engine.step()
+    engine.run()
+    return max(
+        float((torch.stack(engine.logits[i]) - reference_logits(model, prompt, engine.answer(i))).abs().max())
+        for i, prompt in enumerate(prompts)
+    )

@@ -1,0 +1,90 @@
+"""Tiny configurations of each family that is served, and checks that any backend must pass."""
+
+import numpy as np
+import torch
+import transformers
+
+from quartet_server.contract.roles import Role
+from quartet_server.engine.handoff import pack_embedding
+from quartet_server.models.catalogue import family_of
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.wire.messages import MediaRef
+from tests.support.engine import Engine, generation, load_decoder, save_tiny, tiny_config
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
+MIXED_LAYERS = ["full_attention", "sliding_attention"]
+
+FUSED = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": 20, "head_dim": 16}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "layer_types": MIXED_LAYERS}),
+    "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": YARN_ROPE}),
+}
+GENERIC = {
+    "llama with gelu": ("llama", {"hidden_act": "gelu"}),
+    "gpt2": ("gpt2", {}),
+    "gpt_neox": ("gpt_neox", {}),
+    "phi3": ("phi3", {}),
+    "gemma2": ("gemma2", {"head_dim": 16, "sliding_window": 20, "attn_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", {"head_dim": 16, "sliding_window": 20, "layer_types": MIXED_LAYERS}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+}
+
+
+def save_family(folder, name, **options):
+    model_type, changes = (FUSED | GENERIC)[name]
+    return save_tiny(folder, tiny_config(model_type, **changes), **options)
+
+
+def save_whisper(folder):
+    config = transformers.WhisperConfig(
+        **{f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 2), ("ffn_dim", 40))},
+        **{f"{side}_attention_heads": 2 for side in ("encoder", "decoder")},
+        **{"vocab_size": 211, "d_model": 32, "init_std": 0.3, "max_target_positions": 64},
+        **{"pad_token_id": 200, "bos_token_id": 200, "eos_token_id": 200, "decoder_start_token_id": 201},
+    )
+    model = save_tiny(folder, config, transformers.AutoModelForSpeechSeq2Seq)
+    model.generation_config = transformers.GenerationConfig(
+        **{"decoder_start_token_id": 201, "eos_token_id": 200, "pad_token_id": 200, "no_timestamps_token_id": 210},
+        **{"suppress_tokens": [*range(0, 200, 3), *range(201, 211)], "begin_suppress_tokens": [*range(100), 200]},
+        is_multilingual=True,
+        lang_to_id={"<|en|>": 202, "<|de|>": 203, "<|fr|>": 204},
+        task_to_id={"transcribe": 205, "translate": 206},
+    )
+    model.generation_config.save_pretrained(folder)
+    transformers.WhisperFeatureExtractor().save_pretrained(folder)
+    return model
+
+
+def load_encoder(folder, stage: Role, backend):
+    checkpoint = Checkpoint(folder)
+    with torch.inference_mode():
+        return family_of(checkpoint).encoders[stage].load(checkpoint, backend)
+
+
+@torch.inference_mode()
+def check_whisper(folder, backend, tolerance=2e-3):
+    """Three recordings that join a batch at different steps, each against transformers alone."""
+    model = save_whisper(folder)
+    features = torch.from_numpy(np.random.default_rng(0).standard_normal((3, 80, 3000), dtype=np.float32))
+    embeddings = load_encoder(folder, Role.AUDIO, backend).encode(features)
+    engine = Engine(load_decoder(folder, backend), end_tokens={200})
+    for number, embedding in enumerate(embeddings):
+        engine.start(number, generation([201], 13, media=[MediaRef("pod", "key")]), feed=[pack_embedding(embedding)])
+        engine.step()
+    engine.run()
+    for number, one in enumerate(features[:, None]):
+        answer = engine.answer(number)
+        expected = model(one, decoder_input_ids=torch.tensor([[201, *answer[:-1]]])).logits[0]
+        torch.testing.assert_close(torch.stack(engine.logits[number]), expected, atol=tolerance, rtol=0)
+        written = model.generate(one, task="transcribe", max_new_tokens=10, return_dict_in_generate=True)
+        assert [201, *answer] == written["sequences"][0].tolist()

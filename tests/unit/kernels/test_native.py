@@ -1,0 +1,175 @@
+"""Each native kernel, in each build that this processor runs, against plain torch."""
+
+import random
+
+import pytest
+import torch
+
+from quartet_server.kernels.backend import Attention, KvShape, LlamaWeights, Projection
+from quartet_server.kernels.batch import Batch, Span
+from quartet_server.kernels.cpu import library
+from quartet_server.kernels.cpu.native import NativeBackend
+from tests.support.engine import torch_backend
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+REFERENCE = torch_backend(page_size=7)
+
+
+@pytest.fixture(params=library.available())
+def native(request):
+    torch.manual_seed(0)
+    return NativeBackend(request.param)
+
+
+def close(actual, expected, tolerance=2e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def scattered(backend, shape, dtype, lengths):
+    """A pool, and for each sequence its pages, in no order."""
+    counts = [-(-length // backend.page_size) for length in lengths]
+    order = random.Random(0).sample(range(sum(counts)), sum(counts))
+    return backend.pool(shape, sum(counts), dtype), [[order.pop() for _ in range(count)] for count in counts]
+
+
+def batch(backend, tables, rows, lengths):
+    return Batch([Span(*span) for span in zip(tables, rows, lengths, strict=True)], backend.page_size)
+
+
+def test_the_kernels_were_built():
+    assert "baseline" in library.available()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (5, 3), (32, 32), (33, 65), (200, 1100)])
+def test_a_product_equals_torchs(native, dtype, outputs, inputs):
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    for projection in (Projection(weight), Projection(weight, torch.randn(outputs).to(dtype))):
+        ours, theirs = native.matrix(projection), REFERENCE.matrix(projection)
+        for rows in (0, *range(1, 15), 25, 800):
+            x = torch.randn(rows, inputs)
+            close(ours(x), theirs(x))
+        ids = torch.randperm(outputs)
+        assert torch.equal(ours.rows(ids), weight[ids].float())
+
+
+def test_every_float16_is_widened_exactly(native):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    values = values[values.isfinite()][:, None]
+    assert torch.equal(native.matrix(Projection(values))(torch.ones(1, 1))[0], values[:, 0].float())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_weights_are_kept_as_narrow_as_is_exact(native, dtype):
+    assert native.matrix(Projection(torch.randn(64, 64).to(dtype).float())).panels.dtype == dtype
+
+
+def test_weights_are_rounded_to_a_dtype_that_was_asked_for():
+    weight, x = torch.randn(40, 40), torch.randn(3, 40)
+    close(NativeBackend("baseline", torch.bfloat16).matrix(Projection(weight))(x), x @ weight.bfloat16().float().T)
+
+
+def test_an_input_of_the_wrong_shape_never_reaches_the_kernel(native):
+    matrix = native.matrix(Projection(torch.randn(8, 8)))
+    for wrong in (torch.randn(2, 9), torch.randn(2, 8).half()):
+        with pytest.raises(ValueError, match="Expected a dense"):
+            matrix(wrong)
+
+
+def test_no_task_is_lost_with_more_threads_than_cores():
+    name = next(iter(library.available()))
+    matrix, x = NativeBackend(name).matrix(Projection(torch.randn(700, 64))), torch.randn(30, 64)
+    expected = matrix(x)
+    try:
+        for threads in (9, 1, 3):
+            library.load(name).qt_set_threads(threads)
+            assert all(torch.equal(matrix(x[: 1 + turn % 30]), expected[: 1 + turn % 30]) for turn in range(600))
+    finally:
+        library.load(name).qt_set_threads(torch.get_num_threads())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 80), (14, 1, 6)])
+@pytest.mark.parametrize(
+    "attention",
+    [Attention(0.2), Attention(0.2, causal=False), Attention(0.2, window=37), Attention(0.5, softcap=3.0)],
+    ids=["causal", "unmasked", "window", "softcap"],
+)
+def test_paged_attention_equals_torchs(native, dtype, heads, kv_heads, size, attention):
+    lengths, rows = [1, 32, 33, 150, 150, 70], [1, 1, 33, 1, 41, 2]
+    keys, values = torch.randn(2, sum(lengths), kv_heads, size)
+    queries = torch.randn(sum(rows), heads, size)
+    outputs = []
+    for backend in (native, REFERENCE):
+        pool, tables = scattered(backend, KvShape(2, kv_heads, size), dtype, lengths)
+        pool.write(1, batch(backend, tables, lengths, lengths), keys, values)
+        outputs.append(pool.attend(1, batch(backend, tables, rows, lengths), queries, attention))
+    close(*outputs)
+
+
+def test_what_another_request_left_in_a_page_is_never_read(native):
+    pool, size = native.pool(KvShape(1, 1, 8), 1, torch.float32), native.page_size
+    pool.write(0, batch(native, [[0]], [size], [size]), *torch.full((2, size, 1, 8), torch.nan))
+    keys, values, queries = torch.randn(3, 3, 1, 8)
+    pool.write(0, three := batch(native, [[0]], [3], [3]), keys, values)
+    expected = torch.nn.functional.scaled_dot_product_attention(queries[:, 0], keys[:, 0], values[:, 0], is_causal=True)
+    close(pool.attend(0, three, queries, Attention(8**-0.5))[:, 0], expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_kv_moves_between_backends_unchanged(native, dtype):
+    shape = KvShape(3, 2, 40)
+    keys, values = torch.randn(2, 3, 75, 2, 40) * torch.logspace(-9, 3, 40)  # down among float16's subnormals
+    pool, tables = scattered(native, shape, dtype, [75])
+    for layer in range(3):
+        pool.write(layer, batch(native, tables, [75], [75]), keys[layer], values[layer])
+    moving = pool.export(batch(native, tables, [50], [75]))
+    for backend in (REFERENCE, native):
+        pool, tables = scattered(backend, shape, dtype, [75])
+        pool.restore(batch(backend, tables, [50], [75]), *moving)
+        moving = pool.export(batch(backend, tables, [50], [75]))
+        assert torch.equal(torch.stack(moving), torch.stack([keys, values])[:, :, 25:].to(dtype))
+
+
+def test_an_encoders_attention_equals_torchs(native):
+    for tokens in (45, 100, 7):
+        queries, keys, values = torch.randn(3, 2, tokens, 3, 24)
+        close(native.self_attention(queries, keys, values, 0.3), REFERENCE.self_attention(queries, keys, values, 0.3))
+
+
+def llama_weights(extras):
+    def projection(outputs, inputs):
+        weight = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+        return Projection(weight, torch.randn(outputs) if extras else None)
+
+    def norm(size):
+        return 1 + torch.randn(size) / 4
+
+    return LlamaWeights(
+        *(norm(50), projection(10 * 20, 50), norm(20) if extras else None, norm(20) if extras else None),
+        *(projection(50, 6 * 20), norm(50), projection(77, 50), projection(77, 50), projection(50, 77)),
+        heads=6,
+        epsilon=1e-5,
+        attention=Attention(0.22),
+    )
+
+
+def run_layers(backend, weights, hidden, angles, lengths):
+    pool, tables = scattered(backend, KvShape(len(weights), 2, 20), torch.float32, lengths)
+    layers = backend.llama_layers(len(weights), weights.__getitem__)
+    rotary, everything = (angles.cos(), angles.sin()), torch.arange(len(hidden))
+    return layers(hidden.clone(), rotary, pool, batch(backend, tables, lengths, lengths), everything)
+
+
+@pytest.mark.parametrize("extras", [False, True], ids=["plain", "biases and head norms"])
+def test_the_fused_layers_equal_torchs(native, extras):
+    inputs = [llama_weights(extras) for _ in range(2)], torch.randn(90, 50), torch.randn(90, 20), [1, 40, 49]
+    close(run_layers(native, *inputs), run_layers(REFERENCE, *inputs), 1e-4)
+
+
+def test_a_row_does_not_depend_on_its_batch_even_in_the_last_bit(native):
+    weights, hidden, angles = [llama_weights(True) for _ in range(2)], torch.randn(90, 50), torch.randn(90, 20)
+    together = run_layers(native, weights, hidden, angles, [17, 73])
+    for rows in (1, 2, 13, 40, 73):
+        part = slice(17, 17 + rows)
+        assert torch.equal(run_layers(native, weights, hidden[part], angles[part], [rows]), together[part])

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from quartet_server.models.checkpoint import Checkpoint, LoadError
+from tests.support.engine import largest_error, load_decoder, save_tiny, tiny_config, torch_backend
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_tiny(tmp_path, tiny_config("llama"))
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, edit):
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    edit(tensors)
+    (folder / "model.safetensors").unlink()  # transformers may still have the old file mapped
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+
+def rewrite(folder, change):
+    data = change((folder / "model.safetensors").read_bytes())
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "no model.safetensors"),
+        (lambda folder: rewrite(folder, lambda data: data[:-100]), "not fully copied"),
+        (lambda folder: rewrite(folder, lambda data: b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
+        (lambda folder: edit_config(folder, intermediate_size=80), r"gate_proj.weight is \(72, 48\), but config"),
+        (lambda folder: edit_weights(folder, lambda t: t.pop("model.norm.weight")), "no tensor model.norm.weight"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantised"),
+        (lambda folder: edit_config(folder, architectures=["LlamaForSequenceClassification"]), "is not supported"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_used_says_why(tmp_path, model, spoil, message):
+    spoil(tmp_path)
+    with pytest.raises(LoadError, match=message):
+        load_decoder(tmp_path, torch_backend())
+
+
+def test_a_decoder_without_attention_backends_is_refused(tmp_path):
+    save_tiny(tmp_path, transformers.MambaConfig(vocab_size=50, hidden_size=16, num_hidden_layers=1))
+    with pytest.raises(LoadError, match="cannot run on paged attention"):
+        load_decoder(tmp_path, torch_backend())
+
+
+def test_a_sharded_checkpoint_loads(tmp_path, model):
+    model.save_pretrained(sharded := tmp_path / "sharded", max_shard_size="50KB")
+    assert len(list(sharded.glob("*.safetensors"))) > 2
+    assert largest_error(load_decoder(sharded, torch_backend()), model, lengths=[20]) < 2e-3
+
+
+def test_a_stored_head_is_used_as_transformers_uses_it_whatever_the_config_says(tmp_path, model):
+    edit_config(tmp_path, tie_word_embeddings=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert largest_error(load_decoder(tmp_path, torch_backend()), model, lengths=[20]) < 2e-3
+
+
+def test_a_fine_tune_has_its_own_fingerprint(tmp_path, model):
+    before = Checkpoint(tmp_path).fingerprint()
+    edit_weights(tmp_path, lambda tensors: None)
+    assert Checkpoint(tmp_path).fingerprint() == before
+    edit_weights(tmp_path, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].mul_(1.01))
+    assert Checkpoint(tmp_path).fingerprint() != before
