@@ -17,7 +17,7 @@ from quartet_server.wire.errors import ServingError
 MAX_JSON_SEPARATORS = 500_000  # a value of two bytes takes fifty times that once it is parsed
 MAX_FORM_FIELDS = 64
 
-_FORM_SLICE = 1 << 16
+_SLICE = 1 << 16
 
 
 async def read_body(request: Request) -> bytearray:
@@ -33,7 +33,8 @@ async def read_body(request: Request) -> bytearray:
 
 def take_json(body: bytearray) -> dict[str, Any]:
     """The object in `body`, which is emptied so that a large request is not held twice."""
-    if sum(body.count(separator) for separator in b",[{") > MAX_JSON_SEPARATORS:
+    slices = range(0, len(body), _SLICE)  # one long count would keep the interpreter's lock from other streams
+    if sum(body.count(separator, at, at + _SLICE) for at in slices for separator in b",[{") > MAX_JSON_SEPARATORS:
         raise ServingError(400, f"The body has more than {MAX_JSON_SEPARATORS:,} commas and opening brackets.")
     too_deep = ServingError(400, f"The body is nested more than {MAX_JSON_DEPTH} levels deep.")
     try:
@@ -79,8 +80,8 @@ class _FormParser(MultiPartParser):
 
 async def _slices(body: bytearray) -> AsyncGenerator[bytes, None]:
     while body:
-        yield bytes(body[:_FORM_SLICE])
-        del body[:_FORM_SLICE]
+        yield bytes(body[:_SLICE])
+        del body[:_SLICE]
         await asyncio.sleep(0)  # the parser is Python, and other streams have tokens to send
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
-from quartet_server.gateway import routing
+from quartet_server.gateway import heap, routing
 from quartet_server.gateway.fleet import Fleet, load_failure
 from quartet_server.gateway.prompts import Model
 from quartet_server.gateway.routing import Availability, Pod
@@ -101,6 +101,8 @@ def _built(settings: GatewayModel, card: Card) -> Model | ValueError:
         return Model.of(settings.name, card, settings.chat_template)
     except ValueError as error:
         return ValueError(str(error))  # without the traceback, which holds the card
+    finally:
+        heap.trim()  # reading a tokenizer frees twice the memory that it keeps
 
 
 def _stages(card: Card) -> list[Role]:

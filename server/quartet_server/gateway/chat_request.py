@@ -10,6 +10,7 @@ from quartet_server.gateway.fields import Fields, Integer, random_seed, usable_t
 from quartet_server.gateway.inline_files import from_base64, from_data_url
 from quartet_server.wire.messages import Sampling
 
+MAX_PARTS = 4096
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1000
 
@@ -151,6 +152,16 @@ class ChatRequest(Fields):
     @classmethod
     def _allow_one_stop(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _limit_parts(cls, value: object) -> object:
+        """Before any is validated, which makes a kilobyte of each."""
+        contents = [item.get("content") for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+        count = sum(len(content) if content and isinstance(content, list) else 1 for content in contents)
+        if count > MAX_PARTS:
+            raise ValueError(f"the messages have {count} parts in all, and the limit is {MAX_PARTS}")
+        return value
 
     @field_validator("messages")
     @classmethod

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -83,10 +84,10 @@ class ExchangeResponse(Response):
             await LeasedResponse(lambda _: self._handle(exchange))(scope, receive, send)
         except ClientDisconnect:
             pass
-        except ServingError as error:
-            await exchange.fail(error)
         except Exception as error:
-            _log.exception("A %s request failed", self._route)
+            if not isinstance(error, ServingError):
+                _log.exception("A %s request failed", self._route)
+            traceback.clear_frames(error.__traceback__)  # they hold the request's files, in a cycle with the error
             await exchange.fail(error)
         finally:
             self._metrics.open.dec()

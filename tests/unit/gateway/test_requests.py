@@ -88,6 +88,8 @@ def test_what_asks_for_nothing_is_accepted():
         (saying(image("file:///a.png")), "messages[0].content[0].image_url.url", "not a data URL"),
         (saying(image("data:;base64,AA*A")), "messages[0].content[0].image_url.url", "not valid base64"),
         (saying(*[image("data:,")] * 33), "messages", "33 images and recordings, and the limit is 32"),
+        (saying(*["a"] * 4097), "messages", "4097 parts in all, and the limit is 4096"),
+        ({"messages": [{"role": "user"}] * 4097}, "messages", "the limit is 4096"),
         ({"temperature": -1}, "temperature", "0"),
         ({"temperature": 10**400}, "temperature", "number"),
         ({"top_p": "0,5"}, "top_p", "number"),
