@@ -1,0 +1,58 @@
+PYTHON ?= python3
+# On Linux, PyPI's torch brings several GB of CUDA libraries. With no GPU, set this to $(CPU_TORCH_INDEX_URL) instead.
+TORCH_INDEX_URL ?=
+CPU_TORCH_INDEX_URL ?= https://download.pytorch.org/whl/cpu
+PORT ?= 8000
+
+OPERATOR_IMAGE ?= quartet-operator:0.1.0
+CPU_IMAGE ?= quartet-server:0.1.0-cpu
+CUDA_IMAGE ?= quartet-server:0.1.0-cuda
+
+BIN := .venv/bin
+INSTALLED := .venv/installed
+KIND_CLUSTER := quartet-tests
+
+.PHONY: demo test lint generate install images image-cuda test-kind
+
+demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a question
+	@$(BIN)/python scripts/demo.py --port $(PORT)
+
+test: $(INSTALLED) ## Unit and integration tests
+	$(BIN)/pytest
+
+lint: $(INSTALLED) ## Style, types and import layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: $(INSTALLED) ## The CRD and docs/resource.md, from the spec
+	$(BIN)/python -m quartet_operator.spec.generate
+
+install: $(INSTALLED) ## Set up .venv
+
+# The install compiles the native kernels, so it depends on their sources.
+$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard server/quartet_server/kernels/cpu/src/*)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Quartet needs Python 3.11 or later. Set PYTHON.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX_URL),$(BIN)/pip install --no-deps --index-url $(TORCH_INDEX_URL) -c constraints.txt torch)
+	$(BIN)/pip install -c constraints.txt -e '.[server,operator,dev]'
+	touch $@
+
+images: ## The operator's image and the server's CPU image
+	docker build -f Dockerfile.operator -t $(OPERATOR_IMAGE) .
+	docker build -f Dockerfile.server -t $(CPU_IMAGE) --build-arg TORCH_INDEX_URL=$(CPU_TORCH_INDEX_URL) .
+
+image-cuda: ## The server's CUDA image
+	docker build -f Dockerfile.server -t $(CUDA_IMAGE) .
+
+test-kind: export KUBECONFIG := $(CURDIR)/build/kubeconfig
+test-kind: export QUARTET_OPERATOR_IMAGE := $(OPERATOR_IMAGE)
+test-kind: export QUARTET_SERVER_IMAGE := $(CPU_IMAGE)
+test-kind: $(INSTALLED) images ## The cluster tests, on a kind cluster of their own
+	mkdir -p build
+	set -e; cache=$$($(BIN)/python scripts/download_test_models.py); \
+	sed "s|HUB_CACHE|$$cache|" tests/cluster/kind.yaml | kind create cluster --name $(KIND_CLUSTER) --config - --wait 3m; \
+	trap 'kind delete cluster --name $(KIND_CLUSTER)' EXIT; \
+	kind load docker-image --name $(KIND_CLUSTER) $(OPERATOR_IMAGE) $(CPU_IMAGE); \
+	$(BIN)/pytest tests/cluster
