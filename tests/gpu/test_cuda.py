@@ -1,0 +1,60 @@
+"""The CUDA path, on tiny random checkpoints. Nothing here needs the network."""
+
+import pytest
+import torch
+
+from quartet_server.engine.sampling import Draw, sample
+from quartet_server.kernels.choice import select_backend
+from quartet_server.wire.messages import Sampling
+from tests.support.deployment import serve
+from tests.support.engine import largest_error, load_decoder, reference_logits
+from tests.support.families import FUSED, GENERIC, check_whisper, save_family
+from tests.support.prompts import image_part, picture, user
+from tests.support.vision import save_idefics3
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+
+def backend(dtype=torch.float32):
+    return select_backend(torch.device("cuda:0"), dtype, torch.float32)
+
+
+@pytest.mark.parametrize("name", FUSED | GENERIC)
+def test_logits_equal_transformers(tmp_path, name):
+    model = save_family(tmp_path, name)
+    assert largest_error(load_decoder(tmp_path, backend()), model) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_neox"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.15), (torch.bfloat16, 1.2)])
+def test_16_bit_logits_stay_near_transformers(tmp_path, name, dtype, tolerance):
+    model = save_family(tmp_path, name, dtype=dtype)
+    assert largest_error(load_decoder(tmp_path, backend(dtype)), model, kv_dtype=dtype) < tolerance
+
+
+def test_whisper_equals_transformers(tmp_path):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check_whisper(tmp_path, backend())
+
+
+def test_sampling_draws_what_it_draws_on_the_cpu():
+    logits = 3 * torch.randn(8, 500, generator=torch.Generator().manual_seed(0))
+    options = [Sampling(seed, seed / 4, 0.9, 40 * (seed % 2), 0.01, 1.2, 0.1, 0.1) for seed in range(8)]
+    draws = [Draw(one, [1, 2, 3, 3], 2) for one in options]
+    assert sample(logits.cuda(), draws) == sample(logits, draws)
+
+
+def test_an_image_passes_through_three_pods(tmp_path):
+    processor, model = save_idefics3(tmp_path / "vision")
+    spec = {"device": "cuda", "models": [{"name": "vision", "uri": f"file://{tmp_path}/vision"}]}
+    with serve(tmp_path, spec | {role: {"replicas": 1} for role in ("visual", "prefill", "decode")}) as deployment:
+        reply = deployment.client.chat.completions.create(
+            model="vision",
+            messages=[user([image_part(picture(1))])],
+            temperature=0,
+            max_tokens=8,
+            extra_body={"return_token_ids": True},
+        )
+    pixels = processor.image_processor([[picture(1)]], return_tensors="pt")["pixel_values"]
+    prompt, answer = reply.prompt_token_ids, reply.choices[0].token_ids
+    assert answer == reference_logits(model, prompt, answer, pixel_values=pixels).argmax(-1).tolist()
