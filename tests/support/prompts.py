@@ -38,7 +38,7 @@ CONVERSATIONS = [
     [user(ledger(3))],
     [user(ledger(12))],
     [user(ledger(45))],
-    [user(ledger(175))],
+    [user(ledger(167))],
 ]
 
 
