@@ -53,7 +53,8 @@ async def stream(session: aiohttp.ClientSession, url: str, workload: Workload, t
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    times, usage = [], {}
+    times: list[float] = []
+    usage: dict[str, int] = {}
     async with session.post(f"{url}/v1/chat/completions", json=request, raise_for_status=True) as response:
         async for line in response.content:
             if line.startswith(b"data: {"):

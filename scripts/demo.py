@@ -11,7 +11,7 @@ import openai
 from PIL import Image, ImageDraw
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-QUESTION = EXAMPLES / "question.mp3"  # "What is in this picture?", from the espeak-ng synthesiser
+QUESTION = EXAMPLES / "question.mp3"  # "What is in this picture?", by Piper's LJ Speech voice (public domain)
 
 
 def drawing() -> bytes:
