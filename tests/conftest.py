@@ -1,9 +1,14 @@
+import signal
+
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.deployment import FOUR_ROLES, SMOLLM, SMOLVLM, WHISPER, serve  # noqa: E402
+
+# A shell's background job ignores Ctrl-C, and so would the servers that the tests stop with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
