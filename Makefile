@@ -12,13 +12,16 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 KIND_CLUSTER := quartet-tests
 
-.PHONY: demo test lint generate install images image-cuda test-kind
+.PHONY: demo test test-long lint generate install images image-cuda test-kind
 
 demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a question
 	@$(BIN)/python scripts/demo.py --port $(PORT)
 
 test: $(INSTALLED) ## Unit and integration tests
 	$(BIN)/pytest
+
+test-long: $(INSTALLED) ## Real weights against transformers, and the fault runs
+	$(BIN)/pytest tests/long
 
 lint: $(INSTALLED) ## Style, types and import layers
 	$(BIN)/ruff check .

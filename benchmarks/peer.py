@@ -83,7 +83,8 @@ async def tokens_per_second(url: str, workload: Workload, seed: str) -> float:
 
 
 @contextlib.contextmanager
-def server(command: list[str], probe: str, log: Path) -> Iterator[str]:
+def server(command: list[str], log: Path, probe: str | None = None) -> Iterator[str]:
+    """Without a probe, it waits for the line that `quartet serve` prints once every pod is ready."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -92,7 +93,7 @@ def server(command: list[str], probe: str, log: Path) -> Iterator[str]:
         subprocess.Popen([*command, "--port", str(port)], stdout=output, stderr=output) as process,
     ):
         try:
-            while not answers(url + probe):
+            while not (answers(url + probe) if probe else "Serving on" in log.read_text()):
                 if process.poll() is not None:
                     raise RuntimeError(f"{command[0]} exited:\n{log.read_text()}")
                 time.sleep(0.5)
@@ -148,10 +149,10 @@ def main() -> None:
             "127.0.0.1",
             *shlex.split(arguments.llama_flags),
         ]
-        urls = {PEER: stack.enter_context(server(peer, "/health", folder / "peer.log"))}
+        urls = {PEER: stack.enter_context(server(peer, folder / "peer.log", "/health"))}
         for name, roles in LAYOUTS.items():
             command = quartet(roles, folder / f"{name}.json")
-            urls[name] = stack.enter_context(server(command, "/readyz", folder / f"{name}.log"))
+            urls[name] = stack.enter_context(server(command, folder / f"{name}.log"))
         for url in urls.values():
             asyncio.run(tokens_per_second(url, Workload(2, 64, 16), "warm-up"))
 

@@ -15,6 +15,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    from tests.support.zoo import Zoo  # imports torch, which the operator's tests do not need
+
+    return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
 def split(tmp_path_factory):
     """Four workers and a gateway, with real weights and default settings."""
     models = [

@@ -36,13 +36,11 @@ def model_statuses(
 def _model_status(name: str, workers: Collection[WorkerReport], gateways: Collection[GatewayView]) -> ModelStatus:
     """A gateway knows whether it can answer. A failure is told even where other pods make up for it."""
     seen = [gateway.models[name] for gateway in gateways if name in gateway.models]
-    failures = [
-        f"{worker.role}: {model.error}"
-        for worker in workers
-        if not worker.draining and (model := worker.models.get(name)) and model.state == "failed"
-    ]
+    held = [(worker.role, model) for worker in workers if not worker.draining and (model := worker.models.get(name))]
+    failures = [f"{role}: {model.error}" for role, model in held if model.state == "failed"]
     if any(model.state == "ready" for model in seen):
-        return ModelStatus(name=name, state="Ready", message=min(failures, default=None))
+        notes = sorted({f"{role}: {note}" for role, model in held for note in model.notes})
+        return ModelStatus(name=name, state="Ready", message=min(failures, default=None), notes=notes or None)
     # What only a gateway can see, such as a broken chat template.
     failures = failures or [f"{GATEWAY}: {model.error}" for model in seen if model.state == "failed"]
     if failures:

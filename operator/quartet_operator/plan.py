@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from quartet_operator.spec.duration import seconds
 from quartet_operator.spec.quantity import whole
-from quartet_operator.spec.resource import Encoders, Hub, Model, Spec, Workers
+from quartet_operator.spec.resource import Decoders, Encoders, Hub, Model, Spec, Workers
 from quartet_operator.spec.rules import SpecError
 from quartet_server.contract.roles import Role, placement
 from quartet_server.contract.settings import (
@@ -49,6 +51,7 @@ def worker_groups(spec: Spec, find_folder: FolderFinder) -> dict[Role, WorkerGro
                 device=pods.device or spec.device,
                 data_parallel=pods.data_parallel,
                 tensor_parallel=pods.tensor_parallel,
+                stall_seconds=seconds(pods.stall_timeout),
                 models=models,
             ),
         )
@@ -61,6 +64,7 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
         GatewayModel(
             name=model.served_name,
             image_detail=model.image_detail,
+            max_image_pixels=model.max_image_pixels,
             transcribe_with=model.transcribe_with,
             chat_template=model.chat_template,
         )
@@ -76,7 +80,16 @@ def hub_variables(hub: Hub) -> dict[str, str]:
 def _stage(pods: Workers | None) -> Stage:
     if pods is None:
         return Stage()
-    return Stage(max_batch_size=pods.max_batch_size, dtype=pods.dtype if isinstance(pods, Encoders) else None)
+    own: dict[str, Any] = {}
+    if isinstance(pods, Encoders):
+        own = {"dtype": pods.dtype, "embedding_cache_bytes": _bytes(pods.embedding_cache_size)}
+    elif isinstance(pods, Decoders):
+        own = {"segment_tokens": pods.segment_tokens, "admission": pods.admission}
+    return Stage(max_batch_size=pods.max_batch_size, max_waiting=pods.max_waiting, **own)
+
+
+def _bytes(size: int | str | None) -> int | None:
+    return None if size is None else whole(size)
 
 
 def _worker_model(index: int, model: Model, find_folder: FolderFinder) -> WorkerModel:
@@ -94,6 +107,8 @@ def _worker_model(index: int, model: Model, find_folder: FolderFinder) -> Worker
         source=source,
         dtype=model.dtype,
         max_context=model.max_context,
-        kv_cache_bytes=None if model.kv_cache.size is None else whole(model.kv_cache.size),
+        kv_cache_bytes=_bytes(model.kv_cache.size),
         kv_cache_dtype=model.kv_cache.dtype,
+        prefix_cache_bytes=_bytes(model.kv_cache.prefix_size),
+        host_cache_bytes=whole(model.kv_cache.host_size),
     )

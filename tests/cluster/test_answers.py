@@ -77,7 +77,7 @@ def test_each_of_the_four_pods_does_its_own_part(team, assistant, client):
         return after.get(key, 0) - before.get(key, 0)
 
     before = totals()
-    reply = ask(client, image(drawing()), spoken_question())
+    reply = ask(client, image(drawing()), spoken_question(), extra_body={"disable_prompt_cache": True})
     after = totals()
 
     assert re.search("red|circle", reply.choices[0].message.content.lower())

@@ -27,18 +27,13 @@ def test_gpus_follow_from_the_ranks_and_too_many_show(team, create, gpus):
     assert pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "4"}
     refused = until(lambda: (it := team.condition(name, "Degraded")).get("reason") == "Refused" and it)
     assert refused["message"].splitlines()[0].startswith("decode: ")
-    assert "tensorParallel" in refused["message"]
+    assert "CUDA" in refused["message"]
     assert team.get(KIND, name)["status"]["roles"][0]["gpusPerPod"] == 4
 
     team.change(name, decode={"tensorParallel": 8})
     assert team.degraded_by(name, "Insufficient nvidia.com/gpu")["reason"] == "Unschedulable"
     assert team.condition(name, "Ready")["status"] == "False"
     until(lambda: any("Insufficient" in text for kind, _, text in team.events(name) if kind == "Warning"))
-
-
-def test_cuda_with_no_device_says_so(team, create, gpus):
-    name = create(resource("no-device", gateway={"podTemplate": NOWHERE}))
-    assert team.degraded_by(name, "CUDA")["reason"] == "Refused"
 
 
 def test_a_misspelt_override_is_reported_and_changes_nothing(team, create):

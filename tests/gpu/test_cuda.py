@@ -6,11 +6,11 @@ import torch
 from quartet_server.engine.sampling import Draw, sample
 from quartet_server.kernels.choice import select_backend
 from quartet_server.wire.messages import Sampling
+from tests.support.chat import check, question
 from tests.support.deployment import serve
-from tests.support.engine import largest_error, load_decoder, reference_logits
+from tests.support.engine import largest_error, load_decoder
 from tests.support.families import FUSED, GENERIC, check_whisper, save_family
-from tests.support.prompts import image_part, picture, user
-from tests.support.vision import save_idefics3
+from tests.support.zoo import ZOO
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
@@ -44,17 +44,15 @@ def test_sampling_draws_what_it_draws_on_the_cpu():
     assert sample(logits.cuda(), draws) == sample(logits, draws)
 
 
-def test_an_image_passes_through_three_pods(tmp_path):
-    processor, model = save_idefics3(tmp_path / "vision")
-    spec = {"device": "cuda", "models": [{"name": "vision", "uri": f"file://{tmp_path}/vision"}]}
-    with serve(tmp_path, spec | {role: {"replicas": 1} for role in ("visual", "prefill", "decode")}) as deployment:
-        reply = deployment.client.chat.completions.create(
-            model="vision",
-            messages=[user([image_part(picture(1))])],
-            temperature=0,
-            max_tokens=8,
-            extra_body={"return_token_ids": True},
-        )
-    pixels = processor.image_processor([[picture(1)]], return_tensors="pt")["pixel_values"]
-    prompt, answer = reply.prompt_token_ids, reply.choices[0].token_ids
-    assert answer == reference_logits(model, prompt, answer, pixel_values=pixels).argmax(-1).tolist()
+@pytest.mark.parametrize(
+    "decode", [{"replicas": 1}, {"tensorParallel": 2}, {"dataParallel": 2}], ids=["one rank", "tensor", "data"]
+)
+def test_each_family_passes_through_separate_pods(tmp_path, zoo, decode):
+    if torch.cuda.device_count() < max(decode.values()):
+        pytest.skip("there is only one CUDA device")
+    models = [zoo.model(name, kvCache={"size": "8Mi", "prefixSize": 0, "hostSize": "8Mi"}) for name in ZOO]
+    spec = {"device": "cuda", "models": models, "visual": {"replicas": 1}, "prefill": {"replicas": 1}, "decode": decode}
+    with serve(tmp_path, spec, {"NVIDIA_TF32_OVERRIDE": "0"}) as deployment:
+        for name in ZOO:
+            replies = [check(deployment, name, zoo[name], question(zoo[name])) for _ in range(2)]
+            assert replies[1].usage.prompt_tokens_details.cached_tokens >= 256

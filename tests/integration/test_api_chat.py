@@ -60,7 +60,7 @@ def test_the_text_is_the_tokens_decoded_whether_streamed_or_not(split, chat, tok
     (choice,) = whole.choices
     assert streamed.choices[0].message.content == choice.message.content == tokenizer.decode(choice.token_ids)
     assert (choice.finish_reason, len(choice.token_ids)) == ("length", 32)
-    assert streamed.usage == whole.usage
+    assert streamed.usage.total_tokens == whole.usage.total_tokens
     assert (whole.usage.prompt_tokens, whole.usage.total_tokens - 32) == (len(whole.prompt_token_ids),) * 2
     assert chat(**{**options, "seed": None}).choices[0].token_ids != choice.token_ids
 

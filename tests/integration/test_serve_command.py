@@ -93,7 +93,7 @@ def ask(client, model="chat", **options):
 def test_the_demo_answers_a_spoken_question_and_ctrl_c_leaves_no_process(start):
     demo = start(sys.executable, REPOSITORY / "scripts/demo.py", "--port", "0")
     printed = "".join(itertools.takewhile(lambda line: "Still serving" not in line, demo.process.stdout)).lower()
-    assert "question: what is in this picture?" in printed, demo.stderr
+    assert "question: what is in this picture" in printed, demo.stderr
     assert "red" in printed.partition("answer:")[2]
     assert len(demo.descendants()) >= 6
     demo.interrupt()
@@ -148,12 +148,13 @@ def test_a_dead_process_is_restarted_and_a_failed_model_is_reported(serve, tmp_p
     ("spec", "code", "messages"),
     [
         ({"decode": {"replicas": 0}}, 2, ["spec.yaml: spec.decode.replicas: must be greater than or equal to 1"]),
-        ({"decode": {"tensorParallel": 2}}, 1, ["tensorParallel", "decode-0 refused to start"]),
+        ({"device": "cuda"}, 1, ["set device: cpu", "decode-0 refused to start"]),
         ({"models": [{"uri": "file:///no/such/folder"}]}, 1, ["There is no folder", "No model could be loaded."]),
     ],
     ids=["a bad spec", "a worker that refuses", "no model"],
 )
-def test_what_cannot_serve_ends_with_its_cause(serve, spec, code, messages):
+def test_what_cannot_serve_ends_with_its_cause(serve, spec, code, messages, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = serve(**spec)
     assert command.process.wait() == code
     assert command.process.stdout.read() == ""

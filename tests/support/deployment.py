@@ -38,6 +38,12 @@ def fetch(url):
         return response.read().decode()
 
 
+def samples(page, name, **labels):
+    lines = "".join(line for line in page.splitlines(keepends=True) if line.startswith(name))
+    found = (sample for family in text_string_to_metric_families(lines) for sample in family.samples)
+    return [sample.value for sample in found if sample.name == name and labels.items() <= sample.labels.items()]
+
+
 class Deployment:
     def __init__(self, process, url):
         self.process = process
@@ -55,19 +61,55 @@ class Deployment:
         """The sum over the role's pods, from their own `/metrics`."""
         return sum(self.pod_metric(pod, name, **labels) for pod in self.pods(role))
 
+    def gateway_metric(self, name, **labels):
+        return self.pod_metric(self.url.removeprefix("http://"), f"quartet_gateway_{name}", **labels)
+
+    @contextlib.contextmanager
+    def growth(self, role, *names, **labels):
+        """Gives a list that, after the block, holds how much each counter grew."""
+        before, grown = [self.metric(role, f"quartet_{name}_total", **labels) for name in names], []
+        yield grown
+        grown += [self.metric(role, f"quartet_{n}_total", **labels) - b for n, b in zip(names, before, strict=True)]
+
     @staticmethod
     def pod_metric(pod, name, **labels):
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(fetch(f"http://{pod}/metrics"))
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
+        return sum(samples(fetch(f"http://{pod}/metrics"), name, **labels))
+
+    def healthy(self):
+        """Every pod answers, and has all of its models."""
+        reports = [pod["report"] for pod in self.status()["pods"]]
+        return all(
+            it and not it["draining"] and {m["state"] for m in it["models"].values()} == {"ready"} for it in reports
         )
 
     def idle(self):
         """No worker has a request, a page or an embedding."""
-        gauges = ("requests_running", "requests_waiting", "kv_pages_reserved", "embedding_bytes")
-        return not any(self.pod_metric(pod["address"], f"quartet_{g}") for pod in self.status()["pods"] for g in gauges)
+        gauges = ("requests_running", "requests_waiting", "kv_pages_used", "embedding_bytes")
+        pages = [fetch(f"http://{pod['address']}/metrics") for pod in self.status()["pods"]]
+        return not any(any(samples(page, f"quartet_{gauge}")) for page in pages for gauge in gauges)
+
+    def listener(self, address):
+        """The worker that serves at this `host:port`."""
+        port = int(address.rpartition(":")[2])
+        workers = self.processes("quartet_server.worker")
+        return next(
+            it for it in workers if any(c.status == "LISTEN" and c.laddr.port == port for c in it.net_connections())
+        )
+
+    def ranks(self, role, *words):
+        return self.processes("quartet_server.worker.rank", role, *words)
+
+    @contextlib.contextmanager
+    def suspended(self, role):
+        ranks = self.ranks(role)
+        for rank in ranks:
+            rank.suspend()
+        try:
+            yield
+        finally:
+            for rank in ranks:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    rank.resume()
 
     def processes(self, *words):
         """The descendants whose command line holds all of these words."""

@@ -4,13 +4,18 @@ from collections import defaultdict
 
 import torch
 import transformers
+from msgspec.structs import replace
 
 from quartet_server.engine.events import Route
 from quartet_server.engine.generator import Generator
+from quartet_server.engine.paged import PagedDecoder
+from quartet_server.engine.scheduler import Policy
+from quartet_server.engine.team import Team
 from quartet_server.kernels.reference import TorchBackend
 from quartet_server.models.catalogue import family_of
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.wire.messages import Failure, Generation, Sampling, Tokens
+from quartet_server.models.modules import Weights
+from quartet_server.wire.messages import Failure, Generation, Paused, Sampling, Tokens
 
 GREEDY = Sampling(temperature=0)
 # At the default initialisation, a tiny model gives the same tokens even with every position zeroed.
@@ -66,30 +71,37 @@ def reference_logits(model, prompt, answer, **inputs):
 def load_decoder(folder, backend):
     checkpoint = Checkpoint(folder)
     with torch.inference_mode():
-        return family_of(checkpoint).decoder.load(checkpoint, backend)
+        return family_of(checkpoint).decoder.load(Weights(checkpoint, backend, Team()))
 
 
 class Engine:
     """A `Generator`, with all that it emits and the logits of each token."""
 
-    def __init__(self, decoder, tokens=8192, kv_dtype=torch.float32, end_tokens=frozenset(), max_running=64):
+    def __init__(self, decoder, tokens=8192, kv_dtype=torch.float32, end_tokens=frozenset(), host_tokens=0, **policy):
         self.events = defaultdict(list)
         self.logits = defaultdict(list)
-        self._rows = []
-        pool = decoder.backend.pool(decoder.kv_shape, -(-tokens // decoder.backend.page_size), kv_dtype)
-        self.generator = Generator(_Watched(decoder, self._rows), pool, end_tokens, max_running, self._emit)
+        self._rows, self._requests = [], {}
+        pages, host_pages = (-(-count // decoder.backend.page_size) for count in (tokens, host_tokens))
+        model = PagedDecoder(Team(), "model", _Watched(decoder, self._rows), kv_dtype, pages, host_pages)
+        policy = Policy(**{"max_running": 64, "cached_pages": pages, **policy})
+        self.generator = Generator(model, policy, end_tokens, self._emit)
 
     def _emit(self, request_id, event):
         self.events[request_id].append(event)
         if isinstance(event, Tokens) and self._rows:
             self.logits[request_id].append(self._rows.pop(0))
 
-    def start(self, request_id, request, route=Route.WHOLE, feed=()):
-        self.generator.start(request_id, request, route)
+    @torch.inference_mode()
+    def start(self, request_id, request, route=Route.WHOLE, feed=(), skip=0):
+        self._requests[request_id] = request
+        self.generator.start(request_id, request, route, skip)
         self.generator.admit()
-        with torch.inference_mode():
-            for item in feed:
-                self.generator.feed(request_id, item)
+        self.feed(request_id, feed)
+
+    @torch.inference_mode()
+    def feed(self, request_id, items):
+        for item in items:
+            self.generator.feed(request_id, item)
 
     @torch.inference_mode()
     def step(self):
@@ -97,8 +109,11 @@ class Engine:
         return self.generator.step()
 
     def run(self):
+        """Until nothing is left. Like the gateway, it sends a paused generation again."""
         while self.step():
-            pass
+            for number in [number for number, events in self.events.items() if events[-1:] == [Paused()]]:
+                self.events[number].append("sent again")
+                self.start(number, replace(self._requests[number], generated=self.answer(number)))
 
     def answer(self, request_id):
         assert self.failure(request_id) is None

@@ -6,8 +6,10 @@ import transformers
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.handoff import pack_embedding
+from quartet_server.engine.team import Team
 from quartet_server.models.catalogue import family_of
 from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.modules import Weights
 from quartet_server.wire.messages import MediaRef
 from tests.support.engine import Engine, generation, load_decoder, save_tiny, tiny_config
 
@@ -68,7 +70,7 @@ def save_whisper(folder):
 def load_encoder(folder, stage: Role, backend):
     checkpoint = Checkpoint(folder)
     with torch.inference_mode():
-        return family_of(checkpoint).encoders[stage].load(checkpoint, backend)
+        return family_of(checkpoint).encoders[stage].load(Weights(checkpoint, backend, Team()))
 
 
 @torch.inference_mode()
@@ -76,10 +78,10 @@ def check_whisper(folder, backend, tolerance=2e-3):
     """Three recordings that join a batch at different steps, each against transformers alone."""
     model = save_whisper(folder)
     features = torch.from_numpy(np.random.default_rng(0).standard_normal((3, 80, 3000), dtype=np.float32))
-    embeddings = load_encoder(folder, Role.AUDIO, backend).encode(features)
+    embeddings = load_encoder(folder, Role.AUDIO, backend).encode([{"spectrum": one} for one in features])
     engine = Engine(load_decoder(folder, backend), end_tokens={200})
     for number, embedding in enumerate(embeddings):
-        engine.start(number, generation([201], 13, media=[MediaRef("pod", "key")]), feed=[pack_embedding(embedding)])
+        engine.start(number, generation([201], 13, media=[MediaRef("key", 1500)]), feed=[pack_embedding(embedding)])
         engine.step()
     engine.run()
     for number, one in enumerate(features[:, None]):

@@ -1,10 +1,14 @@
-"""Twenty varied conversations, from one word to 2,000 tokens, and pictures to go with some."""
+"""Twenty varied conversations, from one word to 2,000 tokens, and pictures and sounds to go with them."""
 
 import base64
 import io
 import random
+import wave
 
+import numpy as np
 from PIL import Image, ImageDraw
+
+RATE = 16_000
 
 
 def user(text):
@@ -56,3 +60,30 @@ def image_part(image, **options):
     image.save(file := io.BytesIO(), "PNG")
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
     return {"type": "image_url", "image_url": {"url": url, **options}}
+
+
+def sound(seed, seconds=1.0):
+    """Samples that 16 bits hold exactly."""
+    rng, time = np.random.default_rng(seed), np.arange(int(seconds * RATE)) / RATE
+    signal = np.sin(2 * np.pi * rng.uniform(100, 900) * time * (1 + time % 1)) + rng.normal(0, 0.2, len(time))
+    return (np.round(8000 * signal) / 32768).astype(np.float32)
+
+
+def wav(samples):
+    """In base64."""
+    with wave.open(file := io.BytesIO(), "wb") as output:
+        output.setparams((1, 2, RATE, 0, "NONE", ""))
+        output.writeframes((samples * 32768).astype("<i2").tobytes())
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def content(parts):
+    """Text, images and samples as the parts of a message."""
+    return [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else image_part(part)
+        if isinstance(part, Image.Image)
+        else {"type": "input_audio", "input_audio": {"data": wav(part), "format": "wav"}}
+        for part in parts
+    ]

@@ -81,9 +81,21 @@ spec:
                     - float16
                     - bfloat16
                     type: string
+                  embeddingCacheSize:
+                    description: 'Bytes of embeddings that each pod keeps for files that come again. Default: 256Mi or
+                      5% of the pod''s memory, whichever is less.'
+                    minimum: 0
+                    pattern: ^[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?$
+                    x-kubernetes-int-or-string: true
                   maxBatchSize:
-                    description: For visual and audio, the items in one encoder pass (default 8). For prefill and decode,
-                      the requests running at once (default 64).
+                    description: In each group and for each model. For visual and audio, the tiles, images or windows
+                      in one encoder pass (default 8). For prefill and decode, the requests running at once (default 64).
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxWaiting:
+                    default: 512
+                    description: The most requests, or files, that wait for one model in one pod. More get a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -149,10 +161,19 @@ spec:
                     - message: a request is above its limit
                       rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
                         !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                  stallTimeout:
+                    default: 120s
+                    description: Ranks that finish no step for this long are taken to hang, and are restarted. Loads get
+                      more time.
+                    maxLength: 20
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 90s or 1m30s
+                      rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   tensorParallel:
                     default: 1
-                    description: Ranks that share one copy of each model. A worker with more than one rank in all refuses
-                      to start.
+                    description: Ranks that share one copy of each model. A model that cannot be cut this many ways runs
+                      whole on one.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -161,6 +182,14 @@ spec:
                 description: Pods that generate tokens. Left out, the last listed role does. With no role listed, one
                   decode pod runs all.
                 properties:
+                  admission:
+                    default: forecast
+                    description: '`forecast` admits requests by the lengths of recent answers, and pauses some if that
+                      was wrong. `worstCase` keeps room for each one''s whole segment.'
+                    enum:
+                    - forecast
+                    - worstCase
+                    type: string
                   dataParallel:
                     default: 1
                     description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
@@ -175,8 +204,14 @@ spec:
                     - cuda
                     type: string
                   maxBatchSize:
-                    description: For visual and audio, the items in one encoder pass (default 8). For prefill and decode,
-                      the requests running at once (default 64).
+                    description: In each group and for each model. For visual and audio, the tiles, images or windows
+                      in one encoder pass (default 8). For prefill and decode, the requests running at once (default 64).
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxWaiting:
+                    default: 512
+                    description: The most requests, or files, that wait for one model in one pod. More get a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -242,10 +277,25 @@ spec:
                     - message: a request is above its limit
                       rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
                         !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                  segmentTokens:
+                    default: 2048
+                    description: A generation is given room for at most this many tokens at a time. Clients see one stream.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  stallTimeout:
+                    default: 120s
+                    description: Ranks that finish no step for this long are taken to hang, and are restarted. Loads get
+                      more time.
+                    maxLength: 20
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 90s or 1m30s
+                      rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   tensorParallel:
                     default: 1
-                    description: Ranks that share one copy of each model. A worker with more than one rank in all refuses
-                      to start.
+                    description: Ranks that share one copy of each model. A model that cannot be cut this many ways runs
+                      whole on one.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -417,15 +467,34 @@ spec:
                           - float16
                           - bfloat16
                           type: string
+                        hostSize:
+                          default: 0
+                          description: Bytes of the host's memory, in each group, for the prefixes that the cache drops.
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
+                        prefixSize:
+                          description: 'How much of it may keep the prefixes of finished requests; 0 for none. Default:
+                            all of it on CUDA or when `size` is set, and otherwise one full context or 8,192 tokens, whichever
+                            is more.'
+                          minimum: 0
+                          pattern: ^[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?$
+                          x-kubernetes-int-or-string: true
                         size:
-                          description: 'Bytes of KV cache for this model in each prefill and decode pod. Default: sized
-                            from the pod''s memory.'
+                          description: 'Bytes of KV cache for this model in each `dataParallel` group of prefill and decode.
+                            Default: sized from the pod''s memory.'
                           minimum: 1
                           pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
                       type: object
                     maxContext:
                       description: 'The most tokens in a prompt and its answer together. Default: the model''s own limit.'
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                    maxImagePixels:
+                      description: 'Larger images are shrunk to this many pixels before the model''s own processing. Default:
+                        no limit.'
                       maximum: 2147483647
                       minimum: 1
                       type: integer
@@ -504,8 +573,14 @@ spec:
                     - cuda
                     type: string
                   maxBatchSize:
-                    description: For visual and audio, the items in one encoder pass (default 8). For prefill and decode,
-                      the requests running at once (default 64).
+                    description: In each group and for each model. For visual and audio, the tiles, images or windows
+                      in one encoder pass (default 8). For prefill and decode, the requests running at once (default 64).
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxWaiting:
+                    default: 512
+                    description: The most requests, or files, that wait for one model in one pod. More get a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -571,10 +646,19 @@ spec:
                     - message: a request is above its limit
                       rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
                         !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                  stallTimeout:
+                    default: 120s
+                    description: Ranks that finish no step for this long are taken to hang, and are restarted. Loads get
+                      more time.
+                    maxLength: 20
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 90s or 1m30s
+                      rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   tensorParallel:
                     default: 1
-                    description: Ranks that share one copy of each model. A worker with more than one rank in all refuses
-                      to start.
+                    description: Ranks that share one copy of each model. A model that cannot be cut this many ways runs
+                      whole on one.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -603,9 +687,21 @@ spec:
                     - float16
                     - bfloat16
                     type: string
+                  embeddingCacheSize:
+                    description: 'Bytes of embeddings that each pod keeps for files that come again. Default: 256Mi or
+                      5% of the pod''s memory, whichever is less.'
+                    minimum: 0
+                    pattern: ^[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?$
+                    x-kubernetes-int-or-string: true
                   maxBatchSize:
-                    description: For visual and audio, the items in one encoder pass (default 8). For prefill and decode,
-                      the requests running at once (default 64).
+                    description: In each group and for each model. For visual and audio, the tiles, images or windows
+                      in one encoder pass (default 8). For prefill and decode, the requests running at once (default 64).
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxWaiting:
+                    default: 512
+                    description: The most requests, or files, that wait for one model in one pod. More get a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -671,10 +767,19 @@ spec:
                     - message: a request is above its limit
                       rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
                         !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                  stallTimeout:
+                    default: 120s
+                    description: Ranks that finish no step for this long are taken to hang, and are restarted. Loads get
+                      more time.
+                    maxLength: 20
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 90s or 1m30s
+                      rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   tensorParallel:
                     default: 1
-                    description: Ranks that share one copy of each model. A worker with more than one rank in all refuses
-                      to start.
+                    description: Ranks that share one copy of each model. A model that cannot be cut this many ways runs
+                      whole on one.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -733,6 +838,12 @@ spec:
                     name:
                       description: What requests call the model.
                       type: string
+                    notes:
+                      description: 'What works, but not as the spec asks: such as a `tensorParallel` that the model cannot
+                        be cut for.'
+                      items:
+                        type: string
+                      type: array
                     state:
                       description: '`Ready` when a gateway can answer for it.'
                       enum:

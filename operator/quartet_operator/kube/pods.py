@@ -59,6 +59,9 @@ def worker_pod(owner: Owner, spec: Spec, group: WorkerGroup, images: Images) -> 
         pod["spec"]["securityContext"] |= {"fsGroup": _IMAGE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
     if group.gpus:
         container["resources"].setdefault("limits", {})[spec.gpu_resource_name] = group.gpus
+    if group.gpus and group.pods.tensor_parallel > 1:  # NCCL's buffers outgrow a container's 64 MB
+        pod["spec"]["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory"}})
+        container["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
     return _overridden(pod, owner, spec, role, group.pods)
 
 

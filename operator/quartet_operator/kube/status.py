@@ -58,7 +58,7 @@ def next_status(seen: Observation, previous: Status, now: str) -> Status:
     found += [Trouble("ModelFailed", failure) for failure in load_failures(models)]
     troubles = list(dict.fromkeys(filter(None, found)))
     verdicts = {
-        "Ready": _ready(roles, models, troubles),
+        "Ready": _ready(roles, models, troubles, previous.holds("Ready")),
         "Progressing": _progressing(deployments, models),
         "Degraded": (True, *_summary(troubles)) if troubles else (False, "AsExpected", ""),
     }
@@ -101,8 +101,10 @@ def _role_status(
     )
 
 
-def _ready(roles: list[RoleStatus], models: list[ModelStatus], troubles: list[Trouble]) -> _Verdict:
-    absent = [role.name for role in roles if not role.ready_replicas]
+def _ready(roles: list[RoleStatus], models: list[ModelStatus], troubles: list[Trouble], was_ready: bool) -> _Verdict:
+    """Decode stands in for a prefill that is lost, but a resource is first ready only once all of its roles are."""
+    spare = Role.PREFILL if was_ready and any(role.name == Role.DECODE for role in roles) else None
+    absent = [role.name for role in roles if not role.ready_replicas and role.name != spare]
     serving = [model.name for model in models if model.state == "Ready"]
     if serving and not absent:
         return True, "Serving", f"Serving {', '.join(serving)}."

@@ -40,5 +40,8 @@ _BYTES = _accepting(
     r"([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?", 1, "must be a size above zero, such as 512Mi"
 )
 
+_ROOM = _accepting(r"[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?", 0, "must be 0, or a size such as 512Mi")
+
 Quantity = Annotated[int | str, *_ANY]
 Bytes = Annotated[int | str, *_BYTES]
+BytesOrZero = Annotated[int | str, *_ROOM]

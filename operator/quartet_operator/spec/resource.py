@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from quartet_operator.spec.quantity import Bytes, Quantity, amount
+from quartet_operator.spec.duration import Duration
+from quartet_operator.spec.quantity import Bytes, BytesOrZero, Quantity, amount
 from quartet_operator.spec.rules import Rule, matching
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import Dtype, ImageDetail
+from quartet_server.contract.settings import MAX_WAITING, SEGMENT_TOKENS, STALL_SECONDS, Admission, Dtype, ImageDetail
 
 GROUP = "quartet.dev"
 VERSION = "v1alpha1"
@@ -56,9 +57,15 @@ class Fields(BaseModel):
 
 class KvCache(Fields):
     size: Bytes | None = None
-    """Bytes of KV cache for this model in each prefill and decode pod. Default: sized from the pod's memory."""
+    """Bytes of KV cache for this model in each `dataParallel` group of prefill and decode. Default: sized from the
+    pod's memory."""
     dtype: Dtype = "auto"
     """The width of cached keys and values. `auto` is float16 on the CPU, and the model's dtype on CUDA."""
+    prefix_size: BytesOrZero | None = None
+    """How much of it may keep the prefixes of finished requests; 0 for none. Default: all of it on CUDA or when `size`
+    is set, and otherwise one full context or 8,192 tokens, whichever is more."""
+    host_size: BytesOrZero = 0
+    """Bytes of the host's memory, in each group, for the prefixes that the cache drops."""
 
 
 class Model(Fields):
@@ -76,6 +83,8 @@ class Model(Fields):
     """Where the checkpoint is: `hf://repo[@revision]`, `pvc://claim/path` on a cluster, or `file:///path` locally."""
     image_detail: ImageDetail = "high"
     """The detail of images whose request names none. `low` is one tile an image."""
+    max_image_pixels: Count | None = None
+    """Larger images are shrunk to this many pixels before the model's own processing. Default: no limit."""
     transcribe_with: ModelName | None = None
     """Another model of this list, which turns `input_audio` into text for this one."""
     dtype: Dtype = "auto"
@@ -174,17 +183,32 @@ class Workers(Pods):
     data_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     """Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs."""
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
-    """Ranks that share one copy of each model. A worker with more than one rank in all refuses to start."""
+    """Ranks that share one copy of each model. A model that cannot be cut this many ways runs whole on one."""
     device: Device | None = None
     """Overrides `spec.device` for this role."""
     max_batch_size: Count | None = None
-    """For visual and audio, the items in one encoder pass (default 8). For prefill and decode, the requests running at
-    once (default 64)."""
+    """In each group and for each model. For visual and audio, the tiles, images or windows in one encoder pass (default
+    8). For prefill and decode, the requests running at once (default 64)."""
+    max_waiting: Count = MAX_WAITING
+    """The most requests, or files, that wait for one model in one pod. More get a 429."""
+    stall_timeout: Duration = f"{STALL_SECONDS}s"
+    """Ranks that finish no step for this long are taken to hang, and are restarted. Loads get more time."""
 
 
 class Encoders(Workers):
     dtype: Dtype | None = None
     """Overrides each model's `dtype` for its encoder."""
+    embedding_cache_size: BytesOrZero | None = None
+    """Bytes of embeddings that each pod keeps for files that come again. Default: 256Mi or 5% of the pod's memory,
+    whichever is less."""
+
+
+class Decoders(Workers):
+    segment_tokens: Count = SEGMENT_TOKENS
+    """A generation is given room for at most this many tokens at a time. Clients see one stream."""
+    admission: Admission = "forecast"
+    """`forecast` admits requests by the lengths of recent answers, and pauses some if that was wrong. `worstCase` keeps
+    room for each one's whole segment."""
 
 
 class GatewayService(Fields):
@@ -230,7 +254,7 @@ class Spec(Fields):
     """Pods that encode sound. Left out, prefill does, or else decode."""
     prefill: Workers | None = None
     """Pods that read prompts. Left out, decode does."""
-    decode: Workers | None = None
+    decode: Decoders | None = None
     """Pods that generate tokens. Left out, the last listed role does. With no role listed, one decode pod runs all."""
     gateway: Gateway = Gateway()
     """Pods that take requests and route them to the workers."""

@@ -46,6 +46,8 @@ class ModelStatus(_Observed):
     """`Ready` when a gateway can answer for it."""
     message: str | None = None
     """The role on which it failed and why, or what it waits for."""
+    notes: list[str] | None = None
+    """What works, but not as the spec asks: such as a `tensorParallel` that the model cannot be cut for."""
 
 
 class Status(_Observed):

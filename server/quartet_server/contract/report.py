@@ -22,6 +22,8 @@ class ModelReport(BaseModel):
     """The stages that this pod runs for the model. A ready model may have none here."""
     fingerprint: str | None = None
     """Equal on two pods when they read the same checkpoint with the same settings."""
+    notes: list[str] = []
+    """What works, but not as the spec asks."""
     weight_bytes: int = 0
     running: int = 0
     waiting: int = 0

@@ -25,6 +25,11 @@ REFUSED_EXIT_CODE = 78
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 ImageDetail = Literal["low", "high"]
+Admission = Literal["forecast", "worstCase"]
+
+MAX_WAITING = 512
+SEGMENT_TOKENS = 2048
+STALL_SECONDS = 120
 
 
 class _Settings(BaseModel):
@@ -47,12 +52,20 @@ class WorkerModel(_Settings):
     max_context: int | None = None
     kv_cache_bytes: int | None = None
     kv_cache_dtype: Dtype = "auto"
+    prefix_cache_bytes: int | None = None
+    host_cache_bytes: int = 0
 
 
 class Stage(_Settings):
     max_batch_size: int | None = None
+    max_waiting: int = MAX_WAITING
     dtype: Dtype | None = None
     """Encoders only. It overrides the model's."""
+    embedding_cache_bytes: int | None = None
+    """Encoders only."""
+    segment_tokens: int = SEGMENT_TOKENS
+    """Decode only, as is `admission`."""
+    admission: Admission = "forecast"
 
 
 class WorkerSettings(_Settings):
@@ -62,12 +75,14 @@ class WorkerSettings(_Settings):
     device: Literal["cpu", "cuda", "auto"]
     data_parallel: int = 1
     tensor_parallel: int = 1
+    stall_seconds: float = STALL_SECONDS
     models: list[WorkerModel]
 
 
 class GatewayModel(_Settings):
     name: str
     image_detail: ImageDetail = "high"
+    max_image_pixels: int | None = None
     transcribe_with: str | None = None
     chat_template: str | None = None
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from quartet_server.kernels.backend import Backend, KvPool, KvShape
@@ -11,10 +12,11 @@ from quartet_server.kernels.batch import Batch
 
 @dataclass(frozen=True)
 class Step:
-    """One forward pass. Its tensors are on the model's device."""
+    """One forward pass."""
 
     ids: Tensor
     positions: Tensor
+    """[rows], or [3, rows] for time, height and width when a sequence in it has media with a grid."""
     batch: Batch
     keep: Tensor
     """The rows whose logits are wanted."""
@@ -23,23 +25,24 @@ class Step:
     memory: Batch | None = None
     """The same rows, over the pages that they cross-attend to."""
 
-    def with_media(self, hidden: Tensor) -> Tensor:
-        if self.media is not None:
-            rows, embeddings = self.media
-            hidden[rows] = embeddings.to(hidden.dtype)
-        return hidden
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Step":
+        media = self.media and (self.media[0].to(device), self.media[1].to(device, dtype))
+        return Step(
+            self.ids.to(device), self.positions.to(device), self.batch, self.keep.to(device), media, self.memory
+        )
 
 
 class Decoder(ABC):
+    """Under tensor parallelism it is one rank's part, but its attributes describe the whole model."""
+
     backend: Backend
     kv_shape: KvShape
     context: int
     vocabulary: int
-    width: int
+    media_width: int
     """Of the embeddings that it takes from an encoder."""
     weight_bytes: int
-    media_token: int | None = None
-    """The token that an embedding row replaces."""
+    """On this rank."""
     memory_tokens: int = 0
     """The encoder rows that each sequence cross-attends to."""
 

@@ -1,121 +1,155 @@
-"""Batching for one model's visual or audio stage."""
+"""Batching for one model's visual or audio stage. Files are prepared, and embeddings stored, while a pass runs."""
 
+import threading
+import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from quartet_server.engine import handoff
+from quartet_server.engine.encoder import Encoder, Piece
 from quartet_server.engine.events import Emit, Tally, failure
-from quartet_server.wire.messages import Encode, Prepared
+from quartet_server.wire.messages import Encode, MediaRef, Prepared
 
 PREPARED_BATCHES = 2  # prepared inputs are far larger than their files, so only this many are made ahead
 PREPARING_AT_ONCE = 2
-
-
-@dataclass(frozen=True)
-class Inputs:
-    groups: list[list[Tensor]]
-    """Pieces of one shape: an image's tiles, or a window of sound. Each group gives one embedding."""
-    placeholder: str = ""
-    seconds: float = 0.0
-
-
-class Encoder(Protocol):
-    weight_bytes: int
-
-    def prepare(self, request: Encode) -> Inputs:
-        """Runs beside the inference thread, and uses no device."""
-
-    def encode(self, pieces: Tensor) -> Tensor:
-        """[pieces, ...] to [pieces, rows, width]."""
+QUICK_BYTES = (
+    2 << 20
+)  # a pass waits for a file this small that is being prepared, since that takes far less than a pass
 
 
 @dataclass(eq=False)
 class _Item:
+    id: int
     request: Encode
     key: str
-    preparing: Future[Inputs] | None = None
-    pieces: list[Tensor] = field(default_factory=list)
+    pieces: deque[Piece] = field(default_factory=deque)
     """Prepared, and not yet encoded."""
-    group_sizes: list[int] | None = None
-    """Of the embeddings still to emit. None until the item is prepared."""
+    unit_sizes: deque[int] = field(default_factory=deque)
+    """Of the embeddings still to emit."""
     outputs: list[Tensor] = field(default_factory=list)
 
 
 class EncoderQueue:
-    """Emits `Prepared` for a request, then one `Embedding` for each of its keys. A pass mixes requests."""
+    """Emits `Prepared` for a request, then one `Embedding` for each of its media. A pass mixes requests.
 
-    def __init__(
-        self, encoder: Encoder, max_batch: int, preparers: Executor, wake: Callable[[], None], emit: Emit
-    ) -> None:
+    `step` belongs to the inference thread. Any thread may call the rest, and `emit` and `wake` are called from several.
+    """
+
+    def __init__(self, encoder: Encoder, max_batch: int, wake: Callable[[], None], emit: Emit) -> None:
         self._encoder = encoder
         self._max_batch = max_batch
-        self._preparers = preparers
         self._wake = wake
         self._emit = emit
-        self._items: dict[int, _Item] = {}
+        self._preparers = ThreadPoolExecutor(PREPARING_AT_ONCE, thread_name_prefix="prepare")
+        self._storer = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self._lock = threading.Lock()
+        self._waiting: dict[int, _Item] = {}
+        self._begun: dict[int, _Item] = {}
+        self._preparing: dict[_Item, float] = {}
+        """With the time that each began. A cancelled one stays until its thread is free."""
+        self._storing: deque[float] = deque()
         self.tally = Tally()
 
     def start(self, request_id: int, request: Encode, key: str) -> None:
-        self._items[request_id] = _Item(request, key)
+        with self._lock:
+            self._waiting[request_id] = _Item(request_id, request, key)
+            self._prepare_more()
 
     def cancel(self, request_id: int) -> None:
-        if (item := self._items.pop(request_id, None)) and item.preparing:
-            item.preparing.cancel()
+        with self._lock:
+            self._waiting.pop(request_id, None)
+            self._begun.pop(request_id, None)
+            self._prepare_more()
 
-    def admit(self) -> None:
-        for request_id, item in list(self._items.items()):
-            if item.preparing and item.preparing.done():
-                self._take_prepared(request_id, item, item.preparing)
-        if sum(len(item.pieces) for item in self._items.values()) < PREPARED_BATCHES * self._max_batch:
-            for item in [item for item in self._items.values() if item.group_sizes is None][:PREPARING_AT_ONCE]:
-                if item.preparing is None:
-                    item.preparing = self._preparers.submit(self._encoder.prepare, item.request)
-                    item.preparing.add_done_callback(lambda _: self._wake())
+    def busy_seconds(self) -> float:
+        """How long the oldest unfinished work of its threads has taken."""
+        with self._lock:
+            return time.monotonic() - min([time.monotonic(), *self._preparing.values(), *self._storing])
 
     def step(self) -> bool:
         """Run one pass, if there is anything to run."""
-        batch: list[tuple[int, Tensor]] = []
-        for request_id, item in self._items.items():
-            while item.pieces and len(batch) < self._max_batch:
-                batch.append((request_id, item.pieces.pop(0)))
-        if not batch:
+        if not (batch := self._take_batch()):
             return False
         try:
-            outputs = self._encoder.encode(torch.stack([piece for _, piece in batch]))
+            outputs = self._encoder.encode([piece for _, piece in batch])
             self.tally.steps += 1
-            for (request_id, _), output in zip(batch, outputs, strict=True):
-                self._take_output(request_id, output)
+            for (item, _), output in zip(batch, outputs, strict=True):
+                self._take_output(item, output)
         except Exception as error:
-            event = failure(error)
-            for request_id in {request_id for request_id, _ in batch}:
-                self.cancel(request_id)
-                self._emit(request_id, event)
+            self._fail(error, *{item for item, _ in batch})
         return True
 
-    def _take_prepared(self, request_id: int, item: _Item, prepared: Future[Inputs]) -> None:
-        if error := prepared.exception():
-            self.cancel(request_id)
-            self._emit(request_id, failure(error))
-            return
-        inputs, item.preparing = prepared.result(), None
-        item.pieces = [piece for group in inputs.groups for piece in group]
-        item.group_sizes = [len(group) for group in inputs.groups]
-        keys = [f"{item.key}-{index}" for index in range(len(inputs.groups))]
-        self._emit(request_id, Prepared(keys, inputs.placeholder, inputs.seconds))
-        if not keys:
-            del self._items[request_id]
+    def _ready_pieces(self) -> int:
+        return sum(len(item.pieces) for item in self._begun.values())
 
-    def _take_output(self, request_id: int, output: Tensor) -> None:
-        item = self._items[request_id]
+    def _prepare_more(self) -> None:
+        while (
+            self._waiting
+            and len(self._preparing) < PREPARING_AT_ONCE
+            and self._ready_pieces() < PREPARED_BATCHES * self._max_batch
+        ):
+            item = self._waiting.pop(next(iter(self._waiting)))
+            self._begun[item.id], self._preparing[item] = item, time.monotonic()
+            self._preparers.submit(self._prepare, item)
+
+    def _prepare(self, item: _Item) -> None:
+        units = []
+        try:
+            inputs = self._encoder.prepare(item.request)
+            media = [MediaRef(f"{item.key}-{n}", it.rows, inputs.token, it.grid) for n, it in enumerate(inputs.units)]
+            self._emit(item.id, Prepared(media, inputs.placeholder, inputs.seconds))
+            units = inputs.units
+        except Exception as error:
+            self._emit(item.id, failure(error))
+        with self._lock:
+            item.pieces.extend(piece for unit in units for piece in unit.pieces)
+            item.unit_sizes.extend(len(unit.pieces) for unit in units)
+            del self._preparing[item]
+            if not units:
+                self._begun.pop(item.id, None)
+            self._prepare_more()
+        self._wake()
+
+    def _take_batch(self) -> list[tuple[_Item, Piece]]:
+        batch: list[tuple[_Item, Piece]] = []
+        with self._lock:
+            coming = any(len(item.request.data) <= QUICK_BYTES for item in self._preparing)
+            if coming and self._ready_pieces() < self._max_batch:
+                return batch
+            for item in self._begun.values():
+                while item.pieces and len(batch) < self._max_batch:
+                    batch.append((item, item.pieces.popleft()))
+            self._prepare_more()
+        return batch
+
+    def _take_output(self, item: _Item, output: Tensor) -> None:
         item.outputs.append(output)
-        if item.group_sizes and len(item.outputs) == item.group_sizes[0]:
-            self._emit(request_id, handoff.pack_embedding(torch.cat(item.outputs)))
-            item.group_sizes, item.outputs = item.group_sizes[1:], []
-            if not item.group_sizes:
-                del self._items[request_id]
+        if len(item.outputs) < item.unit_sizes[0]:
+            return
+        item.unit_sizes.popleft()
+        with self._lock:
+            self._storing.append(time.monotonic())
+            if not item.unit_sizes and item.id in self._begun:
+                del self._begun[item.id]
                 self.tally.encoded_items += 1
+        self._storer.submit(self._store, item, item.outputs)
+        item.outputs = []
+
+    def _store(self, item: _Item, outputs: list[Tensor]) -> None:
+        try:
+            self._emit(item.id, handoff.pack_embedding(torch.cat(outputs)))
+        except Exception as error:
+            self._fail(error, item)
+        with self._lock:
+            self._storing.popleft()
+
+    def _fail(self, error: Exception, *items: _Item) -> None:
+        event = failure(error)
+        for item in items:
+            self.cancel(item.id)
+            self._emit(item.id, event)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Embedding, Failure, KvChunk, Prepared, Tokens
+from quartet_server.wire.messages import Embedding, Failure, KvChunk, Paused, Prepared, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,14 @@ class Route(Enum):
 class Admitted(Struct, frozen=True, tag=True):
     """The request has its pages. Its embeddings or its hand-off can now be fetched."""
 
+    route: Route
+    cached: int
+    """How many of its tokens' KV the prefix cache had."""
+    wanted: list[int]
+    """The media whose embeddings it must be fed, by index. The others lie wholly in that prefix."""
 
-Event = Admitted | Prepared | Embedding | KvChunk | Tokens | Failure
+
+Event = Admitted | Prepared | Embedding | KvChunk | Tokens | Paused | Failure
 Emit = Callable[[int, Event], None]
 """Called with a request's id and what happened to it."""
 
@@ -37,8 +43,13 @@ class Tally(Struct):
     encoded_items: int = 0
     prefill_tokens: int = 0
     generated_tokens: int = 0
+    cached_tokens: int = 0
+    paused: int = 0
     kv_pages: int = 0
-    kv_pages_reserved: int = 0
+    kv_pages_used: int = 0
+    kv_pages_cached: int = 0
+    kv_host_pages_cached: int = 0
+    forecast_tokens: int = 0
 
 
 def failure(error: BaseException) -> Failure:

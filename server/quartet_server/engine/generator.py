@@ -1,50 +1,57 @@
 """Continuous batching for one model: the prefill stage, the decode stage, or both."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
-import torch
 from torch import Tensor
 
 from quartet_server.engine import handoff
-from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.events import Admitted, Emit, Route, Tally, failure
 from quartet_server.engine.handoff import BadHandoffError
-from quartet_server.engine.sampling import Draw, sample
-from quartet_server.engine.scheduler import Chunk, Scheduler
+from quartet_server.engine.paged import PagedDecoder
+from quartet_server.engine.sampling import Draw, logprobs, sample
+from quartet_server.engine.scheduler import Chunk, Policy, Scheduler
 from quartet_server.engine.sequence import Sequence
-from quartet_server.kernels.backend import KvPool
-from quartet_server.kernels.batch import Batch, Span
+from quartet_server.engine.steps import Layout
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Embedding, FinishReason, Generation, KvChunk, Tokens
+from quartet_server.wire.messages import Embedding, FinishReason, Generation, KvChunk, Logprobs, Paused, Tokens
 
 
 class Generator:
     """All of its methods run on the inference thread. What goes wrong with a request is emitted, for it alone."""
 
-    def __init__(self, decoder: Decoder, pool: KvPool, end_tokens: Set[int], max_running: int, emit: Emit) -> None:
-        self._decoder = decoder
-        self._pool = pool
+    def __init__(self, model: PagedDecoder, policy: Policy, end_tokens: Set[int], emit: Emit) -> None:
+        self._model = model
+        self._decoder = decoder = model.decoder
         self._end_tokens = end_tokens
         self._emit = emit
-        self._scheduler = Scheduler(
-            pool.pages, pool.page_size, max_running, decoder.backend.step_tokens, decoder.memory_tokens
-        )
-        self._tally = Tally(kv_pages=pool.pages)
-        self.context = min(decoder.context, self._scheduler.longest)
+        self._step_tokens = decoder.backend.step_tokens
+        self._scheduler = Scheduler(model, policy, self._step_tokens, decoder.memory_tokens)
+        self._layout = Layout(model.page_size, self._scheduler.memory_pages, decoder.memory_tokens)
+        self._tally = Tally(kv_pages=model.pages)
+        self.context = model.context
 
     @property
     def tally(self) -> Tally:
-        self._tally.kv_pages_reserved = self._scheduler.allocator.reserved
-        return self._tally
+        tally, allocator = self._tally, self._scheduler.allocator
+        tally.kv_pages_used = allocator.used
+        tally.kv_pages_cached, tally.kv_host_pages_cached = allocator.cached
+        tally.forecast_tokens = self._scheduler.lengths.expected(0)
+        return tally
 
-    def start(self, request_id: int, generation: Generation, route: Route) -> None:
+    def start(self, request_id: int, generation: Generation, route: Route, skip: int = 0) -> None:
         try:
-            self._check(generation)
+            max_length = min(len(generation.prompt) + generation.max_tokens, self.context)
+            sequence = Sequence(request_id, generation, route, max_length, sent=skip)
+            self._check(sequence)
         except ServingError as error:
             self._fail(error, request_id)
         else:
-            max_length = min(len(generation.prompt) + generation.max_tokens, self.context)
-            self._scheduler.add(Sequence(request_id, generation, route, max_length))
+            self._scheduler.add(sequence)
+
+    def observe(self, lengths: Iterable[int]) -> None:
+        """Of answers that finished outside the engine's sight."""
+        for length in lengths:
+            self._scheduler.lengths.observe(length)
 
     def feed(self, request_id: int, item: Embedding | KvChunk | Tokens) -> None:
         """Give an admitted request the next thing that it needs from another pod."""
@@ -67,126 +74,119 @@ class Generator:
 
     def admit(self) -> None:
         for sequence in self._scheduler.admit():
-            self._emit(sequence.id, Admitted())
+            if sequence.route is Route.RECEIVE and sequence.produced and sequence.pending <= self._model.page_size:
+                sequence.route = Route.WHOLE  # it was paused here, and lacks only its last page
+            if sequence.route is not Route.RECEIVE:
+                rows = enumerate(sequence.media_rows)
+                sequence.wanted = [index for index, places in rows if not places or places[-1] >= sequence.computed]
+            self._tally.cached_tokens += sequence.cached
+            self._emit(sequence.id, Admitted(sequence.route, sequence.cached, list(sequence.wanted)))
 
     def step(self) -> bool:
         """Run one forward pass, if there is anything to run."""
+        preempted = self._scheduler.make_room()
+        for sequence in preempted:
+            self._pause(sequence)
         if not (chunks := self._scheduler.plan()):
-            return False
+            return bool(preempted)
         try:
             self._run(chunks)
         except Exception as error:
             self._fail(error, *(sequence.id for sequence, _ in chunks))
         return True
 
-    def _check(self, generation: Generation) -> None:
-        prompt = generation.prompt
-        if len(prompt) >= self.context:
-            message = f"The prompt has {len(prompt)} tokens, and the context holds {self.context} with the answer."
+    def _check(self, sequence: Sequence) -> None:
+        tokens = sequence.tokens
+        if len(tokens) >= self.context:
+            message = f"The prompt has {len(tokens)} tokens, and the context holds {self.context} with the answer."
             raise ServingError(400, message, code="context_length_exceeded")
-        if not prompt or generation.max_tokens < 1:
+        if not sequence.prompt_length or len(tokens) >= sequence.max_length:
             raise ServingError(400, "A generation needs a prompt, and room for one token.")
-        if min(prompt) < 0 or max(prompt) >= self._decoder.vocabulary:
+        if min(tokens) < 0 or max(tokens) >= self._decoder.vocabulary:
             raise ServingError(400, "The prompt holds a token that the model has no embedding for.")
-        if self._decoder.memory_tokens and len(generation.media) != 1:
-            raise ServingError(400, "A transcription needs exactly one window of audio.")
+        windows = [ref.rows for ref in sequence.generation.media if ref.token is None]
+        if windows != ([self._decoder.memory_tokens] if self._decoder.memory_tokens else []):
+            raise ServingError(400, "A transcription needs exactly one window of audio, and a chat none.")
 
     def _run(self, chunks: list[Chunk]) -> None:
-        logits = self._decoder.forward(self._step(chunks), self._pool).float()
+        logits = self._model.forward(self._layout.step(chunks)).float()
         self._tally.steps += 1
         for sequence, rows in chunks:
-            if sequence.route is Route.SEND:
-                kv = self._pool.export(self._batch([Chunk(sequence, rows)]))
-                self._emit(sequence.id, handoff.pack_kv(sequence.computed, *kv))
-            if sequence.computed < sequence.prompt_length:
+            if rows > 1 or sequence.computed < sequence.prompt_length:
                 self._tally.prefill_tokens += rows
             sequence.computed += rows
+            self._scheduler.publish(sequence)
+            if sequence.route is Route.SEND:
+                self._send_kv(sequence)
         if due := [sequence for sequence, _ in chunks if not sequence.pending]:
-            for sequence, row in zip(due, logits, strict=True):
-                self._decoder.constrain(sequence.tokens, row)
-            tokens = sample(logits, [Draw(s.generation.sampling, s.tokens, s.prompt_length) for s in due])
-            self._tally.generated_tokens += len(due)
-            for sequence, token in zip(due, tokens, strict=True):
-                self._append(sequence, token)
+            self._sample(due, logits)
 
-    def _batch(self, chunks: list[Chunk]) -> Batch:
-        own = self._scheduler.memory_pages
-        spans = [Span(s.reservation.pages[own:], rows, s.computed + rows) for s, rows in chunks]
-        return Batch(spans, self._pool.page_size)
+    def _sample(self, due: list[Sequence], logits: Tensor) -> None:
+        unspoilt = {}
+        for sequence, row in zip(due, logits, strict=True):
+            if sequence.generation.top_logprobs is not None:
+                unspoilt[sequence] = row.clone()
+            self._decoder.constrain(sequence.tokens, row)
+        tokens = sample(logits, [Draw(s.generation.sampling, s.tokens, s.prompt_length) for s in due])
+        self._tally.generated_tokens += len(due)
+        for sequence, token in zip(due, tokens, strict=True):
+            top = sequence.generation.top_logprobs
+            self._append(sequence, token, [] if top is None else [logprobs(unspoilt[sequence], token, top)])
 
-    def _memory(self, chunks: list[Chunk]) -> Batch:
-        pages, tokens = self._scheduler.memory_pages, self._decoder.memory_tokens
-        return Batch([Span(s.reservation.pages[:pages], rows, tokens) for s, rows in chunks], self._pool.page_size)
+    def _send_kv(self, sequence: Sequence) -> None:
+        while (start := sequence.sent) < sequence.computed:
+            sequence.sent = min(sequence.computed, start + self._step_tokens)
+            kv = self._model.export(self._layout.tokens(sequence, start, sequence.sent))
+            self._emit(sequence.id, handoff.pack_kv(start, *kv))
 
-    def _step(self, chunks: list[Chunk]) -> Step:
-        ids: list[int] = []
-        keep: list[int] = []
-        media_rows: list[int] = []
-        embeddings: list[Tensor] = []
-        for sequence, rows in chunks:
-            tokens = sequence.tokens[sequence.computed : sequence.computed + rows]
-            if sequence.embeddings and (marker := self._decoder.media_token) is not None:
-                here = [len(ids) + row for row, token in enumerate(tokens) if token == marker]
-                before = sequence.tokens[: sequence.computed].count(marker)
-                media_rows += here
-                embeddings.append(sequence.embeddings[0][before : before + len(here)])
-            ids += tokens
-            if rows == sequence.pending:
-                keep.append(len(ids) - 1)
-        batch, device = self._batch(chunks), self._decoder.backend.device
-        return Step(
-            ids=torch.tensor(ids, device=device),
-            positions=torch.from_numpy(batch.positions).to(device),
-            batch=batch,
-            keep=torch.tensor(keep, dtype=torch.int64, device=device),
-            media=(torch.tensor(media_rows, device=device), torch.cat(embeddings).to(device)) if media_rows else None,
-            memory=self._memory(chunks) if self._decoder.memory_tokens else None,
-        )
-
-    def _append(self, sequence: Sequence, token: int) -> None:
+    def _append(self, sequence: Sequence, token: int, scores: list[Logprobs]) -> None:
         sequence.tokens.append(token)
-        sequence.embeddings.clear()  # from here on, a media token is one that the model wrote
+        sequence.embeddings.clear()
         finish: FinishReason | None = None
         if token in self._end_tokens and not sequence.generation.ignore_eos:
             finish = "stop"
         elif len(sequence.tokens) >= sequence.max_length:
             finish = "length"
-        self._emit(sequence.id, Tokens([token], finish))
-        if finish or sequence.route is Route.SEND:
+        self._emit(sequence.id, Tokens([token], finish, sequence.cached, scores))
+        if sequence.route is Route.SEND:
             self._scheduler.remove(sequence.id)
+        elif finish:
+            self._scheduler.remove(sequence.id)
+            self._scheduler.lengths.observe(sequence.produced)
+        elif len(sequence.tokens) >= sequence.segment_end and not self._scheduler.renew(sequence):
+            self._pause(sequence)
+
+    def _pause(self, sequence: Sequence) -> None:
+        self._scheduler.remove(sequence.id)
+        self._tally.paused += 1
+        self._emit(sequence.id, Paused())
 
     def _take_embedding(self, sequence: Sequence, item: Embedding) -> None:
-        decoder = self._decoder
-        sequence.embeddings.append(handoff.unpack_embedding(item, decoder.width))
-        if len(sequence.embeddings) < len(sequence.generation.media):
-            return
-        joined = torch.cat(sequence.embeddings)
-        places = decoder.memory_tokens or sum(token == decoder.media_token for token in sequence.tokens)
-        if len(joined) != places:
-            raise BadHandoffError(f"the prompt has places for {places} embedding rows, and {len(joined)} came")
-        if decoder.memory_tokens:
-            self._scheduler.make_room(sequence, 0)
-            memory = self._memory([Chunk(sequence, places)])
-            decoder.remember(joined.to(decoder.backend.device, decoder.backend.dtype), self._pool, memory)
-        sequence.embeddings = [] if decoder.memory_tokens else [joined]
-        sequence.fed = True
+        index = sequence.wanted.pop(0)
+        ref, embedding = sequence.generation.media[index], handoff.unpack_embedding(item, self._decoder.media_width)
+        if len(embedding) != ref.rows:
+            raise BadHandoffError(f"the prompt has places for {ref.rows} embedding rows, and {len(embedding)} came")
+        if ref.token is None:
+            self._model.remember(embedding, self._layout.memory([Chunk(sequence, ref.rows)]))
+        else:
+            sequence.embeddings[index] = embedding
 
     def _take_kv(self, sequence: Sequence, chunk: KvChunk) -> None:
-        keys, values = handoff.unpack_kv(chunk, self._pool.shape)
+        keys, values = handoff.unpack_kv(chunk, self._decoder.kv_shape)
         rows = keys.shape[1]
         if chunk.start != sequence.computed or not 0 < rows <= sequence.pending:
             raise BadHandoffError(f"{rows} tokens from {chunk.start} on came after {sequence.computed}")
-        self._scheduler.make_room(sequence, sequence.computed + rows)
-        self._pool.restore(self._batch([Chunk(sequence, rows)]), keys, values)
+        self._model.restore(self._layout.tokens(sequence, chunk.start, chunk.start + rows), whole=(keys, values))
         sequence.computed += rows
 
     def _take_first_token(self, sequence: Sequence, tokens: Tokens) -> None:
         if sequence.pending:
-            raise BadHandoffError(f"it ended after {sequence.computed} of {sequence.prompt_length} tokens")
+            raise BadHandoffError(f"it ended after {sequence.computed} of {len(sequence.tokens)} tokens")
         if len(tokens.ids) != 1 or not 0 <= tokens.ids[0] < self._decoder.vocabulary:
             raise BadHandoffError("it did not end with one token")
-        sequence.fed = True
-        self._append(sequence, tokens.ids[0])
+        sequence.route, sequence.cached = Route.WHOLE, tokens.cached
+        self._scheduler.publish(sequence)  # only now, so that nothing of a broken hand-off is ever read
+        self._append(sequence, tokens.ids[0], tokens.logprobs)
 
     def _fail(self, error: Exception, *request_ids: int) -> None:
         event = failure(error)

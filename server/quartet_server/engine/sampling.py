@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quartet_server.wire.messages import Sampling
+from quartet_server.wire.messages import Logprobs, Sampling
 
 COLDEST = 1e-5  # a temperature under this is greedy
 FIRST_CANDIDATES = 128  # top-p nearly always ends among these, which spares sorting the vocabulary
@@ -37,6 +37,13 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[int]:
         for row, token in zip(warm, drawn.clamp(max=logits.shape[1] - 1).tolist(), strict=True):
             tokens[row] = token
     return tokens
+
+
+def logprobs(logits: Tensor, token: int, top: int) -> Logprobs:
+    """Of one row."""
+    scores = logits.log_softmax(-1)
+    values, ids = scores.topk(min(top, len(scores)))
+    return Logprobs(float(scores[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
 def weights(logits: Tensor, options: list[Sampling]) -> Tensor:

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+import numpy.typing as npt
 from torch import Tensor
 
 from quartet_server.engine.events import Route
-from quartet_server.engine.pages import Reservation
+from quartet_server.engine.positions import grid_positions
 from quartet_server.wire.messages import Generation
+from quartet_server.wire.prefixes import extend_digests, media_rows, media_starts
 
 
 @dataclass(eq=False)
@@ -16,27 +19,57 @@ class Sequence:
     route: Route
     max_length: int
     """The prompt and the answer together."""
-    tokens: list[int] = field(init=False)
+    sent: int = 0
+    """How many tokens' KV the decode pod has, for one that is computed for it."""
+    segment_end: int = 0
+    """The length up to which it was admitted."""
     computed: int = 0
     """How many of `tokens` have their KV in the pool."""
-    fed: bool = field(init=False)
-    """Whether all that it needs from other pods has come."""
-    embeddings: list[Tensor] = field(default_factory=list)
-    reservation: Reservation = field(default_factory=lambda: Reservation(0))
+    cached: int = 0
+    """How many had it without being computed."""
+    pages: list[int] = field(default_factory=list)
+    borrowed: int = 0
+    """How many of its pages another sequence already used when it came."""
+    published: int = 0
+    """How many of its pages the prefix cache has been offered."""
+    wanted: list[int] = field(default_factory=list)
+    """The media whose embeddings are still to come, by index."""
+    embeddings: dict[int, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.tokens = list(self.generation.prompt)
-        self.fed = self.route is not Route.RECEIVE and not self.generation.media
+        self.tokens = self.generation.prompt + self.generation.generated
+        self.media_rows = media_rows(self.generation)
+        self._media_starts = media_starts(self.generation, self.media_rows)
+        self._digests: list[bytes] = []
+        self._grid = grid_positions(self.prompt_length, self.generation.media, self.media_rows)
 
     @property
     def prompt_length(self) -> int:
         return len(self.generation.prompt)
 
     @property
+    def produced(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
     @property
-    def most_stored(self) -> int:
-        """The last token is never an input, so it needs no slot."""
-        return self.prompt_length if self.route is Route.SEND else self.max_length - 1
+    def fed(self) -> bool:
+        """Whether all that it needs from other pods has come."""
+        return self.route is not Route.RECEIVE and not self.wanted
+
+    def digests(self, page_size: int) -> list[bytes]:
+        """Of its whole pages."""
+        extend_digests(self._digests, self.tokens, self._media_starts, page_size)
+        return self._digests
+
+    def positions(self, rows: int) -> npt.NDArray[np.int64]:
+        """Of its next rows: [1, rows], or [3, rows] if it has media with a grid."""
+        indices = np.arange(self.computed, self.computed + rows)
+        if self._grid is None:
+            return indices[None]
+        known = np.minimum(indices, self.prompt_length)
+        positions: npt.NDArray[np.int64] = self._grid[:, known] + (indices - known)
+        return positions

@@ -38,6 +38,12 @@ class AnswerText:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.stopped = False
+        self.cut = ""
+        """The stop string, and what followed it in its last token."""
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held or self._detokenizer.unsettled)
 
     def push(self, token: int) -> str:
         """The text that can now be sent. Push no more once `stopped`."""
@@ -47,7 +53,7 @@ class AnswerText:
         settled = self._held + settled
         whole = settled + self._detokenizer.unsettled
         if found := [at for stop in self._stops if (at := whole.find(stop)) >= 0]:
-            self.stopped = True
+            self.stopped, self.cut = True, whole[min(found) :]
             return whole[: min(found)]
         safe = next((at for at in range(len(settled)) if self._begins_a_stop(settled[at:])), len(settled))
         self._held = settled[safe:]

@@ -16,7 +16,9 @@ from quartet_server.gateway.chat_route import complete_chat
 from quartet_server.gateway.dispatch import Dispatcher
 from quartet_server.gateway.exchange import ExchangeResponse, error_response
 from quartet_server.gateway.fleet import Fleet
+from quartet_server.gateway.intake import Intake
 from quartet_server.gateway.metrics import Metrics
+from quartet_server.gateway.profile_route import profile
 from quartet_server.gateway.transcription_route import create_transcription
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
@@ -39,15 +41,17 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service]
         catalog = Catalog(settings.models, fleet, client)
         watchers = [background.create_task(fleet.watch()), background.create_task(catalog.watch())]
         try:
-            yield Service(_app(Dispatcher(catalog, fleet, client, metrics), fleet, metrics, draining), drain)
+            app = _app(Dispatcher(catalog, fleet, client, metrics), fleet, draining)
+            app.add_route("/admin/profile", partial(profile, token=token, fleet=fleet, client=client), ["POST"])
+            yield Service(app, drain)
         finally:
             for watcher in watchers:
                 watcher.cancel()
 
 
-def _app(dispatcher: Dispatcher, fleet: Fleet, metrics: Metrics, draining: asyncio.Event) -> FastAPI:
+def _app(dispatcher: Dispatcher, fleet: Fleet, draining: asyncio.Event) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    catalog = dispatcher.catalog
+    catalog, metrics, intake = dispatcher.catalog, dispatcher.metrics, Intake()
 
     @app.exception_handler(Exception)
     @app.exception_handler(ServingError)
@@ -63,11 +67,11 @@ def _app(dispatcher: Dispatcher, fleet: Fleet, metrics: Metrics, draining: async
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return ExchangeResponse("chat", metrics, partial(complete_chat, dispatcher))
+        return ExchangeResponse("chat", metrics, intake, partial(complete_chat, dispatcher))
 
     @app.post("/v1/audio/transcriptions")
     async def transcriptions() -> Response:
-        return ExchangeResponse("transcriptions", metrics, partial(create_transcription, dispatcher))
+        return ExchangeResponse("transcriptions", metrics, intake, partial(create_transcription, dispatcher))
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -3,7 +3,7 @@
 import asyncio
 import codecs
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import msgspec
@@ -20,13 +20,14 @@ MAX_FORM_FIELDS = 64
 _SLICE = 1 << 16
 
 
-async def read_body(request: Request) -> bytearray:
+async def read_body(request: Request, count: Callable[[int], None]) -> bytearray:
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise ServingError(415, "A compressed body is not supported. Send it without Content-Encoding.")
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
         _check_size(len(body) + len(chunk))
+        count(len(chunk))
         body += chunk
     return body
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Collection, Sequence
 
@@ -63,13 +64,9 @@ class Catalog:
             while True:
                 for name in self.names:
                     for fingerprint in routing.fingerprints(self._fleet.pods, name):
-                        pod = routing.least_loaded(self._fleet.pods, Role.DECODE, name, fingerprint)
-                        if (
-                            pod
-                            and fingerprint not in self._versions[name]
-                            and (name, fingerprint) not in self._fetching
-                        ):
+                        if fingerprint not in self._versions[name] and (name, fingerprint) not in self._fetching:
                             self._fetching.add((name, fingerprint))
+                            pod = random.choice(routing.able(self._fleet.pods, Role.DECODE, name, fingerprint))
                             tasks.create_task(self._fetch(pod, name, fingerprint))
                 if not self.has_been_ready:
                     self.has_been_ready = any(self.availability(name).state == "ready" for name in self.names)
@@ -77,7 +74,8 @@ class Catalog:
 
     def _version(self, name: str, stages: Collection[Role]) -> Model | ValueError | None:
         pods, known = self._fleet.pods, self._versions[name]
-        in_order = [routing.complete_version(pods, name, stages), *routing.fingerprints(pods, name)]
+        complete = [routing.complete_version(pods, name, wanted) for wanted in ([Role.PREFILL, *stages], stages)]
+        in_order = [*complete, *routing.fingerprints(pods, name)]
         return next((known[fingerprint] for fingerprint in in_order if fingerprint in known), None)
 
     async def _fetch(self, pod: Pod, name: str, fingerprint: str) -> None:
@@ -106,6 +104,6 @@ def _built(settings: GatewayModel, card: Card) -> Model | ValueError:
 
 
 def _stages(card: Card) -> list[Role]:
-    if card.task == "transcribe":
-        return [Role.DECODE, Role.AUDIO]
-    return [Role.DECODE, Role.PREFILL, *([Role.VISUAL] if card.image_token else [])]
+    """Those that it cannot do without. Decode can stand in for prefill."""
+    encoders = {Role.VISUAL: card.image_token, Role.AUDIO: card.audio_token or card.speech}
+    return [Role.DECODE, *(stage for stage, needed in encoders.items() if needed)]

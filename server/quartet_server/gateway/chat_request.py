@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, ClassVar, Literal, NoReturn, TypeVar
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from quartet_server.contract.limits import MAX_MEDIA_ITEMS
 from quartet_server.gateway.fields import Fields, Integer, random_seed, usable_temperature
@@ -104,7 +104,7 @@ class StreamOptions(Fields):
 class ChatRequest(Fields):
     HARMLESS = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"}
-        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "disable_prompt_cache", "cache_prompt"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"}
     )
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "tools": (),
@@ -112,8 +112,6 @@ class ChatRequest(Fields):
         "tool_choice": ("none", "auto"),
         "function_call": ("none", "auto"),
         "n": (1,),
-        "logprobs": (False,),
-        "top_logprobs": (0,),
         "logit_bias": (),
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
@@ -138,7 +136,10 @@ class ChatRequest(Fields):
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    logprobs: bool = False
+    top_logprobs: Integer = Field(default=0, ge=0, le=20)
     ignore_eos: bool = False
+    disable_prompt_cache: bool = False
     return_token_ids: bool = False
     web_search_options: None = None
 
@@ -147,6 +148,13 @@ class ChatRequest(Fields):
     def _refuse_search(cls, value: object) -> NoReturn:
         """Unlike the other options, this one asks for something even when it is empty."""
         raise ValueError("searching the web is not supported")
+
+    @field_validator("top_logprobs")
+    @classmethod
+    def _need_logprobs(cls, value: int, info: ValidationInfo) -> int:
+        if value and not info.data.get("logprobs"):
+            raise ValueError("it needs `logprobs` to be true")
+        return value
 
     @field_validator("stop", mode="before")
     @classmethod

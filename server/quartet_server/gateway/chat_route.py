@@ -47,12 +47,14 @@ async def _collect(answer: Answer) -> Piece:
     while pieces[-1].finish is None:
         pieces.append(await answer.next())
     ids = [token for piece in pieces for token in piece.ids]
-    return Piece("".join(piece.text for piece in pieces), ids, pieces[-1].finish)
+    scores = [score for piece in pieces for score in piece.scores]
+    return Piece("".join(piece.text for piece in pieces), ids, pieces[-1].finish, scores)
 
 
 class _Shapes:
     def __init__(self, request: ChatRequest) -> None:
         self._with_ids = request.return_token_ids
+        self._with_scores = request.logprobs
         self._with_usage = request.stream_options.include_usage
         self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
         self._chunk = {**self._head, "object": "chat.completion.chunk", **({"usage": None} if self._with_usage else {})}
@@ -62,28 +64,29 @@ class _Shapes:
         return {
             **self._head,
             "object": "chat.completion",
-            "choices": [self._choice("message", message, piece.ids, piece.finish)],
+            "choices": [self._choice("message", message, piece)],
             "usage": _usage(answer),
             **self._prompt_ids(answer),
         }
 
     def opening(self, answer: Answer) -> bytes:
-        choice = self._choice("delta", {"role": "assistant", "content": ""}, [])
+        choice = self._choice("delta", {"role": "assistant", "content": ""}, Piece("", [], None, []))
         return self._event(choices=[choice], **self._prompt_ids(answer))
 
     def delta(self, piece: Piece) -> bytes:
-        if not (piece.text or (self._with_ids and piece.ids)):
+        if not (piece.text or piece.scores or (self._with_ids and piece.ids)):
             return b""
-        return self._event(choices=[self._choice("delta", {"content": piece.text}, piece.ids)])
+        return self._event(choices=[self._choice("delta", {"content": piece.text}, piece._replace(finish=None))])
 
     def closing(self, answer: Answer, last: Piece) -> bytes:
-        finish = self._event(choices=[self._choice("delta", {}, [], last.finish)])
+        finish = self._event(choices=[self._choice("delta", {}, Piece("", [], last.finish, []))])
         usage = self._event(choices=[], usage=_usage(answer)) if self._with_usage else b""
         return self.delta(last) + finish + usage + b"data: [DONE]\n\n"
 
-    def _choice(self, key: str, content: object, ids: list[int], finish: str | None = None) -> dict[str, object]:
-        choice = {"index": 0, key: content, "logprobs": None, "finish_reason": finish}
-        return {**choice, "token_ids": ids} if self._with_ids else choice
+    def _choice(self, key: str, content: object, piece: Piece) -> dict[str, object]:
+        logprobs = {"content": piece.scores, "refusal": None} if self._with_scores else None
+        choice = {"index": 0, key: content, "logprobs": logprobs, "finish_reason": piece.finish}
+        return {**choice, "token_ids": piece.ids} if self._with_ids else choice
 
     def _prompt_ids(self, answer: Answer) -> dict[str, object]:
         return {"prompt_token_ids": answer.prompt} if self._with_ids else {}
@@ -92,6 +95,11 @@ class _Shapes:
         return b"data: %b\n\n" % _encode(self._chunk | fields)
 
 
-def _usage(answer: Answer) -> dict[str, int]:
+def _usage(answer: Answer) -> dict[str, object]:
     prompt, completion = len(answer.prompt), answer.completion_tokens
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
+    }

@@ -1,25 +1,29 @@
-"""A request's calls to the workers: each to the least loaded pod, and all made again if a pod fails."""
+"""A request's calls to the workers: each to the pod that can do it soonest."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import ImageDetail
 from quartet_server.gateway import routing
 from quartet_server.gateway.catalog import Catalog
 from quartet_server.gateway.fleet import Fleet
 from quartet_server.gateway.metrics import Metrics
 from quartet_server.gateway.prompts import Model
 from quartet_server.gateway.routing import Pod
+from quartet_server.wire.affinity import Marks
 from quartet_server.wire.client import Replies, WorkerClient, WorkerLostError
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Encode, Encoded, Generate, Generation, MediaKind, MediaRef, Prepared, Tokens
+from quartet_server.wire.messages import Encode, Encoded, Generate, Generation, MediaRef, Paused, Prepared, Tokens
 
 T = TypeVar("T")
 
-ATTEMPTS = 3  # few, because the request itself may be what kills the pods
+MOST_STOPPED = 64
 
 
 class AttemptError(ServingError):
@@ -34,80 +38,111 @@ class Encoding:
     """Returns once the embeddings can be pulled."""
 
 
+@dataclass
+class Decoding:
+    """One call to a decode pod."""
+
+    pod: Pod
+    _first: Tokens | Paused | None
+    _replies: Replies
+    _fleet: Fleet
+
+    async def next(self) -> Tokens | Paused:
+        first, self._first = self._first, None
+        if first is not None:
+            return first
+        with _doubting(self._fleet, self.pod):
+            reply: Tokens | Paused = await self._replies.next(Tokens, Paused)
+        return reply
+
+
 class Dispatcher:
     def __init__(self, catalog: Catalog, fleet: Fleet, client: WorkerClient, metrics: Metrics) -> None:
         self.catalog = catalog
+        self.metrics = metrics
         self._fleet = fleet
         self._client = client
-        self._metrics = metrics
+        self._stopped: defaultdict[str, deque[int]] = defaultdict(lambda: deque(maxlen=MOST_STOPPED))
 
-    async def persist(self, model: str, attempt: Callable[[], Awaitable[T]]) -> T:
-        for _ in range(ATTEMPTS - 1):
-            try:
-                return await attempt()
-            except AttemptError:
-                self._metrics.retries.labels(model).inc()
-        try:
-            return await attempt()
-        except AttemptError as error:  # as a plain error, or a chat would try its transcriptions all over again
-            raise ServingError(503, error.message, code=error.code) from error
+    def note_stopped(self, model: str, length: int) -> None:
+        """A stop string ended an answer. The next decode pod is told, for its forecast."""
+        self._stopped[model].append(length)
+
+    def can_leave(self, pod: Pod, model: Model) -> bool:
+        """Whether the pod drains, and another could go on with its streams. Until one can, they stay."""
+        draining = pod.report is not None and pod.report.draining
+        return draining and bool(routing.able(self._fleet.pods, Role.DECODE, model.name, model.card.fingerprint))
 
     @asynccontextmanager
-    async def encode(
-        self, model: Model, kind: MediaKind, data: bytes, detail: ImageDetail = "high"
-    ) -> AsyncIterator[Encoding]:
+    async def encode(self, model: Model, request: Encode) -> AsyncIterator[Encoding]:
         """Entered once the encoder has read the file. It keeps the embeddings until the block is left."""
-        (pod,) = await self._choose(model, Role.VISUAL if kind == "image" else Role.AUDIO)
-        request = Encode(model.name, model.card.fingerprint, kind, data, detail)
+        marks = await asyncio.to_thread(Marks.of_file, request)
+        stage = Role.VISUAL if request.kind == "image" else Role.AUDIO
+        pod = await self._hold(model, stage, lambda able: routing.best(able, marks))
+        pod.history.note(marks)
 
         async def done() -> None:
-            with self._doubting(pod):
+            with working, _doubting(self._fleet, pod):
                 await replies.next(Encoded)
 
-        with self._fleet.using(pod), ExitStack() as opening:
-            opening.enter_context(self._doubting(pod))
+        with ExitStack() as working, ExitStack() as opening:
+            working.enter_context(self._fleet.using(pod))
+            opening.enter_context(_doubting(self._fleet, pod))
             async with self._client.call(pod.address, request) as replies:
                 prepared = await replies.next(Prepared)
                 opening.close()
-                yield Encoding(prepared, [MediaRef(pod.address, key) for key in prepared.keys], done)
+                yield Encoding(prepared, [replace(ref, pod=pod.address) for ref in prepared.media], done)
 
     @asynccontextmanager
-    async def generate(self, model: Model, generation: Generation) -> AsyncIterator[tuple[Tokens, Replies]]:
-        """Entered once the first tokens have come. Leaving the block ends the generation."""
-        stages = [Role.DECODE, Role.PREFILL] if model.card.task == "chat" else [Role.DECODE]
-        decode, *others = await self._choose(model, *stages)
-        prefill = others[0] if others and not decode.runs(Role.PREFILL) else None
-        request = Generate(generation, prefill.address if prefill else None)
-        with self._fleet.using(decode), ExitStack() as opening:
-            if prefill:
-                opening.enter_context(self._fleet.using(prefill))
-            sources = {request.prefill_pod, *(ref.pod for ref in generation.media)}
-            opening.enter_context(self._doubting(decode, *(pod for pod in self._fleet.pods if pod.address in sources)))
-            async with self._client.call(decode.address, request) as replies:
-                first = await replies.next(Tokens)
-                opening.close()
-                yield first, replies
+    async def generate(self, model: Model, generation: Generation, full: Pod | None) -> AsyncIterator[Decoding]:
+        """Entered once the first reply has come. The pod that is `full` gets it only if there is no other."""
+        chat, fleet = model.card.task == "chat", self._fleet
+        marks = Marks.of_prompt(generation) if chat else Marks()
 
-    async def _choose(self, model: Model, *stages: Role) -> list[Pod]:
-        def find() -> list[Pod] | None:
+        def choose(able: list[Pod]) -> tuple[Pod, Pod | None] | None:
+            decode = routing.best([pod for pod in able if pod is not full] or able, marks)
+            if not chat or decode.runs(Role.PREFILL):
+                return decode, None
+            if prefills := routing.able(fleet.pods, Role.PREFILL, model.name, generation.fingerprint):
+                return decode, routing.best(prefills, marks)
+            return None if any(pod.doubted and pod.runs(Role.PREFILL) for pod in fleet.pods) else (decode, None)
+
+        decode, prefill = await self._hold(model, Role.DECODE, choose)
+        fallback = chat and not prefill and not decode.runs(Role.PREFILL)
+        stopped = list(self._stopped.pop(model.name, ()))
+        request = Generate(generation, prefill.address if prefill else None, fallback, stopped)
+        decode.history.note(marks)
+        with fleet.using(decode), ExitStack() as opening:
+            if prefill:
+                prefill.history.note(marks)
+                opening.enter_context(fleet.using(prefill))
+            sources = {request.prefill_pod, *(ref.pod for ref in generation.media)}
+            opening.enter_context(_doubting(fleet, decode, *(pod for pod in fleet.pods if pod.address in sources)))
+            async with self._client.call(decode.address, request) as replies:
+                first: Tokens | Paused = await replies.next(Tokens, Paused)
+                opening.close()
+                yield Decoding(decode, first, replies, fleet)
+
+    async def _hold(self, model: Model, stage: Role, choose: Callable[[list[Pod]], T | None]) -> T:
+        def find() -> T | None:
             pods, fingerprint = self._fleet.pods, model.card.fingerprint
-            chosen = [pod for stage in stages if (pod := routing.least_loaded(pods, stage, model.name, fingerprint))]
-            if len(chosen) == len(stages):
-                return chosen
-            if routing.complete_version(pods, model.name, stages):
+            if able := routing.able(pods, stage, model.name, fingerprint):
+                return choose(able)
+            if routing.complete_version(pods, model.name, [stage]):
                 raise AttemptError(503, f'Model "{model.name}" is being replaced. Send the request again.')
             return None
 
-        return await self._fleet.hold(model.name, stages, find)
+        return await self._fleet.hold(model.name, [stage], find)
 
-    @contextmanager
-    def _doubting(self, called: Pod, *behind: Pod) -> Iterator[None]:
-        """A pod that passes on a failure does not say whose it was, so all that took part must report again."""
-        try:
-            yield
-        except ServingError as error:
-            if error.status not in (409, 503):
-                raise
-            for pod in [called] if isinstance(error, WorkerLostError) else [called, *behind]:
-                self._fleet.doubt(pod)
-            raise AttemptError(503, error.message, code=error.code) from error
+
+@contextmanager
+def _doubting(fleet: Fleet, called: Pod, *behind: Pod) -> Iterator[None]:
+    """A pod that passes on a failure does not say whose it was, so all that took part must report again."""
+    try:
+        yield
+    except ServingError as error:
+        if error.status != 503:
+            raise
+        for pod in [called] if isinstance(error, WorkerLostError) else [called, *behind]:
+            fleet.doubt(pod)
+        raise AttemptError(503, error.message, code=error.code) from error

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from quartet_server.gateway.body import read_body
+from quartet_server.gateway.intake import Intake
 from quartet_server.gateway.metrics import Metrics
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.responses import LeasedResponse
@@ -69,19 +70,22 @@ class Exchange:
 class ExchangeResponse(Response):
     """Reads the body, and then runs `handle` for as long as the client stays."""
 
-    def __init__(self, route: str, metrics: Metrics, handle: Callable[[Exchange], Awaitable[None]]) -> None:
+    def __init__(
+        self, route: str, metrics: Metrics, intake: Intake, handle: Callable[[Exchange], Awaitable[None]]
+    ) -> None:
         super().__init__()
         self._route = route
         self._metrics = metrics
+        self._intake = intake
         self._handle = handle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         exchange = Exchange(request, send, self._metrics)
-        self._metrics.open.inc()
         try:
-            exchange.body = await read_body(request)
-            await LeasedResponse(lambda _: self._handle(exchange))(scope, receive, send)
+            with self._intake.request() as count, self._metrics.open.track_inprogress():
+                exchange.body = await read_body(request, count)
+                await LeasedResponse(lambda _: self._handle(exchange))(scope, receive, send)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -90,7 +94,6 @@ class ExchangeResponse(Response):
             traceback.clear_frames(error.__traceback__)  # they hold the request's files, in a cycle with the error
             await exchange.fail(error)
         finally:
-            self._metrics.open.dec()
             self._metrics.requests.labels(self._route, exchange.model, exchange.status).inc()
             if exchange.status == 200:
                 self._metrics.duration.labels(self._route, exchange.model).observe(exchange.seconds)

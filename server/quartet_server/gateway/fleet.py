@@ -11,6 +11,7 @@ from typing import TypeVar
 from quartet_server.contract.roles import Role
 from quartet_server.gateway.metrics import Metrics
 from quartet_server.gateway.routing import Pod, availability
+from quartet_server.wire.affinity import History
 from quartet_server.wire.client import WorkerClient, WorkerLostError
 from quartet_server.wire.errors import ServingError
 
@@ -78,7 +79,7 @@ class Fleet:
 
     def doubt(self, pod: Pod) -> None:
         """Sends the pod nothing more until it has reported again, which it is asked to do at once."""
-        pod.report = None
+        pod.doubts += 1
         _pulse(self._hurry)
 
     async def _discover(self, entry: str, tasks: asyncio.TaskGroup) -> None:
@@ -92,21 +93,23 @@ class Fleet:
     async def _follow(self, pod: Pod) -> None:
         """A pod is forgotten only when it is both silent and unlisted, so an outage of DNS loses none."""
         while pod.report or any(pod.address in addresses for addresses in self._listed.values()):
+            doubts = pod.doubts
             try:
                 pod.report = await self._client.report(pod.address)
                 pod.calls_at_report = pod.calls
             except WorkerLostError:
                 if pod.report:
                     _log.warning("The %s pod at %s has stopped answering", pod.report.role, pod.address)
-                pod.report = None
+                pod.report, pod.history = None, History()
+            pod.doubts -= doubts
             self.announce()
-            await self._pause()
+            await self._pause(hurried=pod.doubted)
         del self._pods[pod.address]
 
-    async def _pause(self) -> None:
+    async def _pause(self, hurried: bool = False) -> None:
         """However many requests ask for a fresh report, a pod is asked once in a hurried interval."""
         spacing = asyncio.get_running_loop().time() + HURRIED_INTERVAL
-        if any(pod.report for pod in self.pods):
+        if not hurried and any(pod.report for pod in self.pods):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(REPORT_INTERVAL):
                     await self._hurry.wait()

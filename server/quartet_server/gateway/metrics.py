@@ -20,6 +20,12 @@ class Metrics:
         self.retries = Counter(
             "quartet_gateway_retries_total", "Attempts made again because a pod failed.", ["model"], registry=registry
         )
+        self.moves = Counter(
+            "quartet_gateway_moves_total",
+            "Generations sent on to a decode pod, because theirs was `full`, `draining` or `lost`.",
+            ["model", "reason"],
+            registry=registry,
+        )
         self.tokens = Counter(
             "quartet_gateway_tokens_total", "Chat tokens, as in `usage`.", ["model", "kind"], registry=registry
         )

@@ -32,21 +32,28 @@ class Model:
             template = ChatTemplate(source, card.special_tokens) if source else None
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"Line {error.lineno} of its chatTemplate is wrong: {error.message}") from error
-        return cls(name, replace(card, tokenizer=""), Vocabulary(card.tokenizer, card.image_token), template)
+        return cls(
+            name, replace(card, tokenizer=""), Vocabulary(card.tokenizer, card.image_token, card.audio_token), template
+        )
 
 
 def chat_prompt(
-    model: Model, messages: Sequence[Message], placeholders: Sequence[str] = (), transcripts: Sequence[str] = ()
+    model: Model,
+    messages: Sequence[Message],
+    images: Sequence[str] = (),
+    transcripts: Sequence[str] | None = None,
+    sounds: Sequence[str] = (),
 ) -> list[int]:
-    """`placeholders` stand for the messages' images and `transcripts` for their recordings, each in order."""
+    """`images` are the placeholders of the messages' images, in order. Their recordings have either kind of text."""
     if model.template is None:
         raise ServingError(400, f'Model "{model.name}" has no chat template. Give it a chatTemplate.', param="model")
     _refuse_what_is_far_too_long(model, messages)
-    heard = iter(transcripts)
+    heard = None if transcripts is None else iter(transcripts)
     text = model.template.render([_shown(model, message, heard) for message in messages])
-    if model.card.image_token is not None:
-        text = _with_images(text, model.card.image_token, placeholders)
-    ids = model.vocabulary.encode(text)
+    text = _expanded(text, model.card.image_token, images, "images")
+    ids = model.vocabulary.encode(_expanded(text, model.card.audio_token, sounds, "recordings"))
+    if model.card.first_token is not None and ids[:1] != [model.card.first_token]:
+        ids.insert(0, model.card.first_token)
     if len(ids) >= model.card.context:
         raise _too_long(model, str(len(ids)))
     if not ids:
@@ -70,27 +77,29 @@ def speech_prompt(model: Model, speech: SpeechCard, language: str | None, hint: 
     return [speech.previous_token, *model.vocabulary.encode_words(" " + hint[-_SLICE:])[-room:], *prompt]
 
 
-def _shown(model: Model, message: Message, transcripts: Iterator[str]) -> dict[str, Any]:
-    quote = model.vocabulary.quote
+def _shown(model: Model, message: Message, transcripts: Iterator[str] | None) -> dict[str, Any]:
+    quote, card = model.vocabulary.quote, model.card
     parts = []
     for part in message.parts:
-        if isinstance(part, TextPart | AudioPart):
+        if isinstance(part, TextPart):
+            parts.append({"type": "text", "text": quote(part.text)})
+        elif isinstance(part, AudioPart):
             parts.append(
-                {"type": "text", "text": quote(part.text if isinstance(part, TextPart) else next(transcripts))}
+                {"type": "text", "text": quote(next(transcripts))} if transcripts else {"type": card.audio_part}
             )
         else:
             parts.append({"type": "image"})
     return {
         "role": "system" if message.role == "developer" else message.role,
-        "content": parts if model.card.image_token else "\n".join(part["text"] for part in parts),
+        "content": parts if card.image_token or card.audio_token else "\n".join(part["text"] for part in parts),
         **({"name": quote(message.name)} if message.name else {}),
     }
 
 
-def _with_images(text: str, image_token: str, placeholders: Sequence[str]) -> str:
-    first, *others = text.split(image_token)
+def _expanded(text: str, token: str | None, placeholders: Sequence[str], kind: str) -> str:
+    first, *others = text.split(token) if token else [text]
     if len(others) != len(placeholders):
-        message = f"The model's chat template shows {len(others)} images for the {len(placeholders)} in these messages."
+        message = f"The model's chat template shows {len(others)} {kind} for the {len(placeholders)} in these messages."
         raise ServingError(400, message, param="messages")
     return first + "".join(placeholder + after for placeholder, after in zip(placeholders, others, strict=True))
 

@@ -1,11 +1,12 @@
 """Which pods can serve a model, and which of them should. These are decisions only: `fleet` does the waiting."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from quartet_server.contract.report import ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
+from quartet_server.wire.affinity import History, Marks
 
 
 @dataclass
@@ -17,6 +18,13 @@ class Pod:
     """That this gateway has open there."""
     calls_at_report: int = 0
     last_chosen: int = 0
+    doubts: int = 0
+    """The failures that it may have caused, and that no report asked for since has cleared."""
+    history: History = field(default_factory=History)
+
+    @property
+    def doubted(self) -> bool:
+        return self.doubts > 0
 
     @property
     def load(self) -> int:
@@ -27,7 +35,7 @@ class Pod:
         return self.report is not None and stage in self.report.stages
 
     def offers(self, stage: Role, model: str) -> ModelReport | None:
-        if self.report is None or self.report.draining or stage not in self.report.stages:
+        if self.report is None or self.doubted or self.report.draining or stage not in self.report.stages:
             return None
         return self.report.models.get(model)
 
@@ -37,10 +45,13 @@ class Availability(NamedTuple):
     error: str | None = None
 
 
-def least_loaded(pods: Collection[Pod], stage: Role, model: str, fingerprint: str) -> Pod | None:
-    """Pods with equal loads take turns."""
-    able = (pod for pod in pods if _ready_with(pod, stage, model) == fingerprint)
-    return min(able, key=lambda pod: (pod.load, pod.last_chosen), default=None)
+def able(pods: Collection[Pod], stage: Role, model: str, fingerprint: str) -> list[Pod]:
+    return [pod for pod in pods if _ready_with(pod, stage, model) == fingerprint]
+
+
+def best(pods: Collection[Pod], marks: Marks) -> Pod:
+    """The least loaded, once what each may have cached is taken off. Equals take turns."""
+    return min(pods, key=lambda pod: (pod.history.cost(pod.load, marks), pod.last_chosen))
 
 
 def fingerprints(pods: Collection[Pod], model: str) -> list[str]:
@@ -52,7 +63,7 @@ def fingerprints(pods: Collection[Pod], model: str) -> list[str]:
 def complete_version(pods: Collection[Pod], model: str, stages: Collection[Role]) -> str | None:
     """A fingerprint for which each of the stages has a pod."""
     for fingerprint in fingerprints(pods, model):
-        if all(least_loaded(pods, stage, model, fingerprint) for stage in stages):
+        if all(able(pods, stage, model, fingerprint) for stage in stages):
             return fingerprint
     return None
 

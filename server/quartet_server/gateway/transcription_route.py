@@ -15,7 +15,7 @@ from quartet_server.gateway.transcription import transcribe
 
 
 class TranscriptionRequest(Fields):
-    HARMLESS = frozenset({"user", "disable_prompt_cache"})
+    HARMLESS = frozenset({"user"})
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "stream": ("false", "False"),
         "chunking_strategy": ("auto",),
@@ -33,6 +33,7 @@ class TranscriptionRequest(Fields):
     prompt: str = ""
     response_format: Literal["json", "text"] = "json"
     temperature: float = Field(default=0.0, ge=0, le=2, strict=False)
+    disable_prompt_cache: bool = Field(default=False, strict=False)
 
     @field_validator("file", mode="before")
     @classmethod
@@ -54,6 +55,7 @@ async def create_transcription(dispatcher: Dispatcher, exchange: Exchange) -> No
         language=request.language,
         hint=request.prompt,
         temperature=usable_temperature(request.temperature),
+        cache=not request.disable_prompt_cache,
     )
     if request.response_format == "text":
         await exchange.respond(PlainTextResponse(text + "\n"))

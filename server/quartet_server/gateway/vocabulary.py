@@ -16,14 +16,19 @@ from tokenizers import Tokenizer
 # Digits pass unchanged through a template's filters, and nobody can send a mark that they cannot guess.
 _MARK = "".join(secrets.choice("0123456789") for _ in range(24))
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+# A byte-level vocabulary spells these bytes as themselves, and the others, in order, from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + at): byte for at, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
 
 
 class Vocabulary:
-    def __init__(self, definition: str, image_token: str | None = None) -> None:
+    def __init__(self, definition: str, *media_tokens: str | None) -> None:
         # Raw, because the merges would take several times the tokenizer's own memory as Python objects.
         sections: dict[str, Any] = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
         added = msgspec.json.decode(sections["added_tokens"])
-        controls = [token for token in added if token["special"] or token["content"] == image_token]
+        controls = [token for token in added if token["special"] or token["content"] in media_tokens]
         for token in controls:
             token["normalized"] = False
         unmark = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}
@@ -36,6 +41,8 @@ class Vocabulary:
         )
         self._tokenizer = Tokenizer.from_buffer(msgspec.json.encode(sections))
         self._special = frozenset(token["id"] for token in added if token["special"])
+        self._added = frozenset(token["id"] for token in added)
+        self._byte_level = b'"ByteLevel"' in bytes(sections["decoder"])
         self._spelt = _control_starts([token["content"] for token in controls])
 
     def quote(self, text: str) -> str:
@@ -54,6 +61,18 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
         return text
+
+    def token_bytes(self, token: int, first: bool = False) -> bytes:
+        """Which may be part of a character. Some tokenizers drop a space from the `first` token of a text."""
+        spelling: str = self._tokenizer.id_to_token(token) or ""
+        if token in self._added:
+            return spelling.encode()
+        if self._byte_level:
+            return bytes(_BYTES[letter] for letter in spelling)
+        if _BYTE_TOKEN.fullmatch(spelling):
+            return bytes([int(spelling[3:5], 16)])
+        alone = self.decode([token])
+        return (alone if first else self.decode([token, token])[len(alone) :]).encode()
 
     def has_text(self, token: int) -> bool:
         """False for special tokens, and for the rows that pad a model's output beyond its vocabulary."""

@@ -1,6 +1,6 @@
 """What a model asks of a device. `reference` answers in plain torch, `cpu` with the native kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -76,13 +76,24 @@ class KvPool(Protocol):
         """Store what a pool of any backend, page size or dtype exported."""
 
 
+@dataclass(frozen=True)
+class LlamaPass:
+    rotary: tuple[Tensor, Tensor]
+    """cos and sin, [rows, head size]."""
+    pool: KvPool
+    batch: Batch
+    keep: Tensor
+    additions: Sequence[tuple[Tensor, Tensor]] = ()
+    """For each of the first layers, but never the last: rows, and what is added to them after it."""
+    total: Callable[[Tensor], Tensor] | None = None
+    """Sums a half layer's result over the ranks, where each has a part of the weights."""
+
+
 class LlamaLayers(Protocol):
     nbytes: int
 
-    def __call__(
-        self, hidden: Tensor, rotary: tuple[Tensor, Tensor], pool: KvPool, batch: Batch, keep: Tensor
-    ) -> Tensor:
-        """The rows `keep` of the last layer's output. `rotary` is cos and sin, [rows, head size]. Spoils `hidden`."""
+    def __call__(self, hidden: Tensor, run: LlamaPass) -> Tensor:
+        """The rows to keep of the last layer's output. Spoils `hidden`."""
 
 
 class Backend(Protocol):

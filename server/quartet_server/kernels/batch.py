@@ -47,4 +47,5 @@ class Batch:
         """Where each row's keys and values go: its page times the page size, plus its place in the page."""
         owners = np.repeat(np.arange(len(self.spans)), np.diff(self.starts))
         pages, offsets = np.divmod(self.positions, self.page_size)
-        return self.tables[owners, pages].astype(np.int64) * self.page_size + offsets
+        slots: npt.NDArray[np.int64] = self.tables[owners, pages].astype(np.int64) * self.page_size + offsets
+        return slots

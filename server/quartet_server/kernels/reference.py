@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quartet_server.kernels.backend import Attention, KvPool, KvShape, LlamaWeights, Matrix, Projection, tensor_bytes
+from quartet_server.kernels.backend import (
+    Attention,
+    KvPool,
+    KvShape,
+    LlamaPass,
+    LlamaWeights,
+    Matrix,
+    Projection,
+    tensor_bytes,
+)
 from quartet_server.kernels.batch import Batch
 
 
@@ -151,10 +160,11 @@ class _LlamaLayers:
         self._layers = layers
         self.nbytes = sum(layer.nbytes for layer in layers)
 
-    def __call__(
-        self, hidden: Tensor, rotary: tuple[Tensor, Tensor], pool: KvPool, batch: Batch, keep: Tensor
-    ) -> Tensor:
+    def __call__(self, hidden: Tensor, run: LlamaPass) -> Tensor:
+        total = run.total or (lambda part: part)
         for index, layer in enumerate(self._layers):
-            hidden += layer.attention(hidden, rotary, pool, index, batch)
-            hidden += layer.feed_forward(hidden)
-        return hidden[keep]
+            hidden += total(layer.attention(hidden, run.rotary, run.pool, index, run.batch))
+            hidden += total(layer.feed_forward(hidden))
+            if index < len(run.additions):
+                hidden.index_add_(0, *run.additions[index])
+        return hidden[run.keep]

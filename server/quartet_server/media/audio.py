@@ -46,12 +46,14 @@ def decode_audio(data: bytes, rate: int) -> Samples:
 
 
 def speech_windows(samples: Samples, rate: int, seconds: float) -> list[Samples]:
-    """Consecutive pieces of at most `seconds`, cut at pauses so that no word is split.
+    """Without the silent ones, because Whisper makes up words for them."""
+    pieces = windows(samples, rate, seconds)
+    return [piece for piece in pieces if _power(piece, _frame(rate)).max(initial=0.0) > _SILENCE**2]
 
-    Silent pieces are dropped, because Whisper makes up words for them.
-    """
-    limit = int(rate * seconds)
-    frame = max(1, round(rate * _FRAME_SECONDS))
+
+def windows(samples: Samples, rate: int, seconds: float) -> list[Samples]:
+    """Consecutive pieces of at most `seconds`, cut at pauses so that no word is split."""
+    limit, frame = int(rate * seconds), _frame(rate)
     pieces = []
     while len(samples) > limit:
         # In the window's last third, and early enough that what remains is more than a scrap of a word.
@@ -60,7 +62,11 @@ def speech_windows(samples: Samples, rate: int, seconds: float) -> list[Samples]
         cut = earliest + _quietest(samples[earliest:latest], frame)
         pieces.append(samples[:cut])
         samples = samples[cut:]
-    return [piece for piece in (*pieces, samples) if _power(piece, frame).max(initial=0.0) > _SILENCE**2]
+    return [*pieces, samples]
+
+
+def _frame(rate: int) -> int:
+    return max(1, round(rate * _FRAME_SECONDS))
 
 
 def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:

@@ -1,6 +1,7 @@
 """An image file's bytes to the upright RGB pixels that a person would see."""
 
 import io
+import math
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -26,8 +27,8 @@ _TURNS = {
 Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS  # Pillow's own, lower limit would warn about images that ours allows
 
 
-def decode_image(data: bytes) -> Image.Image:
-    """The first frame, turned upright, with whatever is transparent laid on white."""
+def decode_image(data: bytes, max_pixels: int | None = None, most_elongation: float = math.inf) -> Image.Image:
+    """The first frame, turned upright, with whatever is transparent laid on white, and shrunk to `max_pixels`."""
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:  # only the header has been read so far
@@ -47,7 +48,20 @@ def decode_image(data: bytes) -> Image.Image:
     except Exception as error:  # Pillow's decoders report a damaged file with nearly any exception
         raise _refusal(f"The image is damaged or cut short: {error}") from error
     pixels.info = {}  # or the processor could apply the orientation a second time
-    return pixels if turn is None else pixels.transpose(turn)
+    upright = pixels if turn is None else pixels.transpose(turn)
+    shrunk = upright if max_pixels is None else _shrunk(upright, max_pixels)
+    if max(shrunk.size) > most_elongation * min(shrunk.size):
+        raise _refusal(
+            f"One side of the image is over {most_elongation} times the other, which this model cannot take."
+        )
+    return shrunk
+
+
+def _shrunk(image: Image.Image, max_pixels: int) -> Image.Image:
+    if (scale := math.sqrt(max_pixels / (image.width * image.height))) >= 1:
+        return image
+    width, height = (max(1, min(int(side * scale), max_pixels)) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BICUBIC)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

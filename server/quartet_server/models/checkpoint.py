@@ -55,6 +55,12 @@ class Checkpoint:
     def names(self, *prefixes: str) -> list[str]:
         return [name for name in self._entries if name.startswith(prefixes)]
 
+    def prefix(self, *candidates: str, holding: str = "") -> str:
+        """The first that has tensors under it, or that has the one named."""
+        if found := next((prefix for prefix in candidates if self.names(prefix + holding)), None):
+            return found
+        raise LoadError(f"The checkpoint has no tensor {candidates[0]}{holding or '*'}.")
+
     def size(self, *prefixes: str) -> int:
         return sum(self._entries[name].size for name in self.names(*prefixes))
 

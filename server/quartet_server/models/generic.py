@@ -1,6 +1,9 @@
 """The generic path: transformers' own decoder, with its requests packed in one row and our paged attention."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +11,13 @@ import transformers
 from torch import Tensor
 
 from quartet_server.engine.decoder import Decoder, Step
-from quartet_server.kernels.backend import Attention, Backend, KvPool, KvShape, tensor_bytes
+from quartet_server.kernels.backend import Attention, KvPool, KvShape, tensor_bytes
 from quartet_server.kernels.batch import Batch
 from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.family import Part
 from quartet_server.models.llama import context_of
-from quartet_server.models.modules import use_backend_matrices
+from quartet_server.models.modules import Weights, use_backend_matrices
+from quartet_server.models.sharding import Maker, Sharder, working_sizes
 
 PAGED_ATTENTION = "quartet_paged"
 
@@ -57,8 +62,31 @@ def _paged_attention(
 transformers.AttentionInterface.register(PAGED_ATTENTION, _paged_attention)
 
 
+def generic_part(checkpoint: Checkpoint) -> Part[Decoder]:
+    """It can be cut where transformers' own plan for it has only plain columns and rows."""
+    config, sizes = checkpoint.config.get_text_config(), [1]
+    styles = {style for name, style in (config.base_model_tp_plan or {}).items() if name.startswith("layers.")}
+    if {style for style in styles if not style.startswith("replicated")} == {"colwise", "rowwise"}:
+        sizes = working_sizes(config.num_attention_heads, getattr(config, "num_key_value_heads", None))
+    return Part(("",), sizes, GenericDecoder)
+
+
+def _makers(model: Any, config: Any, sharder: Sharder) -> Iterator[tuple[str, Maker]]:
+    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    for name, module in model.named_modules() if sharder.team.size > 1 else ():
+        style = next((it for pattern, it in config.base_model_tp_plan.items() if fnmatch(name, f"*.{pattern}")), None)
+        if module is model.get_output_embeddings():
+            yield name, sharder.by_vocabulary
+        elif style == "rowwise":
+            yield name, sharder.by_inputs
+        elif style == "colwise":
+            shared = name.endswith(("k_proj", "v_proj"))
+            yield name, partial(sharder.by_kv_heads, kv_heads) if shared else sharder.by_outputs
+
+
 class GenericDecoder(Decoder):
-    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+    def __init__(self, weights: Weights) -> None:
+        checkpoint, backend = weights.checkpoint, weights.backend
         config = checkpoint.config.get_text_config()
         family = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)]
         kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
@@ -76,16 +104,20 @@ class GenericDecoder(Decoder):
         )
         if missing := sorted(loading["missing_keys"]):
             raise LoadError(f"The checkpoint has no tensor {missing[0]}.")
-        self.vocabulary, self.width = model.get_input_embeddings().weight.shape
-        use_backend_matrices(model.requires_grad_(False), backend)
-        self._model = model.eval().to(backend.device)
-        self.weight_bytes = tensor_bytes(self._model)
+        for unused in ("vision_tower", "multi_modal_projector"):  # Gemma 3 is served for text alone
+            if hasattr(model.base_model, unused):
+                delattr(model.base_model, unused)
+        self.vocabulary, self.media_width = model.get_input_embeddings().weight.shape
+        self._model = model.eval().requires_grad_(False)
 
-        probe, first = _Probe(), torch.zeros(1, dtype=torch.int64, device=backend.device)
+        probe, first = _Probe(), torch.zeros(1, dtype=torch.int64)
         self._run(first, first, first, probe)
         if len(set(probe.shapes)) != 1 or len(probe.shapes) != 2 * config.num_hidden_layers:
             raise LoadError(f"{family.__name__} is not supported: its layers do not all keep KV of one shape.")
         self.kv_shape = KvShape(config.num_hidden_layers, *probe.shapes[0])
+
+        use_backend_matrices(model, backend, dict(_makers(model, config, weights.sharder)))
+        self.weight_bytes = tensor_bytes(model.to(backend.device))
 
     def forward(self, step: Step, pool: KvPool) -> Tensor:
         return self._run(step.ids, step.positions, step.keep, _Pass(pool, step.batch))

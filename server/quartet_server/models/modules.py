@@ -1,53 +1,91 @@
 """Transforms that make transformers' own modules run on a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.pytorch_utils import Conv1D
 
-from quartet_server.kernels.backend import Backend, Projection
+from quartet_server.engine.encoder import Piece
+from quartet_server.engine.team import Team
+from quartet_server.kernels.backend import Backend, Matrix, Projection
 from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.sharding import Maker, Sharder
 
 M = TypeVar("M", bound=nn.Module)
 
 ENCODER_ATTENTION = "quartet_encoder"
 
 
-def use_backend_matrices(model: nn.Module, backend: Backend) -> None:
+@dataclass(frozen=True)
+class Weights:
+    """Makes this rank's part of a model from a checkpoint."""
+
+    checkpoint: Checkpoint
+    backend: Backend
+    team: Team
+
+    @property
+    def sharder(self) -> Sharder:
+        return Sharder(self.backend, self.team)
+
+    def table(self, name: str, vocabulary: int, width: int) -> Matrix:
+        """An embedding, or an output head."""
+        return self.sharder.by_vocabulary(self.checkpoint.projection(name, vocabulary, width))
+
+    def module(self, build: Callable[[], M], prefix: str) -> M:
+        """One module of a larger model, from the tensors under `prefix`."""
+        # Parameters get no memory. Buffers do, since those that are computed are in no checkpoint.
+        with register_module_parameter_registration_hook(_without_memory):
+            module = build().eval().requires_grad_(False)
+        shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
+        module.load_state_dict({n: self.checkpoint.tensor(prefix + n, *shapes[n]) for n in shapes}, assign=True)
+        use_backend_matrices(module, self.backend, dict(self.sharder.blocks(module)))
+        for parameter in module.parameters():
+            parameter.data = parameter.data.to(self.backend.device, self.backend.dtype, copy=True)
+        for child in module.modules():
+            child.__dict__["quartet_backend"] = self.backend  # not every encoder passes keywords on to its attention
+        return module.to(self.backend.device)
+
+
+def _without_memory(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
+    return nn.Parameter(parameter.to("meta"))
+
+
+def use_backend_matrices(model: nn.Module, backend: Backend, makers: Mapping[str, Maker]) -> None:
     """Replace every linear layer. Subclasses of them may compute something else, and stay."""
-    for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
-        children: list[tuple[str, Any]] = list(parent.named_children())
-        for name, child in children:
-            if type(child) is nn.Linear:
-                setattr(parent, name, backend.matrix(Projection(child.weight, child.bias)))
-            elif type(child) is Conv1D:
-                setattr(parent, name, backend.matrix(Projection(child.weight.T, child.bias)))
+    for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
+        linear: Any = model.get_submodule(name)
+        weight = linear.weight if type(linear) is nn.Linear else linear.weight.T
+        model.set_submodule(name, makers.get(name, backend.matrix)(Projection(weight, linear.bias)))
 
 
-def load_module(build: Callable[[], M], checkpoint: Checkpoint, prefix: str, backend: Backend) -> M:
-    """One module of a larger model, from the tensors under `prefix`."""
-    with torch.device("meta"):
-        module = build().eval().requires_grad_(False)
-    state = {name: checkpoint.tensor(prefix + name, *tensor.shape) for name, tensor in module.state_dict().items()}
-    module.load_state_dict(state, assign=True)
-    use_backend_matrices(module, backend)
-    for parameter in module.parameters():
-        parameter.data = parameter.data.to(backend.device, backend.dtype, copy=True)
-    for child in module.modules():
-        child.__dict__["quartet_backend"] = backend  # not every encoder passes keywords on to its attention
-    return module
+def with_encoder_attention(config: Any) -> Any:
+    config._attn_implementation = ENCODER_ATTENTION
+    return config
+
+
+def stacked(pieces: list[Piece], name: str, backend: Backend) -> Tensor:
+    return torch.stack([piece[name] for piece in pieces]).to(backend.device, backend.dtype)
 
 
 def _encoder_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, scaling: float, **_: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
-    if mask is not None:
-        raise NotImplementedError("An encoder's items must be whole, not padded.")
+    """In place of a mask it takes each item's length. The rows past that are padding, and get zeros."""
     backend: Backend = module.quartet_backend
-    return backend.self_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scaling), None
+    rows = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+    if attention_mask is None:
+        return backend.self_attention(rows[0], rows[1], rows[2], scaling), None
+    output = torch.zeros_like(rows[0])
+    for item, length in enumerate(attention_mask.tolist()):
+        queries, keys, values = (tensor[item : item + 1, :length] for tensor in rows)
+        output[item, :length] = backend.self_attention(queries, keys, values, scaling)[0]
+    return output, None
 
 
 transformers.AttentionInterface.register(ENCODER_ATTENTION, _encoder_attention)

@@ -1,5 +1,6 @@
 """Whisper: the encoder in audio, and the whole decoder in decode, since its prompt is a few tokens."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,24 +10,26 @@ from transformers.models.whisper.modeling_whisper import WhisperDecoderLayer, Wh
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder, Step
-from quartet_server.engine.encoding import Inputs
-from quartet_server.kernels.backend import Attention, Backend, KvPool, KvShape, tensor_bytes
+from quartet_server.engine.encoder import Inputs, Piece, Unit
+from quartet_server.kernels.backend import Attention, KvPool, KvShape, tensor_bytes
 from quartet_server.kernels.batch import Batch
 from quartet_server.media.audio import decode_audio, speech_windows
+from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint, LoadError
-from quartet_server.models.family import DecoderPart, EncoderPart, Family, load_tokenizer
-from quartet_server.models.modules import ENCODER_ATTENTION, load_module
+from quartet_server.models.family import Family, Part
+from quartet_server.models.modules import Weights, stacked, with_encoder_attention
+from quartet_server.models.sharding import working_sizes
 from quartet_server.wire.messages import Card, Encode, SpeechCard
 
 _ENCODER, _DECODER = "model.encoder.", "model.decoder."
 
 
 class _Listener:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        checkpoint.config._attn_implementation = ENCODER_ATTENTION
-        self._backend = backend
-        self._encoder = load_module(lambda: WhisperEncoder(checkpoint.config), checkpoint, _ENCODER, backend)
-        self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
+    def __init__(self, weights: Weights) -> None:
+        config = with_encoder_attention(weights.checkpoint.config)
+        self._backend, self._rows = weights.backend, config.max_source_positions
+        self._encoder = weights.module(lambda: WhisperEncoder(config), _ENCODER)
+        self._features = WhisperFeatureExtractor.from_pretrained(weights.checkpoint.folder)
         self.weight_bytes = tensor_bytes(self._encoder)
 
     def prepare(self, request: Encode) -> Inputs:
@@ -34,11 +37,11 @@ class _Listener:
         samples = decode_audio(request.data, rate)
         windows = speech_windows(samples, rate, self._features.chunk_length)
         spectra = [self._features(window, sampling_rate=rate, return_tensors="pt") for window in windows]
-        return Inputs([[spectrum["input_features"][0]] for spectrum in spectra], seconds=len(samples) / rate)
+        units = [Unit([{"spectrum": spectrum["input_features"][0]}], self._rows) for spectrum in spectra]
+        return Inputs(units, seconds=len(samples) / rate)
 
-    def encode(self, pieces: Tensor) -> Tensor:
-        hidden: Tensor = self._encoder(pieces.to(self._backend.device, self._backend.dtype)).last_hidden_state
-        return hidden
+    def encode(self, pieces: list[Piece]) -> list[Tensor]:
+        return list(self._encoder(stacked(pieces, "spectrum", self._backend)).last_hidden_state)
 
 
 def _languages(generation: Any) -> dict[str, int]:
@@ -52,26 +55,26 @@ def _languages(generation: Any) -> dict[str, int]:
 class _Writer(Decoder):
     """A layer's cross-attention KV has the shape of its own, so both live in one pool."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        config, generation = checkpoint.config, checkpoint.generation_config
-        self.backend = backend
-        self.width, self.vocabulary = config.d_model, config.vocab_size
+    def __init__(self, weights: Weights) -> None:
+        config, generation = weights.checkpoint.config, weights.checkpoint.generation_config
+        self.backend = backend = weights.backend
+        self.media_width = width = config.d_model
+        self.vocabulary = config.vocab_size
         self.context, self.memory_tokens = config.max_target_positions, config.max_source_positions
         heads = config.decoder_attention_heads
-        self.kv_shape = KvShape(config.decoder_layers, heads, self.width // heads)
+        self.kv_shape = KvShape(config.decoder_layers, heads, width // heads)
 
         def load(name: str, build: Any) -> Any:
-            return load_module(build, checkpoint, f"{_DECODER}{name}.", backend)
+            return weights.module(build, f"{_DECODER}{name}.")
 
-        self._tokens = backend.matrix(checkpoint.projection(f"{_DECODER}embed_tokens", self.vocabulary, self.width))
-        self._head = self._tokens
+        self._tokens = self._head = weights.table(f"{_DECODER}embed_tokens", self.vocabulary, width)
         if not config.tie_word_embeddings:
-            self._head = backend.matrix(checkpoint.projection("proj_out", self.vocabulary, self.width))
-        self._positions = load("embed_positions", lambda: torch.nn.Embedding(self.context, self.width))
+            self._head = weights.table("proj_out", self.vocabulary, width)
+        self._positions = load("embed_positions", lambda: torch.nn.Embedding(self.context, width))
         self._layers = [
             load(f"layers.{i}", lambda: WhisperDecoderLayer(config, 0)) for i in range(config.decoder_layers)
         ]
-        self._norm = load("layer_norm", lambda: torch.nn.LayerNorm(self.width))
+        self._norm = load("layer_norm", lambda: torch.nn.LayerNorm(width))
         self.weight_bytes = tensor_bytes(self._tokens, self._head, self._positions, *self._layers, self._norm)
 
         def ids(tokens: Any) -> Tensor:
@@ -114,7 +117,7 @@ class _Writer(Decoder):
             logits[self._not_first] = -torch.inf
 
     def _by_head(self, rows: Tensor) -> Tensor:
-        return torch.unflatten(rows, 1, (self.kv_shape.heads, -1))
+        return torch.unflatten(rows, 1, (-1, self.kv_shape.head_size))
 
     def _store(self, module: Any, rows: Tensor, pool: KvPool, layer: int, batch: Batch) -> None:
         pool.write(layer, batch, self._by_head(module.k_proj(rows)), self._by_head(module.v_proj(rows)))
@@ -134,8 +137,11 @@ def _card(checkpoint: Checkpoint, fingerprint: str, context: int) -> Card:
     )
 
 
-FAMILY = Family(
-    encoders={Role.AUDIO: EncoderPart((_ENCODER,), _Listener)},
-    decoder=DecoderPart((_DECODER, "proj_out."), _Writer, stages=(Role.DECODE,)),
-    card=_card,
-)
+def family(checkpoint: Checkpoint) -> Family:
+    config = checkpoint.config
+    return Family(
+        {Role.AUDIO: Part((_ENCODER,), working_sizes(config.encoder_attention_heads), _Listener)},
+        Part((_DECODER, "proj_out."), working_sizes(config.decoder_attention_heads), _Writer),
+        partial(_card, checkpoint),
+        decoder_stages=(Role.DECODE,),
+    )

@@ -11,13 +11,14 @@ import msgspec
 
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.frames import read_frame
+from quartet_server.wire.frames import KEEPALIVE_SECONDS, read_frame
 from quartet_server.wire.messages import Failure, Reply, Request
 
 R = TypeVar("R", bound=Reply)
 
 CONNECT_SECONDS = 5
 REPORT_SECONDS = 5
+SILENCE_SECONDS = 5 * KEEPALIVE_SECONDS  # a node that loses power closes no connection
 
 _decoder = msgspec.msgpack.Decoder(Reply)
 
@@ -53,7 +54,7 @@ class WorkerClient:
         self._session = aiohttp.ClientSession(
             # One connection a call: it is the call's lease, and is never handed to another.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
             headers={"Authorization": f"Bearer {token}"},
             read_bufsize=1 << 20,
         )

@@ -4,9 +4,10 @@
 |------------------|-------------------------------|----------------|--------------------------------|
 | `/v1/card`       | gateway -> decode             | `CardRequest`  | `Card`                         |
 | `/v1/encode`     | gateway -> visual, audio      | `Encode`       | `Prepared`, `Encoded`, silence |
-| `/v1/generate`   | gateway -> decode             | `Generate`     | `Tokens` until one finishes    |
+| `/v1/generate`   | gateway -> decode             | `Generate`     | `Tokens`..., perhaps `Paused`  |
 | `/v1/prefill`    | decode -> prefill             | `Prefill`      | `KvChunk`..., `Tokens`         |
 | `/v1/embedding`  | prefill, decode -> an encoder | `Pull`         | `Embedding`                    |
+| `/v1/profile`    | gateway -> any                | `Profile`      | `Traces`                       |
 
 Any reply may end with a `Failure`. The connection is the lease: closing it cancels the work behind it, and an
 encoder keeps an item's embeddings for as long as the reply to its `Encode` stays open.
@@ -36,24 +37,34 @@ class Sampling(Struct, frozen=True):
 
 
 class MediaRef(Struct, frozen=True):
-    pod: str
-    """The `host:port` of the encoder that holds it."""
     key: str
+    rows: int
+    token: int | None = None
+    """The prompt's token that each row replaces. None for a window that is cross-attended to."""
+    grid: tuple[int, int] | None = None
+    """The height and width that the rows form, for a model whose positions have those axes."""
+    pod: str = ""
+    """The `host:port` of the encoder that holds it. The gateway fills it in."""
 
 
 class Generation(Struct, frozen=True):
-    """All that decides an answer."""
+    """All that decides an answer, so any decode pod can go on with it."""
 
     model: str
     fingerprint: str
     """Of the card that the prompt was made with. A pod with other weights refuses it."""
     prompt: list[int]
     max_tokens: int
-    """With the prompt, at most the card's context."""
+    """Those already generated included. With the prompt, at most the card's context."""
     sampling: Sampling = Sampling()
     media: list[MediaRef] = []
-    """Chat: their rows replace the prompt's image tokens, in order. Transcription: the one window to listen to."""
+    """Chat: in the prompt's order. Transcription: the one window to listen to."""
     ignore_eos: bool = False
+    top_logprobs: int | None = None
+    """How many of the likeliest tokens to name with each token's log-probability. None asks for neither."""
+    generated: list[int] = []
+    cache: bool = True
+    """Whether it may read and fill the prefix cache."""
 
 
 class CardRequest(Struct, frozen=True):
@@ -69,18 +80,26 @@ class Encode(Struct, frozen=True):
     data: bytes
     """The file as the user sent it."""
     detail: ImageDetail = "high"
+    max_pixels: int | None = None
+    cache: bool = True
 
 
 class Generate(Struct, frozen=True):
     PATH: ClassVar[str] = "/v1/generate"
     generation: Generation
     prefill_pod: str | None = None
-    """The `host:port` to have the prompt computed at. None where the decode pod runs that stage itself."""
+    """The `host:port` to have the prompt computed at. None has the decode pod compute it."""
+    fallback: bool = False
+    """It does so only because no prefill pod is up."""
+    stopped: list[int] = []
+    """The lengths of other answers that a stop string has ended. To their pods, they looked cancelled."""
 
 
 class Prefill(Struct, frozen=True):
     PATH: ClassVar[str] = "/v1/prefill"
     generation: Generation
+    skip: int = 0
+    """How many tokens' KV the caller already has."""
 
 
 class Pull(Struct, frozen=True):
@@ -88,7 +107,12 @@ class Pull(Struct, frozen=True):
     key: str
 
 
-Request = CardRequest | Encode | Generate | Prefill | Pull
+class Profile(Struct, frozen=True):
+    PATH: ClassVar[str] = "/v1/profile"
+    seconds: float
+
+
+Request = CardRequest | Encode | Generate | Prefill | Pull | Profile
 
 
 class SpeechCard(Struct, frozen=True):
@@ -117,16 +141,21 @@ class Card(Struct, frozen=True, tag=True):
     """The template's variables, such as `bos_token`."""
     image_token: str | None = None
     """What the template writes for a part `{"type": "image"}`. None where the model takes no images."""
+    audio_token: str | None = None
+    """The same for a part of the type `audio_part`."""
+    audio_part: str = "audio"
+    first_token: int | None = None
+    """A prompt that does not begin with it is given it, as the model's processor would."""
     speech: SpeechCard | None = None
 
 
 class Prepared(Struct, frozen=True, tag=True):
     """The file could be read, and waits for its turn in the encoder."""
 
-    keys: list[str]
-    """One for an image. For a recording, one for each window that is not silent, in order."""
+    media: list[MediaRef]
+    """One for an image. For a recording, one for each window, in order."""
     placeholder: str = ""
-    """For an image: the text that replaces the template's image token. It holds that token once per embedding row."""
+    """For a chat: the text that replaces the template's token. It holds that token once for each embedding row."""
     seconds: float = 0.0
 
 
@@ -145,10 +174,30 @@ class KvChunk(Struct, frozen=True, tag=True):
     """safetensors: `keys` and `values` of the tokens from `start` on, each [layers, tokens, heads, head size]."""
 
 
+class Logprobs(Struct, frozen=True):
+    """The model's own, before any penalty, temperature or filter."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
 class Tokens(Struct, frozen=True, tag=True):
     ids: list[int]
     finish: FinishReason | None = None
     """With "stop", the last id is the model's end-of-sequence token."""
+    cached: int = 0
+    """How many of the tokens before a call's first were not computed for it."""
+    logprobs: list[Logprobs] = []
+    """One for each id, if asked for."""
+
+
+class Paused(Struct, frozen=True, tag=True):
+    """The pod has no room for more of this generation. The caller is to send it again, with what it has generated."""
+
+
+class Traces(Struct, frozen=True, tag=True):
+    files: dict[str, bytes]
+    """A gzipped Chrome trace for each rank, by name."""
 
 
 class Failure(Struct, frozen=True, tag=True):
@@ -165,4 +214,4 @@ class Failure(Struct, frozen=True, tag=True):
         return ServingError(self.status, self.message, code=self.code, param=self.param)
 
 
-Reply = Card | Prepared | Encoded | Embedding | KvChunk | Tokens | Failure
+Reply = Card | Prepared | Encoded | Embedding | KvChunk | Tokens | Paused | Traces | Failure

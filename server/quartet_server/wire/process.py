@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import os
+import resource
 import signal
 import socket
 import sys
@@ -49,6 +50,8 @@ def run(settings_type: type[S], start: Callable[[S, str], AbstractAsyncContextMa
     parser.add_argument("--exit-with-stdin", action="store_true", help="stop at once when standard input closes")
     arguments = parser.parse_args()
     configure_logging()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # every call is a connection
     code = 0
     try:
         settings = _read_settings(settings_type, arguments.settings)

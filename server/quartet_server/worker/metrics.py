@@ -9,11 +9,16 @@ from quartet_server.worker.pod import Pod
 
 _DECODER_COUNTERS = {
     "prefill_tokens": "Prompt tokens computed here.",
+    "cached_tokens": "Prompt tokens found in the prefix cache.",
     "generated_tokens": "Tokens sampled here.",
+    "paused": "Generations sent back to the gateway for lack of KV.",
 }
 _DECODER_GAUGES = {
     "kv_pages": "Pages in the KV pool.",
-    "kv_pages_reserved": "Pages promised to admitted requests.",
+    "kv_pages_used": "Pages that admitted requests hold.",
+    "kv_pages_cached": "Idle pages that the prefix cache keeps.",
+    "kv_host_pages_cached": "Pages in the prefix cache's second level.",
+    "forecast_tokens": "The length that a new answer is expected to have.",
 }
 
 
@@ -22,23 +27,43 @@ class PodCollector(Collector):
         self._pod = pod
 
     def collect(self) -> Iterator[Metric]:
-        pod, report = self._pod, self._pod.report()
-        tallies = [(m, part, tally) for m, parts in pod.rank.tallies.items() for part, tally in parts.items()]
+        yield from self._of_groups()
+        yield from self._of_pod()
+
+    def _of_groups(self) -> Iterator[Metric]:
+        groups = {str(group.index): group for group in self._pod.groups}
+        tallies = [
+            (model, index, part, tally)
+            for index, group in groups.items()
+            for model, parts in group.tallies.items()
+            for part, tally in parts.items()
+        ]
         values: dict[tuple[str, ...], float]
         for kind, fields in ((CounterMetricFamily, _DECODER_COUNTERS), (GaugeMetricFamily, _DECODER_GAUGES)):
             for name, text in fields.items():
-                values = {(model,): getattr(tally, name) for model, part, tally in tallies if part == "decoder"}
-                yield _family(kind, name, text, ["model"], values)
-        values = {(model, part): tally.steps for model, part, tally in tallies}
-        yield _family(CounterMetricFamily, "steps", "Forward passes.", ["model", "part"], values)
-        values = {(model, part): tally.encoded_items for model, part, tally in tallies if part != "decoder"}
-        yield _family(CounterMetricFamily, "encoded_items", "Images and recordings.", ["model", "stage"], values)
-        values = {tuple(labels): size for labels, size in pod.stages.handoff_bytes.items()}
-        yield _family(CounterMetricFamily, "handoff_bytes", "KV between pods.", ["model", "direction"], values)
+                values = {(m, g): getattr(tally, name) for m, g, part, tally in tallies if part == "decoder"}
+                yield _family(kind, name, text, ["model", "group"], values)
+        values = {(m, g, part): tally.steps for m, g, part, tally in tallies}
+        yield _family(CounterMetricFamily, "steps", "Forward passes.", ["model", "group", "part"], values)
+        values = {(m, g, part): tally.encoded_items for m, g, part, tally in tallies if part != "decoder"}
+        yield _family(CounterMetricFamily, "encoded_items", "Files encoded.", ["model", "group", "stage"], values)
+        values = {
+            (model, index, str(rank), part): size
+            for index, group in groups.items()
+            for model, loaded in group.loaded.items()
+            for rank, parts in enumerate(loaded.weight_bytes)
+            for part, size in parts.items()
+        }
+        yield _family(GaugeMetricFamily, "weight_bytes", "Weights held.", ["model", "group", "rank", "part"], values)
+        values = {(index,): group.restarts for index, group in groups.items()}
+        yield _family(CounterMetricFamily, "group_restarts", "Restarts after a rank failed.", ["group"], values)
 
-        loaded = {name: model.loaded for name, model in pod.registry.models.items() if model.loaded}
-        values = {(name, part): size for name, model in loaded.items() for part, size in model.weight_bytes.items()}
-        yield _family(GaugeMetricFamily, "weight_bytes", "Weights in memory.", ["model", "part"], values)
+    def _of_pod(self) -> Iterator[Metric]:
+        stages, report = self._pod.stages, self._pod.report()
+        values: dict[tuple[str, ...], float] = {tuple(labels): size for labels, size in stages.handoff_bytes.items()}
+        yield _family(CounterMetricFamily, "handoff_bytes", "KV between pods.", ["model", "direction"], values)
+        values = {(name,): stages.fallback_prefills[name] for name in report.models}
+        yield _family(CounterMetricFamily, "fallback_prefills", "Prompts that had no prefill pod.", ["model"], values)
         values = {(name,): model.state == "ready" for name, model in report.models.items()}
         yield _family(GaugeMetricFamily, "model_ready", "1 once the model has loaded.", ["model"], values)
         for state in ("running", "waiting"):
@@ -47,7 +72,13 @@ class PodCollector(Collector):
         for measure in ("budget", "used"):
             values = {(device.device,): getattr(device, f"{measure}_bytes") for device in report.devices}
             yield _family(GaugeMetricFamily, f"memory_{measure}_bytes", f"Memory {measure}.", ["device"], values)
-        yield GaugeMetricFamily("quartet_embedding_bytes", "Embeddings held for requests.", pod.stages.embeddings.size)
+        for family, name, measure, text in (
+            (GaugeMetricFamily, "embedding_bytes", "held", "Embeddings that requests hold."),
+            (GaugeMetricFamily, "embedding_cache_bytes", "idle", "Embeddings kept for later requests."),
+            (CounterMetricFamily, "embedding_cache_hits", "hits", "Files that needed no encoder pass of their own."),
+        ):
+            values = {(stage,): getattr(cache, measure) for stage, cache in stages.caches.items()}
+            yield _family(family, name, text, ["stage"], values)
 
 
 def _family(

@@ -10,20 +10,21 @@ from quartet_server.contract.report import DeviceReport, WorkerReport
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.wire.client import WorkerClient
 from quartet_server.worker import resources
+from quartet_server.worker.embeddings import embedding_caches
 from quartet_server.worker.registry import Registry
 from quartet_server.worker.stages import Stages
-from quartet_server.worker.supervisor import Rank
+from quartet_server.worker.supervisor import Group
 
 NOTICE_SECONDS = 2  # gateways read each report once a second
 
 
 class Pod:
-    def __init__(self, settings: WorkerSettings, rank: Rank, client: WorkerClient) -> None:
-        self.rank = rank
-        self.registry = Registry(settings.role, settings.models, rank)
-        self.stages = Stages(self.registry, rank, client)
-        self._settings = settings
+    def __init__(self, settings: WorkerSettings, client: WorkerClient) -> None:
         self._budget = resources.memory_budget()
+        self.groups = [Group(index, settings) for index in range(settings.data_parallel)]
+        self.registry = Registry(settings, self.groups)
+        self.stages = Stages(self.registry, client, embedding_caches(settings, self._budget))
+        self._settings = settings
         self._draining = False
         self._calls = 0
         self._idle = asyncio.Event()
@@ -31,21 +32,20 @@ class Pod:
 
     @property
     def ready(self) -> bool:
-        return self.rank.device is not None and self.registry.settled and not self._draining
+        return self.registry.settled and not self._draining
 
     def report(self) -> WorkerReport:
-        used = resources.memory_used(os.getpid(), self.rank.pid)
+        used = resources.memory_used(os.getpid(), *(pid for group in self.groups for pid in group.pids))
         devices = [DeviceReport(device="cpu", budget_bytes=self._budget, used_bytes=used)]
-        if self.rank.device and self.rank.accelerator:
-            total, used = self.rank.accelerator
-            devices.append(DeviceReport(device=self.rank.device, budget_bytes=total, used_bytes=used))
+        for name, total, used in (accelerator for group in self.groups for accelerator in group.accelerators):
+            devices.append(DeviceReport(device=name, budget_bytes=total, used_bytes=used))
         return WorkerReport(
             pod=socket.gethostname(),
             role=self._settings.role,
             stages=list(self._settings.stages),
             draining=self._draining,
             devices=devices,
-            models={name: model.report() for name, model in self.registry.models.items()},
+            models={name: self.registry.report(name) for name in self.registry.models},
         )
 
     @contextlib.contextmanager

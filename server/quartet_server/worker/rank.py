@@ -1,61 +1,41 @@
-"""A rank process: `python -m quartet_server.worker.rank ROLE RANK FD`. The first frame on FD holds its settings."""
+"""A rank process: `python -m quartet_server.worker.rank ROLE --group G --rank R --fd FD`."""
 
+import argparse
+import ctypes
 import os
 import signal
-import socket
-import sys
-import threading
-import traceback
-from collections.abc import Iterator
-from queue import SimpleQueue
 
 import msgspec
 
-from quartet_server.contract.settings import WorkerSettings
-from quartet_server.wire.frames import HEADER_BYTES, frame
+from quartet_server.wire.channel import Channel
 from quartet_server.wire.logs import configure_logging
-from quartet_server.worker.commands import Command
+from quartet_server.worker.commands import Setup
+from quartet_server.worker.vital import vital
 
-
-def _frames(parent: socket.socket) -> Iterator[bytes]:
-    with parent.makefile("rb") as stream:
-        while len(header := stream.read(HEADER_BYTES)) == HEADER_BYTES:
-            yield stream.read(int.from_bytes(header))
-
-
-def _listen(frames: Iterator[bytes], inbox: SimpleQueue[Command | None]) -> None:
-    """The socket closes when the parent ends, however it ends, and then so does this process."""
-    decoder = msgspec.msgpack.Decoder(Command)
-    try:
-        for data in frames:
-            inbox.put(decoder.decode(data))
-    except ConnectionError:
-        pass
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("role")
+    for name in ("--group", "--rank", "--fd", "--parent"):
+        parser.add_argument(name, type=int, required=True)
+    arguments = parser.parse_args()
     for number in (signal.SIGINT, signal.SIGTERM):  # when sent to the whole group, they are the parent's to act on
         signal.signal(number, signal.SIG_IGN)
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # it also ends a rank that hangs
+    libc.prctl(_PR_SET_NAME, f"{arguments.role}-g{arguments.group}-r{arguments.rank}".encode())
     configure_logging()
-    parent = socket.socket(fileno=int(sys.argv[3]))
-    parent.setblocking(True)
-    frames = _frames(parent)
-    settings = WorkerSettings.model_validate_json(msgspec.msgpack.decode(next(frames)))
-    inbox: SimpleQueue[Command | None] = SimpleQueue()
-    threading.Thread(target=_listen, args=(frames, inbox), name="listen", daemon=True).start()
+    with vital():
+        if os.getppid() != arguments.parent:
+            raise ConnectionResetError
+        parent = Channel(arguments.fd)
+        setup = msgspec.msgpack.decode(parent.receive(), type=Setup)
 
-    from quartet_server.worker import inference  # takes seconds, during which the parent may already go
+        from quartet_server.worker import inference  # takes seconds, so it comes after the steps above
 
-    try:
-        inference.serve(settings, inbox, lambda notice: parent.sendall(frame(notice)))
-    except ConnectionError:
-        pass
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)  # without waiting for other threads
+        inference.serve(setup, arguments.group, arguments.rank, parent)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A worker's HTTP routes."""
 
+import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -13,11 +14,12 @@ from starlette.types import Send
 from quartet_server.contract.report import REPORT_PATH
 from quartet_server.engine.events import failure
 from quartet_server.wire import messages
-from quartet_server.wire.frames import frame
+from quartet_server.wire.frames import KEEPALIVE, KEEPALIVE_SECONDS, frame
 from quartet_server.wire.responses import LeasedResponse
 from quartet_server.worker import stages
 from quartet_server.worker.metrics import PodCollector
 from quartet_server.worker.pod import Pod
+from quartet_server.worker.profiling import Profiler
 
 R = TypeVar("R", bound=messages.Request)
 
@@ -54,6 +56,7 @@ def create_app(pod: Pod, token: str) -> FastAPI:
     _add_call(private, pod, messages.Pull, pod.stages.pull)
     _add_call(private, pod, messages.Prefill, pod.stages.prefill)
     _add_call(private, pod, messages.Generate, pod.stages.generate)
+    _add_call(private, pod, messages.Profile, Profiler(pod.groups).profile)
     app.include_router(private)
     return app
 
@@ -69,16 +72,24 @@ def _add_call(router: APIRouter, pod: Pod, kind: type[R], answer: Callable[[R, s
             raise HTTPException(400, f"The body is not a {kind.__name__}: {error}") from error
 
         async def respond(send: Send) -> None:
-            async def reply(body: messages.Reply) -> None:
-                await send({"type": "http.response.body", "body": frame(body), "more_body": True})
+            async def write(body: bytes | bytearray) -> None:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+
+            async def keep_alive() -> None:
+                while True:
+                    await asyncio.sleep(KEEPALIVE_SECONDS)
+                    await write(KEEPALIVE)
 
             with pod.call():
                 headers = [(b"content-type", b"application/octet-stream")]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
+                alive = asyncio.create_task(keep_alive())
                 try:
-                    await answer(message, reply)
+                    await answer(message, lambda reply: write(frame(reply)))
                 except Exception as error:
-                    await reply(failure(error))
+                    await write(frame(failure(error)))
+                finally:
+                    alive.cancel()
                 await send({"type": "http.response.body"})
 
         return LeasedResponse(respond)

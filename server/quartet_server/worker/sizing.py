@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 FILL = 0.75  # of the budget, for weights and pools; the rest is working memory
 LEAST_CONTEXT = 256
+CPU_PREFIX_TOKENS = 8192
 
 
 @dataclass(frozen=True)

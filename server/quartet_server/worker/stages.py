@@ -1,13 +1,16 @@
 """What a worker does for each kind of request. Each is cancelled when its caller leaves."""
 
 import asyncio
-import contextlib
-import hashlib
+import logging
+import secrets
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.events import Admitted, Route
+from quartet_server.wire.affinity import Marks, content_digest
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import (
@@ -19,6 +22,7 @@ from quartet_server.wire.messages import (
     Generation,
     KvChunk,
     MediaRef,
+    Paused,
     Prefill,
     Prepared,
     Pull,
@@ -26,95 +30,102 @@ from quartet_server.wire.messages import (
     Tokens,
 )
 from quartet_server.worker.commands import Feed, StartEncode, StartGeneration
-from quartet_server.worker.embeddings import EmbeddingStore
-from quartet_server.worker.registry import Registry
-from quartet_server.worker.supervisor import Job, Rank
+from quartet_server.worker.embeddings import EmbeddingCache, Entry
+from quartet_server.worker.jobs import Job
+from quartet_server.worker.registry import Registry, Ticket
+
+log = logging.getLogger(__name__)
 
 Send = Callable[[Reply], Awaitable[None]]
 
-
-def _content_key(request: Encode) -> str:
-    digest = hashlib.sha256(f"{request.fingerprint} {request.kind} {request.detail} ".encode())
-    digest.update(request.data)
-    return digest.hexdigest()
+WARNING_SECONDS = 60
 
 
 class Stages:
-    def __init__(self, registry: Registry, rank: Rank, client: WorkerClient) -> None:
+    def __init__(self, registry: Registry, client: WorkerClient, caches: dict[Role, EmbeddingCache]) -> None:
         self._registry = registry
-        self._rank = rank
         self._client = client
-        self.embeddings = EmbeddingStore()
+        self._warned = -float("inf")
+        self.caches = caches
         self.handoff_bytes: Counter[tuple[str, str]] = Counter()
         """By model and direction."""
+        self.fallback_prefills: Counter[str] = Counter()
 
     async def card(self, request: CardRequest, send: Send) -> None:
-        if card := self._registry.loaded(request.model, Role.DECODE).card:
+        if card := self._registry.groups(request.model, Role.DECODE)[0].loaded[request.model].card:
             await send(card)
 
     async def encode(self, request: Encode, send: Send) -> None:
         stage = Role.VISUAL if request.kind == "image" else Role.AUDIO
-        with contextlib.ExitStack() as held:
-            with self._registry.use(request.model, stage, request.fingerprint) as ticket, self._rank.job() as job:
-                job.send(StartEncode(job.id, request, await asyncio.to_thread(_content_key, request)))
-                prepared = await job.next(Prepared)
-                ticket.running = True
-                await send(prepared)
-                for key in prepared.keys:
-                    held.enter_context(self.embeddings.hold(key, await job.next(Embedding)))
+        self._registry.groups(request.model, stage, request.fingerprint)
+        key = secrets.token_hex()
+        if request.cache:  # the stage's dtype is not in the fingerprint, but changes what other pods compute from this
+            key = f"{(await asyncio.to_thread(content_digest, request)).hex()}{self._registry.stage(stage).dtype or ''}"
+
+        async def run(entry: Entry) -> None:
+            with self._registry.use(request.model, stage, request.fingerprint, Marks()) as ticket:
+                ticket.job.send(StartEncode(ticket.job.id, request, key))
+                entry.prepared.set_result(prepared := await ticket.turn(Prepared))
+                for ref in prepared.media:
+                    entry.embeddings[ref.key] = await ticket.job.next(Embedding)
+
+        with self.caches[stage].hold(key, run, keep=request.cache) as entry:
+            await send(await entry.description())
+            await entry.done()
             await send(Encoded())
             await asyncio.Event().wait()  # the open connection is the lease on the embeddings
 
     async def pull(self, request: Pull, send: Send) -> None:
-        if (embedding := self.embeddings.get(request.key)) is None:
+        if (embedding := self._embedding(request.key)) is None:
             raise ServingError(503, "The encoder no longer has this request's media.", code="embedding_gone")
         await send(embedding)
 
     async def prefill(self, request: Prefill, send: Send) -> None:
         generation = request.generation
-        with (
-            self._registry.use(generation.model, Role.PREFILL, generation.fingerprint) as ticket,
-            self._rank.job() as job,
-        ):
-            job.send(StartGeneration(job.id, generation, Route.SEND))
-            await job.next(Admitted)
-            ticket.running = True
-            await self._feed_embeddings(job, generation)
-            reply: KvChunk | Tokens
-            while isinstance(reply := await job.next(KvChunk, Tokens), KvChunk):
-                self.handoff_bytes[generation.model, "sent"] += len(reply.tensors)
+        with self._use(generation, Role.PREFILL) as ticket:
+            (job := ticket.job).send(StartGeneration(job.id, generation, Route.SEND, request.skip))
+            with job.beside(self._feed(job, generation, await ticket.turn(Admitted), None)):
+                reply: KvChunk | Tokens
+                while isinstance(reply := await job.next(KvChunk, Tokens), KvChunk):
+                    self.handoff_bytes[generation.model, "sent"] += len(reply.tensors)
+                    await send(reply)
                 await send(reply)
-            await send(reply)
 
     async def generate(self, request: Generate, send: Send) -> None:
-        generation = request.generation
-        with (
-            self._registry.use(generation.model, Role.DECODE, generation.fingerprint) as ticket,
-            self._rank.job() as job,
-        ):
-            job.send(StartGeneration(job.id, generation, Route.RECEIVE if request.prefill_pod else Route.WHOLE))
-            await job.next(Admitted)
-            ticket.running = True
-            if request.prefill_pod:
-                await self._feed_prefill(job, generation, request.prefill_pod)
-            else:
-                await self._feed_embeddings(job, generation)
-            while True:
-                await send(tokens := await job.next(Tokens))
-                if tokens.finish:
-                    return
+        generation, route = request.generation, Route.RECEIVE if request.prefill_pod else Route.WHOLE
+        with self._use(generation, Role.DECODE) as ticket:
+            (job := ticket.job).send(StartGeneration(job.id, generation, route, stopped=request.stopped))
+            if request.fallback:
+                self._note_fallback(generation.model)
+            with job.beside(self._feed(job, generation, await ticket.turn(Admitted), request.prefill_pod)):
+                reply: Tokens | Paused
+                while isinstance(reply := await job.next(Tokens, Paused), Tokens) and not reply.finish:
+                    await send(reply)
+                await send(reply)
 
-    async def _feed_prefill(self, job: Job, generation: Generation, pod: str) -> None:
-        async with self._client.call(pod, Prefill(generation)) as replies:
-            reply: KvChunk | Tokens
-            while isinstance(reply := await replies.next(KvChunk, Tokens), KvChunk):
-                self.handoff_bytes[generation.model, "received"] += len(reply.tensors)
+    def _use(self, generation: Generation, stage: Role) -> AbstractContextManager[Ticket]:
+        marks, urgent = Marks.of_prompt(generation), bool(generation.generated)
+        return self._registry.use(generation.model, stage, generation.fingerprint, marks, urgent=urgent)
+
+    def _note_fallback(self, model: str) -> None:
+        self.fallback_prefills[model] += 1
+        if time.monotonic() - self._warned > WARNING_SECONDS:
+            self._warned = time.monotonic()
+            log.warning('No prefill pod is up for model "%s", so decode computes the prompts.', model)
+
+    async def _feed(self, job: Job, generation: Generation, admitted: Admitted, prefill_pod: str | None) -> None:
+        for ref in (generation.media[index] for index in admitted.wanted):
+            job.send(Feed(job.id, self._embedding(ref.key) or await self._pull(ref)))
+        if admitted.route is Route.RECEIVE and prefill_pod:
+            async with self._client.call(prefill_pod, Prefill(generation, admitted.cached)) as replies:
+                reply: KvChunk | Tokens
+                while isinstance(reply := await replies.next(KvChunk, Tokens), KvChunk):
+                    self.handoff_bytes[generation.model, "received"] += len(reply.tensors)
+                    job.send(Feed(job.id, reply))
                 job.send(Feed(job.id, reply))
-            job.send(Feed(job.id, reply))
 
-    async def _feed_embeddings(self, job: Job, generation: Generation) -> None:
-        for media in generation.media:
-            job.send(Feed(job.id, self.embeddings.get(media.key) or await self._pull(media)))
+    def _embedding(self, key: str) -> Embedding | None:
+        return next(filter(None, (cache.get(key) for cache in self.caches.values())), None)
 
     async def _pull(self, media: MediaRef) -> Embedding:
         async with self._client.call(media.pod, Pull(media.key)) as replies:

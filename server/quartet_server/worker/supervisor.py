@@ -1,120 +1,145 @@
-"""The rank, as the pod's HTTP process sees it."""
+"""A group of ranks, as the pod's HTTP process sees it: kept running, and watched for death and for silence."""
 
 import asyncio
 import contextlib
 import itertools
-import os
-import socket
-import sys
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import TypeVar
+import logging
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from typing import NoReturn
 
 import msgspec
 
 from quartet_server.contract.settings import WorkerSettings
-from quartet_server.engine.events import Event, Tally
-from quartet_server.wire.errors import ServingError
+from quartet_server.engine.events import Tally
+from quartet_server.wire.affinity import History
 from quartet_server.wire.frames import frame, read_frame
 from quartet_server.wire.messages import Failure
 from quartet_server.wire.process import CrashedError, RefusedError
-from quartet_server.worker import resources
-from quartet_server.worker.commands import Close, Command, Loaded, Notice, Refused, Started
+from quartet_server.worker.commands import Close, Command, Loaded, Notice, Ping, Pong, Refused
+from quartet_server.worker.jobs import Job
+from quartet_server.worker.launch import Rank, launch
 
-E = TypeVar("E", bound=Event | Loaded)
+log = logging.getLogger(__name__)
+
+START_SECONDS = 300  # to import torch and meet. Downloads are the HTTP process's own work, and do not count.
+PING_SECONDS = 2
+MOST_FAILURES = 4
+STEADY_SECONDS = 60
 
 _decoder = msgspec.msgpack.Decoder(Notice)
+_RESTARTING = Failure(503, "A worker's rank ended while it had this request. Send it again.", "worker_lost")
 
 
-class Job:
-    """One request, or one load, in the rank."""
-
-    def __init__(self, job_id: int, send: Callable[[Command], None]) -> None:
-        self.id = job_id
-        self.send = send
-        self.events: asyncio.Queue[Event | Loaded] = asyncio.Queue()
-
-    async def next(self, *expected: type[E]) -> E:
-        event = await self.events.get()
-        if isinstance(event, Failure):
-            raise event.error()
-        if not isinstance(event, expected):
-            raise ServingError(500, f"The engine sent {type(event).__name__} out of turn.")
-        return event
-
-
-class Rank:
-    def __init__(
-        self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        self.pid = process.pid
-        self.device: str | None = None
-        self.tallies: dict[str, dict[str, Tally]] = {}
-        self.accelerator: tuple[int, int] | None = None
-        self._process = process
-        self._reader = reader
-        self._writer = writer
-        self._jobs: dict[int, Job] = {}
+class Group:
+    def __init__(self, index: int, settings: WorkerSettings) -> None:
+        self.index = index
+        self.restarts = 0
+        self.jobs: dict[int, Job] = {}
+        self._settings = settings
         self._ids = itertools.count()
+        self._forget()
+
+    def _forget(self) -> None:
+        self.started = False
+        self.loaded: dict[str, Loaded] = {}
+        self.errors: dict[str, str] = {}
+        self.tallies: dict[str, dict[str, Tally]] = {}
+        self.accelerators: list[tuple[str, int, int]] = []
+        self.history = History()
+        self._ranks: list[Rank] = []
+        self._silent = 0.0
+        self._pinged = False
+
+    @property
+    def pids(self) -> list[int]:
+        return [rank.process.pid for rank in self._ranks]
+
+    @property
+    def settled(self) -> bool:
+        """It has started, and every model has loaded or has failed to."""
+        return self.started and all(it.name in self.loaded or it.name in self.errors for it in self._settings.models)
 
     @contextlib.contextmanager
     def job(self) -> Iterator[Job]:
-        """Leaving the block frees all that the job holds in the rank."""
-        job = Job(next(self._ids), self._send)
-        self._jobs[job.id] = job
+        """Leaving the block frees all that the job holds in the ranks."""
+        job = Job(next(self._ids), self._sender())
+        self.jobs[job.id] = job
         try:
             yield job
         finally:
-            del self._jobs[job.id]
-            self._send(Close(job.id))
+            self.jobs.pop(job.id, None)
+            job.send(Close(job.id))
 
-    def _send(self, command: Command) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(frame(command))
+    def _sender(self) -> Callable[[Command], None]:
+        """Bound to the ranks of today, so that those that replace them hear nothing of older jobs."""
+        writer = self._ranks[0].writer
+        return lambda command: None if writer.is_closing() else writer.write(frame(command))
 
-    async def listen(self) -> None:
-        """Ends only by raising, when the rank has. The pod then exits, and is started afresh."""
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+    async def run(self, load: Callable[["Group"], Coroutine[None, None, None]]) -> NoReturn:
+        """Restarts the ranks when one fails. It raises, which ends the pod, once that has stopped helping."""
+        failures = 0
+        while True:
+            began = time.monotonic()
+            async with launch(self._settings, self.index) as self._ranks:
+                try:
+                    await self._watch(load(self))
+                except CrashedError as error:
+                    steady = self.settled and time.monotonic() - began > STEADY_SECONDS
+                    failures = 1 if steady else failures + 1
+                    if failures == MOST_FAILURES:
+                        raise CrashedError(f"{error} The group has failed {failures} times in a row.") from None
+                    log.error("%s Restarting the group.", error)
+                finally:
+                    for job in self.jobs.values():
+                        job.events.put_nowait(_RESTARTING)
+                    self.jobs = {}
+                    self._forget()
+            self.restarts += 1
+            await asyncio.sleep(2 ** (failures - 1) - 1)
+
+    async def _watch(self, loading: Coroutine[None, None, None]) -> None:
+        watchers = [self._ping(), loading, self._listen(), *map(self._exit, range(len(self._ranks)))]
+        tasks = [asyncio.create_task(watcher) for watcher in watchers]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _exit(self, rank: int) -> NoReturn:
+        if (code := await self._ranks[rank].process.wait()) >= 0:
+            await asyncio.sleep(0.1)  # a rank fails when another is killed, and that one is the cause
+        cause = f"was ended by signal {-code}" if code < 0 else "failed"
+        raise CrashedError(f"Rank {rank} of {self._settings.role} group {self.index} {cause}.")
+
+    async def _ping(self) -> NoReturn:
+        """It counts its own turns and not the clock, so that a pause of this process is not blamed on the ranks."""
+        send, stall = self._sender(), self._settings.stall_seconds
+        interval = min(PING_SECONDS, stall / 4)
+        while True:
+            if not self._pinged:
+                send(Ping())
+                self._pinged = True
+            self._silent += interval
+            await asyncio.sleep(interval)
+            limit = stall + sum(job.patience for job in self.jobs.values()) if self.started else START_SECONDS
+            if self._silent > limit:
+                what = "has not answered for" if self.started else "has not started within"
+                raise CrashedError(f"{self._settings.role} group {self.index} {what} {limit:g} seconds.")
+
+    async def _listen(self) -> None:
+        reader = self._ranks[0].reader
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):  # `_exit` will say why
             while True:
-                notice = _decoder.decode(await read_frame(self._reader))
+                notice = _decoder.decode(await read_frame(reader))
                 if isinstance(notice, Refused):
                     raise RefusedError(notice.reason)
-                if isinstance(notice, Started):
-                    self.device = notice.device
+                if isinstance(notice, Pong):
+                    self.started, self.accelerators, self._silent, self._pinged = True, notice.accelerators, 0, False
                     continue
-                self.tallies, self.accelerator = notice.tallies, notice.accelerator
+                if notice.tallies is not None:  # it comes from the inference thread, which is therefore not stuck
+                    self.tallies, self._silent = notice.tallies, 0
                 for job_id, event in notice.events:
-                    if job := self._jobs.get(job_id):
+                    if job := self.jobs.get(job_id):
                         job.events.put_nowait(event)
-        code = await self._process.wait()
-        raise CrashedError(f"The rank process was ended by signal {-code}." if code < 0 else "The rank process failed.")
-
-
-def _environment() -> dict[str, str]:
-    return {
-        "OMP_NUM_THREADS": str(resources.thread_count()),
-        "OMP_WAIT_POLICY": "PASSIVE",  # torch's threads would otherwise spin on the cores that ours need
-        "OPENBLAS_NUM_THREADS": "1",
-        "TOKENIZERS_PARALLELISM": "false",
-        **os.environ,
-        "HF_HUB_OFFLINE": "1",  # the parent has fetched the files
-    }
-
-
-@contextlib.asynccontextmanager
-async def start_rank(settings: WorkerSettings) -> AsyncIterator[Rank]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "quartet_server.worker.rank", settings.role, "0", str(theirs.fileno())),
-            stdin=asyncio.subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env=_environment(),
-        )
-    try:
-        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
-        writer.write(frame(settings.model_dump_json()))
-        yield Rank(process, reader, writer)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()

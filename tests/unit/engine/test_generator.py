@@ -28,7 +28,7 @@ def hand_off(decoder, request):
     prefill = Engine(decoder)
     prefill.start(0, request, Route.SEND)
     prefill.run()
-    assert prefill.generator.tally.kv_pages_reserved == 0
+    assert prefill.generator.tally.kv_pages_used == 0
     return [event for event in prefill.events[0] if not isinstance(event, Admitted)]
 
 
@@ -77,17 +77,17 @@ def test_a_bad_hand_off_is_never_decoded_from(tiny, decoder, spoil):
     assert decode.failure(0).code == "bad_handoff"
     assert not any(isinstance(event, Tokens) for event in decode.events[0])
     assert decode.answer(1) == greedy(tiny[1], [5, 6])
-    assert decode.generator.tally.kv_pages_reserved == 0
+    assert (decode.generator.tally.kv_pages_used, decode.generator.tally.kv_pages_cached) == (0, 0)
 
 
 def test_an_embedding_of_the_wrong_length_fails_its_request_alone(tiny, decoder):
-    decoder.media_token, engine = 9, Engine(decoder)
+    engine = Engine(decoder)
     rows = tiny[1].get_input_embeddings().weight.data[[20, 21, 22]]
-    request = generation([5, 9, 9, 6, 9], media=[MediaRef("pod", "a"), MediaRef("pod", "b")])
+    request = generation([5, 9, 9, 6, 9], media=[MediaRef("a", 2, token=9), MediaRef("b", 1, token=9)])
     engine.start(0, request, feed=[pack_embedding(rows[:2]), pack_embedding(rows[:2])])
     engine.start(1, request, feed=[pack_embedding(rows[:2]), pack_embedding(rows[2:])])
     engine.run()
-    assert "places for 3 embedding rows, and 4 came" in engine.failure(0).message
+    assert "places for 1 embedding rows, and 2 came" in engine.failure(0).message
     assert engine.answer(1) == greedy(tiny[1], [5, 20, 21, 6, 22])
 
 
@@ -133,7 +133,7 @@ def test_cancelling_stops_the_work_and_changes_no_other_answer(tiny, decoder, st
     engine.run()
     assert len(engine.events[0]) == said
     assert engine.answer(1) == greedy(tiny[1], prompt)
-    assert engine.generator.tally.kv_pages_reserved == 0
+    assert engine.generator.tally.kv_pages_used == 0
 
 
 def test_the_engine_outlives_a_step_that_fails(tiny, decoder, monkeypatch):

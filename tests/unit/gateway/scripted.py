@@ -38,7 +38,7 @@ async def until(condition):
 
 
 class Worker:
-    """`cues` maps a moment to what happens at it: an event to wait for, a `Failure` to send, or "die"."""
+    """`cues` maps a moment to what happens at it: an event to wait for, a frame to send instead, or "die"."""
 
     def __init__(self, *stages):
         self.stages = list(stages or Role)
@@ -48,6 +48,7 @@ class Worker:
         self.seen = defaultdict(list)
         self.open = Counter()
         self.alive = True
+        self.draining = False
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
 
@@ -66,7 +67,12 @@ class Worker:
 
     async def _report(self, request):
         report = WorkerReport(
-            pod=self.address, role=self.stages[-1], stages=self.stages, devices=[], models=self.models
+            pod=self.address,
+            role=self.stages[-1],
+            stages=self.stages,
+            draining=self.draining,
+            devices=[],
+            models=self.models,
         )
         return web.Response(text=report.model_dump_json(), status=200 if self.alive else 500)
 
@@ -88,7 +94,7 @@ class Worker:
                     self.alive = False
                     request.transport.close()
                     return response
-                await response.write(frame(cue if isinstance(cue, wire.Failure) else reply))
+                await response.write(frame(cue if isinstance(cue, wire.Failure | wire.Paused) else reply))
             await asyncio.Event().wait()  # only the caller ends a call, so one that it forgets stays in `open`
         finally:
             self.open[route] -= 1
@@ -98,16 +104,21 @@ class Worker:
 
     def _encode(self, request):
         """An image has a row for each byte. A recording has a window for each word, which says that word."""
-        keys = request.data.decode().split() if request.kind == "audio" else [request.data.hex()]
-        yield f"{request.kind} prepared", wire.Prepared(keys, "<image>" * len(request.data), seconds=1.5)
+        media = [wire.MediaRef(request.data.hex(), len(request.data), TOKENIZER.token_to_id("<image>"))]
+        if request.kind == "audio":
+            media = [wire.MediaRef(word, 1) for word in request.data.decode().split()]
+        yield f"{request.kind} prepared", wire.Prepared(media, "<image>" * len(request.data), seconds=1.5)
         yield f"{request.kind} encoded", wire.Encoded()
 
     def _generate(self, request):
         generation = request.generation
         ids = [*TOKENIZER.encode(" " + generation.media[0].key if generation.model == "speech" else ANSWER).ids, END]
-        for count, token in enumerate(ids[: generation.max_tokens], 1):
+        done = len(generation.generated)
+        assert generation.generated == ids[:done]
+        for count, token in enumerate(ids[done : generation.max_tokens], done + 1):
             finish = "stop" if token == END else "length" if count == generation.max_tokens else None
-            yield f"token {count}", wire.Tokens([token], finish)
+            scores = [] if generation.top_logprobs is None else [wire.Logprobs(-count, [(END, float("-inf"))])]
+            yield f"token {count}", wire.Tokens([token], finish, logprobs=scores)
 
 
 class Gateway:

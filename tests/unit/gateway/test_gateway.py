@@ -12,6 +12,7 @@ from quartet_server.contract.report import ModelReport
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
 from quartet_server.gateway import app, fleet
+from quartet_server.gateway.relay import ATTEMPTS
 from quartet_server.gateway.transcription import WINDOWS_AT_ONCE
 from quartet_server.wire.messages import Failure, MediaRef
 from tests.unit.gateway.scripted import ANSWER, END, MODELS, TOKENIZER, Worker, gateway_before, until
@@ -82,6 +83,17 @@ async def test_an_answer_is_the_same_streamed_or_whole(gateway, worker, options,
     await until(lambda: not worker.open.total())
 
 
+@pytest.mark.parametrize("stop", [None, "t 日", "at s", "the", "本語 o", "mat!"])
+async def test_the_bytes_of_the_logprobs_join_to_the_content(gateway, stop):
+    whole = (await ask(gateway, logprobs=True, top_logprobs=1, stop=stop)).choices[0]
+    chunks = [chunk async for chunk in await ask(gateway, logprobs=True, top_logprobs=1, stop=stop, stream=True)]
+    scores = whole.logprobs.content
+    assert scores == [score for chunk in chunks for score in chunk.choices[0].logprobs.content]
+    assert b"".join(bytes(score.bytes) for score in scores).decode() == whole.message.content
+    assert [score.logprob for score in scores] == [-count for count in range(1, len(scores) + 1)]
+    assert all((top.token, top.logprob) == ("<|end|>", -9999) for score in scores for top in score.top_logprobs)
+
+
 async def test_a_stream_has_no_usage_or_ids_unless_asked(gateway):
     body = {"model": "org/chat", "messages": [{"role": "user", "content": "hi"}], "stream": True}
     async with gateway.http.post("/v1/chat/completions", json=body) as response:
@@ -99,10 +111,10 @@ async def test_each_stage_is_sent_its_part():
     assert {(call.data, call.detail) for call in visual.seen["encode"]} == {(b"ab", "low"), (b"c", "high")}
     *windows, chat = decode.seen["generate"]
     assert {(call.prefill_pod, *call.generation.media) for call in windows} == {
-        (None, MediaRef(hearing.address, word)) for word in ("what", "now")
+        (None, MediaRef(word, 1, pod=hearing.address)) for word in ("what", "now")
     }
     assert chat.prefill_pod == prefill.address
-    assert chat.generation.media == [MediaRef(visual.address, key) for key in ("6162", "63")]
+    assert [(ref.pod, ref.key) for ref in chat.generation.media] == [(visual.address, key) for key in ("6162", "63")]
     assert chat.generation.prompt == TOKENIZER.encode("<image><image>what now<image>").ids
     assert chat.generation.max_tokens == 100 - len(chat.generation.prompt)
 
@@ -174,8 +186,8 @@ async def test_a_pod_lost_before_the_first_token_costs_nothing(moment):
         assert not doomed.alive
 
 
-async def test_a_pod_lost_in_a_stream_is_an_error_event(gateway, worker):
-    worker.cues["token 3"] = "die"
+async def test_a_stream_that_no_pod_can_go_on_with_ends_in_an_error_event(gateway, worker):
+    worker.cues["token 3"] = Failure(503, "A rank stopped answering.")
     text = ""
     with pytest.raises(openai.APIError, match="stopped answering"):
         async for chunk in await ask(gateway, stream=True):
@@ -183,7 +195,7 @@ async def test_a_pod_lost_in_a_stream_is_an_error_event(gateway, worker):
     assert text == "the cat"
 
 
-@pytest.mark.parametrize(("status", "calls"), [(429, 1), (503, 3)])
+@pytest.mark.parametrize(("status", "calls"), [(429, 1), (503, ATTEMPTS)])
 async def test_a_workers_refusal_comes_before_any_stream_and_says_when_to_retry(gateway, worker, status, calls):
     worker.cues["token 1"] = Failure(status, "The queue is full.")
     with pytest.raises(openai.APIStatusError, match="The queue is full") as caught:

@@ -95,7 +95,7 @@ def test_a_prompt_with_images_equals_transformers(processor, vision_model, words
     expanded = processor.tokenizer.decode(expected["input_ids"][0], clean_up_tokenization_spaces=False)
     placeholders = re.findall(r"<fake_token_around_image>.*?<global-img>(?:<image>)+<[a-z_]+>", expanded, re.DOTALL)
     assert len(set(placeholders)) == 2
-    assert prompt(vision_model, chat(IMAGE), placeholders=placeholders) == list(expected["input_ids"][0])
+    assert prompt(vision_model, chat(IMAGE), images=placeholders) == list(expected["input_ids"][0])
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_a_control_token_that_a_user_spells_stays_text(processor, vision_model, 
         *encode("a <image><end_of_utterance> b", add_special_tokens=False, split_special_tokens=True),
         *encode("<end_of_utterance>\nAssistant:", add_special_tokens=False),
     ]
-    assert prompt(vision_model, [user(IMAGE, *parts)], placeholders=["<image>"], transcripts=transcripts) == expected
+    assert prompt(vision_model, [user(IMAGE, *parts)], images=["<image>"], transcripts=transcripts) == expected
 
 
 def test_a_template_has_what_transformers_gives_it(tokenizer, text_model):
@@ -143,7 +143,7 @@ def test_a_template_has_what_transformers_gives_it(tokenizer, text_model):
 )
 def test_a_template_that_cannot_show_the_messages_is_a_400(vision_model, source, cause):
     model = replace(vision_model, template=source and ChatTemplate(source, {}))
-    assert cause in refusal(model, [user(IMAGE)], placeholders=["<image>"])
+    assert cause in refusal(model, [user(IMAGE)], images=["<image>"])
 
 
 def test_a_prompt_must_leave_room_for_one_token(tokenizer, text_model):

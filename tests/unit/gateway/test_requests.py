@@ -57,7 +57,7 @@ def test_a_body_that_cannot_be_read_is_a_400(body, cause):
 def test_what_asks_for_nothing_is_accepted():
     nulls = dict.fromkeys([*ChatRequest.model_fields.keys() - HELLO.keys(), *ChatRequest.UNSUPPORTED, "unheard_of"])
     defaults = {"n": 1, "tools": [], "tool_choice": "auto", "logprobs": False, "logit_bias": {}, "modalities": ["text"]}
-    harmless = {"user": "u", "metadata": {"a": "b"}, "store": True, "disable_prompt_cache": True}
+    harmless = {"user": "u", "metadata": {"a": "b"}, "store": True}
     for fields in (nulls, defaults, harmless, {"response_format": {"type": "text"}}):
         assert parse(**{**fields, "seed": 1}) == parse(seed=1)
 
@@ -68,7 +68,7 @@ def test_what_asks_for_nothing_is_accepted():
         ({"tools": [{"type": "function"}]}, "tools", "not supported"),
         ({"tool_choice": "required"}, "tool_choice", 'not supported, except as "none" or "auto"'),
         ({"n": 2}, "n", "not supported, except as 1"),
-        ({"logprobs": True}, "logprobs", "not supported"),
+        ({"top_logprobs": 2}, "top_logprobs", "needs `logprobs`"),
         ({"logit_bias": {"5": 100}}, "logit_bias", "not supported"),
         ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
         ({"modalities": ["text", "audio"]}, "modalities", "not supported"),

@@ -2,7 +2,8 @@ import pytest
 
 from quartet_server.contract.report import ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
-from quartet_server.gateway.routing import Pod, availability, complete_version, least_loaded
+from quartet_server.gateway.routing import Pod, able, availability, best, complete_version
+from quartet_server.wire.affinity import Marks
 
 DECODE, PREFILL = Role.DECODE, Role.PREFILL
 
@@ -26,11 +27,24 @@ def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=Fals
         (pod(running=9), pod(fingerprint="old")),
         (pod(running=9), pod(PREFILL)),
         (pod(running=9), Pod("silent")),
+        (pod(running=9), pod(doubts=1)),
     ],
-    ids=["load", "sent", "ended", "counted once", "turns", "draining", "loading", "weights", "stage", "silent"],
+    ids=[
+        "load",
+        "sent",
+        "ended",
+        "counted once",
+        "turns",
+        "draining",
+        "loading",
+        "weights",
+        "stage",
+        "silent",
+        "doubt",
+    ],
 )
 def test_the_least_loaded_able_pod_is_chosen(winner, loser):
-    assert least_loaded([loser, winner], DECODE, "m", "new") is winner
+    assert best(able([loser, winner], DECODE, "m", "new"), Marks()) is winner
 
 
 def test_in_a_rollout_the_version_that_has_every_stage_is_chosen():

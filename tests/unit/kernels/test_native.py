@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from quartet_server.kernels.backend import Attention, KvShape, LlamaWeights, Projection
+from quartet_server.kernels.backend import Attention, KvShape, LlamaPass, LlamaWeights, Projection
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
@@ -158,7 +158,7 @@ def run_layers(backend, weights, hidden, angles, lengths):
     pool, tables = scattered(backend, KvShape(len(weights), 2, 20), torch.float32, lengths)
     layers = backend.llama_layers(len(weights), weights.__getitem__)
     rotary, everything = (angles.cos(), angles.sin()), torch.arange(len(hidden))
-    return layers(hidden.clone(), rotary, pool, batch(backend, tables, lengths, lengths), everything)
+    return layers(hidden.clone(), LlamaPass(rotary, pool, batch(backend, tables, lengths, lengths), everything))
 
 
 @pytest.mark.parametrize("extras", [False, True], ids=["plain", "biases and head norms"])

@@ -4,11 +4,12 @@ import dataclasses
 
 import pytest
 import torch
+import transformers
 
 from quartet_server.kernels.choice import select_backend
 from quartet_server.models.generic import GenericDecoder
 from quartet_server.models.llama import LlamaDecoder
-from tests.support.engine import largest_error, load_decoder, torch_backend
+from tests.support.engine import TINY, largest_error, load_decoder, save_tiny, torch_backend
 from tests.support.families import FUSED, GENERIC, check_whisper, save_family
 
 TOLERANCE = 2e-3
@@ -36,6 +37,15 @@ def test_logits_equal_transformers(tmp_path, name, backend):
 def test_a_16_bit_checkpoint_is_summed_in_float32(tmp_path, name, dtype, backend):
     model = save_family(tmp_path, name, dtype=dtype)
     assert largest_error(load_decoder(tmp_path, backend), model, lengths=[40]) < TOLERANCE
+
+
+def test_gemma3_with_a_vision_tower_is_served_for_text_without_it(tmp_path, backend):
+    vision = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {**TINY, **GENERIC["gemma3"][1]}
+    model = save_tiny(tmp_path, transformers.Gemma3Config(text_config=text, vision_config=vision))
+    decoder = load_decoder(tmp_path, backend)
+    assert largest_error(decoder, model, lengths=[40, 300]) < TOLERANCE
+    assert decoder.weight_bytes < 4 * model.model.vision_tower.num_parameters()
 
 
 def test_whisper_equals_transformers(tmp_path, backend):

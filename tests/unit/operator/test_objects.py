@@ -56,11 +56,12 @@ def test_a_role_that_is_left_out_runs_in_the_next(listed, stages):
 
 def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     fields = {"dtype": "float32", "maxContext": 99, "kvCache": {"size": "2Mi", "dtype": "bfloat16"}}
-    fields |= {"imageDetail": "low", "transcribeWith": "ears", "chatTemplate": "{{ messages }}"}
+    fields["kvCache"] |= {"prefixSize": 0, "hostSize": "1Gi"}
+    fields |= {"imageDetail": "low", "maxImagePixels": 7, "transcribeWith": "ears", "chatTemplate": "{{ messages }}"}
     objects = render(
         models=[{"uri": "hf://org/chat@v2", **fields}, {"name": "ears", "uri": "pvc://disk/whisper"}],
-        visual={"dtype": "float16", "maxBatchSize": 3, "device": "cpu"},
-        decode={"maxBatchSize": 5},
+        visual={"dtype": "float16", "maxBatchSize": 3, "device": "cpu", "embeddingCacheSize": "1Ki", "maxWaiting": 4},
+        decode={"maxBatchSize": 5, "segmentTokens": 16, "admission": "worstCase", "stallTimeout": "1m30s"},
     )
     visual, decode = settings(objects, "visual"), settings(objects, "decode")
     assert visual.models[0].model_dump() == {
@@ -70,6 +71,8 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
         "max_context": 99,
         "kv_cache_bytes": 2 << 20,
         "kv_cache_dtype": "bfloat16",
+        "prefix_cache_bytes": 0,
+        "host_cache_bytes": 1 << 30,
     }
     assert visual.models[1].source.path == "/models/disk/whisper"
     assert (visual.device, visual.stages["visual"].dtype, visual.stages["visual"].max_batch_size) == (
@@ -78,12 +81,24 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
         3,
     )
     assert (decode.device, decode.stages["decode"].max_batch_size) == ("cuda", 5)
+    assert (visual.stages["visual"].embedding_cache_bytes, visual.stages["visual"].max_waiting) == (1024, 4)
+    assert (decode.stages["decode"].segment_tokens, decode.stages["decode"].admission) == (16, "worstCase")
+    assert (visual.stall_seconds, decode.stall_seconds) == (120, 90)
     assert settings(objects, "gateway").models[0].model_dump() == {
         "name": "org/chat",
         "image_detail": "low",
+        "max_image_pixels": 7,
         "transcribe_with": "ears",
         "chat_template": "{{ messages }}",
     }
+
+
+def test_only_ranks_that_talk_over_nccl_get_a_large_dev_shm():
+    objects = render(
+        audio={"device": "cpu", "tensorParallel": 2}, prefill={"dataParallel": 2}, decode={"tensorParallel": 2}
+    )
+    mounts = {role: main(objects, role)["volumeMounts"] for role in ("audio", "prefill", "decode")}
+    assert [role for role in mounts if any(it["mountPath"] == "/dev/shm" for it in mounts[role])] == ["decode"]
 
 
 def test_the_device_chooses_the_image_and_the_ranks_the_gpus():

@@ -160,3 +160,21 @@ def test_only_a_change_moves_a_time_or_makes_an_event():
     assert [(it.reason, it.warning) for it in notices(first, degraded)] == [("ModelFailed", True)]
     assert list(notices(degraded, degraded)) == []
     assert [it.reason for it in notices(degraded, first)] == ["Recovered"]
+
+
+def test_a_workers_note_shows_without_degrading_anything():
+    noted = ModelReport(state="ready", notes=["These sizes work: 1, 3."])
+    status = judge(healthy(reports=[report("decode", chat=noted), report("decode", chat=noted), gateway()]))
+    assert [model.notes for model in status.models] == [["decode: These sizes work: 1, 3."], None]
+    assert not status.holds("Degraded")
+
+
+@pytest.mark.parametrize(("lost", "ready"), [("prefill", True), ("decode", False)])
+def test_a_ready_resource_stays_so_without_prefill_but_does_not_begin_so(lost, ready):
+    spec = validate(resource(models=[MODEL], prefill={}, decode={})).spec
+    deployments = [it for it in desired_objects(OWNER, spec, Images(), "token") if it["kind"] == "Deployment"]
+    for deployment in deployments:
+        deployment["metadata"]["generation"] = 1
+    whole = healthy(spec=spec, deployments=deployments, pods=[pod(role) for role in ("prefill", "decode", "gateway")])
+    without = replace(whole, pods=[it for it in whole.pods if it["metadata"]["name"] != lost])
+    assert (judge(without).holds("Ready"), judge(without, judge(whole)).holds("Ready")) == (False, ready)

@@ -55,8 +55,8 @@ _PROCEDURES: dict[str, list[type]] = {
     "qt_kv_write": [POINTER(Pool), c_int32, c_void_p, c_int32, c_void_p, c_void_p],
     "qt_kv_copy": [POINTER(Pool), c_void_p, c_int32, c_void_p, c_void_p, c_int32],
     "qt_attend": [POINTER(Pool), c_int32, POINTER(Batch), POINTER(Attention), c_void_p, c_void_p],
-    "qt_llama_attention": [POINTER(LlamaLayer), POINTER(Pool), c_int32, POINTER(Batch), c_void_p, c_void_p, c_void_p],
-    "qt_llama_feed_forward": [POINTER(LlamaLayer), c_int32, c_void_p],
+    "qt_llama_attention": [POINTER(LlamaLayer), POINTER(Pool), c_int32, POINTER(Batch), *[c_void_p] * 4],
+    "qt_llama_feed_forward": [POINTER(LlamaLayer), c_int32, c_void_p, c_void_p],
 }
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quartet_server.kernels.backend import Attention, KvPool, KvShape, LlamaWeights, Projection, tensor_bytes
+from quartet_server.kernels.backend import Attention, KvShape, LlamaPass, LlamaWeights, Projection, tensor_bytes
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.library import address
@@ -77,20 +77,27 @@ class _LlamaLayers:
         self._layers = layers
         self.nbytes = sum(layer.nbytes for layer in layers)
 
-    def __call__(
-        self, hidden: Tensor, rotary: tuple[Tensor, Tensor], pool: KvPool, batch: Batch, keep: Tensor
-    ) -> Tensor:
-        if not isinstance(pool, PanelPool):
+    def __call__(self, hidden: Tensor, run: LlamaPass) -> Tensor:
+        if not isinstance(pool := run.pool, PanelPool):
             raise TypeError("The native layers need a native pool.")
         attention, feed_forward = self._kernels.qt_llama_attention, self._kernels.qt_llama_feed_forward
         last = self._layers[-1]
-        rows, described = len(batch.slots), pool.describe(batch, slots=True)
-        state = address(hidden, rows, last.struct.qkv.inputs)
-        cos, sin = (address(table, rows, pool.shape.head_size) for table in rotary)
+        rows, described = len(run.batch.slots), pool.describe(run.batch, slots=True)
+        address(hidden, rows, last.struct.qkv.inputs)
+        cos, sin = (address(table, rows, pool.shape.head_size) for table in run.rotary)
+
+        def add(half: Callable[..., None], *arguments: object) -> None:
+            output = torch.zeros_like(hidden) if run.total else hidden
+            half(*arguments, hidden.data_ptr(), output.data_ptr())
+            if run.total:
+                hidden.add_(run.total(output))
+
         for index, layer in enumerate(self._layers):
-            attention(layer.struct, pool.struct, index, described, cos, sin, state)
-            if layer is not last:
-                feed_forward(layer.struct, rows, state)
-        hidden = hidden[keep]  # the other rows were needed only for their keys and values
-        feed_forward(last.struct, len(hidden), hidden.data_ptr())
+            add(attention, layer.struct, pool.struct, index, described, cos, sin)
+            if layer is last:
+                hidden = hidden[run.keep]  # the other rows were needed only for their keys and values
+                rows = len(hidden)
+            add(feed_forward, layer.struct, rows)
+            if index < len(run.additions):
+                hidden.index_add_(0, *run.additions[index])
         return hidden

@@ -57,7 +57,8 @@ EXPORT void qt_kv_write(const Pool* pool, int32_t layer, const int64_t* slots, i
 EXPORT void qt_kv_copy(const Pool* pool, const int64_t* slots, int32_t rows, void* keys, void* values, int32_t into_pool);
 EXPORT void qt_attend(const Pool* pool, int32_t layer, const Batch* batch, const Attention* attention,
                       const float* queries, float* output);
-// The two halves of a layer. Each adds its result to `hidden`. cos and sin are [rows][head_size].
+// The two halves of a layer. Each adds its result to `output`, which may be `hidden`.
+// cos and sin are [rows][head_size].
 EXPORT void qt_llama_attention(const LlamaLayer* weights, const Pool* pool, int32_t layer, const Batch* batch,
-                               const float* cos, const float* sin, float* hidden);
-EXPORT void qt_llama_feed_forward(const LlamaLayer* weights, int32_t rows, float* hidden);
+                               const float* cos, const float* sin, const float* hidden, float* output);
+EXPORT void qt_llama_feed_forward(const LlamaLayer* weights, int32_t rows, const float* hidden, float* output);

@@ -21,7 +21,7 @@ __attribute__((noinline)) void rotate(float* __restrict low, float* __restrict h
 }  // namespace
 
 void qt_llama_attention(const LlamaLayer* weights, const Pool* pool, int32_t layer, const Batch* batch, const float* cos,
-                        const float* sin, float* hidden) {
+                        const float* sin, const float* hidden, float* output) {
   const int rows = batch->starts[batch->sequences], width = weights->qkv.outputs;
   const int heads = weights->attention.heads, size = pool->head_size;
   float* const qkv = wide.floats(size_t(rows) * width);
@@ -43,11 +43,11 @@ void qt_llama_attention(const LlamaLayer* weights, const Pool* pool, int32_t lay
 
   float* const mixed = narrow.floats(size_t(rows) * heads * size);
   attend(*pool, layer, *batch, weights->attention, qkv, width, mixed);
-  linear(weights->out, mixed, rows, hidden, {nullptr, 0, true});
+  linear(weights->out, mixed, rows, output, {nullptr, 0, true});
 }
 
-void qt_llama_feed_forward(const LlamaLayer* weights, int32_t rows, float* hidden) {
+void qt_llama_feed_forward(const LlamaLayer* weights, int32_t rows, const float* hidden, float* output) {
   float* const gated = wide.floats(size_t(rows) * weights->gate_up.outputs);
   linear(weights->gate_up, hidden, rows, gated, {weights->feed_forward_norm, weights->epsilon});
-  linear(weights->down, gated, rows, hidden, {nullptr, 0, true});
+  linear(weights->down, gated, rows, output, {nullptr, 0, true});
 }

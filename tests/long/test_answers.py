@@ -69,12 +69,13 @@ def exact(request, tmp_path_factory):
 
 
 def ask(deployment, repo, number):
+    """Nothing comes from a cache, so that a batch computes its prompts too."""
     reply = deployment.client.chat.completions.create(
         model=repo,
         messages=messages(repo, number, image_part),
         temperature=0,
         max_tokens=ANSWER_TOKENS,
-        extra_body={"return_token_ids": True},
+        extra_body={"return_token_ids": True, "disable_prompt_cache": True},
     )
     return reply.prompt_token_ids, reply.choices[0].token_ids
 
@@ -110,6 +111,16 @@ def test_the_default_float16_kv_moves_no_logit_by_a_tenth(repo):
     largest = float(torch.cat(errors).abs().max())
     print(f"largest error of a logit: {largest:.4f}")
     assert largest < 0.1
+
+
+def test_three_ranks_give_transformers_answer_and_each_holds_a_third(tmp_path):
+    models = [{"uri": f"hf://{SMOLLM}", "kvCache": {"dtype": "float32"}}]
+    with serve(tmp_path, {"models": models, "decode": {"tensorParallel": 3}}) as deployment:
+        for number in (1, 2, 17):
+            _, answer = ask(deployment, SMOLLM, number)
+            assert answer == expected_logits(SMOLLM, number, tuple(answer)).argmax(-1).tolist()
+        held = [deployment.metric("decode", "quartet_weight_bytes", rank=rank) for rank in "012"]
+    assert held == [pytest.approx((folder(SMOLLM) / "model.safetensors").stat().st_size / 3, rel=0.01)] * 3
 
 
 def test_recordings_decoded_together_equal_transformers(split):

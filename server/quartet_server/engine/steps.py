@@ -1,0 +1,60 @@
+"""From the scheduler's chunks to the tensors of a forward pass."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quartet_server.engine.decoder import Step
+from quartet_server.engine.scheduler import Chunk
+from quartet_server.engine.sequence import Sequence
+from quartet_server.kernels.batch import Batch, Span
+
+
+@dataclass(frozen=True)
+class Layout:
+    page_size: int
+    memory_pages: int
+    memory_tokens: int
+
+    def tokens(self, sequence: Sequence, start: int, end: int) -> Batch:
+        return Batch([Span(sequence.pages[self.memory_pages :], end - start, end)], self.page_size)
+
+    def memory(self, chunks: list[Chunk]) -> Batch:
+        return Batch(
+            [Span(s.pages[: self.memory_pages], rows, self.memory_tokens) for s, rows in chunks], self.page_size
+        )
+
+    def step(self, chunks: list[Chunk]) -> Step:
+        ids: list[int] = []
+        keep: list[int] = []
+        media_rows: list[int] = []
+        embeddings: list[Tensor] = []
+        for sequence, rows in chunks:
+            start, end = sequence.computed, sequence.computed + rows
+            for index, embedding in sequence.embeddings.items():
+                places = sequence.media_rows[index]
+                here = slice(bisect_left(places, start), bisect_left(places, end))
+                media_rows += [len(ids) + place - start for place in places[here]]
+                embeddings.append(embedding[here])
+            ids += sequence.tokens[start:end]
+            if rows == sequence.pending:
+                keep.append(len(ids) - 1)
+        spans = [Span(s.pages[self.memory_pages :], rows, s.computed + rows) for s, rows in chunks]
+        return Step(
+            ids=torch.tensor(ids),
+            positions=_positions(chunks),
+            batch=Batch(spans, self.page_size),
+            keep=torch.tensor(keep, dtype=torch.int64),
+            media=(torch.tensor(media_rows), torch.cat(embeddings)) if media_rows else None,
+            memory=self.memory(chunks) if self.memory_tokens else None,
+        )
+
+
+def _positions(chunks: list[Chunk]) -> Tensor:
+    parts = [sequence.positions(rows) for sequence, rows in chunks]
+    if any(len(part) > 1 for part in parts):
+        parts = [np.broadcast_to(part, (3, part.shape[1])) for part in parts]
+    return torch.from_numpy(np.concatenate(parts, axis=1)).squeeze(0)

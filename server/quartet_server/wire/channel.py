@@ -1,0 +1,28 @@
+"""Frames over a blocking socket, between the processes of one pod."""
+
+import socket
+import threading
+
+from quartet_server.wire.frames import HEADER_BYTES
+
+
+class Channel:
+    """Any thread may send. One receives."""
+
+    def __init__(self, fd: int) -> None:
+        self._socket = socket.socket(fileno=fd)
+        self._socket.setblocking(True)
+        self._stream = self._socket.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, framed: bytes | bytearray) -> None:
+        with self._sending:
+            self._socket.sendall(framed)
+
+    def receive(self) -> bytes:
+        return self._read(int.from_bytes(self._read(HEADER_BYTES)))
+
+    def _read(self, count: int) -> bytes:
+        if len(data := self._stream.read(count)) < count:
+            raise ConnectionResetError("The process at the other end has gone.")
+        return data

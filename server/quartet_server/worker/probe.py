@@ -1,0 +1,39 @@
+"""Looking into every rank of a group: its device's memory, and where its time goes."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from quartet_server.engine.team import Mirrored, Team, mirrored
+
+
+class Probe(Mirrored):
+    def __init__(self, team: Team, device: torch.device) -> None:
+        super().__init__(team, "probe")
+        self._device = device
+        self._profiler: torch.profiler.profile | None = None
+
+    @mirrored
+    def accelerators(self) -> list[tuple[str, int, int]]:
+        """Each one's name, its bytes in all, and those in use. It returns only once every rank has answered."""
+        own = None
+        if (device := self._device).type == "cuda":
+            own = str(device), torch.cuda.get_device_properties(device).total_memory, torch.cuda.memory_reserved(device)
+        return [accelerator for accelerator in self.team.share(own) if accelerator]
+
+    @mirrored
+    def start_profile(self) -> None:
+        self._profiler = torch.profiler.profile()
+        self._profiler.start()
+
+    @mirrored
+    def stop_profile(self) -> list[bytes]:
+        """Each rank's Chrome trace, gzipped."""
+        profiler, self._profiler = self._profiler, None
+        if profiler is None:
+            return []
+        profiler.stop()
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(str(file := Path(folder, "trace.json.gz")))
+            return self.team.share(file.read_bytes())

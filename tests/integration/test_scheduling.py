@@ -1,0 +1,122 @@
+"""Admission, segments, encoder batches and their caches, in four separate pods."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.chat import ask, check, question, transcribe
+from tests.support.deployment import FOUR_ROLES, eventually, serve
+from tests.support.prompts import picture, sound
+
+OMNI = "qwen2.5-omni"
+POOL_TOKENS = 4608
+TOKEN_BYTES = 2 * 2 * 2 * 12 * 4  # keys and values, of 2 layers, 2 heads of 12, in float32
+WILD = {"temperature": 1.3, "seed": 7, "top_p": 0.95, "frequency_penalty": 0.3, "presence_penalty": 0.2}
+
+
+@pytest.fixture(scope="module")
+def pods(zoo, tmp_path_factory):
+    models = [zoo.model(OMNI), zoo.model("whisper"), zoo.model("llama", kvCache={"size": POOL_TOKENS * TOKEN_BYTES})]
+    with serve(tmp_path_factory.mktemp("scheduling"), {"models": models, **FOUR_ROLES}) as deployment:
+        yield deployment
+
+
+@pytest.fixture(scope="module")
+def segmented(zoo, tmp_path_factory):
+    models = [zoo.model(OMNI), zoo.model("llama", kvCache={"size": 512 * TOKEN_BYTES})]
+    with serve(tmp_path_factory.mktemp("segments"), {"models": models, "decode": {"segmentTokens": 16}}) as deployment:
+        yield deployment
+
+
+def requests_in(pods, role):
+    return [pods.metric(role, f"quartet_requests_{state}") for state in ("running", "waiting")]
+
+
+def test_once_answers_are_known_to_be_short_many_more_run_at_once_and_long_ones_still_finish(pods, zoo):
+    # The tiny model has no end token, so a stop string ends the answer near its hundredth.
+    text = ask(pods, "llama", ["Hi"], max_tokens=105, **WILD).choices[0].message.content
+
+    def short(_):
+        return ask(pods, "llama", ["Hi"], max_tokens=4000, stop=text[-8:], **WILD).usage.completion_tokens
+
+    with ThreadPoolExecutor(30) as pool:
+        assert all(90 < length <= 105 for length in pool.map(short, range(100)))
+        with pods.suspended("prefill"):  # so that those who are admitted stay
+            lengths = pool.map(short, range(30))
+            eventually(lambda: sum(requests_in(pods, "decode")) == 30)
+            transcribe(pods, sound(0))  # decode has then judged all that came before
+            running, _ = requests_in(pods, "decode")
+        list(lengths)
+        print(f"{running} requests ran at once")
+        assert running >= 5 * (POOL_TOKENS // 2048)  # even a worst case that ends with the segment admits only two
+
+        with pods.growth("decode", "paused", model="llama") as grown:
+            list(pool.map(lambda n: check(pods, "llama", zoo["llama"], [f"Hi {n}"], max_tokens=500), range(20)))
+    assert grown[0] > 0
+    eventually(pods.idle)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_segments_give_the_unsegmented_text(pods, segmented, zoo, stream):
+    options = {**WILD, "max_tokens": 200, "extra_body": {"repetition_penalty": 1.1}}
+    parts = question(zoo[OMNI])
+    stop = ask(pods, OMNI, parts, **options).choices[0].message.content[100:106]
+    whole = ask(pods, OMNI, parts, stop=stop, **options)
+    assert (whole.choices[0].finish_reason, whole.usage.completion_tokens > 5 * 16) == ("stop", True)
+    if stream:
+        *chunks, last = ask(
+            segmented, OMNI, parts, stop=stop, stream=True, stream_options={"include_usage": True}, **options
+        )
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
+    else:
+        text = (last := ask(segmented, OMNI, parts, stop=stop, **options)).choices[0].message.content
+    assert text == whole.choices[0].message.content
+    assert (last.usage.prompt_tokens, last.usage.total_tokens) == (whole.usage.prompt_tokens, whole.usage.total_tokens)
+    eventually(segmented.idle)
+
+
+def test_segments_that_find_their_pod_full_wait_and_go_on_unchanged(pods, segmented):
+    def tokens(deployment, number):
+        return ask(deployment, "llama", [f"Hi {number}"], max_tokens=250, **WILD).choices[0].token_ids
+
+    with ThreadPoolExecutor(5) as pool:
+        assert list(pool.map(tokens, [segmented] * 5, range(5))) == list(pool.map(tokens, [pods] * 5, range(5)))
+    assert segmented.gateway_metric("moves_total", reason="full") > 0
+
+
+@pytest.mark.parametrize("role", ["visual", "audio"])
+def test_the_files_of_eight_requests_that_are_queued_together_run_as_one_batch(pods, zoo, role):
+    files = [picture(100 + n, (1200 + n, 900)) if role == "visual" else sound(100 + n, 0.3) for n in range(8)]
+    with pods.growth(role, "steps", "encoded_items") as grown, ThreadPoolExecutor(8) as pool:
+        with pods.suspended(role):
+            replies = pool.map(lambda file: check(pods, OMNI, zoo[OMNI], [file, "Why?"]), files)
+            eventually(lambda: sum(requests_in(pods, role)) == 8)
+        list(replies)
+    assert grown == [1, 8]
+
+
+def test_images_and_sound_are_encoded_at_the_same_time(pods, zoo):
+    with ThreadPoolExecutor(1) as pool, pods.suspended("visual"), pods.suspended("audio"):
+        reply = pool.submit(check, pods, OMNI, zoo[OMNI], question(zoo[OMNI], 200))
+        eventually(lambda: [sum(requests_in(pods, role)) for role in ("visual", "audio")] == [2, 2])
+    reply.result()
+
+
+@pytest.mark.parametrize(("bypass", "encoded"), [(False, 1), (True, 3)])
+def test_a_repeated_image_runs_no_encoder_unless_the_caches_are_bypassed(pods, zoo, bypass, encoded):
+    image, options = picture(300 + bypass), {"extra_body": {"disable_prompt_cache": bypass}}
+    with pods.growth("visual", "encoded_items") as grown:
+        check(pods, OMNI, zoo[OMNI], ["Twice:", image, image], **options)
+        check(pods, OMNI, zoo[OMNI], ["Again:", image], **options)
+    assert grown == [encoded]
+
+
+def test_the_second_turn_computes_and_hands_off_only_what_is_new(pods, zoo):
+    with pods.growth("prefill", "prefill_tokens", "handoff_bytes") as grown:
+        first = check(pods, "llama", zoo["llama"], ["A long story. " * 100])
+        second = check(pods, "llama", zoo["llama"], ["A long story. " * 100 + "And then?"])
+    cached = second.usage.prompt_tokens_details.cached_tokens
+    computed = first.usage.prompt_tokens + second.usage.prompt_tokens - cached
+    assert (cached > 1400 - 32, grown[0]) == (True, computed)
+    assert grown[1] == pytest.approx(computed * TOKEN_BYTES, rel=0.01)

@@ -1,0 +1,86 @@
+"""A worker and its ranks, as processes."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from quartet_server.contract.settings import REFUSED_EXIT_CODE, WorkerSettings
+from quartet_server.wire.process import CrashedError
+from quartet_server.worker import supervisor
+from tests.support.deployment import TOKEN, eventually
+
+SETTINGS = {"role": "decode", "stages": {"decode": {}}, "device": "cpu", "models": []}
+
+
+@pytest.fixture
+def start_worker(tmp_path):
+    processes = []
+
+    def start(**changes):
+        settings = SETTINGS | changes
+        (file := tmp_path / "settings.json").write_text(WorkerSettings(**settings).model_dump_json())
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            command = [
+                sys.executable,
+                "-m",
+                "quartet_server.worker",
+                "--settings",
+                file,
+                "--fd",
+                str(listener.fileno()),
+            ]
+            options = {"env": {**os.environ, "QUARTET_TOKEN": TOKEN}, "stderr": subprocess.PIPE, "text": True}
+            processes.append(psutil.Popen(command, pass_fds=[listener.fileno()], **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        if process.poll() is None:
+            process.kill()
+            process.wait()
+
+
+def last_words(process):
+    return process.communicate(timeout=120)[1].splitlines()[-1], process.returncode
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_cuda_worker_without_a_gpu_refuses_and_says_so(start_worker):
+    line, code = last_words(start_worker(device="cuda"))
+    assert "set device: cpu" in line
+    assert code == REFUSED_EXIT_CODE
+
+
+def test_a_pod_ends_when_restarting_its_ranks_does_not_help(start_worker):
+    worker, killed = start_worker(), []
+    for _ in range(supervisor.MOST_FAILURES):
+        killed.append(rank := eventually(lambda: [it for it in worker.children() if it not in killed])[0])
+        rank.kill()
+    line, code = last_words(worker)
+    assert (line, code) == ("Rank 0 of decode group 0 was ended by signal 9. The group has failed 4 times in a row.", 1)
+
+
+def test_ranks_end_when_their_parent_is_killed_even_if_they_hang(start_worker):
+    worker = start_worker(tensor_parallel=2)
+    eventually(lambda: sorted(it.name() for it in worker.children()) == ["decode-g0-r0", "decode-g0-r1"])
+    ranks = worker.children()
+    ranks[1].suspend()
+    worker.kill()
+    worker.communicate(timeout=120)  # the pipe closes only when the ranks, which share it, have ended too
+    eventually(lambda: all(not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE for rank in ranks))
+
+
+async def test_ranks_that_do_not_start_in_time_are_given_up(monkeypatch):
+    for name, value in {"START_SECONDS": 0.01, "PING_SECONDS": 0.02, "MOST_FAILURES": 1}.items():
+        monkeypatch.setattr(supervisor, name, value)
+    before = set(psutil.Process().children())
+    group = supervisor.Group(0, WorkerSettings(**SETTINGS, tensor_parallel=2))
+    with pytest.raises(CrashedError, match=r"has not started within 0\.01 seconds"):
+        await group.run(lambda _: asyncio.sleep(0))
+    assert set(psutil.Process().children()) <= before
