@@ -4,13 +4,17 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from http.client import HTTPException
 from importlib import metadata, util
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 import yaml
+from pydantic import ValidationError
+from rich.console import Console
 
+from quartet_operator import overview
 from quartet_operator.kube.names import Owner
 from quartet_operator.kube.objects import desired_objects
 from quartet_operator.kube.pods import Images
@@ -95,6 +99,17 @@ def render(
             )
         ]
     yaml.dump_all(objects, sys.stdout, _Dumper, sort_keys=False)
+
+
+@app.command()
+def status(url: Annotated[str, typer.Argument(help="Of a gateway.")] = "http://127.0.0.1:8000") -> None:
+    """Show a deployment's pods and models, with their memory."""
+    try:
+        view = overview.read_status(url)
+    except (OSError, ValueError, HTTPException) as error:
+        cause = "it is not a Quartet gateway" if isinstance(error, ValidationError) else getattr(error, "reason", error)
+        _fail(f"Cannot read the status of {url}: {cause}.", 1)
+    Console(width=None if sys.stdout.isatty() else 200).print(*overview.tables(view), sep="\n")
 
 
 class _Dumper(yaml.SafeDumper):

@@ -6,12 +6,13 @@ from pydantic import BaseModel
 
 from quartet_operator.plan import GATEWAY
 from quartet_operator.spec.status import ModelStatus
-from quartet_server.contract.report import WorkerReport
+from quartet_server.contract.report import ANSWERABLE, WorkerReport
 
 GATEWAY_STATUS_PATH = "/status"
 
 
 class SeenPod(BaseModel):
+    address: str = ""
     report: WorkerReport | None
 
 
@@ -38,9 +39,12 @@ def _model_status(name: str, workers: Collection[WorkerReport], gateways: Collec
     seen = [gateway.models[name] for gateway in gateways if name in gateway.models]
     held = [(worker.role, model) for worker in workers if not worker.draining and (model := worker.models.get(name))]
     failures = [f"{role}: {model.error}" for role, model in held if model.state == "failed"]
-    if any(model.state == "ready" for model in seen):
+    if any(model.state in ANSWERABLE for model in seen):
         notes = sorted({f"{role}: {note}" for role, model in held for note in model.notes})
-        return ModelStatus(name=name, state="Ready", message=min(failures, default=None), notes=notes or None)
+        resident = any(model.state == "ready" for model in seen)
+        return ModelStatus(
+            name=name, state="Ready", resident=resident, message=min(failures, default=None), notes=notes or None
+        )
     # What only a gateway can see, such as a broken chat template.
     failures = failures or [f"{GATEWAY}: {model.error}" for model in seen if model.state == "failed"]
     if failures:

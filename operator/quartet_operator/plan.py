@@ -14,6 +14,7 @@ from quartet_server.contract.settings import (
     GatewayModel,
     GatewaySettings,
     HubSource,
+    MemoryPolicy,
     Stage,
     WorkerModel,
     WorkerSettings,
@@ -52,6 +53,7 @@ def worker_groups(spec: Spec, find_folder: FolderFinder) -> dict[Role, WorkerGro
                 data_parallel=pods.data_parallel,
                 tensor_parallel=pods.tensor_parallel,
                 stall_seconds=seconds(pods.stall_timeout),
+                memory=memory_policy(spec),
                 models=models,
             ),
         )
@@ -71,6 +73,17 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
         for model in spec.models
     ]
     return GatewaySettings(models=models, workers=dict(workers))
+
+
+def memory_policy(spec: Spec) -> MemoryPolicy:
+    memory = spec.memory
+    return MemoryPolicy(
+        high_watermark=memory.high_watermark,
+        low_watermark=memory.low_watermark,
+        min_residency=seconds(memory.min_residency),
+        idle_unload_after=seconds(memory.idle_unload_after) if memory.idle_unload_after else None,
+        gpu_budget=_bytes(memory.gpu_budget),
+    )
 
 
 def hub_variables(hub: Hub) -> dict[str, str]:
@@ -105,6 +118,9 @@ def _worker_model(index: int, model: Model, find_folder: FolderFinder) -> Worker
     return WorkerModel(
         name=model.served_name,
         source=source,
+        task=model.task,
+        pinned=model.pinned,
+        priority=model.priority,
         dtype=model.dtype,
         max_context=model.max_context,
         kv_cache_bytes=_bytes(model.kv_cache.size),

@@ -104,7 +104,7 @@ def test_the_url_in_the_status_answers_inside_the_cluster(team, assistant):
     script = f"import urllib.request; print(urllib.request.urlopen('{status['url']}/models').read().decode())"
     assert [model["id"] for model in json.loads(team.python("assistant-audio", script))["data"]] == ["chat", "whisper"]
     row = team.kubectl("get", "qmd", assistant, "--no-headers").stdout.split()
-    assert row[:6] == ["assistant", "True", "5/5", "2/2", "Serving", "False"]
+    assert row[:7] == ["assistant", "True", "5/5", "2/2", "Serving", "False", "chat,whisper"]
     assert ("Normal", "Ready") in [event[:2] for event in team.events(assistant)]
 
 

@@ -1,6 +1,5 @@
 """A worker and its ranks, as processes."""
 
-import asyncio
 import os
 import socket
 import subprocess
@@ -82,5 +81,5 @@ async def test_ranks_that_do_not_start_in_time_are_given_up(monkeypatch):
     before = set(psutil.Process().children())
     group = supervisor.Group(0, WorkerSettings(**SETTINGS, tensor_parallel=2))
     with pytest.raises(CrashedError, match=r"has not started within 0\.01 seconds"):
-        await group.run(lambda _: asyncio.sleep(0))
+        await group.run(lambda: None, None)
     assert set(psutil.Process().children()) <= before

@@ -7,7 +7,7 @@ import transformers
 from msgspec.structs import replace
 
 from quartet_server.engine.events import Route
-from quartet_server.engine.generator import Generator
+from quartet_server.engine.generator import Generator, Record
 from quartet_server.engine.paged import PagedDecoder
 from quartet_server.engine.scheduler import Policy
 from quartet_server.engine.team import Team
@@ -84,7 +84,7 @@ class Engine:
         pages, host_pages = (-(-count // decoder.backend.page_size) for count in (tokens, host_tokens))
         model = PagedDecoder(Team(), "model", _Watched(decoder, self._rows), kv_dtype, pages, host_pages)
         policy = Policy(**{"max_running": 64, "cached_pages": pages, **policy})
-        self.generator = Generator(model, policy, end_tokens, self._emit)
+        self.generator = Generator(model, policy, end_tokens, self._emit, Record())
 
     def _emit(self, request_id, event):
         self.events[request_id].append(event)

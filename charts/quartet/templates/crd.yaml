@@ -32,6 +32,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Degraded")].status
       name: Degraded
       type: string
+    - jsonPath: .status.residentModels
+      name: Resident
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -428,8 +431,51 @@ spec:
                     - message: must be the name of an object in the same namespace
                       rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
                 type: object
+              memory:
+                description: When models are evicted and reloaded. Pods follow a change without restarting.
+                properties:
+                  gpuBudget:
+                    description: 'Bytes that a pod may use of each of its GPUs. Default: the whole device.'
+                    minimum: 1
+                    pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?$
+                    x-kubernetes-int-or-string: true
+                  highWatermark:
+                    default: 0.9
+                    description: Above this share of a pod's budget, the operator has optional memory released, and then
+                      evicts.
+                    maximum: 0.95
+                    minimum: 0.05
+                    type: number
+                  idleUnloadAfter:
+                    description: 'Evict a model that has had no request for this long, even if there is room. Default:
+                      never.'
+                    maxLength: 20
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 90s or 1m30s
+                      rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+                  lowWatermark:
+                    default: 0.75
+                    description: It evicts down to this share, and reloads models up to it.
+                    maximum: 0.95
+                    minimum: 0.01
+                    type: number
+                  minResidency:
+                    default: 30s
+                    description: How long a model stays once loaded, unless it is idle and a request needs its room. Room
+                      must last as long before a model is reloaded.
+                    maxLength: 20
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 90s or 1m30s
+                      rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+                type: object
+                x-kubernetes-validations:
+                - message: lowWatermark must be below highWatermark; they are 0.75 and 0.9 unless set
+                  rule: self.lowWatermark < self.highWatermark
               models:
-                description: The models to serve. Every worker loads its own part of each.
+                description: The models to serve. Every worker loads its own part of those that fit, and of the others
+                  on demand. Pods follow a change without restarting, unless it needs another claim.
                 items:
                   properties:
                     chatTemplate:
@@ -503,6 +549,25 @@ spec:
                         the repository id.'
                       maxLength: 256
                       minLength: 1
+                      type: string
+                    pinned:
+                      default: false
+                      description: Always keep it in memory.
+                      type: boolean
+                    priority:
+                      default: 0
+                      description: A model with a higher one is loaded sooner and evicted later.
+                      maximum: 2147483647
+                      minimum: -2147483648
+                      type: integer
+                    task:
+                      description: 'What the model is for. Default: found from its config.'
+                      enum:
+                      - chat
+                      - transcribe
+                      - embed
+                      - rerank
+                      - classify
                       type: string
                     transcribeWith:
                       description: Another model of this list, which turns `input_audio` into text for this one.
@@ -844,8 +909,12 @@ spec:
                       items:
                         type: string
                       type: array
+                    resident:
+                      default: false
+                      description: Whether each of its parts is in some pod's memory.
+                      type: boolean
                     state:
-                      description: '`Ready` when a gateway can answer for it.'
+                      description: '`Ready` when a gateway can answer for it, perhaps after loading it.'
                       enum:
                       - Pending
                       - Ready
@@ -864,6 +933,9 @@ spec:
                 type: string
               readyPods:
                 description: Ready pods out of those wanted, such as `5/5`.
+                type: string
+              residentModels:
+                description: The names of the resident models.
                 type: string
               roles:
                 description: Each group of pods.

@@ -31,9 +31,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, create, patch, delete]
+  # An annotation has the kubelet pass a changed list of models on to a pod at once.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [list, watch, patch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

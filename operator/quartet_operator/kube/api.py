@@ -61,6 +61,12 @@ class Api:
             "PATCH", path, body, query | ({"dryRun": "All"} if dry_run else {}), "application/apply-patch+yaml"
         )
 
+    async def annotate(self, body: Object, annotations: dict[str, str]) -> None:
+        path = _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"])
+        await self._call(
+            "PATCH", path, {"metadata": {"annotations": annotations}}, None, "application/merge-patch+json"
+        )
+
     async def create(self, body: Object) -> None:
         await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body)
 

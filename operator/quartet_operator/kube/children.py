@@ -2,16 +2,18 @@
 
 import asyncio
 import base64
+import contextlib
 import secrets
 
 from quartet_operator.kube.api import Api, ApiError
 from quartet_operator.kube.names import Object, Owner
 from quartet_operator.kube.objects import desired_objects
 from quartet_operator.kube.pods import TOKEN_KEY, Images
-from quartet_operator.kube.status import Notice
-from quartet_operator.kube.troubles import Trouble
-from quartet_operator.spec.resource import Spec
+from quartet_operator.kube.troubles import Trouble, role_of
+from quartet_operator.notice import Notice
+from quartet_operator.spec.resource import GROUP, Spec
 
+SETTINGS_ANNOTATION = f"{GROUP}/settings-version"
 LISTED_KINDS = ("ConfigMap", "Service", "Deployment")
 """The Secret is read by its name, so the operator needs no right to list or watch Secrets."""
 
@@ -62,6 +64,8 @@ class Children:
             self._applied[key] = (child, after["metadata"]["resourceVersion"])
             if before is None or _revision(before) != _revision(after):
                 changes["Updated" if before else "Created"].append(key)
+                if before and child["kind"] == "ConfigMap":
+                    await self._nudge(after)
         for key in sorted(self._live.keys() - desired.keys()):
             self._applied.pop(key, None)
             # Labels alone are not enough here: a user may have copied them to an object of their own.
@@ -69,6 +73,13 @@ class Children:
                 await self._api.delete(child)
                 changes["Deleted"].append(key)
         return [Notice(verb, f"{verb} {', '.join(keys)}.") for verb, keys in changes.items() if keys]
+
+    async def _nudge(self, settings: Object) -> None:
+        """The kubelet refreshes a pod's files when the pod changes, and otherwise only once a minute."""
+        labels = self.owner.mark | self.owner.selector(role_of(settings))
+        for pod in await self._api.find("Pod", self.owner.namespace, labels):
+            with contextlib.suppress(ApiError):  # it may be gone, and the kubelet's own turn comes anyway
+                await self._api.annotate(pod, {SETTINGS_ANNOTATION: settings["metadata"]["resourceVersion"]})
 
     def _version(self, key: str) -> str | None:
         return self._live[key]["metadata"]["resourceVersion"] if key in self._live else None

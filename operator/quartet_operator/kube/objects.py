@@ -10,7 +10,7 @@ from quartet_operator.kube.names import Object, Owner
 from quartet_operator.plan import GATEWAY, gateway_settings, worker_groups
 from quartet_operator.spec.resource import GROUP, GatewayService, Spec
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import PORT
+from quartet_server.contract.settings import LIVE_FIELDS, PORT
 
 SERVICE_PORT = 80
 CHECKSUM_ANNOTATION = f"{GROUP}/settings-checksum"
@@ -71,8 +71,9 @@ def _workload(
     metadata = owner.metadata(owner.group(role), role)
     # Without defaults, so that an operator with new settings does not stop the pods of an older image.
     text = settings.model_dump_json(exclude_defaults=True)
-    # A pod reads both once, so a change must replace it.
-    checksum = {CHECKSUM_ANNOTATION: hashlib.sha256(f"{token}{text}".encode()).hexdigest()[:16]}
+    # A pod reads these once, so a change must replace it.
+    fixed = settings.model_dump_json(exclude_defaults=True, exclude=LIVE_FIELDS)
+    checksum = {CHECKSUM_ANNOTATION: hashlib.sha256(f"{token}{fixed}".encode()).hexdigest()[:16]}
     annotations = template["metadata"].get("annotations", {}) | checksum
     # There may be no spare GPU for a new pod to start on, so a pod that holds some goes first.
     pace = {"maxSurge": int(surge), "maxUnavailable": int(not surge)}

@@ -1,4 +1,4 @@
-"""One pass over one ModelDeployment: converge its children, read its pods' reports, write its status."""
+"""One pass over one ModelDeployment: converge its children, read its pods' reports, write its status, tend memory."""
 
 import asyncio
 import logging
@@ -13,19 +13,21 @@ from quartet_operator.kube.api import Api, ApiError
 from quartet_operator.kube.children import Children, NotAppliedError
 from quartet_operator.kube.names import MANAGER, Object, Owner
 from quartet_operator.kube.pods import Images
-from quartet_operator.kube.status import Notice, Observation, next_status, notices
-from quartet_operator.kube.troubles import Trouble, is_current, role_of
-from quartet_operator.plan import GATEWAY
-from quartet_operator.reports import http_url, read_report
+from quartet_operator.kube.status import Observation, next_status, notices
+from quartet_operator.kube.troubles import Trouble, is_current, is_ready, role_of
+from quartet_operator.notice import Notice
+from quartet_operator.plan import GATEWAY, memory_policy
+from quartet_operator.reports import http_url, read_report, send_order
 from quartet_operator.spec.manifest import validate
 from quartet_operator.spec.resource import API_VERSION, KIND
 from quartet_operator.spec.rules import SpecError
 from quartet_operator.spec.status import Status
+from quartet_operator.steward import Steward
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.contract.settings import PORT
 
 RESYNC_SECONDS = 30
-REPORT_SECONDS = 5
+REPORT_SECONDS = 3
 UNSETTLED_REPORT_SECONDS = 1
 
 logger = logging.getLogger(__name__)
@@ -43,16 +45,21 @@ class Reconciler:
         self._seen_at = 0.0
         self._status = Status()
         self._reports: dict[tuple[str, int], WorkerReport | GatewayView] = {}
+        self._steward = Steward(lambda url, order: send_order(http, url, order, self._children.token))
 
     async def __call__(self, changed: bool) -> float | None:
         if changed or time.monotonic() - self._seen_at > RESYNC_SECONDS:
             self._seen, self._seen_at = await self._converge(), time.monotonic()
         if self._seen is None:
             return None
-        seen = replace(self._seen, reports=await self._read_reports(self._seen.pods))
+        workers = await self._read_reports(self._seen.pods)
+        seen = replace(self._seen, reports=list(self._reports.values()))
         status = next_status(seen, self._status, _now())
         if status != self._status:
             await self._write(status)
+        if seen.spec:
+            for notice in await self._steward.tend(workers, memory_policy(seen.spec)):
+                await self._announce(notice)
         return UNSETTLED_REPORT_SECONDS if status.holds("Progressing") else REPORT_SECONDS
 
     async def _converge(self) -> Observation | None:
@@ -78,8 +85,11 @@ class Reconciler:
         generation = resource["metadata"]["generation"]
         return Observation(owner, generation, spec, refusal, self._children.deployments, pods, reports=[])
 
-    async def _read_reports(self, pods: list[Object]) -> list[WorkerReport | GatewayView]:
-        """A process that misses one reading keeps its last report: the probes say whether it is gone."""
+    async def _read_reports(self, pods: list[Object]) -> dict[str, WorkerReport | None]:
+        """Returns what each ready worker has just said, by its URL.
+
+        For the status, a process that misses one reading keeps its last report: the probes say whether it is gone.
+        """
         running = {_process(pod): pod for pod in pods if is_current(pod) and pod.get("status", {}).get("podIP")}
         readings = await asyncio.gather(*map(self._read_report, running.values()))
         self._reports = {
@@ -87,7 +97,11 @@ class Reconciler:
             for process, reading in zip(running, readings, strict=True)
             if (report := reading or self._reports.get(process))
         }
-        return list(self._reports.values())
+        return {
+            http_url(pod["status"]["podIP"], PORT): reading
+            for pod, reading in zip(running.values(), readings, strict=True)
+            if role_of(pod) != GATEWAY and is_ready(pod) and not isinstance(reading, GatewayView)
+        }
 
     async def _read_report(self, pod: Object) -> WorkerReport | GatewayView | None:
         url, token = http_url(pod["status"]["podIP"], PORT), self._children.token

@@ -7,6 +7,7 @@ from quartet_operator.health import GatewayView, load_failures, model_statuses
 from quartet_operator.kube.names import Object, Owner
 from quartet_operator.kube.pods import gpu_limit
 from quartet_operator.kube.troubles import Trouble, deployment_trouble, is_current, is_ready, pod_trouble, role_of
+from quartet_operator.notice import Notice
 from quartet_operator.plan import GATEWAY
 from quartet_operator.spec.quantity import whole
 from quartet_operator.spec.resource import Spec
@@ -15,6 +16,7 @@ from quartet_server.contract.report import WorkerReport
 from quartet_server.contract.roles import Role, placement
 
 MAX_MESSAGE_LENGTH = 4096
+LISTED_MODELS = 4
 
 _ORDER = (*Role, GATEWAY)
 
@@ -34,13 +36,6 @@ class Observation:
     pods: list[Object]
     reports: list[WorkerReport | GatewayView]
     """Of the pods that are current."""
-
-
-@dataclass(frozen=True)
-class Notice:
-    reason: str
-    message: str
-    warning: bool = False
 
 
 def next_status(seen: Observation, previous: Status, now: str) -> Status:
@@ -67,6 +62,7 @@ def next_status(seen: Observation, previous: Status, now: str) -> Status:
         url=f"http://{seen.owner.name}.{seen.owner.namespace}.svc/v1",
         ready_pods=f"{sum(role.ready_replicas for role in roles)}/{sum(role.replicas for role in roles)}",
         ready_models=f"{sum(model.state == 'Ready' for model in models)}/{len(models)}",
+        resident_models=_listed([model.name for model in models if model.resident]),
         conditions=[_condition(kind, verdict, seen.generation, previous, now) for kind, verdict in verdicts.items()],
         roles=roles,
         models=models,
@@ -82,6 +78,12 @@ def notices(previous: Status, status: Status) -> Iterator[Notice]:
         yield Notice(degraded.reason, degraded.message, warning=True)
     if previous.holds("Degraded") and not status.holds("Degraded"):
         yield Notice("Recovered", "Nothing is degraded any more.")
+
+
+def _listed(names: list[str]) -> str:
+    """Short enough for a column, and never empty."""
+    more = f" +{len(names) - LISTED_MODELS}" if len(names) > LISTED_MODELS else ""
+    return ",".join(names[:LISTED_MODELS]) + more or "none"
 
 
 def _pod_order(pod: Object) -> tuple[int, str]:

@@ -17,15 +17,18 @@ from pydantic import BaseModel
 from quartet_operator.health import GATEWAY_STATUS_PATH, GatewayView, load_failures, model_statuses
 from quartet_operator.local.adapt import worker_variables
 from quartet_operator.local.pod import LocalPod, describe_exit
-from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, gateway_settings
-from quartet_operator.reports import http_url, read_report
+from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, gateway_settings, memory_policy
+from quartet_operator.reports import http_url, read_report, send_order
 from quartet_operator.spec.resource import Spec
 from quartet_operator.spec.status import ModelStatus
+from quartet_operator.steward import Steward
+from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import REFUSED_EXIT_CODE, TOKEN_VARIABLE
+from quartet_server.contract.settings import REFUSED_EXIT_CODE, TOKEN_VARIABLE, MemoryPolicy
 
 LOOPBACK = "127.0.0.1"
 PROBE_SECONDS = 0.1
+REPORT_SECONDS = 2
 MAX_RESTART_DELAY_SECONDS = 30
 
 
@@ -61,7 +64,7 @@ def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> 
         settings = gateway_settings(spec, addresses)
         # Gateways accept from one socket, as they would stand behind one Service.
         gateways = [pod(f"{GATEWAY}-{i}", GATEWAY_MODULE, settings, {}, front) for i in range(spec.gateway.replicas)]
-        supervisor = _Supervisor([it for pods in workers.values() for it in pods], gateways, token)
+        supervisor = _Supervisor([it for pods in workers.values() for it in pods], gateways, token, memory_policy(spec))
         asyncio.run(supervisor.run(*front.getsockname()[:2]))
 
 
@@ -80,7 +83,8 @@ def _say(message: str) -> None:
 
 
 class _Supervisor:
-    def __init__(self, workers: list[LocalPod], gateways: list[LocalPod], token: str) -> None:
+    def __init__(self, workers: list[LocalPod], gateways: list[LocalPod], token: str, policy: MemoryPolicy) -> None:
+        self._policy = policy
         self._workers = workers
         self._gateways = gateways
         self._token = token
@@ -93,6 +97,7 @@ class _Supervisor:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._keep_running(pod)) for pod in (*self._workers, *self._gateways)]
                 tasks.append(group.create_task(self._announce(host, port)))
+                tasks.append(group.create_task(self._tend_memory()))
                 await self._terminated.wait()
                 if self._serving:
                     # Gateways first: the requests that they finish still need the workers.
@@ -119,6 +124,18 @@ class _Supervisor:
             _say(f"{pod.name} {describe_exit(code)}. Restarting it{f' in {delay} s' if delay else ''}.")
             await asyncio.sleep(delay)
             delay = min(max(2 * delay, 1), MAX_RESTART_DELAY_SECONDS)
+
+    async def _tend_memory(self) -> None:
+        urls = [http_url(*pod.listener.getsockname()[:2]) for pod in self._workers]
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
+            steward = Steward(lambda url, order: send_order(session, url, order, self._token))
+            while True:
+                await asyncio.sleep(REPORT_SECONDS)
+                if self._serving:
+                    reading = (read_report(session, url + REPORT_PATH, WorkerReport, self._token) for url in urls)
+                    reports = dict(zip(urls, await asyncio.gather(*reading), strict=True))
+                    for notice in await steward.tend(reports, self._policy):
+                        _say(notice.message)
 
     async def _announce(self, host: str, port: int) -> None:
         url = http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port) + GATEWAY_STATUS_PATH

@@ -37,6 +37,7 @@ def definition() -> dict[str, Any]:
         _column("Models", ".status.readyModels"),
         _column("Status", _condition("Ready", "reason")),
         _column("Degraded", _condition("Degraded", "status")),
+        _column("Resident", ".status.residentModels"),
         _column("Age", ".metadata.creationTimestamp") | {"type": "date"},
         _column("URL", ".status.url") | {"priority": 1},
         _column("Message", _condition("Degraded", "message")) | {"priority": 1},

@@ -9,7 +9,15 @@ from quartet_operator.spec.duration import Duration
 from quartet_operator.spec.quantity import Bytes, BytesOrZero, Quantity, amount
 from quartet_operator.spec.rules import Rule, matching
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import MAX_WAITING, SEGMENT_TOKENS, STALL_SECONDS, Admission, Dtype, ImageDetail
+from quartet_server.contract.settings import (
+    MAX_WAITING,
+    SEGMENT_TOKENS,
+    STALL_SECONDS,
+    Admission,
+    Dtype,
+    ImageDetail,
+    Task,
+)
 
 GROUP = "quartet.dev"
 VERSION = "v1alpha1"
@@ -81,6 +89,12 @@ class Model(Fields):
         Rule("must not contain /../", "!(self + '/').contains('/../')", lambda uri: "/../" not in f"{uri}/"),
     ]
     """Where the checkpoint is: `hf://repo[@revision]`, `pvc://claim/path` on a cluster, or `file:///path` locally."""
+    task: Task | None = None
+    """What the model is for. Default: found from its config."""
+    pinned: bool = False
+    """Always keep it in memory."""
+    priority: Annotated[int, Field(ge=-(2**31), le=2**31 - 1)] = 0
+    """A model with a higher one is loaded sooner and evicted later."""
     image_detail: ImageDetail = "high"
     """The detail of images whose request names none. `low` is one tile an image."""
     max_image_pixels: Count | None = None
@@ -223,6 +237,30 @@ class Gateway(Pods):
     """The Service that clients call. It has the resource's name, on port 80."""
 
 
+class _Memory(Fields):
+    high_watermark: Annotated[float, Field(ge=0.05, le=0.95)] = 0.9
+    """Above this share of a pod's budget, the operator has optional memory released, and then evicts."""
+    low_watermark: Annotated[float, Field(ge=0.01, le=0.95)] = 0.75
+    """It evicts down to this share, and reloads models up to it."""
+    min_residency: Duration = "30s"
+    """How long a model stays once loaded, unless it is idle and a request needs its room. Room must last as long before
+    a model is reloaded."""
+    idle_unload_after: Duration | None = None
+    """Evict a model that has had no request for this long, even if there is room. Default: never."""
+    gpu_budget: Bytes | None = None
+    """Bytes that a pod may use of each of its GPUs. Default: the whole device."""
+
+
+Memory = Annotated[
+    _Memory,
+    Rule(
+        "lowWatermark must be below highWatermark; they are 0.75 and 0.9 unless set",
+        "self.lowWatermark < self.highWatermark",
+        lambda memory: memory.low_watermark < memory.high_watermark,
+    ),
+]
+
+
 class Hub(Fields):
     cache_claim: ObjectName | None = None
     """A PersistentVolumeClaim that holds the hub's cache, shared by the workers. Default: an emptyDir in each pod."""
@@ -247,7 +285,8 @@ class Spec(Fields):
     ] = "nvidia.com/gpu"
     """The resource that GPUs are counted in."""
     models: Models
-    """The models to serve. Every worker loads its own part of each."""
+    """The models to serve. Every worker loads its own part of those that fit, and of the others on demand. Pods follow
+    a change without restarting, unless it needs another claim."""
     visual: Encoders | None = None
     """Pods that encode images. Left out, prefill does, or else decode."""
     audio: Encoders | None = None
@@ -258,6 +297,8 @@ class Spec(Fields):
     """Pods that generate tokens. Left out, the last listed role does. With no role listed, one decode pod runs all."""
     gateway: Gateway = Gateway()
     """Pods that take requests and route them to the workers."""
+    memory: Memory = _Memory()
+    """When models are evicted and reloaded. Pods follow a change without restarting."""
     hub: Hub = Hub()
     """How workers reach the Hugging Face hub, for `hf://` models."""
     pod_template: PodTemplate = PodTemplate()

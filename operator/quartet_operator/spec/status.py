@@ -43,7 +43,9 @@ class ModelStatus(_Observed):
     name: str
     """What requests call the model."""
     state: Literal["Pending", "Ready", "Failed"]
-    """`Ready` when a gateway can answer for it."""
+    """`Ready` when a gateway can answer for it, perhaps after loading it."""
+    resident: bool = False
+    """Whether each of its parts is in some pod's memory."""
     message: str | None = None
     """The role on which it failed and why, or what it waits for."""
     notes: list[str] | None = None
@@ -59,6 +61,8 @@ class Status(_Observed):
     """Ready pods out of those wanted, such as `5/5`."""
     ready_models: str | None = None
     """Ready models out of those listed."""
+    resident_models: str | None = None
+    """The names of the resident models."""
     conditions: Annotated[
         list[Condition],
         Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}),

@@ -13,6 +13,9 @@ from quartet_server.contract.roles import Role
 
 PORT = 8000
 
+LIVE_FIELDS = {"models", "memory"}
+"""A pod follows changes of these in its file. A change of any other needs a new pod."""
+
 TOKEN_VARIABLE = "QUARTET_TOKEN"
 """The deployment's secret. Workers want it as a bearer token on all routes but the probes and `/metrics`."""
 MEMORY_LIMIT_VARIABLE = "QUARTET_MEMORY_LIMIT"
@@ -25,6 +28,7 @@ REFUSED_EXIT_CODE = 78
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 ImageDetail = Literal["low", "high"]
+Task = Literal["chat", "transcribe", "embed", "rerank", "classify"]
 Admission = Literal["forecast", "worstCase"]
 
 MAX_WAITING = 512
@@ -48,6 +52,9 @@ class FolderSource(_Settings):
 class WorkerModel(_Settings):
     name: str
     source: HubSource | FolderSource
+    task: Task | None = None
+    pinned: bool = False
+    priority: int = 0
     dtype: Dtype = "auto"
     max_context: int | None = None
     kv_cache_bytes: int | None = None
@@ -68,6 +75,14 @@ class Stage(_Settings):
     admission: Admission = "forecast"
 
 
+class MemoryPolicy(_Settings):
+    high_watermark: float = 0.9
+    low_watermark: float = 0.75
+    min_residency: float = 30
+    idle_unload_after: float | None = None
+    gpu_budget: int | None = None
+
+
 class WorkerSettings(_Settings):
     role: Role
     stages: dict[Role, Stage]
@@ -76,6 +91,7 @@ class WorkerSettings(_Settings):
     data_parallel: int = 1
     tensor_parallel: int = 1
     stall_seconds: float = STALL_SECONDS
+    memory: MemoryPolicy = MemoryPolicy()
     models: list[WorkerModel]
 
 

@@ -9,7 +9,7 @@ from quartet_server.engine.team import Mirrored, Team, mirrored
 from quartet_server.wire.messages import Encode
 
 Piece = dict[str, Tensor]
-"""What takes one place in a pass: a tile, a whole image, or a window of sound."""
+"""What a pass takes several of: a tile, a whole image, or a window of sound."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Unit:
     pieces: list[Piece]
     rows: int
     grid: tuple[int, int] | None = None
+    places: int = 1
+    """How many of a batch's places each piece takes. One that takes them all runs alone."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch import Tensor
 from quartet_server.engine import handoff
 from quartet_server.engine.encoder import Encoder, Piece
 from quartet_server.engine.events import Emit, Tally, failure
+from quartet_server.engine.pressure import StarvedError, Throttle, is_out_of_memory, out_of_memory
 from quartet_server.wire.messages import Encode, MediaRef, Prepared
 
 PREPARED_BATCHES = 2  # prepared inputs are far larger than their files, so only this many are made ahead
@@ -29,6 +30,7 @@ class _Item:
     key: str
     pieces: deque[Piece] = field(default_factory=deque)
     """Prepared, and not yet encoded."""
+    places: int = 1
     unit_sizes: deque[int] = field(default_factory=deque)
     """Of the embeddings still to emit."""
     outputs: list[Tensor] = field(default_factory=list)
@@ -53,6 +55,8 @@ class EncoderQueue:
         self._preparing: dict[_Item, float] = {}
         """With the time that each began. A cancelled one stays until its thread is free."""
         self._storing: deque[float] = deque()
+        self._throttle = Throttle()
+        self._starved: list[_Item] = []
         self.tally = Tally()
 
     def start(self, request_id: int, request: Encode, key: str) -> None:
@@ -81,11 +85,29 @@ class EncoderQueue:
             for (item, _), output in zip(batch, outputs, strict=True):
                 self._take_output(item, output)
         except Exception as error:
+            if is_out_of_memory(error):
+                self._put_back(batch)
+                raise StarvedError from None
             self._fail(error, *{item for item, _ in batch})
+        else:
+            self._throttle.succeeded()
         return True
 
+    def shrink(self) -> bool:
+        """Halves the batch that starved. If it was one piece, its request fails, and this returns False."""
+        items, self._starved = self._starved, []
+        if items and not self._throttle.halve(len(items)):
+            self._fail(out_of_memory(), items[0])
+        return len(items) > 1
+
+    def _put_back(self, batch: list[tuple[_Item, Piece]]) -> None:
+        with self._lock:
+            self._starved = [item for item, _ in batch]
+            for item, piece in reversed(batch):
+                item.pieces.appendleft(piece)
+
     def _ready_pieces(self) -> int:
-        return sum(len(item.pieces) for item in self._begun.values())
+        return sum(len(item.pieces) * item.places for item in self._begun.values())
 
     def _prepare_more(self) -> None:
         while (
@@ -108,6 +130,7 @@ class EncoderQueue:
             self._emit(item.id, failure(error))
         with self._lock:
             item.pieces.extend(piece for unit in units for piece in unit.pieces)
+            item.places = max((unit.places for unit in units), default=1)
             item.unit_sizes.extend(len(unit.pieces) for unit in units)
             del self._preparing[item]
             if not units:
@@ -121,9 +144,11 @@ class EncoderQueue:
             coming = any(len(item.request.data) <= QUICK_BYTES for item in self._preparing)
             if coming and self._ready_pieces() < self._max_batch:
                 return batch
+            room = self._max_batch
             for item in self._begun.values():
-                while item.pieces and len(batch) < self._max_batch:
+                while item.pieces and (not batch or (item.places <= room and len(batch) < self._throttle.limit)):
                     batch.append((item, item.pieces.popleft()))
+                    room -= item.places
             self._prepare_more()
         return batch
 

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Embedding, Failure, KvChunk, Paused, Prepared, Tokens
+from quartet_server.wire.messages import Embedding, Failure, KvChunk, Paused, Prepared, Scores, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Admitted(Struct, frozen=True, tag=True):
     """The media whose embeddings it must be fed, by index. The others lie wholly in that prefix."""
 
 
-Event = Admitted | Prepared | Embedding | KvChunk | Tokens | Paused | Failure
+Event = Admitted | Prepared | Embedding | KvChunk | Tokens | Paused | Scores | Failure
 Emit = Callable[[int, Event], None]
 """Called with a request's id and what happened to it."""
 
@@ -49,6 +49,7 @@ class Tally(Struct):
     kv_pages_used: int = 0
     kv_pages_cached: int = 0
     kv_host_pages_cached: int = 0
+    kv_pages_touched: int = 0
     forecast_tokens: int = 0
 
 

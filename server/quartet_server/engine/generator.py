@@ -1,13 +1,16 @@
 """Continuous batching for one model: the prefill stage, the decode stage, or both."""
 
 from collections.abc import Iterable, Set
+from dataclasses import dataclass, field
 
-from torch import Tensor
+from msgspec.structs import replace
 
 from quartet_server.engine import handoff
+from quartet_server.engine.admission import Lengths
 from quartet_server.engine.events import Admitted, Emit, Route, Tally, failure
 from quartet_server.engine.handoff import BadHandoffError
 from quartet_server.engine.paged import PagedDecoder
+from quartet_server.engine.pressure import StarvedError, Throttle, is_out_of_memory, out_of_memory
 from quartet_server.engine.sampling import Draw, logprobs, sample
 from quartet_server.engine.scheduler import Chunk, Policy, Scheduler
 from quartet_server.engine.sequence import Sequence
@@ -16,24 +19,37 @@ from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Embedding, FinishReason, Generation, KvChunk, Logprobs, Paused, Tokens
 
 
+@dataclass
+class Record:
+    """What a model has done, which outlasts any one pool."""
+
+    tally: Tally = field(default_factory=Tally)
+    lengths: Lengths = field(default_factory=Lengths)
+
+    def without_pool(self) -> Tally:
+        gauges = ("kv_pages", "kv_pages_used", "kv_pages_cached", "kv_host_pages_cached", "kv_pages_touched")
+        return replace(self.tally, **dict.fromkeys(gauges, 0))
+
+
 class Generator:
     """All of its methods run on the inference thread. What goes wrong with a request is emitted, for it alone."""
 
-    def __init__(self, model: PagedDecoder, policy: Policy, end_tokens: Set[int], emit: Emit) -> None:
+    def __init__(self, model: PagedDecoder, policy: Policy, end_tokens: Set[int], emit: Emit, record: Record) -> None:
         self._model = model
         self._decoder = decoder = model.decoder
         self._end_tokens = end_tokens
         self._emit = emit
         self._step_tokens = decoder.backend.step_tokens
-        self._scheduler = Scheduler(model, policy, self._step_tokens, decoder.memory_tokens)
+        self._scheduler = Scheduler(model, policy, self._step_tokens, decoder.memory_tokens, record.lengths)
         self._layout = Layout(model.page_size, self._scheduler.memory_pages, decoder.memory_tokens)
-        self._tally = Tally(kv_pages=model.pages)
+        self._tally = record.tally
+        self._throttle = Throttle()
         self.context = model.context
 
     @property
     def tally(self) -> Tally:
         tally, allocator = self._tally, self._scheduler.allocator
-        tally.kv_pages_used = allocator.used
+        tally.kv_pages, tally.kv_pages_used, tally.kv_pages_touched = allocator.total, allocator.used, allocator.touched
         tally.kv_pages_cached, tally.kv_host_pages_cached = allocator.cached
         tally.forecast_tokens = self._scheduler.lengths.expected(0)
         return tally
@@ -87,13 +103,34 @@ class Generator:
         preempted = self._scheduler.make_room()
         for sequence in preempted:
             self._pause(sequence)
-        if not (chunks := self._scheduler.plan()):
+        if not (chunks := self._scheduler.plan(self._throttle.limit)):
             return bool(preempted)
         try:
-            self._run(chunks)
+            drawn = self._compute(chunks)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise StarvedError from None
             self._fail(error, *(sequence.id for sequence, _ in chunks))
+            return True
+        self._throttle.succeeded()
+        self._tally.steps += 1
+        self._tally.generated_tokens += len(drawn)
+        for sequence, rows in chunks:
+            try:
+                self._advance(sequence, rows)
+            except Exception as error:
+                self._fail(error, sequence.id)
+        for sequence, token, scores in drawn:
+            if sequence.id in self._scheduler.running:
+                self._append(sequence, token, scores)
         return True
+
+    def shrink(self) -> bool:
+        """Halves the rows of a step. If it has one, that request fails, and this returns False."""
+        chunks = self._scheduler.plan(self._throttle.limit)
+        if chunks and not self._throttle.halve(rows := sum(chunk.rows for chunk in chunks)):
+            self._fail(out_of_memory(), chunks[0].sequence.id)
+        return bool(chunks) and rows > 1
 
     def _check(self, sequence: Sequence) -> None:
         tokens = sequence.tokens
@@ -108,30 +145,27 @@ class Generator:
         if windows != ([self._decoder.memory_tokens] if self._decoder.memory_tokens else []):
             raise ServingError(400, "A transcription needs exactly one window of audio, and a chat none.")
 
-    def _run(self, chunks: list[Chunk]) -> None:
+    def _compute(self, chunks: list[Chunk]) -> list[tuple[Sequence, int, list[Logprobs]]]:
+        """The next token of each sequence that is due one. It changes nothing but the KV of these rows."""
         logits = self._model.forward(self._layout.step(chunks)).float()
-        self._tally.steps += 1
-        for sequence, rows in chunks:
-            if rows > 1 or sequence.computed < sequence.prompt_length:
-                self._tally.prefill_tokens += rows
-            sequence.computed += rows
-            self._scheduler.publish(sequence)
-            if sequence.route is Route.SEND:
-                self._send_kv(sequence)
-        if due := [sequence for sequence, _ in chunks if not sequence.pending]:
-            self._sample(due, logits)
-
-    def _sample(self, due: list[Sequence], logits: Tensor) -> None:
-        unspoilt = {}
+        due, unspoilt = [sequence for sequence, rows in chunks if rows == sequence.pending], {}
         for sequence, row in zip(due, logits, strict=True):
-            if sequence.generation.top_logprobs is not None:
-                unspoilt[sequence] = row.clone()
+            if (top := sequence.generation.top_logprobs) is not None:
+                unspoilt[sequence] = row.clone(), top
             self._decoder.constrain(sequence.tokens, row)
-        tokens = sample(logits, [Draw(s.generation.sampling, s.tokens, s.prompt_length) for s in due])
-        self._tally.generated_tokens += len(due)
-        for sequence, token in zip(due, tokens, strict=True):
-            top = sequence.generation.top_logprobs
-            self._append(sequence, token, [] if top is None else [logprobs(unspoilt[sequence], token, top)])
+        tokens = sample(logits, [Draw(s.generation.sampling, s.tokens, s.prompt_length) for s in due]) if due else []
+        return [
+            (s, token, [logprobs(unspoilt[s][0], token, unspoilt[s][1])] if s in unspoilt else [])
+            for s, token in zip(due, tokens, strict=True)
+        ]
+
+    def _advance(self, sequence: Sequence, rows: int) -> None:
+        if rows > 1 or sequence.computed < sequence.prompt_length:
+            self._tally.prefill_tokens += rows
+        sequence.computed += rows
+        self._scheduler.publish(sequence)
+        if sequence.route is Route.SEND:
+            self._send_kv(sequence)
 
     def _send_kv(self, sequence: Sequence) -> None:
         while (start := sequence.sent) < sequence.computed:
@@ -189,7 +223,7 @@ class Generator:
         self._append(sequence, tokens.ids[0], tokens.logprobs)
 
     def _fail(self, error: Exception, *request_ids: int) -> None:
-        event = failure(error)
+        event = failure(out_of_memory() if is_out_of_memory(error) else error)
         for request_id in request_ids:
             self._scheduler.remove(request_id)
             self._emit(request_id, event)

@@ -27,9 +27,6 @@ class PagedDecoder(Mirrored):
         shape = local_shape(decoder.kv_shape, team)
         self._pool = decoder.backend.pool(shape, pages, dtype)
         self._host = torch.empty(2, host_pages, shape.layers, self.page_size, shape.heads, shape.head_size, dtype=dtype)
-        page_bytes = 2 * self._host.shape[2:].numel() * dtype.itemsize
-        self.host_bytes = page_bytes * (host_pages + (pages if self._device.type == "cpu" else 0))
-        """What this rank's pools take of the host's memory, once they are full."""
 
     @property
     def context(self) -> int:

@@ -36,6 +36,12 @@ class PageAllocator:
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._host_free = list(reversed(range(storage.host_pages)))
         self._host: OrderedDict[bytes, int] = OrderedDict()
+        self._highest = self._highest_host = -1
+
+    @property
+    def touched(self) -> int:
+        """The pages of both pools that have ever been handed out."""
+        return self._highest + self._highest_host + 2
 
     @property
     def used(self) -> int:
@@ -69,6 +75,7 @@ class PageAllocator:
             raise ValueError(f"{count} pages are wanted, and {self.total - self.used} are free.")
         self._evict(count - len(self._free))
         pages = [self._free.pop() for _ in range(count)]
+        self._highest = max([self._highest, *pages])
         self._users.update(dict.fromkeys(pages, 1))
         return pages
 
@@ -103,4 +110,5 @@ class PageAllocator:
                 place = self._host_free.pop() if self._host_free else self._host.popitem(last=False)[1]
                 self._host[digest], moves[place] = place, page
         if moves:
+            self._highest_host = max(self._highest_host, *moves)
             self._storage.spill(list(moves.values()), list(moves))

@@ -32,9 +32,11 @@ class Scheduler:
     so the one that has produced most always gets on.
     """
 
-    def __init__(self, storage: Storage, policy: Policy, step_tokens: int, memory_tokens: int = 0) -> None:
+    def __init__(
+        self, storage: Storage, policy: Policy, step_tokens: int, memory_tokens: int = 0, lengths: Lengths | None = None
+    ) -> None:
         self.allocator = PageAllocator(storage, policy.cached_pages)
-        self.lengths = Lengths()
+        self.lengths = lengths or Lengths()
         self.running: dict[int, Sequence] = {}
         self.memory_pages = math.ceil(memory_tokens / storage.page_size)
         """A sequence's first pages, which hold what it cross-attends to."""
@@ -54,7 +56,7 @@ class Scheduler:
         if sequence.max_length > self.longest:
             raise ValueError("The sequence would wait for ever, and all behind it too.")
         self._begin_segment(sequence)
-        (self._resumed if sequence.produced else self._new)[sequence.id] = sequence
+        (self._resumed if sequence.generation.resumed else self._new)[sequence.id] = sequence
 
     def remove(self, sequence_id: int) -> None:
         self._resumed.pop(sequence_id, None)
@@ -96,11 +98,11 @@ class Scheduler:
             sequence.pages.append(page)
         return preempted
 
-    def plan(self) -> list[Chunk]:
+    def plan(self, most_rows: int = 1 << 30) -> list[Chunk]:
         """Every stream gets its token. Prompts share the rest of the step, oldest first, and are cut where it ends."""
         ready = [sequence for sequence in self.running.values() if sequence.fed]
-        chunks = [Chunk(sequence, 1) for sequence in ready if sequence.pending == 1]
-        room = max(self._step_tokens - len(chunks), math.ceil(self._step_tokens / 2))
+        chunks = [Chunk(sequence, 1) for sequence in ready if sequence.pending == 1][:most_rows]
+        room = min(most_rows - len(chunks), max(self._step_tokens - len(chunks), math.ceil(self._step_tokens / 2)))
         for sequence in ready:
             if sequence.pending > 1 and room:
                 chunks.append(Chunk(sequence, min(sequence.pending, room)))

@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from quartet_server.contract.settings import GatewaySettings
+from quartet_server.gateway import score_routes
 from quartet_server.gateway.catalog import Catalog
 from quartet_server.gateway.chat_route import complete_chat
 from quartet_server.gateway.dispatch import Dispatcher
@@ -19,6 +20,7 @@ from quartet_server.gateway.fleet import Fleet
 from quartet_server.gateway.intake import Intake
 from quartet_server.gateway.metrics import Metrics
 from quartet_server.gateway.profile_route import profile
+from quartet_server.gateway.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest
 from quartet_server.gateway.transcription_route import create_transcription
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
@@ -28,7 +30,7 @@ DRAIN_SECONDS = 5  # a Service keeps sending connections until every node has he
 
 
 @asynccontextmanager
-async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service]:
+async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[GatewaySettings]]:
     metrics = Metrics()
     draining = asyncio.Event()
 
@@ -43,7 +45,7 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service]
         try:
             app = _app(Dispatcher(catalog, fleet, client, metrics), fleet, draining)
             app.add_route("/admin/profile", partial(profile, token=token, fleet=fleet, client=client), ["POST"])
-            yield Service(app, drain)
+            yield Service(app, drain, lambda changed: catalog.configure(changed.models))
         finally:
             for watcher in watchers:
                 watcher.cancel()
@@ -72,6 +74,20 @@ def _app(dispatcher: Dispatcher, fleet: Fleet, draining: asyncio.Event) -> FastA
     @app.post("/v1/audio/transcriptions")
     async def transcriptions() -> Response:
         return ExchangeResponse("transcriptions", metrics, intake, partial(create_transcription, dispatcher))
+
+    @app.post("/v1/embeddings")
+    async def embeddings() -> Response:
+        return ExchangeResponse(
+            "embeddings", metrics, intake, partial(score_routes.answer, EmbeddingRequest, dispatcher)
+        )
+
+    @app.post("/v1/rerank")
+    async def rerank() -> Response:
+        return ExchangeResponse("rerank", metrics, intake, partial(score_routes.answer, RerankRequest, dispatcher))
+
+    @app.post("/v1/classify")
+    async def classify() -> Response:
+        return ExchangeResponse("classify", metrics, intake, partial(score_routes.answer, ClassifyRequest, dispatcher))
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Collection, Sequence
 
+from quartet_server.contract.report import ANSWERABLE
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
 from quartet_server.gateway import heap, routing
@@ -23,14 +24,25 @@ _log = logging.getLogger(__name__)
 
 class Catalog:
     def __init__(self, models: Sequence[GatewayModel], fleet: Fleet, client: WorkerClient) -> None:
-        self._settings = {model.name: model for model in models}
+        self._settings: dict[str, GatewayModel] = {}
         self._fleet = fleet
         self._client = client
-        self._versions: dict[str, dict[str, Model | ValueError]] = {name: {} for name in self._settings}
+        self._versions: dict[str, dict[str, Model | ValueError]] = {}
         self._fetching: set[tuple[str, str]] = set()
         self.created = int(time.time())
         self.has_been_ready = False
         """Never unset: a gateway that left its Service could neither hold a request nor say what is wrong."""
+        self.configure(models)
+
+    def configure(self, models: Sequence[GatewayModel]) -> None:
+        same = {
+            it.name
+            for it in models
+            if it.name in self._settings and self._settings[it.name].chat_template == it.chat_template
+        }
+        self._versions = {it.name: self._versions[it.name] if it.name in same else {} for it in models}
+        self._settings = {it.name: it for it in models}
+        self._fleet.announce()
 
     @property
     def names(self) -> Collection[str]:
@@ -43,8 +55,8 @@ class Catalog:
         return self._settings[name]
 
     async def model(self, name: str, stages: Collection[Role]) -> Model:
-        """Held until the model can be decoded. Of two versions, one that has pods for `stages` is preferred."""
-        version = await self._fleet.hold(name, [Role.DECODE], lambda: self._version(name, stages))
+        """Held until the model can be answered. Of two versions, one that has pods for `stages` is preferred."""
+        version = await self._fleet.hold(name, None, lambda: self._version(self.settings(name).name, stages))
         if isinstance(version, ValueError):
             raise load_failure(name, str(version))
         return version
@@ -55,21 +67,22 @@ class Catalog:
             return Availability("failed", str(version))
         if version is not None:
             return routing.availability(self._fleet.pods, name, _stages(version.card))
-        decoding = routing.availability(self._fleet.pods, name, [Role.DECODE])
-        return Availability("loading") if decoding.state == "ready" else decoding
+        found = routing.availability(self._fleet.pods, name, [routing.home(self._fleet.pods, name)])
+        return Availability("loading") if found.state in ANSWERABLE else found
 
     async def watch(self) -> None:
         """Fetches each card as soon as a pod has it, so that no request pays for building a tokenizer."""
         async with asyncio.TaskGroup() as tasks:
             while True:
+                pods = self._fleet.pods
                 for name in self.names:
-                    for fingerprint in routing.fingerprints(self._fleet.pods, name):
+                    for fingerprint in routing.fingerprints(pods, name):
                         if fingerprint not in self._versions[name] and (name, fingerprint) not in self._fetching:
                             self._fetching.add((name, fingerprint))
-                            pod = random.choice(routing.able(self._fleet.pods, Role.DECODE, name, fingerprint))
+                            pod = random.choice(routing.able(pods, routing.home(pods, name), name, fingerprint))
                             tasks.create_task(self._fetch(pod, name, fingerprint))
                 if not self.has_been_ready:
-                    self.has_been_ready = any(self.availability(name).state == "ready" for name in self.names)
+                    self.has_been_ready = any(self.availability(name).state in ANSWERABLE for name in self.names)
                 await self._fleet.changed()
 
     def _version(self, name: str, stages: Collection[Role]) -> Model | ValueError | None:
@@ -82,7 +95,9 @@ class Catalog:
         try:
             async with asyncio.timeout(CARD_SECONDS), self._client.call(pod.address, CardRequest(name)) as replies:
                 card = await replies.next(Card)
-            version = await asyncio.to_thread(_built, self._settings[name], card)
+            version = await asyncio.to_thread(_built, settings := self._settings[name], card)
+            if self._settings.get(name) != settings:
+                return
             in_use = routing.fingerprints(self._fleet.pods, name)
             kept = {other: known for other, known in self._versions[name].items() if other in in_use}
             self._versions[name] = {**kept, card.fingerprint: version}
@@ -105,5 +120,7 @@ def _built(settings: GatewayModel, card: Card) -> Model | ValueError:
 
 def _stages(card: Card) -> list[Role]:
     """Those that it cannot do without. Decode can stand in for prefill."""
+    if card.scoring:
+        return [Role.PREFILL]
     encoders = {Role.VISUAL: card.image_token, Role.AUDIO: card.audio_token or card.speech}
     return [Role.DECODE, *(stage for stage, needed in encoders.items() if needed)]

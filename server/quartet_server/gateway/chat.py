@@ -12,7 +12,7 @@ from quartet_server.gateway.chat_request import AudioPart, ChatRequest, ImagePar
 from quartet_server.gateway.concurrency import task_group, together
 from quartet_server.gateway.dispatch import Dispatcher, Encoding
 from quartet_server.gateway.logprobs import Score, Scores
-from quartet_server.gateway.prompts import Model, chat_prompt
+from quartet_server.gateway.prompts import Model, chat_prompt, require_task
 from quartet_server.gateway.relay import relay
 from quartet_server.gateway.transcription import transcribe
 from quartet_server.wire.errors import ServingError
@@ -84,6 +84,8 @@ class _Question:
         stages = [stage for stage, parts in ((Role.VISUAL, self._images), (Role.AUDIO, self._sounds)) if parts]
         self.model = model = begun or await dispatcher.catalog.model(request.model, stages)
         self._check_abilities(model)
+        if stages or self._spoken:
+            leases.enter_context(dispatcher.warming(model))
 
         async def encode(part: ImagePart | AudioPart) -> Encoding:
             return await leases.enter_async_context(dispatcher.encode(model, self._file(model, part)))
@@ -121,9 +123,7 @@ class _Question:
         return Encode(name, fingerprint, "image", part.image_url.url, detail, self._settings.max_image_pixels, cache)
 
     def _check_abilities(self, model: Model) -> None:
-        if model.card.task != "chat":
-            message = f'Model "{model.name}" does not chat. Send recordings to /v1/audio/transcriptions.'
-            raise ServingError(400, message, code="wrong_task", param="model")
+        require_task(model, "chat")
         if self._images and model.card.image_token is None:
             raise ServingError(400, f'Model "{model.name}" takes no images.', param="messages")
         if self._sounds and model.card.audio_token is None:

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,7 +19,20 @@ from quartet_server.gateway.routing import Pod
 from quartet_server.wire.affinity import Marks
 from quartet_server.wire.client import Replies, WorkerClient, WorkerLostError
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Encode, Encoded, Generate, Generation, MediaRef, Paused, Prepared, Tokens
+from quartet_server.wire.messages import (
+    Encode,
+    Encoded,
+    Generate,
+    Generation,
+    MediaRef,
+    Paused,
+    Prepared,
+    Score,
+    Scores,
+    Tokens,
+    Warm,
+    Warmed,
+)
 
 T = TypeVar("T")
 
@@ -78,8 +91,9 @@ class Dispatcher:
         """Entered once the encoder has read the file. It keeps the embeddings until the block is left."""
         marks = await asyncio.to_thread(Marks.of_file, request)
         stage = Role.VISUAL if request.kind == "image" else Role.AUDIO
-        pod = await self._hold(model, stage, lambda able: routing.best(able, marks))
+        pod = await self._hold(model, stage, lambda able: routing.best(able, model.name, marks))
         pod.history.note(marks)
+        pod.expect(model.name)
 
         async def done() -> None:
             with working, _doubting(self._fleet, pod):
@@ -94,18 +108,21 @@ class Dispatcher:
                 yield Encoding(prepared, [replace(ref, pod=pod.address) for ref in prepared.media], done)
 
     @asynccontextmanager
-    async def generate(self, model: Model, generation: Generation, full: Pod | None) -> AsyncIterator[Decoding]:
+    async def generate(
+        self, model: Model, generation: Generation, full: Pod | None, split: bool
+    ) -> AsyncIterator[Decoding]:
         """Entered once the first reply has come. The pod that is `full` gets it only if there is no other."""
         chat, fleet = model.card.task == "chat", self._fleet
         marks = Marks.of_prompt(generation) if chat else Marks()
 
         def choose(able: list[Pod]) -> tuple[Pod, Pod | None] | None:
-            decode = routing.best([pod for pod in able if pod is not full] or able, marks)
-            if not chat or decode.runs(Role.PREFILL):
+            decode, prefill = self._pair(model, [pod for pod in able if pod is not full] or able, marks)
+            if not split:
                 return decode, None
-            if prefills := routing.able(fleet.pods, Role.PREFILL, model.name, generation.fingerprint):
-                return decode, routing.best(prefills, marks)
-            return None if any(pod.doubted and pod.runs(Role.PREFILL) for pod in fleet.pods) else (decode, None)
+            lacking = chat and not prefill and not decode.runs(Role.PREFILL)
+            return (
+                None if lacking and any(p.doubted and p.runs(Role.PREFILL) for p in fleet.pods) else (decode, prefill)
+            )
 
         decode, prefill = await self._hold(model, Role.DECODE, choose)
         fallback = chat and not prefill and not decode.runs(Role.PREFILL)
@@ -123,12 +140,54 @@ class Dispatcher:
                 opening.close()
                 yield Decoding(decode, first, replies, fleet)
 
+    async def score(self, model: Model, request: Score) -> list[bytes]:
+        pod = await self._hold(model, Role.PREFILL, lambda able: routing.best(able, model.name, Marks()))
+        pod.expect(model.name)
+        with self._fleet.using(pod), _doubting(self._fleet, pod):
+            async with self._client.call(pod.address, request) as replies:
+                return (await replies.next(Scores)).rows
+
+    @contextmanager
+    def warming(self, model: Model) -> Iterator[None]:
+        """Has an evicted decoder loaded while the request's media is encoded, and not only after that."""
+
+        async def warm(pod: Pod, request: Warm) -> None:
+            with suppress(ServingError):  # the request itself will meet the same error
+                async with self._client.call(pod.address, request) as replies:
+                    await replies.next(Warmed)
+
+        tasks = []
+        if able := routing.able(self._fleet.pods, Role.DECODE, model.name, model.card.fingerprint):
+            decode, prefill = self._pair(model, able, Marks())
+            request = Warm(model.name, model.card.fingerprint, prefill.address if prefill else None)
+            absent = [pod for pod in (decode, prefill) if pod and pod.state(model.name) != "ready"]
+            tasks = [
+                asyncio.create_task(warm(pod, request if pod is decode else replace(request, prefill_pod=None)))
+                for pod in absent[:1]
+            ]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def _pair(self, model: Model, decodes: list[Pod], marks: Marks) -> tuple[Pod, Pod | None]:
+        """A decode pod, and a prefill pod if it needs one and there is one."""
+        decode, prefill = routing.best(decodes, model.name, marks), None
+        if model.card.task == "chat" and not decode.runs(Role.PREFILL):
+            prefills = routing.able(self._fleet.pods, Role.PREFILL, model.name, model.card.fingerprint)
+            prefill = routing.best(prefills, model.name, marks) if prefills else None
+        for pod in filter(None, (decode, prefill)):
+            pod.expect(model.name)
+        return decode, prefill
+
     async def _hold(self, model: Model, stage: Role, choose: Callable[[list[Pod]], T | None]) -> T:
         def find() -> T | None:
             pods, fingerprint = self._fleet.pods, model.card.fingerprint
             if able := routing.able(pods, stage, model.name, fingerprint):
                 return choose(able)
-            if routing.complete_version(pods, model.name, [stage]):
+            unsure = any(pod.doubted and pod.runs(stage) for pod in pods)
+            if not unsure and routing.complete_version(pods, model.name, [stage]):
                 raise AttemptError(503, f'Model "{model.name}" is being replaced. Send the request again.')
             return None
 
@@ -141,7 +200,7 @@ def _doubting(fleet: Fleet, called: Pod, *behind: Pod) -> Iterator[None]:
     try:
         yield
     except ServingError as error:
-        if error.status != 503:
+        if error.status != 503 or error.code in ("out_of_memory", "model_not_ready"):  # the pod has tried all it can
             raise
         for pod in [called] if isinstance(error, WorkerLostError) else [called, *behind]:
             fleet.doubt(pod)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from quartet_server.contract.roles import Role
 from quartet_server.gateway.metrics import Metrics
-from quartet_server.gateway.routing import Pod, availability
+from quartet_server.gateway.routing import Availability, Pod, availability, home
 from quartet_server.wire.affinity import History
 from quartet_server.wire.client import WorkerClient, WorkerLostError
 from quartet_server.wire.errors import ServingError
@@ -51,19 +51,26 @@ class Fleet:
         """Has those who wait look again."""
         _pulse(self._changed)
 
-    async def hold(self, model: str, stages: Collection[Role], find: Callable[[], T | None]) -> T:
-        """What `find` gives, as soon as it gives anything. A 503 if the model has failed, or at the deadline."""
+    async def hold(self, model: str, stages: Collection[Role] | None, find: Callable[[], T | None]) -> T:
+        """What `find` gives, as soon as it gives anything. A 503 if the model has failed, or at the deadline.
+
+        With no stages, it is the model's home that is waited for.
+        """
+
+        def state() -> Availability:
+            return availability(self.pods, model, stages or [home(self.pods, model)])
+
         if (found := find()) is not None:
             return found
         with self._metrics.held.track_inprogress(), contextlib.suppress(TimeoutError):
             async with asyncio.timeout(HOLD_SECONDS):
                 _pulse(self._hurry)
                 while (found := find()) is None:
-                    if (now := availability(self.pods, model, stages)).state == "failed":
+                    if (now := state()).state == "failed":
                         raise load_failure(model, now.error)
                     await self.changed()
                 return found
-        reason = availability(self.pods, model, stages).error or "It is still loading."
+        reason = state().error or "It is still loading."
         message = f'Model "{model}" was not ready within {HOLD_SECONDS:g} seconds. {reason}'
         raise ServingError(503, message, code="model_not_ready")
 

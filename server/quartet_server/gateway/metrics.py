@@ -27,7 +27,7 @@ class Metrics:
             registry=registry,
         )
         self.tokens = Counter(
-            "quartet_gateway_tokens_total", "Chat tokens, as in `usage`.", ["model", "kind"], registry=registry
+            "quartet_gateway_tokens_total", "Tokens, as in `usage`.", ["model", "kind"], registry=registry
         )
         self.duration = Histogram(
             "quartet_gateway_request_seconds",

@@ -1,12 +1,16 @@
 """From what a user sent to the token ids that a model is given."""
 
+import hashlib
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import jinja2
 from msgspec.structs import replace
 
+from quartet_server.contract.settings import Task
 from quartet_server.gateway.chat_request import AudioPart, Message, TextPart
 from quartet_server.gateway.template import ChatTemplate
 from quartet_server.gateway.vocabulary import Vocabulary
@@ -14,6 +18,16 @@ from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Card, SpeechCard
 
 _SLICE = 1 << 16
+_ROUTES: dict[Task, str] = {
+    "chat": "/v1/chat/completions",
+    "transcribe": "/v1/audio/transcriptions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "classify": "/v1/classify",
+}
+
+_vocabularies: WeakValueDictionary[object, Vocabulary] = WeakValueDictionary()
+_building = threading.Lock()  # one at a time, since each takes three times its own size meanwhile
 
 
 @dataclass(frozen=True)
@@ -32,9 +46,22 @@ class Model:
             template = ChatTemplate(source, card.special_tokens) if source else None
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"Line {error.lineno} of its chatTemplate is wrong: {error.message}") from error
-        return cls(
-            name, replace(card, tokenizer=""), Vocabulary(card.tokenizer, card.image_token, card.audio_token), template
-        )
+        return cls(name, replace(card, tokenizer=""), _vocabulary(card), template)
+
+
+def _vocabulary(card: Card) -> Vocabulary:
+    """The models of a family share one, which is most of what the gateway keeps for each."""
+    marks = (card.image_token, card.audio_token, *((card.scoring and card.scoring.label_marks) or ()))
+    key = hashlib.sha256(card.tokenizer.encode()).digest(), marks
+    with _building:
+        vocabulary = _vocabularies[key] = _vocabularies.get(key) or Vocabulary(card.tokenizer, *marks)
+    return vocabulary
+
+
+def require_task(model: Model, task: Task) -> None:
+    if model.card.task != task:
+        message = f'Model "{model.name}" does not {task}. Its route is {_ROUTES[model.card.task]}.'
+        raise ServingError(400, message, code="wrong_task", param="model")
 
 
 def chat_prompt(

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 ATTEMPTS = 5  # in a row without a token; few, because the request itself may be what kills the pods
 RESUME_SECONDS = 600
+_PASSING = ("overloaded", "model_not_ready")
 
 Draft = Callable[[Model | None, AsyncExitStack], Awaitable[tuple[Model, Generation]]]
 """Makes the generation, for the version of the model that has begun it, if any. Its media's leases go on the stack."""
@@ -52,31 +53,34 @@ async def relay(dispatcher: Dispatcher, name: str, draft: Draft) -> AsyncGenerat
     """Ends after the tokens that have a `finish`. Closing it ends the work in every pod."""
     attempts, moves = _Attempts(dispatcher, name), dispatcher.metrics.moves
     generated: list[int] = []
-    begun, full, progress = None, None, time.monotonic()
+    begun, full, progress, paused, split = None, None, time.monotonic(), False, True
+    sent = False
     while True:
         try:
             async with AsyncExitStack() as calling:
                 async with AsyncExitStack() as leases:
                     model, generation = await draft(begun, leases)
-                    generation = replace(generation, generated=list(generated))
-                    call = await calling.enter_async_context(dispatcher.generate(model, generation, full))
+                    generation = replace(generation, generated=list(generated), paused=paused)
+                    sent = True
+                    call = await calling.enter_async_context(dispatcher.generate(model, generation, full, split))
                 while isinstance(tokens := await call.next(), Tokens):
                     generated += tokens.ids
-                    begun, attempts.failed, progress = model, 0, time.monotonic()
+                    begun, attempts.failed, progress, paused = model, 0, time.monotonic(), False
                     yield tokens
                     if tokens.finish:
                         return
                     if dispatcher.can_leave(call.pod, model):
                         break
-            full = call.pod
-            moves.labels(name, "draining" if isinstance(tokens, Tokens) else "full").inc()
+            full, paused = call.pod, not isinstance(tokens, Tokens)
+            moves.labels(name, "full" if paused else "draining").inc()
         except AttemptError as error:
             attempts.fail(error)
             if begun and attempts.failed == 1:
                 moves.labels(name, "lost").inc()
-        except ServingError as error:  # an answer that has begun waits longer than a new request would
-            if not (begun and error.code in ("overloaded", "model_not_ready")):
+        except ServingError as error:
+            if sent and split and error.code == "context_length_exceeded":
+                split = False  # prefill's pool may be smaller than decode's
+            elif (begun or paused) and error.code in _PASSING and time.monotonic() - progress < RESUME_SECONDS:
+                await asyncio.sleep(1)  # an answer that has begun waits longer than a new request would
+            else:
                 raise
-            if time.monotonic() - progress > RESUME_SECONDS:
-                raise
-            await asyncio.sleep(1)

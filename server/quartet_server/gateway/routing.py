@@ -4,9 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from quartet_server.contract.report import ModelReport, WorkerReport
+from quartet_server.contract.report import ANSWERABLE, ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
 from quartet_server.wire.affinity import History, Marks
+
+# What a load is worth, in requests: only a pod this much less busy is made to load a model that another has.
+_ABSENCE = {"reloading": 16, "draining": 32, "evicted": 32}
 
 
 @dataclass
@@ -34,6 +37,14 @@ class Pod:
     def runs(self, stage: Role) -> bool:
         return self.report is not None and stage in self.report.stages
 
+    def state(self, model: str) -> str | None:
+        return self.report.models[model].state if self.report and model in self.report.models else None
+
+    def expect(self, model: str) -> None:
+        """It is being sent a request, so the next ones should follow that instead of starting a load elsewhere."""
+        if self.report and self.state(model) == "evicted":
+            self.report.models[model].state = "reloading"
+
     def offers(self, stage: Role, model: str) -> ModelReport | None:
         if self.report is None or self.doubted or self.report.draining or stage not in self.report.stages:
             return None
@@ -41,7 +52,7 @@ class Pod:
 
 
 class Availability(NamedTuple):
-    state: Literal["ready", "loading", "failed", "unavailable"]
+    state: Literal["ready", "evicted", "reloading", "loading", "failed", "unavailable"]
     error: str | None = None
 
 
@@ -49,15 +60,25 @@ def able(pods: Collection[Pod], stage: Role, model: str, fingerprint: str) -> li
     return [pod for pod in pods if _ready_with(pod, stage, model) == fingerprint]
 
 
-def best(pods: Collection[Pod], marks: Marks) -> Pod:
-    """The least loaded, once what each may have cached is taken off. Equals take turns."""
-    return min(pods, key=lambda pod: (pod.history.cost(pod.load, marks), pod.last_chosen))
+def best(pods: Collection[Pod], model: str, marks: Marks) -> Pod:
+    """The least loaded, allowing for what each has in memory and may have cached. Equals take turns."""
+
+    def cost(pod: Pod) -> tuple[tuple[float, int], int]:
+        return pod.history.cost(pod.load + _ABSENCE.get(pod.state(model) or "", 0), marks), pod.last_chosen
+
+    return min(pods, key=cost)
+
+
+def home(pods: Collection[Pod], model: str) -> Role:
+    """The stage that gives its card and its answer."""
+    known = (it for pod in pods if pod.report and (it := pod.report.models.get(model)) and it.state in ANSWERABLE)
+    return next((it.home for it in known), Role.DECODE)
 
 
 def fingerprints(pods: Collection[Pod], model: str) -> list[str]:
-    """The versions of a model that can be decoded, that of the least loaded pod first. A rollout has two."""
-    in_order = sorted(pods, key=lambda pod: (pod.load, pod.last_chosen))
-    return list(dict.fromkeys(filter(None, (_ready_with(pod, Role.DECODE, model) for pod in in_order))))
+    """The versions of a model whose cards can be had, that of the least loaded pod first. A rollout has two."""
+    in_order, stage = sorted(pods, key=lambda pod: (pod.load, pod.last_chosen)), home(pods, model)
+    return list(dict.fromkeys(filter(None, (_ready_with(pod, stage, model) for pod in in_order))))
 
 
 def complete_version(pods: Collection[Pod], model: str, stages: Collection[Role]) -> str | None:
@@ -69,8 +90,12 @@ def complete_version(pods: Collection[Pod], model: str, stages: Collection[Role]
 
 
 def availability(pods: Collection[Pod], model: str, stages: Collection[Role]) -> Availability:
-    if complete_version(pods, model, stages):
-        return Availability("ready")
+    if fingerprint := complete_version(pods, model, stages):
+        now = [{pod.state(model) for pod in able(pods, stage, model, fingerprint)} for stage in (*stages, Role.PREFILL)]
+        absent = [states for states in now if states and not states & {"ready", "draining"}]
+        return Availability(
+            "ready" if not absent else "reloading" if "reloading" in set().union(*absent) else "evicted"
+        )
     offers = {stage: [offer for pod in pods if (offer := pod.offers(stage, model))] for stage in stages}
     states = {stage: {offer.state for offer in offers[stage]} for stage in stages}
     for stage in stages:
@@ -86,4 +111,4 @@ def availability(pods: Collection[Pod], model: str, stages: Collection[Role]) ->
 
 def _ready_with(pod: Pod, stage: Role, model: str) -> str | None:
     offer = pod.offers(stage, model)
-    return offer.fingerprint if offer and offer.state == "ready" else None
+    return offer.fingerprint if offer and offer.state in ANSWERABLE else None

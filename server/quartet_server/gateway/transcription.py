@@ -9,9 +9,8 @@ from quartet_server.contract.roles import Role
 from quartet_server.gateway.concurrency import together
 from quartet_server.gateway.dispatch import Dispatcher, Encoding
 from quartet_server.gateway.fields import random_seed
-from quartet_server.gateway.prompts import Model, speech_prompt
+from quartet_server.gateway.prompts import Model, require_task, speech_prompt
 from quartet_server.gateway.relay import persist, relay
-from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Encode, Generation, Sampling
 
 WINDOWS_AT_ONCE = 8  # enough to fill a batch, and few enough that a long recording leaves room for others
@@ -53,8 +52,9 @@ async def transcribe(
 ) -> Transcript:
     async def hear() -> tuple[_Recording, Encoding, list[int]]:
         model = await dispatcher.catalog.model(name, [Role.AUDIO])
-        if model.card.speech is None:
-            raise ServingError(400, f'Model "{name}" does not transcribe speech.', code="wrong_task", param="model")
+        require_task(model, "transcribe")
+        assert model.card.speech is not None
+        leases.enter_context(dispatcher.warming(model))
         prompt = await asyncio.to_thread(speech_prompt, model, model.card.speech, language, hint)
         recording = _Recording(
             dispatcher, model, Encode(name, model.card.fingerprint, "audio", data, cache=cache), leases

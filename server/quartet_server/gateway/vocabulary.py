@@ -49,9 +49,22 @@ class Vocabulary:
         return self._spelt.sub(lambda start: start[0] + _MARK, text)
 
     def encode(self, text: str) -> list[int]:
-        # Unlike `encode`, this one lets other threads run.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids: list[int] = self.side(text).ids
         return ids
+
+    def side(self, text: str) -> Any:
+        """One text of an input, as an encoding that can be measured and cut."""
+        # Unlike `encode`, this one lets other threads run.
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0]
+
+    def framing(self, pair: bool) -> int:
+        count: int = self._tokenizer.num_special_tokens_to_add(pair)
+        return count
+
+    def framed(self, *sides: Any) -> tuple[list[int], list[int]]:
+        """The ids of one side or two with the tokens that the model wants around them, and their types."""
+        whole = self._tokenizer.post_process(*sides)
+        return whole.ids, whole.type_ids
 
     def encode_words(self, text: str) -> list[int]:
         """With none of the added tokens. Whisper's timestamps are among them, and are not marked as special."""

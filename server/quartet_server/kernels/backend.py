@@ -106,6 +106,13 @@ class Backend(Protocol):
     step_tokens: int
     """The rows to put in one step: enough to keep the device busy, and no more, since streams wait for it."""
 
+    @property
+    def score_tokens(self) -> int:
+        """The same, for a model that answers in one pass."""
+
+    def weight_size(self, stored: torch.dtype) -> int:
+        """The most bytes that a matrix keeps for a weight of this type."""
+
     def matrix(self, projection: Projection) -> Matrix: ...
 
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> LlamaLayers:

@@ -35,6 +35,13 @@ class TorchBackend:
     weight_dtype: torch.dtype | None = None
     """Weights are rounded to it, and then kept in `dtype`."""
 
+    @property
+    def score_tokens(self) -> int:
+        return 4 * self.step_tokens
+
+    def weight_size(self, stored: torch.dtype) -> int:
+        return self.dtype.itemsize
+
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype, copy=True)
 

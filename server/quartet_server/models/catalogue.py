@@ -1,9 +1,11 @@
 """Which adapter serves a checkpoint."""
 
 import importlib
+from collections.abc import Callable
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
+from quartet_server.contract.settings import Task
 from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.models.family import Family
 
@@ -21,14 +23,38 @@ _ADAPTERS = {
 }
 
 
-def family_of(checkpoint: Checkpoint) -> Family:
+def family_of(checkpoint: Checkpoint, task: Task | None = None) -> Family:
+    """A task may be chosen where the weights allow another: any backbone embeds, and a classifier may rerank."""
+    config, found = checkpoint.config, _task_of(checkpoint)
+    if task not in (None, found, "embed") and {task, found} != {"rerank", "classify"}:
+        raise LoadError(f"Its task is set to {task}, but the checkpoint is made to {found}.")
+    task = task or found
+    if config.model_type == "GLiClass":
+        return _adapter("gliclass")(checkpoint)
+    if task in ("rerank", "classify"):
+        return _adapter("classifier")(checkpoint, task)
+    return _adapter("embedder" if task == "embed" else _ADAPTERS.get(config.model_type, "text"))(checkpoint)
+
+
+def _task_of(checkpoint: Checkpoint) -> Task:
     config = checkpoint.config
-    adapter = _ADAPTERS.get(config.model_type)
-    if adapter is None:
-        causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-        if causal is None or causal not in (config.architectures or [causal]):
-            name = (config.architectures or [config.model_type])[0]
-            raise LoadError(f"{name} is not supported. Quartet serves text decoders, and {', '.join(_ADAPTERS)}.")
-        adapter = "text"
-    family: Family = importlib.import_module(f"quartet_server.models.{adapter}").family(checkpoint)
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    name = (getattr(config, "architectures", None) or [causal or config.model_type])[0]
+    if config.model_type == "GLiClass":
+        return "classify"
+    if name.endswith("ForSequenceClassification"):
+        return "rerank" if config.num_labels == 1 else "classify"
+    if config.model_type in _ADAPTERS:
+        return "transcribe" if config.model_type == "whisper" else "chat"
+    backbone = name.endswith("ForMaskedLM") or name == MODEL_MAPPING_NAMES.get(config.model_type)
+    if (checkpoint.folder / "modules.json").is_file() or (backbone and hasattr(config, "vocab_size")):
+        return "embed"
+    if name == causal:
+        return "chat"
+    kinds = f"text decoders, embedding models, sequence classifiers, GLiClass, {', '.join(_ADAPTERS)}"
+    raise LoadError(f"{name} is not supported. Quartet serves {kinds}.")
+
+
+def _adapter(name: str) -> Callable[..., Family]:
+    family: Callable[..., Family] = importlib.import_module(f"quartet_server.models.{name}").family
     return family

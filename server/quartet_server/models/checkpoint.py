@@ -3,9 +3,11 @@
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,6 +30,7 @@ class LoadError(Exception):
 class _Entry:
     file: Path
     dtype: str
+    shape: tuple[int, ...]
     start: int
     size: int
 
@@ -38,7 +41,7 @@ class Checkpoint:
         if not (folder / "config.json").is_file():
             raise LoadError(f"There is no config.json in {folder}.")
         self._entries = {name: entry for file in self._files() for name, entry in _read_header(file).items()}
-        self.config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self.config = _read_config(folder)
         if getattr(self.config, "quantization_config", None):
             raise LoadError("The checkpoint is quantised. Use one in float32, float16 or bfloat16.")
 
@@ -63,6 +66,19 @@ class Checkpoint:
 
     def size(self, *prefixes: str) -> int:
         return sum(self._entries[name].size for name in self.names(*prefixes))
+
+    def largest(self, *prefixes: str) -> int:
+        return max((self._entries[name].size for name in self.names(*prefixes)), default=0)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entries[self.stored_name(name, [""])].shape
+
+    def stored_name(self, name: str, prefixes: Sequence[str]) -> str:
+        """Older checkpoints call a norm's weight and bias its gamma and beta."""
+        older = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+        if found := next((prefix + it for prefix in prefixes for it in (name, older) if prefix + it in self), None):
+            return found
+        raise LoadError(f"The checkpoint has no tensor {prefixes[0]}{name}.")
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A view of the file, which stays mapped until the tensor is dropped. Copy what is to be kept."""
@@ -97,13 +113,26 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Of the configuration and of a sample of every tensor: enough to tell fine-tunes apart, and quick."""
         digest = hashlib.sha256()
-        for file in sorted([*self.folder.glob("*config.json"), *self.folder.glob("tokenizer.json")]):
+        for file in sorted(
+            [
+                *self.folder.glob("*config.json"),
+                *self.folder.glob("[0-9]*/config.json"),
+                *self.folder.glob("tokenizer.json"),
+            ]
+        ):
             digest.update(file.read_bytes())
         for name, entry in sorted(self._entries.items()):
             with entry.file.open("rb", buffering=0) as stream:
                 stream.seek(entry.start + entry.size // 2)
                 digest.update(f"{name}:{entry.size}".encode() + stream.read(min(_SAMPLE_BYTES, entry.size // 2)))
         return digest.hexdigest()
+
+
+def _read_config(folder: Path) -> Any:
+    values, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    if values.get("model_type") == "GLiClass":  # transformers does not know it
+        return SimpleNamespace(**values)
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _read_header(file: Path) -> dict[str, _Entry]:
@@ -118,7 +147,7 @@ def _read_header(file: Path) -> dict[str, _Entry]:
     for name, tensor in header.items():
         if name != "__metadata__":
             start, end = tensor["data_offsets"]
-            entries[name] = _Entry(file, tensor["dtype"], 8 + length + start, end - start)
+            entries[name] = _Entry(file, tensor["dtype"], tuple(tensor["shape"]), 8 + length + start, end - start)
     if not entries or max(entry.start + entry.size for entry in entries.values()) > file.stat().st_size:
         raise damaged
     return entries

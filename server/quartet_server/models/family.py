@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder
 from quartet_server.engine.encoder import Encoder
+from quartet_server.engine.scoring import Scorer
+from quartet_server.kernels.backend import KvShape
 from quartet_server.models.modules import Weights
 from quartet_server.wire.messages import Card
 
@@ -20,12 +22,28 @@ class Part(Generic[T_co]):
     sizes: list[int]
     """The numbers of ranks that it can be cut for."""
     load: Callable[[Weights], T_co]
+    width: int
+    """Of its hidden states. With `rows`, it tells how much memory a pass takes."""
+    rows: int = 1
+    """In an encoder, for each piece."""
+    whole_first: bool = False
+    """transformers loads all of it, on every rank, before it is cut and packed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderPart(Part[Decoder]):
+    shape: KvShape
+    context: int
+    vocabulary: int
+    memory_tokens: int = 0
 
 
 @dataclass(frozen=True)
 class Family:
     encoders: dict[Role, Part[Encoder]]
-    decoder: Part[Decoder]
+    decoder: DecoderPart | None
     card: Callable[[str, int], Card]
     """From the fingerprint and the context."""
     decoder_stages: tuple[Role, ...] = (Role.PREFILL, Role.DECODE)
+    scorer: Part[Scorer] | None = None
+    """In place of a decoder, for a model that answers in one pass. It runs in prefill."""

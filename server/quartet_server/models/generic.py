@@ -14,8 +14,8 @@ from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.kernels.backend import Attention, KvPool, KvShape, tensor_bytes
 from quartet_server.kernels.batch import Batch
 from quartet_server.models.checkpoint import Checkpoint, LoadError
-from quartet_server.models.family import Part
-from quartet_server.models.llama import context_of
+from quartet_server.models.family import DecoderPart
+from quartet_server.models.llama import context_of, kv_shape_of
 from quartet_server.models.modules import Weights, use_backend_matrices
 from quartet_server.models.sharding import Maker, Sharder, working_sizes
 
@@ -62,13 +62,22 @@ def _paged_attention(
 transformers.AttentionInterface.register(PAGED_ATTENTION, _paged_attention)
 
 
-def generic_part(checkpoint: Checkpoint) -> Part[Decoder]:
+def generic_part(checkpoint: Checkpoint) -> DecoderPart:
     """It can be cut where transformers' own plan for it has only plain columns and rows."""
     config, sizes = checkpoint.config.get_text_config(), [1]
     styles = {style for name, style in (config.base_model_tp_plan or {}).items() if name.startswith("layers.")}
     if {style for style in styles if not style.startswith("replicated")} == {"colwise", "rowwise"}:
         sizes = working_sizes(config.num_attention_heads, getattr(config, "num_key_value_heads", None))
-    return Part(("",), sizes, GenericDecoder)
+    return DecoderPart(
+        ("",),
+        sizes,
+        GenericDecoder,
+        config.hidden_size,
+        whole_first=True,
+        shape=kv_shape_of(config),
+        context=context_of(config),
+        vocabulary=config.vocab_size,
+    )
 
 
 def _makers(model: Any, config: Any, sharder: Sharder) -> Iterator[tuple[str, Maker]]:

@@ -52,5 +52,7 @@ class _Vision:
 
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
-    vision = Part((_TOWER, _CONNECTOR), working_sizes(config.vision_config.num_attention_heads), _Vision)
+    tower = config.vision_config
+    patches = (tower.image_size // tower.patch_size) ** 2
+    vision = Part((_TOWER, _CONNECTOR), working_sizes(tower.num_attention_heads), _Vision, tower.hidden_size, patches)
     return Family({Role.VISUAL: vision}, llama_part(checkpoint, config), ChatCard(checkpoint, config.image_token_id))

@@ -10,7 +10,7 @@ from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.kernels.backend import Attention, KvPool, KvShape, LlamaPass, LlamaWeights, tensor_bytes
 from quartet_server.kernels.reference import rms_norm
 from quartet_server.models.checkpoint import Checkpoint, LoadError
-from quartet_server.models.family import Part
+from quartet_server.models.family import DecoderPart
 from quartet_server.models.modules import Weights
 from quartet_server.models.sharding import inputs, joined, outputs, working_sizes
 
@@ -50,7 +50,13 @@ def context_of(config: Any) -> int:
     return int(config.max_position_embeddings)
 
 
-def llama_part(checkpoint: Checkpoint, whole: Any, deepstack: int = 0) -> Part[Decoder]:
+def kv_shape_of(config: Any) -> KvShape:
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return KvShape(config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, head_size)
+
+
+def llama_part(checkpoint: Checkpoint, whole: Any, deepstack: int = 0) -> DecoderPart:
     """The language model of the config `whole`. An embedding row brings `deepstack` more, for the first layers."""
     config = getattr(whole, "text_config", whole)
     if not is_llama_shaped(config):
@@ -60,21 +66,24 @@ def llama_part(checkpoint: Checkpoint, whole: Any, deepstack: int = 0) -> Part[D
     prefix = checkpoint.prefix(*_PREFIXES, holding="embed_tokens.weight")
     tied = any(getattr(it, "tie_word_embeddings", False) for it in (whole, config))
     head = next((name for name in _HEADS if f"{name}.weight" in checkpoint), None if tied else _HEADS[0])
-    return Part(
+    return DecoderPart(
         (*(prefix + name for name in ("embed_tokens.", "layers.", "norm.")), *(f"{name}." for name in _HEADS)),
         working_sizes(config.num_attention_heads, config.num_key_value_heads),
         lambda weights: LlamaDecoder(weights, config, prefix, head, deepstack),
+        config.hidden_size,
+        shape=kv_shape_of(config),
+        context=context_of(config),
+        vocabulary=config.vocab_size,
     )
 
 
 class LlamaDecoder(Decoder):
     def __init__(self, weights: Weights, config: Any, prefix: str, head: str | None, deepstack: int) -> None:
         checkpoint, backend, heads = weights.checkpoint, weights.backend, config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        if heads % config.num_key_value_heads or head_size % 2:
-            raise LoadError(f"{heads} heads of {head_size} cannot share {config.num_key_value_heads} KV heads.")
         self.backend = backend
-        self.kv_shape = KvShape(config.num_hidden_layers, config.num_key_value_heads, head_size)
+        self.kv_shape = shape = kv_shape_of(config)
+        if heads % shape.heads or shape.head_size % 2:
+            raise LoadError(f"{heads} heads of {shape.head_size} cannot share {shape.heads} KV heads.")
         self.context = context_of(config)
         self.vocabulary, self.media_width = config.vocab_size, config.hidden_size * (1 + deepstack)
         self._epsilon = config.rms_norm_eps

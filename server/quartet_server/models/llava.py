@@ -54,5 +54,7 @@ def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     if config.vision_config.model_type not in _CLASS_ROWS:
         raise LoadError(f"LLaVA with a {config.vision_config.model_type} tower is not supported.")
-    vision = Part((*_TOWERS, *_PROJECTORS), working_sizes(config.vision_config.num_attention_heads), _Vision)
+    tower = config.vision_config
+    rows = 3 * (tower.image_size // tower.patch_size) ** 2  # every layer's output is kept
+    vision = Part((*_TOWERS, *_PROJECTORS), working_sizes(tower.num_attention_heads), _Vision, tower.hidden_size, rows)
     return Family({Role.VISUAL: vision}, llama_part(checkpoint, config), ChatCard(checkpoint, config.image_token_id))

@@ -37,16 +37,24 @@ class Weights:
         """An embedding, or an output head."""
         return self.sharder.by_vocabulary(self.checkpoint.projection(name, vocabulary, width))
 
-    def module(self, build: Callable[[], M], prefix: str) -> M:
-        """One module of a larger model, from the tensors under `prefix`."""
+    def module(self, build: Callable[[], M], *prefixes: str) -> M:
+        """One module of a larger model. Each tensor is looked for under each of the prefixes."""
         # Parameters get no memory. Buffers do, since those that are computed are in no checkpoint.
         with register_module_parameter_registration_hook(_without_memory):
             module = build().eval().requires_grad_(False)
-        shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
-        module.load_state_dict({n: self.checkpoint.tensor(prefix + n, *shapes[n]) for n in shapes}, assign=True)
+        tied: dict[str, str] = getattr(module, "all_tied_weights_keys", None) or {}
+        shapes = {name: tensor.shape for name, tensor in module.state_dict().items() if name not in tied}
+        stored = {name: self.checkpoint.stored_name(name, prefixes) for name in shapes}
+        module.load_state_dict({n: self.checkpoint.tensor(stored[n], *shapes[n]) for n in shapes}, False, assign=True)
+        for copy, source in tied.items():
+            owner, _, name = copy.rpartition(".")
+            setattr(module.get_submodule(owner), name, module.get_parameter(source))
         use_backend_matrices(module, self.backend, dict(self.sharder.blocks(module)))
         for parameter in module.parameters():
             parameter.data = parameter.data.to(self.backend.device, self.backend.dtype, copy=True)
+        for buffer in module.buffers():
+            if buffer.untyped_storage().nbytes() > buffer.nbytes:  # a view, which would keep the whole file mapped
+                buffer.data = buffer.clone()
         for child in module.modules():
             child.__dict__["quartet_backend"] = self.backend  # not every encoder passes keywords on to its attention
         return module.to(self.backend.device)

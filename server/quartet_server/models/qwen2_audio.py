@@ -64,7 +64,14 @@ class _Hearing(Spectra):
 
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
-    hearing = Part((*_TOWERS, *_PROJECTORS), working_sizes(config.audio_config.encoder_attention_heads), _Hearing)
+    audio = config.audio_config
+    hearing = Part(
+        (*_TOWERS, *_PROJECTORS),
+        working_sizes(audio.encoder_attention_heads),
+        _Hearing,
+        audio.d_model,
+        audio.max_source_positions,
+    )
     template = Qwen2AudioProcessor.default_chat_template.fget(None)
     card = ChatCard(checkpoint, audio_token=config.audio_token_id, template=template)
     return Family({Role.AUDIO: hearing}, llama_part(checkpoint, config), card)

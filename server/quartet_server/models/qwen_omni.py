@@ -39,7 +39,14 @@ class _Hearing(Spectra):
 
 def family(checkpoint: Checkpoint) -> Family:
     config = getattr(checkpoint.config, "thinker_config", checkpoint.config)
-    hearing = Part(_TOWERS, working_sizes(config.audio_config.encoder_attention_heads), partial(_Hearing, config))
+    audio = config.audio_config
+    hearing = Part(
+        _TOWERS,
+        working_sizes(audio.encoder_attention_heads),
+        partial(_Hearing, config),
+        audio.d_model,
+        audio.max_source_positions,
+    )
     return Family(
         {Role.VISUAL: vision_part(Qwen2_5OmniVisionEncoder, config), Role.AUDIO: hearing},
         llama_part(checkpoint, config),

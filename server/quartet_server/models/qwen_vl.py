@@ -1,5 +1,6 @@
 """Qwen2.5-VL and Qwen3-VL: a tower over whole images of any shape, whose rows keep their place in a grid (M-RoPE)."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from quartet_server.models.sharding import working_sizes
 from quartet_server.wire.messages import Encode
 
 LOW_DETAIL_PIXELS = 512 * 512
+USUAL_PIXELS = 1024 * 1024  # an image takes one place in a batch for each of these
 
 _TOWERS = ("visual.", "model.visual.", "thinker.visual.", "thinker.model.visual.")
 
@@ -29,6 +31,7 @@ class _Vision:
     def __init__(self, tower: Any, config: Any, weights: Weights) -> None:
         checkpoint, vision = weights.checkpoint, with_encoder_attention(config.vision_config)
         self._backend, self._token, self._merge = weights.backend, config.image_token_id, vision.spatial_merge_size
+        self._usual_patches = USUAL_PIXELS // vision.patch_size**2
         self._tower = weights.module(lambda: tower(vision), checkpoint.prefix(*_TOWERS))
         self.weight_bytes = tensor_bytes(self._tower)
         self._images = Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
@@ -40,7 +43,8 @@ class _Vision:
         inputs = self._images(image, input_data_format="channels_last", return_tensors="pt")
         piece = {"patches": inputs["pixel_values"], "grid": inputs["image_grid_thw"][0]}
         height, width = (side // self._merge for side in piece["grid"][1:].tolist())
-        return Inputs([Unit([piece], height * width, (height, width))], self._token, self._marker * (height * width))
+        unit = Unit([piece], height * width, (height, width), math.ceil(len(piece["patches"]) / self._usual_patches))
+        return Inputs([unit], self._token, self._marker * unit.rows)
 
     def encode(self, pieces: list[Piece]) -> list[Tensor]:
         """Qwen3-VL's deepstack features follow the embedding in each row."""
@@ -51,7 +55,9 @@ class _Vision:
 
 
 def vision_part(tower: Any, config: Any) -> Part[Encoder]:
-    return Part(_TOWERS, working_sizes(config.vision_config.num_heads), partial(_Vision, tower, config))
+    vision = config.vision_config
+    patches = USUAL_PIXELS // vision.patch_size**2
+    return Part(_TOWERS, working_sizes(vision.num_heads), partial(_Vision, tower, config), vision.hidden_size, patches)
 
 
 def family(checkpoint: Checkpoint) -> Family:

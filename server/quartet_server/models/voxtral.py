@@ -49,6 +49,13 @@ class _Hearing:
 
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
-    hearing = Part((*_TOWERS, *_PROJECTORS), working_sizes(config.audio_config.num_attention_heads), _Hearing)
+    audio = config.audio_config
+    hearing = Part(
+        (*_TOWERS, *_PROJECTORS),
+        working_sizes(audio.num_attention_heads),
+        _Hearing,
+        audio.hidden_size,
+        audio.max_source_positions,
+    )
     card = ChatCard(checkpoint, audio_token=config.audio_token_id, audio_part="input_audio")
     return Family({Role.AUDIO: hearing}, llama_part(checkpoint, config), card)

@@ -16,7 +16,7 @@ from quartet_server.kernels.batch import Batch
 from quartet_server.media.audio import decode_audio, speech_windows
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint, LoadError
-from quartet_server.models.family import Family, Part
+from quartet_server.models.family import DecoderPart, Family, Part
 from quartet_server.models.modules import Weights, stacked, with_encoder_attention
 from quartet_server.models.sharding import working_sizes
 from quartet_server.wire.messages import Card, Encode, SpeechCard
@@ -139,9 +139,19 @@ def _card(checkpoint: Checkpoint, fingerprint: str, context: int) -> Card:
 
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
+    width, rows, heads = config.d_model, config.max_source_positions, config.decoder_attention_heads
     return Family(
-        {Role.AUDIO: Part((_ENCODER,), working_sizes(config.encoder_attention_heads), _Listener)},
-        Part((_DECODER, "proj_out."), working_sizes(config.decoder_attention_heads), _Writer),
+        {Role.AUDIO: Part((_ENCODER,), working_sizes(config.encoder_attention_heads), _Listener, width, rows)},
+        DecoderPart(
+            (_DECODER, "proj_out."),
+            working_sizes(heads),
+            _Writer,
+            width,
+            shape=KvShape(config.decoder_layers, heads, width // heads),
+            context=config.max_target_positions,
+            vocabulary=config.vocab_size,
+            memory_tokens=rows,
+        ),
         partial(_card, checkpoint),
         decoder_stages=(Role.DECODE,),
     )

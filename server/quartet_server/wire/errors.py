@@ -10,3 +10,7 @@ class ServingError(Exception):
         self.message = message
         self.code = code
         self.param = param
+
+
+def overloaded(message: str) -> ServingError:
+    return ServingError(429, message, code="overloaded")

@@ -2,11 +2,13 @@
 
 | Route            | Caller -> callee              | Request        | Reply                          |
 |------------------|-------------------------------|----------------|--------------------------------|
-| `/v1/card`       | gateway -> decode             | `CardRequest`  | `Card`                         |
+| `/v1/card`       | gateway -> decode, prefill    | `CardRequest`  | `Card`                         |
 | `/v1/encode`     | gateway -> visual, audio      | `Encode`       | `Prepared`, `Encoded`, silence |
 | `/v1/generate`   | gateway -> decode             | `Generate`     | `Tokens`..., perhaps `Paused`  |
 | `/v1/prefill`    | decode -> prefill             | `Prefill`      | `KvChunk`..., `Tokens`         |
 | `/v1/embedding`  | prefill, decode -> an encoder | `Pull`         | `Embedding`                    |
+| `/v1/score`      | gateway -> prefill            | `Score`        | `Scores`                       |
+| `/v1/warm`       | gateway, decode -> any        | `Warm`         | `Warmed`                       |
 | `/v1/profile`    | gateway -> any                | `Profile`      | `Traces`                       |
 
 Any reply may end with a `Failure`. The connection is the lease: closing it cancels the work behind it, and an
@@ -17,7 +19,7 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
-from quartet_server.contract.settings import ImageDetail
+from quartet_server.contract.settings import ImageDetail, Task
 from quartet_server.wire.errors import ServingError
 
 MediaKind = Literal["image", "audio"]
@@ -63,8 +65,14 @@ class Generation(Struct, frozen=True):
     top_logprobs: int | None = None
     """How many of the likeliest tokens to name with each token's log-probability. None asks for neither."""
     generated: list[int] = []
+    paused: bool = False
+    """Its last call ended for lack of room, perhaps before any token."""
     cache: bool = True
     """Whether it may read and fill the prefix cache."""
+
+    @property
+    def resumed(self) -> bool:
+        return self.paused or bool(self.generated)
 
 
 class CardRequest(Struct, frozen=True):
@@ -107,12 +115,31 @@ class Pull(Struct, frozen=True):
     key: str
 
 
+class Score(Struct, frozen=True):
+    PATH: ClassVar[str] = "/v1/score"
+    model: str
+    fingerprint: str
+    ids: list[list[int]]
+    types: list[list[int]]
+    """Which text of a pair each token is from."""
+    pairs: bool = False
+
+
+class Warm(Struct, frozen=True):
+    """Load the model, since a request is on its way."""
+
+    PATH: ClassVar[str] = "/v1/warm"
+    model: str
+    fingerprint: str
+    prefill_pod: str | None = None
+
+
 class Profile(Struct, frozen=True):
     PATH: ClassVar[str] = "/v1/profile"
     seconds: float
 
 
-Request = CardRequest | Encode | Generate | Prefill | Pull | Profile
+Request = CardRequest | Encode | Generate | Prefill | Pull | Score | Warm | Profile
 
 
 class SpeechCard(Struct, frozen=True):
@@ -127,11 +154,23 @@ class SpeechCard(Struct, frozen=True):
     """By ISO 639-1 code. Empty for a model that knows only English."""
 
 
+class ScoringCard(Struct, frozen=True):
+    prefix: str = ""
+    """Put before every text to embed."""
+    lower_case: bool = False
+    normalized: bool = False
+    labels: list[str] = []
+    multi_label: bool = False
+    label_marks: tuple[str, str] | None = None
+    """GLiClass: the token before each of the caller's labels, and the one after them all."""
+    labels_first: bool = False
+
+
 class Card(Struct, frozen=True, tag=True):
     """What the gateway needs to turn a request into tokens and back, without the model's files or torch."""
 
     fingerprint: str
-    task: Literal["chat", "transcribe"]
+    task: Task
     context: int
     """The most tokens that a prompt and its answer may hold together."""
     tokenizer: str
@@ -147,6 +186,7 @@ class Card(Struct, frozen=True, tag=True):
     first_token: int | None = None
     """A prompt that does not begin with it is given it, as the model's processor would."""
     speech: SpeechCard | None = None
+    scoring: ScoringCard | None = None
 
 
 class Prepared(Struct, frozen=True, tag=True):
@@ -195,6 +235,15 @@ class Paused(Struct, frozen=True, tag=True):
     """The pod has no room for more of this generation. The caller is to send it again, with what it has generated."""
 
 
+class Scores(Struct, frozen=True, tag=True):
+    rows: list[bytes]
+    """For each input, its embedding or its logits, as little-endian float32."""
+
+
+class Warmed(Struct, frozen=True, tag=True):
+    pass
+
+
 class Traces(Struct, frozen=True, tag=True):
     files: dict[str, bytes]
     """A gzipped Chrome trace for each rank, by name."""
@@ -214,4 +263,4 @@ class Failure(Struct, frozen=True, tag=True):
         return ServingError(self.status, self.message, code=self.code, param=self.param)
 
 
-Reply = Card | Prepared | Encoded | Embedding | KvChunk | Tokens | Paused | Traces | Failure
+Reply = Card | Prepared | Encoded | Embedding | KvChunk | Tokens | Paused | Scores | Warmed | Traces | Failure

@@ -3,16 +3,18 @@
 import argparse
 import asyncio
 import contextlib
+import logging
 import os
 import resource
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 import uvicorn
 import uvloop
@@ -24,6 +26,7 @@ from quartet_server.wire.logs import configure_logging
 
 S = TypeVar("S", bound=BaseModel)
 
+SETTINGS_SECONDS = 1
 KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so they close it first
 
 
@@ -36,13 +39,15 @@ class CrashedError(Exception):
 
 
 @dataclass(frozen=True)
-class Service:
+class Service(Generic[S]):
     app: ASGIApp
     drain: Callable[[], Awaitable[None]]
     """Awaited after SIGTERM, while the socket still accepts. Open requests are waited for after it."""
+    configure: Callable[[S], None]
+    """Called when the settings file has changed."""
 
 
-def run(settings_type: type[S], start: Callable[[S, str], AbstractAsyncContextManager[Service]]) -> NoReturn:
+def run(settings_type: type[S], start: Callable[[S, str], AbstractAsyncContextManager[Service[S]]]) -> NoReturn:
     """Serve what `start(settings, token)` yields, until a signal: SIGTERM drains, SIGINT does not."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--settings", type=Path, required=True, help="a JSON file")
@@ -58,7 +63,12 @@ def run(settings_type: type[S], start: Callable[[S, str], AbstractAsyncContextMa
         if not (token := os.environ.get(TOKEN_VARIABLE)):
             raise RefusedError(f"{TOKEN_VARIABLE} is not set.")
         uvloop.new_event_loop().run_until_complete(
-            _serve(start(settings, token), _listener(arguments.fd), arguments.exit_with_stdin)
+            _serve(
+                start(settings, token),
+                partial(_follow, arguments.settings, settings),
+                _listener(arguments.fd),
+                arguments.exit_with_stdin,
+            )
         )
     except* (RefusedError, CrashedError) as errors:  # from a task group, if the service has one
         error = errors.exceptions[0]
@@ -73,6 +83,19 @@ def _read_settings(settings_type: type[S], path: Path) -> S:
         return settings_type.model_validate_json(path.read_bytes())
     except (OSError, ValidationError) as error:
         raise RefusedError(f"The settings in {path} cannot be used: {' '.join(str(error).split())}") from error
+
+
+async def _follow(path: Path, settings: S, configure: Callable[[S], None]) -> None:
+    """The kubelet swaps a link two folders up, which no watch on the file would see."""
+    complaint = None
+    while True:
+        await asyncio.sleep(SETTINGS_SECONDS)
+        try:
+            if (latest := _read_settings(type(settings), path)) != settings:
+                configure(settings := latest)
+        except RefusedError as error:
+            if complaint != (complaint := str(error)):
+                logging.getLogger(__name__).error("%s The earlier ones stay.", complaint)
 
 
 def _listener(fd: int | None) -> socket.socket:
@@ -91,7 +114,12 @@ class _Server(uvicorn.Server):
         yield  # `_serve` handles them
 
 
-async def _serve(starting: AbstractAsyncContextManager[Service], listener: socket.socket, watch_stdin: bool) -> None:
+async def _serve(
+    starting: AbstractAsyncContextManager[Service[S]],
+    follow: Callable[[Callable[[S], None]], Coroutine[None, None, None]],
+    listener: socket.socket,
+    watch_stdin: bool,
+) -> None:
     loop = asyncio.get_running_loop()
     terminated, interrupted = asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, terminated.set)
@@ -126,11 +154,12 @@ async def _serve(starting: AbstractAsyncContextManager[Service], listener: socke
                 await service.drain()
                 server.should_exit = True
 
-            draining = asyncio.create_task(drain())
+            draining, following = asyncio.create_task(drain()), asyncio.create_task(follow(service.configure))
             try:
                 await server.serve([listener])
             finally:
                 draining.cancel()
+                following.cancel()
                 for connection in list(server.server_state.connections):
                     connection.transport.abort()  # to the open requests, this is their caller leaving
 

@@ -12,12 +12,11 @@ from quartet_server.worker.routes import create_app
 
 
 @contextlib.asynccontextmanager
-async def start(settings: WorkerSettings, token: str) -> AsyncIterator[Service]:
+async def start(settings: WorkerSettings, token: str) -> AsyncIterator[Service[WorkerSettings]]:
     async with WorkerClient(token) as client, asyncio.TaskGroup() as background:
-        pod = Pod(settings, client)
-        tasks = [background.create_task(group.run(pod.registry.load_all)) for group in pod.groups]
-        yield Service(create_app(pod, token), pod.drain)
-        for task in tasks:
+        pod = Pod(settings, client, background)
+        yield Service(create_app(pod, token), pod.drain, pod.configure)
+        for task in pod.tasks:
             task.cancel()
 
 

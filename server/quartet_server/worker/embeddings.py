@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import WorkerSettings
+from quartet_server.wire.errors import overloaded
 from quartet_server.wire.messages import Embedding, Prepared
-from quartet_server.worker.registry import overloaded
 
 DEFAULT_BYTES = 256 << 20
 DEFAULT_SHARE = 0.05  # of the pod's memory, if that is less
@@ -20,7 +20,8 @@ ENTRY_BYTES = 1024  # so that entries without embeddings, as of silence, are bou
 class Entry:
     """One file. Its encoding belongs to no request, so it goes on for as long as any of them waits."""
 
-    def __init__(self, encode: Callable[["Entry"], Awaitable[None]]) -> None:
+    def __init__(self, model: str, encode: Callable[["Entry"], Awaitable[None]]) -> None:
+        self.model = model
         self.embeddings: dict[str, Embedding] = {}
         self.holders = 0
         self.prepared: asyncio.Future[Prepared] = asyncio.get_running_loop().create_future()
@@ -51,9 +52,21 @@ class EmbeddingCache:
         self._most_held = most_held
         self._held: dict[str, Entry] = {}
         self._idle: OrderedDict[str, Entry] = OrderedDict()
-        self.idle = 0
-        """In bytes, as is `held`."""
+        self._idle_bytes: Counter[str] = Counter()
         self.hits = 0
+
+    @property
+    def idle(self) -> int:
+        """In bytes, as is `held`."""
+        return self._idle_bytes.total()
+
+    def idle_of(self, model: str) -> int:
+        return self._idle_bytes[model]
+
+    def drop(self, model: str) -> int:
+        """Frees those of its embeddings that no request holds, and returns their size."""
+        self._idle = OrderedDict((key, entry) for key, entry in self._idle.items() if entry.model != model)
+        return self._idle_bytes.pop(model, 0)
 
     @property
     def held(self) -> int:
@@ -65,16 +78,21 @@ class EmbeddingCache:
         entry = self._held.get(file) or self._idle.get(file)
         return entry.embeddings.get(key) if entry else None
 
+    def require_room(self, own: Entry | None = None) -> None:
+        if self.held - (own.size if own else 0) > self._most_held:
+            raise overloaded("The encoder's memory is full of embeddings whose requests still wait.")
+
     @contextlib.contextmanager
-    def hold(self, key: str, encode: Callable[[Entry], Awaitable[None]], *, keep: bool = True) -> Iterator[Entry]:
+    def hold(
+        self, model: str, key: str, encode: Callable[[Entry], Awaitable[None]], *, keep: bool = True
+    ) -> Iterator[Entry]:
         if entry := self._idle.pop(key, None):
-            self.idle -= entry.size
+            self._idle_bytes[entry.model] -= entry.size
         if (entry := entry or self._held.get(key)) and not entry.failed:
             self.hits += 1
-        elif self.held > self._most_held:
-            raise overloaded("The encoder's memory is full of embeddings whose requests still wait.")
         else:
-            entry = Entry(encode)
+            self.require_room()
+            entry = Entry(model, encode)
         self._held[key] = entry
         entry.holders += 1
         try:
@@ -91,9 +109,10 @@ class EmbeddingCache:
         del self._held[key]
         if keep and not useless and entry.size <= self._limit:
             self._idle[key] = entry
-            self.idle += entry.size
+            self._idle_bytes[entry.model] += entry.size
         while self.idle > self._limit:
-            self.idle -= self._idle.popitem(last=False)[1].size
+            _, oldest = self._idle.popitem(last=False)
+            self._idle_bytes[oldest.model] -= oldest.size
 
 
 def embedding_caches(settings: WorkerSettings, budget: int) -> dict[Role, EmbeddingCache]:

@@ -2,29 +2,39 @@
 
 import datetime
 import threading
+import time
+from collections import Counter
+from contextlib import nullcontext
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 import msgspec
 import torch
 import transformers
+from torch.nn.modules.module import register_module_forward_hook
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.engine.encoding import EncoderQueue
 from quartet_server.engine.generator import Generator
+from quartet_server.engine.pressure import StarvedError
+from quartet_server.engine.scoring import ScoreQueue
 from quartet_server.engine.team import Team
 from quartet_server.wire.channel import Channel
 from quartet_server.wire.frames import frame
-from quartet_server.wire.messages import Failure, Traces
+from quartet_server.wire.messages import KvChunk, Traces
 from quartet_server.worker import commands
-from quartet_server.worker.commands import Command, Outcome, Pong, Refused, Setup, Update
-from quartet_server.worker.loading import DECODER, Loader, Parts
+from quartet_server.worker.commands import Command, Done, Outcome, Pong, Refused, Setup, Update
+from quartet_server.worker.inspection import DECODER, SCORER
+from quartet_server.worker.loading import Loader
 from quartet_server.worker.probe import Probe
+from quartet_server.worker.runners import Outlets, Runners
 from quartet_server.worker.vital import vital
 
 # The supervisor judges what hangs, since it knows when a load is under way.
 _COLLECTIVE_TIMEOUT = datetime.timedelta(days=1)
+# What the pod is asked for when a step runs out of memory. After these, the batch is halved until it is one request.
+_REMEDIES: tuple[Literal["release", "evict"], ...] = ("release", "evict")
 
 
 def serve(setup: Setup, group: int, rank: int, parent: Channel) -> None:
@@ -51,7 +61,7 @@ def serve(setup: Setup, group: int, rank: int, parent: Channel) -> None:
     with torch.inference_mode():
         if not team.leads:
             team.follow()
-        loop = _Loop(loader, probe, parent, settings.stall_seconds)
+        loop = _Loop(settings, loader, probe, parent)
         threading.Thread(target=vital()(loop.listen), name="listen", daemon=True).start()
         loop.run()
 
@@ -67,33 +77,44 @@ def _missing_gpus(settings: WorkerSettings) -> str | None:
 
 
 class _Loop:
-    def __init__(self, loader: Loader, probe: Probe, parent: Channel, stall_seconds: float) -> None:
+    """No local variable may keep a runner while a command is obeyed, since that command may be to free it."""
+
+    def __init__(self, settings: WorkerSettings, loader: Loader, probe: Probe, parent: Channel) -> None:
         self._loader = loader
         self._probe = probe
         self._parent = parent
-        self._stall_seconds = stall_seconds
+        self._stall_seconds = settings.stall_seconds
         self._inbox: SimpleQueue[Command | None] = SimpleQueue()
         """None only wakes the thread."""
-        self._runners: dict[str, dict[str, EncoderQueue | Generator]] = {}
+        self._runners = Runners(
+            loader, settings, Outlets(self._emit, self._emit_at_once, lambda: self._inbox.put(None))
+        )
         self._encoding: dict[int, EncoderQueue] = {}
-        self._generating: dict[int, Generator] = {}
+        self._owners: dict[int, Generator | ScoreQueue] = {}
         self._profiling: int | None = None
+        self._last_beat = 0.0
         self._events: list[tuple[int, Outcome]] = []
+        self._rungs: Counter[tuple[str, str]] = Counter()
+        """How often in a row each part has run out of memory."""
+        self._starved: set[tuple[str, str]] = set()
 
     def listen(self) -> NoReturn:
         """In a thread of its own, so that files are prepared, and dropped when cancelled, during a long pass."""
         decoder = msgspec.msgpack.Decoder(Command)
         while True:
-            match command := decoder.decode(self._parent.receive()):
-                case commands.StartEncode(request_id, request, key):
-                    queue = self._runners[request.model][Role.VISUAL if request.kind == "image" else Role.AUDIO]
-                    if isinstance(queue, EncoderQueue):
-                        self._encoding[request_id] = queue
-                        queue.start(request_id, request, key)
-                case commands.Close(request_id) if request_id in self._encoding:
-                    self._encoding.pop(request_id).cancel(request_id)
-                case _:
-                    self._inbox.put(command)
+            self._hear(decoder.decode(self._parent.receive()))
+
+    def _hear(self, command: Command) -> None:
+        match command:
+            case commands.StartEncode(request_id, request, key):
+                queue = self._runners.find(request.model, Role.VISUAL if request.kind == "image" else Role.AUDIO)
+                if isinstance(queue, EncoderQueue):
+                    self._encoding[request_id] = queue
+                    queue.start(request_id, request, key)
+            case commands.Close(request_id) if request_id in self._encoding:
+                self._encoding.pop(request_id).cancel(request_id)
+            case _:
+                self._inbox.put(command)
 
     def run(self) -> NoReturn:
         while True:
@@ -102,69 +123,102 @@ class _Loop:
                 pass
             self._flush()
 
-    def _all_runners(self) -> list[EncoderQueue | Generator]:
-        return [runner for parts in self._runners.values() for runner in parts.values()]
-
     def _turn(self) -> bool:
-        """One step for each part that has work. What is said goes out before a step, which may be long."""
+        """One step for each part that has work."""
         worked = False
-        for runner in self._all_runners():
+        for place in self._runners.places():
             while not self._inbox.empty():
                 self._obey(self._inbox.get())
                 worked = True  # perhaps for a part whose turn has passed
-            if isinstance(runner, Generator):
-                runner.admit()
-            if self._events:
-                self._flush()
-            if runner.step():
-                worked = True
-                self._flush()
+            worked |= place not in self._starved and self._step(place)
         return worked
+
+    def _step(self, place: tuple[str, str]) -> bool:
+        """What is said goes out before the step, which may be long."""
+        if (runner := self._runners.find(*place)) is None:
+            return False
+        if isinstance(runner, Generator):
+            runner.admit()
+        if self._events:
+            self._flush()
+        try:
+            with nullcontext() if isinstance(runner, Generator) else register_module_forward_hook(self._beat):
+                worked = runner.step()
+        except StarvedError:
+            self._rungs[place] += 1
+            if (rung := self._rungs[place]) <= len(_REMEDIES):
+                self._starved.add(place)
+                self._parent.send(frame(commands.Starved(*place, _REMEDIES[rung - 1])))
+            elif not runner.shrink():
+                del self._rungs[place]
+            return True
+        self._rungs.pop(place, None)
+        if worked:
+            self._flush()
+        return worked
+
+    def _beat(self, *_: object) -> None:
+        """A pass over a large image can take longer than a stall may."""
+        if time.monotonic() - self._last_beat > self._stall_seconds / 8:
+            self._last_beat = time.monotonic()
+            self._flush()
 
     def _obey(self, command: Command | None) -> None:
         match command:
-            case commands.Load(request_id, model, folder):
-                if not isinstance(parts := self._loader.load(model, folder), Failure):
-                    self._runners[model] = self._start(parts)
-                self._emit(request_id, parts if isinstance(parts, Failure) else parts.loaded)
-                self._flush()
             case commands.StartGeneration(request_id, generation, route, skip, stopped):
-                if isinstance(generator := self._runners[generation.model][DECODER], Generator):
-                    self._generating[request_id] = generator
+                if isinstance(generator := self._runners.find(generation.model, DECODER), Generator):
+                    self._owners[request_id] = generator
                     generator.observe(stopped)
                     generator.start(request_id, generation, route, skip)
-            case commands.Feed(request_id, item) if request_id in self._generating:
-                self._generating[request_id].feed(request_id, item)
-            case commands.Close(request_id) if request_id in self._generating:
-                self._generating.pop(request_id).cancel(request_id)
+            case commands.StartScore(request_id, request):
+                if isinstance(queue := self._runners.find(request.model, SCORER), ScoreQueue):
+                    self._owners[request_id] = queue
+                    queue.start(request_id, request)
+            case commands.Feed(request_id, item):
+                if isinstance(generator := self._owners.get(request_id), Generator):
+                    generator.feed(request_id, item)
+            case commands.Close(request_id) if request_id in self._owners:
+                self._owners.pop(request_id).cancel(request_id)
+            case commands.Retry(model, part):
+                self._starved.discard((model, part))
+            case commands.Inspect(request_id, entry, folder):
+                self._answer(request_id, self._loader.inspect(entry, folder))
+            case commands.Load(request_id):
+                self._answer(request_id, self._runners.load(command))
+            case commands.Open(request_id):
+                self._answer(request_id, self._runners.open(command))
+            case commands.Release(request_id, model):
+                self._answer(request_id, self._runners.release(model))
+            case commands.Unload(request_id, model):
+                self._answer(request_id, self._runners.unload(model))
             case commands.StartProfile(request_id):
                 self._probe.start_profile()
                 self._profiling = request_id
-                self._emit(request_id, commands.Profiling())
+                self._emit(request_id, Done())
             case commands.StopProfile(request_id) | commands.Close(request_id) if request_id == self._profiling:
                 self._profiling = None
                 traces = self._probe.stop_profile()
                 self._emit(request_id, Traces({f"rank{rank}": trace for rank, trace in enumerate(traces)}))
             case commands.Ping():
-                queues = [runner for runner in self._all_runners() if isinstance(runner, EncoderQueue)]
-                if any(queue.busy_seconds() > self._stall_seconds for queue in queues):
+                queues = (self._runners.find(*place) for place in self._runners.places())
+                if any(it.busy_seconds() > self._stall_seconds for it in queues if isinstance(it, EncoderQueue)):
                     raise TimeoutError(f"Preparing or storing a file has taken over {self._stall_seconds:g} seconds.")
                 self._parent.send(frame(Pong(self._probe.accelerators())))
 
-    def _start(self, parts: Parts) -> dict[str, EncoderQueue | Generator]:
-        runners: dict[str, EncoderQueue | Generator] = {
-            stage.value: EncoderQueue(encoder, size, lambda: self._inbox.put(None), self._emit_at_once)
-            for stage, (encoder, size) in parts.encoders.items()
-        }
-        return runners | ({DECODER: Generator(*parts.decoder, self._emit)} if parts.decoder else {})
+    def _answer(self, request_id: int, outcome: Outcome) -> None:
+        """With the memory as it now is."""
+        self._parent.send(frame(Pong(self._probe.accelerators())))
+        self._emit(request_id, outcome)
+        self._flush()
 
     def _emit(self, request_id: int, event: Outcome) -> None:
         self._events.append((request_id, event))
+        if isinstance(event, KvChunk):  # a cached prefix comes all in one step, and may be gigabytes
+            self._flush()
 
     def _emit_at_once(self, request_id: int, event: Outcome) -> None:
         self._parent.send(frame(Update([(request_id, event)])))
 
     def _flush(self) -> None:
-        tallies = {model: {name: it.tally for name, it in parts.items()} for model, parts in self._runners.items()}
-        self._parent.send(frame(Update(self._events, tallies)))
+        self._parent.send(frame(Update(self._events, self._runners.tallies())))
         self._events = []

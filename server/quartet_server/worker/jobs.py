@@ -18,6 +18,8 @@ class Job:
         self.id = job_id
         self.send = send
         self.events: asyncio.Queue[Outcome] = asyncio.Queue()
+        self.model: str | None = None
+        """That a request runs on."""
         self.patience = 0.0
         """The seconds for which it may keep the inference thread, beyond what counts as a stall."""
 

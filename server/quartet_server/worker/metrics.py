@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from quartet_server.contract.report import ANSWERABLE
 from quartet_server.worker.pod import Pod
 
 _DECODER_COUNTERS = {
@@ -20,6 +21,12 @@ _DECODER_GAUGES = {
     "kv_host_pages_cached": "Pages in the prefix cache's second level.",
     "forecast_tokens": "The length that a new answer is expected to have.",
 }
+_MODEL_GAUGES = {
+    "resident": "1 while its weights are in memory.",
+    "load_bytes": "What must be free for it to load and answer.",
+    "releasable_bytes": "What a release would free.",
+    "idle_seconds": "Since its last use.",
+}
 
 
 class PodCollector(Collector):
@@ -31,7 +38,7 @@ class PodCollector(Collector):
         yield from self._of_pod()
 
     def _of_groups(self) -> Iterator[Metric]:
-        groups = {str(group.index): group for group in self._pod.groups}
+        groups = {str(group.index): group for group in self._pod.crew.groups}
         tallies = [
             (model, index, part, tally)
             for index, group in groups.items()
@@ -45,7 +52,7 @@ class PodCollector(Collector):
                 yield _family(kind, name, text, ["model", "group"], values)
         values = {(m, g, part): tally.steps for m, g, part, tally in tallies}
         yield _family(CounterMetricFamily, "steps", "Forward passes.", ["model", "group", "part"], values)
-        values = {(m, g, part): tally.encoded_items for m, g, part, tally in tallies if part != "decoder"}
+        values = {(m, g, part): tally.encoded_items for m, g, part, tally in tallies if part in ("visual", "audio")}
         yield _family(CounterMetricFamily, "encoded_items", "Files encoded.", ["model", "group", "stage"], values)
         values = {
             (model, index, str(rank), part): size
@@ -64,12 +71,19 @@ class PodCollector(Collector):
         yield _family(CounterMetricFamily, "handoff_bytes", "KV between pods.", ["model", "direction"], values)
         values = {(name,): stages.fallback_prefills[name] for name in report.models}
         yield _family(CounterMetricFamily, "fallback_prefills", "Prompts that had no prefill pod.", ["model"], values)
-        values = {(name,): model.state == "ready" for name, model in report.models.items()}
-        yield _family(GaugeMetricFamily, "model_ready", "1 once the model has loaded.", ["model"], values)
+        values = {(name,): model.state in ANSWERABLE for name, model in report.models.items()}
+        yield _family(GaugeMetricFamily, "model_ready", "1 while it takes requests for the model.", ["model"], values)
+        for field, text in _MODEL_GAUGES.items():
+            values = {(name,): getattr(model, field) for name, model in report.models.items()}
+            yield _family(GaugeMetricFamily, f"model_{field}", text, ["model"], values)
+        values = {(name,): model.loads for name, model in self._pod.residency.models.items()}
+        yield _family(CounterMetricFamily, "model_loads", "Loads that succeeded.", ["model"], values)
+        values = {tuple(labels): count for labels, count in self._pod.residency.evictions.items()}
+        yield _family(CounterMetricFamily, "model_evictions", "Unloads.", ["model", "reason"], values)
         for state in ("running", "waiting"):
             values = {(name,): getattr(model, state) for name, model in report.models.items()}
             yield _family(GaugeMetricFamily, f"requests_{state}", f"Requests {state} here.", ["model"], values)
-        for measure in ("budget", "used"):
+        for measure in ("budget", "used", "reserved"):
             values = {(device.device,): getattr(device, f"{measure}_bytes") for device in report.devices}
             yield _family(GaugeMetricFamily, f"memory_{measure}_bytes", f"Memory {measure}.", ["device"], values)
         for family, name, measure, text in (

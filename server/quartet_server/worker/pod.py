@@ -2,51 +2,65 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 from collections.abc import Iterator
 
-from quartet_server.contract.report import DeviceReport, WorkerReport
+from quartet_server.contract.report import MemoryOrder, MemoryResult, WorkerReport
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.wire.client import WorkerClient
 from quartet_server.worker import resources
+from quartet_server.worker.crew import Crew
 from quartet_server.worker.embeddings import embedding_caches
+from quartet_server.worker.ledger import Ledger
 from quartet_server.worker.registry import Registry
+from quartet_server.worker.residency import Residency
 from quartet_server.worker.stages import Stages
-from quartet_server.worker.supervisor import Group
 
 NOTICE_SECONDS = 2  # gateways read each report once a second
 
 
 class Pod:
-    def __init__(self, settings: WorkerSettings, client: WorkerClient) -> None:
-        self._budget = resources.memory_budget()
-        self.groups = [Group(index, settings) for index in range(settings.data_parallel)]
-        self.registry = Registry(settings, self.groups)
-        self.stages = Stages(self.registry, client, embedding_caches(settings, self._budget))
+    def __init__(self, settings: WorkerSettings, client: WorkerClient, tasks: asyncio.TaskGroup) -> None:
+        caches = embedding_caches(settings, resources.memory_budget())
+        self.crew = Crew(settings, caches.values())
+        self.residency = Residency(Ledger(settings.role, self.crew, settings.memory), self.crew, tasks)
+        self.stages = Stages(Registry(settings, self.crew, self.residency), client, caches)
         self._settings = settings
+        self._has_settled = False
         self._draining = False
         self._calls = 0
         self._idle = asyncio.Event()
         self._idle.set()
+        self.configure(settings)
+        groups = (group.run(self.residency.wake, self.residency.relieve) for group in self.crew.groups)
+        self.tasks = [tasks.create_task(work) for work in (self.residency.run(), *groups)]
+
+    def configure(self, settings: WorkerSettings) -> None:
+        """Takes what may change while the pod runs."""
+        self.crew.gpu_budget = settings.memory.gpu_budget
+        self.residency.configure(settings.models, settings.memory)
 
     @property
     def ready(self) -> bool:
-        return self.registry.settled and not self._draining
+        """Once each of its first models has been tried. One that is added later does not take the pod out."""
+        self._has_settled |= all(model.tried for model in self.residency.models.values())
+        return self._has_settled and any(self.crew.up) and not self._draining
 
     def report(self) -> WorkerReport:
-        used = resources.memory_used(os.getpid(), *(pid for group in self.groups for pid in group.pids))
-        devices = [DeviceReport(device="cpu", budget_bytes=self._budget, used_bytes=used)]
-        for name, total, used in (accelerator for group in self.groups for accelerator in group.accelerators):
-            devices.append(DeviceReport(device=name, budget_bytes=total, used_bytes=used))
-        return WorkerReport(
+        report = WorkerReport(
             pod=socket.gethostname(),
             role=self._settings.role,
             stages=list(self._settings.stages),
             draining=self._draining,
-            devices=devices,
-            models={name: self.registry.report(name) for name in self.registry.models},
+            devices=self.crew.devices(),
+            models=self.residency.ledger.reports(),
         )
+        report.device.reserved_bytes = self.residency.ledger.reserved()
+        return report
+
+    async def obey(self, order: MemoryOrder) -> MemoryResult:
+        size = await self.residency.obey(order)
+        return MemoryResult(done=size is not None, size=size or 0, report=self.report())
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from quartet_server.engine.team import Mirrored, Team, mirrored
+from quartet_server.worker.commands import Accelerator
 
 
 class Probe(Mirrored):
@@ -15,12 +16,14 @@ class Probe(Mirrored):
         self._profiler: torch.profiler.profile | None = None
 
     @mirrored
-    def accelerators(self) -> list[tuple[str, int, int]]:
-        """Each one's name, its bytes in all, and those in use. It returns only once every rank has answered."""
+    def accelerators(self) -> list[Accelerator]:
+        """It returns only once every rank has answered."""
         own = None
         if (device := self._device).type == "cuda":
-            own = str(device), torch.cuda.get_device_properties(device).total_memory, torch.cuda.memory_reserved(device)
-        return [accelerator for accelerator in self.team.share(own) if accelerator]
+            torch.cuda.synchronize(device)  # raises if the device has failed for good, which ends the rank
+            free, total = torch.cuda.mem_get_info(device)
+            own = Accelerator(str(device), total, total - free, torch.cuda.memory_reserved(device))
+        return [Accelerator(*fields) for fields in self.team.share(own) if fields]
 
     @mirrored
     def start_profile(self) -> None:

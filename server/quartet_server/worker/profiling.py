@@ -6,7 +6,7 @@ import socket
 
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Profile, Traces
-from quartet_server.worker.commands import Profiling, StartProfile, StopProfile
+from quartet_server.worker.commands import Done, StartProfile, StopProfile
 from quartet_server.worker.stages import Send
 from quartet_server.worker.supervisor import Group
 
@@ -27,7 +27,7 @@ class Profiler:
                 job.patience = EXPORT_SECONDS
                 job.send(StartProfile(job.id))
             for job in jobs.values():
-                await job.next(Profiling)
+                await job.next(Done)
             await asyncio.sleep(request.seconds)
             for job in jobs.values():
                 job.send(StopProfile(job.id))

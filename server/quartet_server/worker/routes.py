@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Respons
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
-from quartet_server.contract.report import REPORT_PATH
+from quartet_server.contract.report import MEMORY_PATH, REPORT_PATH, MemoryOrder
 from quartet_server.engine.events import failure
 from quartet_server.wire import messages
 from quartet_server.wire.frames import KEEPALIVE, KEEPALIVE_SECONDS, frame
@@ -51,12 +51,18 @@ def create_app(pod: Pod, token: str) -> FastAPI:
     async def report() -> Response:
         return Response(pod.report().model_dump_json(), media_type="application/json")
 
+    @private.post(MEMORY_PATH)
+    async def memory(order: MemoryOrder) -> Response:
+        return Response((await pod.obey(order)).model_dump_json(), media_type="application/json")
+
+    _add_call(private, pod, messages.Warm, pod.stages.warm)
+    _add_call(private, pod, messages.Score, pod.stages.score)
     _add_call(private, pod, messages.CardRequest, pod.stages.card)
     _add_call(private, pod, messages.Encode, pod.stages.encode)
     _add_call(private, pod, messages.Pull, pod.stages.pull)
     _add_call(private, pod, messages.Prefill, pod.stages.prefill)
     _add_call(private, pod, messages.Generate, pod.stages.generate)
-    _add_call(private, pod, messages.Profile, Profiler(pod.groups).profile)
+    _add_call(private, pod, messages.Profile, Profiler(pod.crew.groups).profile)
     app.include_router(private)
     return app
 

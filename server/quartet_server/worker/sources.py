@@ -13,7 +13,7 @@ from quartet_server.wire.errors import ServingError
 log = logging.getLogger(__name__)
 
 WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
-UNWANTED = ["*/*", "consolidated*"]  # the same weights again, for other runtimes
+UNWANTED = ["[!0-9]*/*", "consolidated*"]  # the same weights for other runtimes, but not sentence-transformers' modules
 
 
 def fetch(source: HubSource | FolderSource) -> Path:

@@ -6,7 +6,10 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+
+from msgspec.structs import replace
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.events import Admitted, Route
@@ -27,11 +30,17 @@ from quartet_server.wire.messages import (
     Prepared,
     Pull,
     Reply,
+    Score,
+    Scores,
     Tokens,
+    Warm,
+    Warmed,
 )
-from quartet_server.worker.commands import Feed, StartEncode, StartGeneration
+from quartet_server.worker import sizing
+from quartet_server.worker.commands import Feed, StartEncode, StartGeneration, StartScore
 from quartet_server.worker.embeddings import EmbeddingCache, Entry
 from quartet_server.worker.jobs import Job
+from quartet_server.worker.model import Model
 from quartet_server.worker.registry import Registry, Ticket
 
 log = logging.getLogger(__name__)
@@ -46,30 +55,52 @@ class Stages:
         self._registry = registry
         self._client = client
         self._warned = -float("inf")
+        self._asking: dict[tuple[Model, str], asyncio.Task[None]] = {}
         self.caches = caches
         self.handoff_bytes: Counter[tuple[str, str]] = Counter()
         """By model and direction."""
         self.fallback_prefills: Counter[str] = Counter()
 
     async def card(self, request: CardRequest, send: Send) -> None:
-        if card := self._registry.groups(request.model, Role.DECODE)[0].loaded[request.model].card:
-            await send(card)
+        model = self._registry.model(request.model)
+        if not (model.facts and (card := model.facts.card)):
+            raise ServingError(400, f'This pod has no card of "{model.name}".')
+        kv, pool = model.facts.kv, model.least_pool
+        await send(replace(card, context=sizing.context_of(kv, pool)) if kv and pool else card)
+
+    async def warm(self, request: Warm, send: Send) -> None:
+        """It holds nothing once the model is there, so it never keeps another waiting."""
+        model = self._registry.model(request.model, fingerprint=request.fingerprint)
+        if model.facts and model.facts.stages:
+            async with self._registry.residency.hold(model, on_load=partial(self._warm, model, request.prefill_pod)):
+                pass
+        await send(Warmed())
+
+    async def score(self, request: Score, send: Send) -> None:
+        model = self._registry.model(request.model, Role.PREFILL, request.fingerprint)
+        async with self._registry.use(model, Role.PREFILL, Marks()) as ticket:
+            ticket.job.send(StartScore(ticket.job.id, request))
+            await ticket.turn(Admitted)
+            scores = await ticket.job.next(Scores)
+        await send(scores)
 
     async def encode(self, request: Encode, send: Send) -> None:
         stage = Role.VISUAL if request.kind == "image" else Role.AUDIO
-        self._registry.groups(request.model, stage, request.fingerprint)
+        model = self._registry.model(request.model, stage, request.fingerprint)
         key = secrets.token_hex()
         if request.cache:  # the stage's dtype is not in the fingerprint, but changes what other pods compute from this
             key = f"{(await asyncio.to_thread(content_digest, request)).hex()}{self._registry.stage(stage).dtype or ''}"
 
         async def run(entry: Entry) -> None:
-            with self._registry.use(request.model, stage, request.fingerprint, Marks()) as ticket:
+            async with self._registry.use(model, stage, Marks()) as ticket:
                 ticket.job.send(StartEncode(ticket.job.id, request, key))
                 entry.prepared.set_result(prepared := await ticket.turn(Prepared))
                 for ref in prepared.media:
-                    entry.embeddings[ref.key] = await ticket.job.next(Embedding)
+                    embedding = await ticket.job.next(Embedding)
+                    self.caches[stage].require_room(entry)  # a burst has all come in before any of it is held
+                    entry.embeddings[ref.key] = embedding
 
-        with self.caches[stage].hold(key, run, keep=request.cache) as entry:
+        with self.caches[stage].hold(model.name, key, run, keep=request.cache) as entry:
             await send(await entry.description())
             await entry.done()
             await send(Encoded())
@@ -82,7 +113,7 @@ class Stages:
 
     async def prefill(self, request: Prefill, send: Send) -> None:
         generation = request.generation
-        with self._use(generation, Role.PREFILL) as ticket:
+        async with self._use(generation, Role.PREFILL) as ticket:
             (job := ticket.job).send(StartGeneration(job.id, generation, Route.SEND, request.skip))
             with job.beside(self._feed(job, generation, await ticket.turn(Admitted), None)):
                 reply: KvChunk | Tokens
@@ -93,7 +124,7 @@ class Stages:
 
     async def generate(self, request: Generate, send: Send) -> None:
         generation, route = request.generation, Route.RECEIVE if request.prefill_pod else Route.WHOLE
-        with self._use(generation, Role.DECODE) as ticket:
+        async with self._use(generation, Role.DECODE, request.prefill_pod) as ticket:
             (job := ticket.job).send(StartGeneration(job.id, generation, route, stopped=request.stopped))
             if request.fallback:
                 self._note_fallback(generation.model)
@@ -103,9 +134,27 @@ class Stages:
                     await send(reply)
                 await send(reply)
 
-    def _use(self, generation: Generation, stage: Role) -> AbstractContextManager[Ticket]:
-        marks, urgent = Marks.of_prompt(generation), bool(generation.generated)
-        return self._registry.use(generation.model, stage, generation.fingerprint, marks, urgent=urgent)
+    def _use(
+        self, generation: Generation, stage: Role, prefill_pod: str | None = None
+    ) -> AbstractAsyncContextManager[Ticket]:
+        model = self._registry.model(generation.model, stage, generation.fingerprint)
+        # The group that has a paused generation's prefix is the one that was full.
+        marks = Marks() if generation.paused and stage is Role.DECODE else Marks.of_prompt(generation)
+        urgent = generation.resumed
+        passing, on_load = urgent or stage is Role.PREFILL, partial(self._warm, model, prefill_pod)
+        return self._registry.use(model, stage, marks, urgent=urgent, passing=passing, on_load=on_load)
+
+    def _warm(self, model: Model, pod: str | None) -> None:
+        """Has that pod load it beside this one. Any sooner, and it might evict what this one has yet to finish with."""
+
+        async def ask(pod: str, fingerprint: str) -> None:
+            with suppress(ServingError):  # the request itself will meet the same error
+                async with self._client.call(pod, Warm(model.name, fingerprint)) as replies:
+                    await replies.next(Warmed)
+
+        if pod and model.facts and (model, pod) not in self._asking:
+            self._asking[model, pod] = task = asyncio.create_task(ask(pod, model.facts.fingerprint))
+            task.add_done_callback(lambda _: self._asking.pop((model, pod)))
 
     def _note_fallback(self, model: str) -> None:
         self.fallback_prefills[model] += 1

@@ -5,8 +5,8 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from typing import NoReturn
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Literal, NoReturn
 
 import msgspec
 
@@ -16,7 +16,19 @@ from quartet_server.wire.affinity import History
 from quartet_server.wire.frames import frame, read_frame
 from quartet_server.wire.messages import Failure
 from quartet_server.wire.process import CrashedError, RefusedError
-from quartet_server.worker.commands import Close, Command, Loaded, Notice, Ping, Pong, Refused
+from quartet_server.worker.commands import (
+    Accelerator,
+    Close,
+    Command,
+    Loaded,
+    Notice,
+    Ping,
+    Pong,
+    Pool,
+    Refused,
+    Retry,
+    Starved,
+)
 from quartet_server.worker.jobs import Job
 from quartet_server.worker.launch import Rank, launch
 
@@ -26,6 +38,8 @@ START_SECONDS = 300  # to import torch and meet. Downloads are the HTTP process'
 PING_SECONDS = 2
 MOST_FAILURES = 4
 STEADY_SECONDS = 60
+
+Relief = Callable[[Literal["release", "evict"]], Awaitable[None]]
 
 _decoder = msgspec.msgpack.Decoder(Notice)
 _RESTARTING = Failure(503, "A worker's rank ended while it had this request. Send it again.", "worker_lost")
@@ -38,14 +52,15 @@ class Group:
         self.jobs: dict[int, Job] = {}
         self._settings = settings
         self._ids = itertools.count()
+        self.up = asyncio.Event()
         self._forget()
 
     def _forget(self) -> None:
-        self.started = False
+        self.up.clear()
         self.loaded: dict[str, Loaded] = {}
-        self.errors: dict[str, str] = {}
+        self.pools: dict[str, Pool] = {}
         self.tallies: dict[str, dict[str, Tally]] = {}
-        self.accelerators: list[tuple[str, int, int]] = []
+        self.accelerators: list[Accelerator] = []
         self.history = History()
         self._ranks: list[Rank] = []
         self._silent = 0.0
@@ -56,13 +71,14 @@ class Group:
         return [rank.process.pid for rank in self._ranks]
 
     @property
-    def settled(self) -> bool:
-        """It has started, and every model has loaded or has failed to."""
-        return self.started and all(it.name in self.loaded or it.name in self.errors for it in self._settings.models)
+    def started(self) -> bool:
+        return self.up.is_set()
 
     @contextlib.contextmanager
     def job(self) -> Iterator[Job]:
         """Leaving the block frees all that the job holds in the ranks."""
+        if not self.started:
+            raise _RESTARTING.error()
         job = Job(next(self._ids), self._sender())
         self.jobs[job.id] = job
         try:
@@ -76,18 +92,19 @@ class Group:
         writer = self._ranks[0].writer
         return lambda command: None if writer.is_closing() else writer.write(frame(command))
 
-    async def run(self, load: Callable[["Group"], Coroutine[None, None, None]]) -> NoReturn:
+    async def run(self, on_start: Callable[[], None], relieve: Relief) -> NoReturn:
         """Restarts the ranks when one fails. It raises, which ends the pod, once that has stopped helping."""
         failures = 0
         while True:
             began = time.monotonic()
             async with launch(self._settings, self.index) as self._ranks:
                 try:
-                    await self._watch(load(self))
+                    await self._watch(on_start, relieve)
                 except CrashedError as error:
-                    steady = self.settled and time.monotonic() - began > STEADY_SECONDS
+                    steady = self.started and time.monotonic() - began > STEADY_SECONDS
                     failures = 1 if steady else failures + 1
-                    if failures == MOST_FAILURES:
+                    # A request may be the cause, and is sent again. That must not end the pod's other groups.
+                    if failures >= MOST_FAILURES and not any(job.model for job in self.jobs.values()):
                         raise CrashedError(f"{error} The group has failed {failures} times in a row.") from None
                     log.error("%s Restarting the group.", error)
                 finally:
@@ -96,10 +113,12 @@ class Group:
                     self.jobs = {}
                     self._forget()
             self.restarts += 1
-            await asyncio.sleep(2 ** (failures - 1) - 1)
+            await asyncio.sleep(2 ** (min(failures, MOST_FAILURES) - 1) - 1)
 
-    async def _watch(self, loading: Coroutine[None, None, None]) -> None:
-        watchers = [self._ping(), loading, self._listen(), *map(self._exit, range(len(self._ranks)))]
+    async def _watch(self, on_start: Callable[[], None], relieve: Relief) -> None:
+        starved: asyncio.Queue[Starved] = asyncio.Queue()
+        watchers = [self._ping(), self._listen(on_start, starved), self._feed(starved, relieve)]
+        watchers += [*map(self._exit, range(len(self._ranks)))]
         tasks = [asyncio.create_task(watcher) for watcher in watchers]
         try:
             await asyncio.gather(*tasks)
@@ -128,7 +147,17 @@ class Group:
                 what = "has not answered for" if self.started else "has not started within"
                 raise CrashedError(f"{self._settings.role} group {self.index} {what} {limit:g} seconds.")
 
-    async def _listen(self) -> None:
+    async def _feed(self, starved: asyncio.Queue[Starved], relieve: Relief) -> NoReturn:
+        send = self._sender()
+        while True:
+            notice = await starved.get()
+            log.warning(
+                'The %s of model "%s" ran out of memory. Trying to %s.', notice.part, notice.model, notice.remedy
+            )
+            await relieve(notice.remedy)
+            send(Retry(notice.model, notice.part))
+
+    async def _listen(self, on_start: Callable[[], None], starved: asyncio.Queue[Starved]) -> None:
         reader = self._ranks[0].reader
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):  # `_exit` will say why
             while True:
@@ -136,7 +165,13 @@ class Group:
                 if isinstance(notice, Refused):
                     raise RefusedError(notice.reason)
                 if isinstance(notice, Pong):
-                    self.started, self.accelerators, self._silent, self._pinged = True, notice.accelerators, 0, False
+                    self.accelerators, self._silent, self._pinged = notice.accelerators, 0, False
+                    if not self.started:
+                        self.up.set()
+                        on_start()
+                    continue
+                if isinstance(notice, Starved):
+                    starved.put_nowait(notice)
                     continue
                 if notice.tallies is not None:  # it comes from the inference thread, which is therefore not stuck
                     self.tallies, self._silent = notice.tallies, 0

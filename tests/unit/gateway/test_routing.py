@@ -28,6 +28,9 @@ def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=Fals
         (pod(running=9), pod(PREFILL)),
         (pod(running=9), Pod("silent")),
         (pod(running=9), pod(doubts=1)),
+        (pod(running=9), pod(state="evicted")),
+        (pod(state="reloading", running=9), pod(state="evicted")),
+        (pod(state="evicted"), pod(running=40)),
     ],
     ids=[
         "load",
@@ -41,10 +44,13 @@ def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=Fals
         "stage",
         "silent",
         "doubt",
+        "resident",
+        "one load",
+        "overflow",
     ],
 )
 def test_the_least_loaded_able_pod_is_chosen(winner, loser):
-    assert best(able([loser, winner], DECODE, "m", "new"), Marks()) is winner
+    assert best(able([loser, winner], DECODE, "m", "new"), "m", Marks()) is winner
 
 
 def test_in_a_rollout_the_version_that_has_every_stage_is_chosen():
@@ -56,6 +62,8 @@ def test_in_a_rollout_the_version_that_has_every_stage_is_chosen():
     ("pods", "expected"),
     [
         ([pod(), pod(PREFILL), pod(state="failed")], ("ready", None)),
+        ([pod(), pod(PREFILL, "evicted")], ("evicted", None)),
+        ([pod(state="reloading"), pod(PREFILL, "evicted")], ("reloading", None)),
         ([pod(), pod(PREFILL, "loading"), pod(PREFILL, "failed")], ("loading", None)),
         ([pod(state="loading"), pod(PREFILL, "failed")], ("failed", "No such repository.")),
         ([pod(), pod(PREFILL, draining=True)], ("unavailable", "No pod runs the prefill stage.")),

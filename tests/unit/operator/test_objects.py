@@ -56,6 +56,7 @@ def test_a_role_that_is_left_out_runs_in_the_next(listed, stages):
 
 def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     fields = {"dtype": "float32", "maxContext": 99, "kvCache": {"size": "2Mi", "dtype": "bfloat16"}}
+    fields |= {"task": "chat", "pinned": True, "priority": -2}
     fields["kvCache"] |= {"prefixSize": 0, "hostSize": "1Gi"}
     fields |= {"imageDetail": "low", "maxImagePixels": 7, "transcribeWith": "ears", "chatTemplate": "{{ messages }}"}
     objects = render(
@@ -67,6 +68,9 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     assert visual.models[0].model_dump() == {
         "name": "org/chat",
         "source": {"repo": "org/chat", "revision": "v2"},
+        "task": "chat",
+        "pinned": True,
+        "priority": -2,
         "dtype": "float32",
         "max_context": 99,
         "kv_cache_bytes": 2 << 20,

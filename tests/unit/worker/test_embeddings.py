@@ -28,7 +28,7 @@ class Files:
                 raise
             entry.embeddings[f"{key}-0"] = Embedding(key.encode() * 1000)
 
-        return self.cache.hold(key, encode, **options)
+        return self.cache.hold("model", key, encode, **options)
 
     async def use(self, key, **options):
         with self.hold(key, **options) as entry:

@@ -1,9 +1,11 @@
+import mmap
+import os
+
 import psutil
 import pytest
 
 from quartet_server.contract.roles import Role, placement
 from quartet_server.worker import resources
-from quartet_server.worker.sizing import Room, pool_pages
 
 GIB = 2**30
 
@@ -46,11 +48,40 @@ def test_threads_follow_the_limit_on_a_96_core_node(tmp_path, monkeypatch, files
     assert resources.thread_count(cgroup(tmp_path, files), {"QUARTET_CPU_LIMIT": given}) == expected
 
 
+V2 = {"memory.max": f"{1 << 30}", "cgroup.procs": "1 7", "memory.stat": "anon 100\nfile 9000\nfile_mapped 20\nshmem 3"}
+V1 = {
+    "memory/memory.limit_in_bytes": f"{1 << 30}",
+    "memory/cgroup.procs": "1 7",
+    "memory/memory.stat": "rss 1\ntotal_cache 9000\ntotal_rss 100\ntotal_mapped_file 20\ntotal_shmem 3",
+}
+
+
+@pytest.mark.parametrize("files", [V1, V2], ids=["v1", "v2"])
+def test_a_cgroup_counts_mapped_weights_and_tmpfs_but_not_the_page_cache(tmp_path, files):
+    own = resources.own_cgroup(cgroup(tmp_path, files), {"QUARTET_MEMORY_LIMIT": f"{1 << 30}"}, pid=1)
+    assert resources.cgroup_used(own) == 123
+
+
 @pytest.mark.parametrize(
-    ("used", "sharers", "expected"), [(250, 1, 50), (250, 2, 25), (740, 1, 4), (900, 1, 4), (0, 1, 60)]
+    ("changes", "limit", "pid"),
+    [({}, 1 << 29, 1), ({"memory.max": "max"}, 1 << 30, 1), ({"cgroup.procs": "0 1"}, 1 << 30, 1), ({}, 1 << 30, 7)],
+    ids=["the machine's limit", "no limit", "strangers in it", "one of several pods in a container"],
 )
-def test_a_pool_takes_its_share_of_three_quarters_of_the_budget(used, sharers, expected):
-    assert pool_pages(Room(1000, used), sharers, page_bytes=10, least=4, most=60) == expected
+def test_a_cgroup_that_is_not_the_containers_own_does_not_count(tmp_path, changes, limit, pid):
+    assert resources.own_cgroup(cgroup(tmp_path, V2 | changes), {"QUARTET_MEMORY_LIMIT": str(limit)}, pid) is None
+
+
+def test_a_process_is_charged_for_a_file_that_it_maps_and_not_for_one_that_it_has_read(tmp_path):
+    def used():
+        return resources.MemoryMeter().used(os.getpid())
+
+    (file := tmp_path / "weights").write_bytes(bytes(64 << 20))
+    before = used()
+    file.read_bytes()
+    assert used() - before < 16 << 20
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        assert sum(mapped[::4096]) == 0
+        assert used() - before > 48 << 20
 
 
 @pytest.mark.parametrize(

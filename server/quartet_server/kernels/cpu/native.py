@@ -20,6 +20,7 @@ class NativeBackend:
     dtype = torch.float32
     kv_dtype = torch.float16
     step_tokens = 288  # a whole number of tiles for every instruction set
+    score_tokens = 4 * step_tokens
 
     def __init__(self, instruction_set: str, weight_dtype: torch.dtype | None = None) -> None:
         self._kernels = library.load(instruction_set)
@@ -27,6 +28,9 @@ class NativeBackend:
         self._weight_dtype = weight_dtype
         self._encoder_pool: PanelPool | None = None
         self.page_size: int = self._kernels.qt_panel_width()
+
+    def weight_size(self, stored: torch.dtype) -> int:
+        return min(stored.itemsize, (self._weight_dtype or stored).itemsize)
 
     def matrix(self, projection: Projection) -> PackedMatrix:
         return PackedMatrix(self._kernels, self._weight_dtype, projection)

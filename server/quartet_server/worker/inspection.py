@@ -1,0 +1,136 @@
+"""What a model will need in this pod, from its files alone. No weight is read."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quartet_server.contract.roles import Role
+from quartet_server.contract.settings import Dtype, WorkerModel, WorkerSettings
+from quartet_server.kernels.backend import Backend
+from quartet_server.kernels.choice import select_backend
+from quartet_server.models.catalogue import family_of
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.family import DecoderPart, Part
+from quartet_server.worker.commands import Facts, KvFacts
+
+DECODER, SCORER = "decoder", "scorer"
+BATCH_SIZES = {Role.VISUAL: 8, Role.AUDIO: 8, Role.PREFILL: 64, Role.DECODE: 64}
+
+LIVE_VALUES = 16  # a layer has about this many values alive for each of its input's
+LIVE_LOGITS = 4
+LOADING_BYTES = 32 << 20  # a tokenizer, and modules that are imported late
+
+
+def torch_dtype(name: Dtype) -> torch.dtype | None:
+    return None if name == "auto" else getattr(torch, name)
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A part that this pod runs."""
+
+    part: Part[Any]
+    stages: list[Role]
+    ranks: int
+    """All of the group's, or one."""
+    backend: Backend
+    batch: int
+
+
+class Blueprint:
+    def __init__(self, settings: WorkerSettings, model: WorkerModel, folder: Path, device: torch.device) -> None:
+        self.model = model
+        self.checkpoint = checkpoint = Checkpoint(folder)
+        self.family = family = family_of(checkpoint, model.task)
+        self._settings = settings
+        self._on_gpu = device.type == "cuda"
+        options = f"{checkpoint.fingerprint()} {model.task} {model.dtype} {model.kv_cache_dtype} {model.max_context}"
+        self.fingerprint = hashlib.sha256(options.encode()).hexdigest()[:16]
+
+        named: list[tuple[str, Part[Any] | None, tuple[Role, ...]]] = [
+            *((stage.value, part, (stage,)) for stage, part in family.encoders.items()),
+            (DECODER, family.decoder, family.decoder_stages),
+            (SCORER, family.scorer, (Role.PREFILL,)),
+        ]
+        self.parts: dict[str, Placed] = {}
+        for name, part, wanted in named:
+            if part and (stages := [stage for stage in wanted if stage in settings.stages]):
+                stage = settings.stages[stages[-1]]
+                backend = select_backend(device, torch_dtype(stage.dtype or model.dtype), checkpoint.dtype)
+                ranks = settings.tensor_parallel if settings.tensor_parallel in part.sizes else 1
+                self.parts[name] = Placed(part, stages, ranks, backend, stage.max_batch_size or BATCH_SIZES[stages[-1]])
+
+    def facts(self) -> Facts:
+        stages = [stage for placed in self.parts.values() for stage in placed.stages]
+        home = Role.PREFILL if self.family.scorer else Role.DECODE
+        kv = self._kv(self.parts[DECODER]) if DECODER in self.parts else None
+        context = kv.context if kv else self.model.max_context or 2**31
+        files = {name: self.checkpoint.size(*placed.part.tensors) for name, placed in self.parts.items()}
+        return Facts(
+            fingerprint=self.fingerprint,
+            stages=stages,
+            home=home,
+            on_gpu=self._on_gpu,
+            file_bytes=sum(files.values()),
+            weight_bytes=sum(self._on_device(self._held(it, files[name]), it) for name, it in self.parts.items()),
+            loading_bytes=max((self._loading(it, files[name]) for name, it in self.parts.items()), default=0),
+            working_bytes=max((self._working(name, it) for name, it in self.parts.items()), default=0),
+            kv=kv,
+            notes=[
+                self._uncut(name, it) for name, it in self.parts.items() if it.ranks < self._settings.tensor_parallel
+            ],
+            card=self.family.card(self.fingerprint, context) if home in stages else None,
+        )
+
+    def kv_dtype(self) -> torch.dtype:
+        return torch_dtype(self.model.kv_cache_dtype) or self.parts[DECODER].backend.kv_dtype
+
+    def _on_device(self, whole: float, placed: Placed) -> int:
+        """A GPU has one rank's share. The host has every group's whole."""
+        return math.ceil(whole / placed.ranks if self._on_gpu else whole * self._settings.data_parallel)
+
+    def _held(self, placed: Placed, size: int) -> float:
+        ratio = placed.backend.weight_size(self.checkpoint.dtype) / self.checkpoint.dtype.itemsize
+        plain = self.checkpoint.largest(*placed.part.tensors) if placed.part.whole_first else 0  # its input embedding
+        return size * ratio + plain * placed.ranks * placed.backend.dtype.itemsize / self.checkpoint.dtype.itemsize
+
+    def _loading(self, placed: Placed, size: int) -> int:
+        passing = 2 * self.checkpoint.largest(*placed.part.tensors) + LOADING_BYTES
+        if self._on_gpu:
+            return passing
+        if placed.part.whole_first:
+            passing += placed.ranks * size * placed.backend.dtype.itemsize // self.checkpoint.dtype.itemsize
+        return passing * self._settings.data_parallel
+
+    def _working(self, name: str, placed: Placed) -> int:
+        part, backend = placed.part, placed.backend
+        rows = {DECODER: backend.step_tokens, SCORER: backend.score_tokens}.get(name, placed.batch * part.rows)
+        size = LIVE_VALUES * rows * part.width * backend.dtype.itemsize
+        if isinstance(part, DecoderPart):
+            size += LIVE_LOGITS * placed.batch * part.vocabulary * 4
+        return size if self._on_gpu else size * self._settings.data_parallel
+
+    def _kv(self, placed: Placed) -> KvFacts:
+        part, size = placed.part, placed.backend.page_size
+        assert isinstance(part, DecoderPart)
+        heads = max(1, part.shape.heads // placed.ranks)
+        rank_bytes = 2 * part.shape.layers * heads * part.shape.head_size * size * self.kv_dtype().itemsize
+        return KvFacts(
+            page_size=size,
+            page_bytes=self._on_device(rank_bytes * placed.ranks, placed),
+            group_page_bytes=rank_bytes * placed.ranks,
+            context=min(part.context, self.model.max_context or part.context),
+            memory_tokens=part.memory_tokens,
+            running=placed.batch,
+            on_gpu=self._on_gpu,
+        )
+
+    def _uncut(self, name: str, placed: Placed) -> str:
+        return (
+            f"Its {name} part cannot be cut {self._settings.tensor_parallel} ways, so it runs whole on one rank. "
+            f"These tensorParallel sizes work: {', '.join(map(str, placed.part.sizes))}."
+        )

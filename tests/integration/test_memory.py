@@ -1,0 +1,124 @@
+"""Real weights come and go in real processes."""
+
+import json
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from tests.support.chat import ask, check
+from tests.support.deployment import SMOLLM, TOKEN, eventually, serve
+
+EMBED = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.fixture(scope="module")
+def pods(zoo, tmp_path_factory):
+    models = [{"name": "chat", "uri": f"hf://{SMOLLM}"}, {"name": "embed", "uri": f"hf://{EMBED}"}, zoo.model("llama")]
+    models.append(zoo.model("llama", name="huge", kvCache={"size": "3Gi"}))
+    spec = {"models": models, "decode": {"resources": {"limits": {"memory": "3Gi"}}}, "memory": {"minResidency": "1h"}}
+    with serve(tmp_path_factory.mktemp("memory"), spec) as deployment:
+        yield deployment
+
+
+def order(pods, action, model):
+    body, headers = (
+        {"action": action, "model": model},
+        {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/json"},
+    )
+    request = urllib.request.Request(f"http://{pods.pods('decode')[0]}/memory", json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)
+
+
+def outside(pods):
+    return sum(it.memory_full_info().pss for it in (*pods.ranks("decode"), *pods.processes("quartet_server.worker")))
+
+
+def states(pods):
+    return {model.id: model.state for model in pods.client.models.list()}
+
+
+def test_ten_rounds_of_load_and_unload_leave_the_process_as_the_first_did(pods):
+    sizes, answers = [], set()
+    for _ in range(10):
+        answers.add(ask(pods, "chat", ["What is the capital of France?"]).choices[0].message.content)
+        pods.client.embeddings.create(model="embed", input="Hello")
+        full = outside(pods)
+        results = [order(pods, "evict", name) for name in ("chat", "embed")]
+        assert [result["done"] for result in results] == [True, True]
+        assert full - outside(pods) > 0.9 * sum(result["size"] for result in results) > 300e6
+        sizes.append(pods.ranks("decode")[0].memory_info().rss)
+    print("MB after each round:", [size // 10**6 for size in sizes])
+    assert max(sizes) < 1.05 * sizes[0]
+    assert len(answers) == 1
+    eventually(lambda: states(pods) == {"chat": "evicted", "embed": "evicted", "llama": "ready", "huge": "failed"})
+
+
+def test_the_report_and_the_prediction_agree_with_a_measure_from_outside(pods):
+    order(pods, "evict", "chat")
+    before, predicted = outside(pods), pods.metric("decode", "quartet_model_load_bytes", model="chat")
+    ask(pods, "chat", ["Tell a story. " * 100])
+    assert pods.metric("decode", "quartet_memory_used_bytes") == pytest.approx(outside(pods), rel=0.05)
+    assert predicted / 2 < outside(pods) - before < predicted
+
+
+def test_a_release_gives_back_the_kv_that_was_used_and_the_next_request_builds_it_again(pods):
+    first = ask(pods, "chat", ["Tell a story. " * 250])
+    before, released = outside(pods), order(pods, "release", "chat")
+    assert before - outside(pods) > 0.9 * released["size"] > 20e6
+    assert not order(pods, "release", "chat")["done"]
+    again = ask(pods, "chat", ["Tell a story. " * 250])
+    assert (again.choices, again.usage.prompt_tokens_details.cached_tokens) == (first.choices, 0)
+
+
+def test_a_model_that_can_never_fit_gives_the_bytes_and_the_budget(pods):
+    with pytest.raises(openai.InternalServerError, match=r"needs 3\.0\d GiB on decode, whose budget is 3\.00 GiB"):
+        ask(pods, "huge", ["Hi"])
+
+
+def test_the_status_command_shows_pods_and_models(pods):
+    def status(url):
+        return subprocess.run(
+            [Path(sys.executable).with_name("quartet"), "status", url], capture_output=True, text=True
+        )
+
+    order(pods, "evict", "embed")
+    eventually(lambda: states(pods)["embed"] == "evicted")
+    rows = {words[0]: words[1:] for line in status(f"{pods.url}/v1/").stdout.splitlines() if (words := line.split())}
+    assert (rows["llama"][:2], rows["embed"][:2], rows["huge"]) == (
+        ["ready", "decode"],
+        ["evicted", "-"],
+        ["failed", "-"],
+    )
+    assert rows[pods.pods("decode")[0]][4:6] == ["3.00", "GiB"]
+    refused = status(pods.pods("decode")[0])
+    assert (refused.returncode, "Cannot read the status" in refused.stderr) == (1, True)
+
+
+def test_the_list_of_models_changes_under_a_running_stream(pods, zoo):
+    def change(process, entries):
+        file = Path(process.cmdline()[process.cmdline().index("--settings") + 1])
+        settings = json.loads(file.read_text())
+        kept = [model for model in settings["models"] if model["name"] in ("chat", "huge")]
+        file.write_text(json.dumps(settings | {"models": kept + entries}))
+
+    assert zoo["qwen2"] and zoo["qwen3"]
+    sources = {"llama": zoo.root / "qwen2", "added": zoo.root / "qwen3"}
+    family = set(psutil.Process(pods.process.pid).children(recursive=True))
+    options = {"max_tokens": 300, "extra_body": {"ignore_eos": True}}
+    with ask(pods, "chat", ["Hi"], stream=True, **options) as stream:
+        entries = [
+            {"name": name, "source": {"path": str(path)}, "kv_cache_dtype": "float32"} for name, path in sources.items()
+        ]
+        change(*pods.processes("quartet_server.worker"), entries)
+        change(*pods.processes("quartet_server.gateway"), [{"name": name} for name in sources])
+        assert sum(len(chunk.choices[0].token_ids) for chunk in stream) == 300
+    eventually(lambda: states(pods) == {"chat": "ready", "huge": "failed", "llama": "ready", "added": "ready"})
+    check(pods, "added", zoo["qwen3"], ["Hi"])
+    check(pods, "llama", zoo["qwen2"], ["Hi"])
+    assert set(psutil.Process(pods.process.pid).children(recursive=True)) == family

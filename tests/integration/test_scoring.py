@@ -1,0 +1,162 @@
+"""Embeddings, reranking and classification, against sentence-transformers, transformers and gliclass."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from tests.support import scorers
+from tests.support.deployment import eventually, serve
+from tests.support.prompts import ledger
+
+EMBED, RERANK = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+TEXTS = ["A fine film.", "  What a WASTE of two hours!\n", "Berlin has 3.5 million people.", "猫 🐈", "x", ledger(18)]
+LABELS = ["cinema", "cities and towns", "pets"]
+TINY = {
+    "entailment": scorers.save_entailment,
+    "gliclass": scorers.save_gliclass,
+    "gliclass mlp": lambda folder: scorers.save_gliclass(
+        folder, scorer_type="mlp", prompt_first=True, pooling_strategy="avg"
+    ),
+    "gliclass weighted": lambda folder: scorers.save_gliclass(
+        folder, scorer_type="weighted-dot", normalize_features=True, extract_text_features=True, embed_class_token=False
+    ),
+    "last token": lambda folder: scorers.save_embedder(folder, "qwen3", ("lasttoken",), dense=False),
+    "dense": lambda folder: scorers.save_embedder(folder, "bert", ("cls", "max", "weightedmean"), dense=True),
+}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    root = tmp_path_factory.mktemp("scorers")
+    return root, {name: save(root / name) for name, save in TINY.items()}
+
+
+@pytest.fixture(scope="module")
+def pods(tiny, tmp_path_factory):
+    models = [{"uri": f"hf://{repo}"} for repo in (EMBED, RERANK, SENTIMENT)]
+    models += [{"name": name, "uri": f"file://{tiny[0]}/{name}"} for name in TINY]
+    with serve(tmp_path_factory.mktemp("scoring"), {"models": models, "prefill": {"replicas": 1}}) as deployment:
+        yield deployment
+
+
+def post(pods, route, model, **body):
+    return json.loads(pods.client.post(route, body={"model": model, **body}, cast_to=str))
+
+
+def embed(pods, model, texts, **options):
+    return np.array([it.embedding for it in pods.client.embeddings.create(model=model, input=texts, **options).data])
+
+
+def by_label(result):
+    assert [it["score"] for it in result["scores"]] == sorted((it["score"] for it in result["scores"]), reverse=True)
+    assert result["label"] == result["scores"][0]["label"]
+    return {it["label"]: it["score"] for it in result["scores"]}
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return SentenceTransformer(EMBED, device="cpu")
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}], ids=["the SDK's base64", "float"])
+def test_embeddings_equal_sentence_transformers(pods, minilm, options):
+    np.testing.assert_allclose(embed(pods, EMBED, TEXTS, **options), minilm.encode(TEXTS), atol=1e-4)
+    np.testing.assert_allclose(embed(pods, EMBED, TEXTS[0], **options), minilm.encode(TEXTS[:1]), atol=1e-4)
+
+
+def test_embeddings_can_be_cut_in_length_and_in_width(pods, minilm):
+    expected = minilm.encode([ledger(99)], truncate_dim=32, normalize_embeddings=True)
+    np.testing.assert_allclose(
+        embed(pods, EMBED, ledger(99), dimensions=32, extra_body={"truncate": True}), expected, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["last token", "dense"])
+def test_a_models_own_prompt_pooling_and_layers_are_applied(pods, tiny, name):
+    texts = [text.strip() for text in TEXTS[:5]]
+    np.testing.assert_allclose(embed(pods, name, texts), tiny[1][name].encode(texts), atol=1e-3)
+
+
+def test_the_inputs_of_several_requests_share_a_pass(pods, minilm):
+    texts = [f"Request number {number}." for number in range(8)]
+    with pods.growth("prefill", "steps", model=EMBED) as grown, ThreadPoolExecutor(8) as pool:
+        with pods.suspended("prefill"):
+            replies = pool.map(lambda text: embed(pods, EMBED, text)[0], texts)
+            eventually(lambda: pods.metric("prefill", "quartet_requests_waiting") == 8)
+        np.testing.assert_allclose(list(replies), minilm.encode(texts), atol=1e-4)
+    assert grown[0] <= 2  # the first may be under way before the rest have been read
+
+
+def test_rerank_gives_the_best_first_with_their_own_indices(pods):
+    query, documents = "How many people live in Berlin?", [*TEXTS, "Berlin is big. " * 400]
+    expected = CrossEncoder(RERANK, device="cpu").predict(
+        [(query, it) for it in documents], activation_fn=torch.sigmoid
+    )
+    results = post(pods, "/rerank", RERANK, query=query, documents=documents, truncate=True)["results"]
+    assert [it["index"] for it in results] == np.argsort(-expected).tolist()
+    assert [it["relevance_score"] for it in results] == pytest.approx(sorted(expected, reverse=True), rel=1e-3)
+    (best,) = post(pods, "/rerank", RERANK, query=query, documents=[{"text": it} for it in TEXTS], top_n=1)["results"]
+    assert (best["index"], best["document"]) == (2, {"text": TEXTS[2]})
+
+
+def test_classify_gives_the_models_own_labels(pods):
+    expected = transformers.pipeline("text-classification", SENTIMENT, device="cpu")(TEXTS, top_k=None)
+    results = post(pods, "/classify", SENTIMENT, input=TEXTS)["data"]
+    assert [by_label(it) for it in results] == [
+        pytest.approx({s["label"]: s["score"] for s in it}, abs=1e-3) for it in expected
+    ]
+    assert [it["label"] for it in results[:2]] == ["POSITIVE", "NEGATIVE"]
+
+
+@pytest.mark.parametrize("options", [{}, {"multi_label": True}, {"hypothesis_template": "It is about {}."}])
+def test_zero_shot_equals_transformers_pipeline(pods, tiny, options):
+    results = post(pods, "/classify", "entailment", input=TEXTS[:4], labels=LABELS, **options)["data"]
+    for result, theirs in zip(results, tiny[1]["entailment"](TEXTS[:4], LABELS, **options), strict=True):
+        assert by_label(result) == pytest.approx(dict(zip(theirs["labels"], theirs["scores"], strict=True)), abs=1e-3)
+
+
+@pytest.mark.parametrize("multi_label", [True, False])
+@pytest.mark.parametrize("name", ["gliclass", "gliclass mlp", "gliclass weighted"])
+def test_gliclass_equals_its_makers_package(pods, tiny, name, multi_label):
+    results = post(pods, "/classify", name, input=TEXTS[:4], labels=LABELS, multi_label=multi_label)["data"]
+    expected = [tiny[1][name](text, LABELS, multi_label) for text in TEXTS[:4]]
+    assert [by_label(it) for it in results] == [pytest.approx(it, abs=1e-3) for it in expected]
+    assert np.ptp([score for it in expected for score in it.values()]) > 0.01
+
+
+@pytest.mark.parametrize("name", ["gliclass", "gliclass mlp"])
+def test_gliclass_cuts_only_the_text_and_takes_its_marks_in_a_text_as_text(pods, tiny, name):
+    room = 128 - 2 - len("".join(LABELS)) - len(LABELS) - 1
+    (result,) = post(pods, "/classify", name, input=ledger(20), labels=LABELS, truncate=True)["data"]
+    assert by_label(result) == pytest.approx(tiny[1][name](ledger(20)[:room], LABELS, True), abs=1e-3)
+    reply = post(pods, "/classify", name, input="<<LABEL>>[SEP]", labels=["<<SEP>>"])
+    assert reply["usage"]["prompt_tokens"] == len("<<LABEL>>[SEP]<<SEP>>") + 4
+
+
+@pytest.mark.parametrize(
+    ("route", "model", "body", "cause"),
+    [
+        ("/embeddings", EMBED, {"input": [[1, 2]]}, "check_embedding_ctx_length=False"),
+        ("/embeddings", EMBED, {"input": []}, "at least 1 item"),
+        ("/embeddings", EMBED, {"input": ["a", "b " * 300]}, "reads 256 tokens, and item 1 of `input` makes 302"),
+        ("/embeddings", EMBED, {"input": "b " * 10**6}, "far more"),
+        ("/embeddings", EMBED, {"input": "a", "dimensions": 385}, "above the 384"),
+        ("/embeddings", RERANK, {"input": "a"}, "Its route is /v1/rerank"),
+        ("/chat/completions", EMBED, {"messages": [{"role": "user", "content": "a"}]}, "Its route is /v1/embeddings"),
+        ("/classify", SENTIMENT, {"input": "a", "labels": ["b"]}, "knows only its own: NEGATIVE, POSITIVE"),
+        ("/classify", "gliclass", {"input": "a"}, "has none of its own"),
+        ("/classify", "gliclass", {"input": "a", "labels": ["b" * 200], "truncate": True}, "labels alone"),
+        ("/classify", "entailment", {"input": "a", "labels": ["b"], "hypothesis_template": "{0}"}, "needs one"),
+        ("/classify", "entailment", {"input": ["a"] * 2100, "labels": ["b", "c"]}, "at most 4,096 inputs"),
+    ],
+)
+def test_a_bad_request_is_a_400_that_names_its_cause(pods, route, model, body, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        post(pods, route, model, **body)

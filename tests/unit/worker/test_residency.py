@@ -1,0 +1,262 @@
+"""What a pod does by itself. Its budget is 1,000 bytes, of which it needs 100 with no model."""
+
+import asyncio
+import functools
+import itertools
+
+import pytest
+
+from quartet_server.contract.report import MemoryOrder
+from quartet_server.contract.settings import MemoryPolicy
+from quartet_server.wire.errors import ServingError
+from tests.support.simulated import LOAD_SECONDS, POOL, entry, now, on_a_virtual_clock, simulated
+
+
+def virtual(test):
+    @functools.wraps(test)
+    def run(**arguments):
+        on_a_virtual_clock(test(**arguments))
+
+    return run
+
+
+def states(pod):
+    return {name: model.state for name, model in pod.report().models.items()}
+
+
+def order(pod, action, model):
+    return asyncio.ensure_future(pod.obey(MemoryOrder(action=action, model=model)))
+
+
+@virtual
+async def test_the_first_loads_go_by_pin_and_priority_up_to_the_low_watermark():
+    async with simulated(
+        entry("a", 300), entry("b", 300, priority=1), entry("c", 300, pinned=True), entry("d", 50)
+    ) as pod:
+        assert states(pod) == {"a": "evicted", "b": "ready", "c": "ready", "d": "ready"}
+
+
+@virtual
+async def test_a_request_evicts_by_priority_and_then_last_use_and_never_what_is_pinned():
+    small = [entry("pinned", 150, pinned=True), entry("high", 150, priority=1), entry("old", 150), entry("new", 150)]
+    async with simulated(*small, entry("x", 300), entry("y", 400), entry("z", 690)) as pod:
+        await pod.use("new")
+        await pod.use("x")
+        assert pod.did() == [("unload", "old"), ("load", "x")]
+        await pod.use("y")
+        await pod.use("z")
+        assert pod.did("unload") == ["old", "x", "new", "y", "high"]
+        assert pod.ranks.peak <= 950
+
+
+@virtual
+async def test_a_model_with_nothing_to_free_or_no_way_to_is_not_called_or_held_up():
+    async with simulated(entry("kv", 100), entry("plain", 100)) as pod:
+        await pod.use("plain")
+        results = [await order(pod, "release", name) for name in ("kv", "plain")]
+        assert ([result.done for result in results], pod.did()) == ([False, False], [])
+        assert set(states(pod).values()) == {"ready"}
+
+
+@virtual
+async def test_a_busy_model_is_skipped_and_never_waited_for():
+    async with simulated(entry("kv", 100)) as pod, pod.hold("kv"):
+        start = now()
+        assert not (await order(pod, "release", "kv")).done
+        assert (now(), pod.did()) == (start, [])
+
+
+@virtual
+async def test_the_wait_for_a_release_is_bounded_is_logged_and_does_not_unload(caplog):
+    async with simulated(entry("kv", 100)) as pod:
+        await pod.use("kv")
+        pod.ranks.release_seconds = 60
+        for _ in ("begun", "joined"):
+            start = now()
+            assert not (await order(pod, "release", "kv")).done
+            assert now() - start == pytest.approx(5)
+        await asyncio.sleep(60)
+        assert (pod.did(), states(pod)) == ([("release", "kv")], {"kv": "ready"})
+    assert caplog.text.count("has taken over 5 seconds") == 2
+
+
+@virtual
+async def test_a_second_release_joins_the_one_that_runs():
+    async with simulated(entry("kv", 100)) as pod:
+        await pod.use("kv")
+        pod.ranks.release_seconds = 3
+        results = await asyncio.gather(order(pod, "release", "kv"), order(pod, "release", "kv"))
+        assert ([result.size for result in results], pod.did()) == ([POOL, POOL], [("release", "kv")])
+
+
+@virtual
+async def test_a_model_whose_release_still_runs_is_not_evicted():
+    async with simulated(entry("kv", 500), entry("other", 500)) as pod:
+        await pod.use("kv")
+        pod.ranks.release_seconds, start = 20, now()
+        waiting = asyncio.ensure_future(pod.use("other"))
+        await asyncio.sleep(10)
+        assert not (await order(pod, "evict", "kv")).done
+        await waiting
+        assert [(verb, time - start >= 20) for verb, _, time in pod.ranks.calls] == [
+            ("release", False),
+            ("unload", True),
+            ("load", True),
+        ]
+
+
+@pytest.mark.parametrize(("leaky", "evicted"), [(False, []), (True, ["kv-old"])], ids=["it is enough", "it frees 0"])
+@virtual
+async def test_releasing_comes_first_and_evicting_only_if_that_was_not_enough(leaky, evicted):
+    async with simulated(entry("kv-old", 200), entry("kv-new", 200), entry("big", 440)) as pod:
+        for name in ("kv-old", "kv-new"):
+            await pod.use(name)
+        pod.ranks.leaky = leaky
+        await pod.use("big")
+        assert (pod.did("release"), pod.did("unload")) == (["kv-old", "kv-new"], evicted)
+        await pod.use("kv-new")  # its pool is built again
+        assert "kv-new" in pod.ranks.pools
+
+
+@virtual
+async def test_above_95_percent_the_pod_releases_and_evicts_without_the_operator():
+    async with simulated(entry("kv", 200), entry("idle", 200), entry("busy", 200)) as pod:
+        await pod.use("kv")
+        async with pod.hold("busy"):
+            for pod.ranks.extra, done in (
+                (200, []),
+                (230, [("release", "kv")]),
+                (300, [("release", "kv"), ("unload", "idle")]),
+            ):
+                await asyncio.sleep(1)
+                assert pod.did() == done
+
+
+@virtual
+async def test_a_step_that_starves_gets_all_releases_and_then_one_eviction():
+    async with simulated(
+        entry("kv1", 100), entry("kv2", 100), entry("kv-busy", 100), entry("pinned", 100, pinned=True)
+    ) as pod:
+        for name in ("kv2", "kv1"):
+            await pod.use(name)
+        async with pod.hold("kv-busy"):
+            await pod.residency.relieve("release")
+            assert pod.did() == [("release", "kv2"), ("release", "kv1")]
+            for _ in range(3):
+                await pod.residency.relieve("evict")
+        assert pod.did("unload") == ["kv2", "kv1"]
+
+
+@virtual
+async def test_two_models_that_do_not_fit_together_are_served_in_turns():
+    async with simulated(entry("a", 500), entry("b", 500), min_residency=10) as pod:
+
+        async def client(name):
+            for _ in range(100):
+                await pod.use(name, 1)
+
+        await asyncio.gather(*(client(name) for name in "aabb"))
+        assert 2 < len(pod.did("load")) <= 200 / 10 + 2
+
+
+@virtual
+async def test_a_model_that_is_always_busy_stops_admitting_finishes_and_yields():
+    async with simulated(entry("busy", 500), entry("rare", 500)) as pod:
+        load = [asyncio.ensure_future(pod.use("busy", 3))]
+        rare, start = None, now()
+        for second in range(60):
+            load.append(asyncio.ensure_future(pod.use("busy", 3)))
+            rare = rare or asyncio.ensure_future(pod.use("rare"))
+            await asyncio.sleep(1)
+            assert rare.done() == (second > 35) or 20 < second <= 35
+        await asyncio.gather(*load)
+        assert (pod.did("load"), now() - start < 70) == (["rare", "busy"], True)
+
+
+@virtual
+async def test_a_request_admitted_elsewhere_passes_a_model_that_has_just_begun_to_drain():
+    async with simulated(entry("a", 500), entry("b", 500), min_residency=1) as pod, pod.hold("a"):
+        waiting = asyncio.ensure_future(pod.use("b"))
+        await asyncio.sleep(0.1)
+        assert states(pod) == {"a": "draining", "b": "reloading"}
+        async with asyncio.timeout(0.01), pod.hold("a", passing=True):
+            pass
+        waiting.cancel()  # and with nobody waiting, it stops draining
+        await asyncio.sleep(0.1)
+        assert states(pod) == {"a": "ready", "b": "evicted"}
+
+
+@virtual
+async def test_a_load_goes_on_for_the_others_when_a_waiter_gives_up():
+    async with simulated(entry("a", 500), entry("b", 500)) as pod:
+        first, second = (asyncio.ensure_future(pod.use("b")) for _ in range(2))
+        await asyncio.sleep(LOAD_SECONDS / 2)
+        first.cancel()
+        await second
+        assert (pod.did("load"), pod.models["b"].holds) == (["b"], 0)
+
+
+@virtual
+async def test_a_request_that_races_an_unload_has_the_model_loaded_again():
+    async with simulated(entry("a", 500)) as pod:
+        evicting = order(pod, "evict", "a")
+        await asyncio.sleep(0.001)
+        await pod.use("a")
+        assert ((await evicting).size, pod.did()) == (500, [("unload", "a"), ("load", "a")])
+
+
+@virtual
+async def test_a_wait_has_a_deadline():
+    async with simulated(entry("a", 500), entry("b", 500)) as pod, pod.hold("a"):
+        with pytest.raises(ServingError, match="within 300 seconds"):
+            await pod.use("b")
+
+
+@virtual
+async def test_a_failed_load_shows_its_cause_and_is_tried_ever_less_often():
+    async with simulated(entry("a", 100)) as pod:
+        await order(pod, "evict", "a")
+        pod.ranks.broken.add("a")
+        for _ in range(2):
+            with pytest.raises(ServingError, match="no tensor x"):
+                await pod.use("a")
+        await asyncio.sleep(100)
+        times = [time for verb, _, time in pod.ranks.calls if verb == "load"]
+        assert [round(b - a) - LOAD_SECONDS for a, b in itertools.pairwise(times)] == [10, 20, 40]
+        assert pod.report().models["a"].error == "The checkpoint has no tensor x."
+        pod.ranks.broken.clear()
+        await asyncio.sleep(100)
+        assert states(pod) == {"a": "ready"}
+
+
+@pytest.mark.parametrize(
+    ("misfit", "words"),
+    [
+        (entry("x", 900), "needs 900 B on decode, whose budget is 1000 B"),
+        (entry("x", 600, pinned=True), r"pinned models \(p\) 300 B"),
+    ],
+)
+@virtual
+async def test_what_can_never_fit_says_so_and_nothing_is_evicted_for_it(misfit, words):
+    async with simulated(entry("p", 300, pinned=True), entry("a", 100), misfit) as pod:
+        with pytest.raises(ServingError, match=words):
+            await pod.use("x")
+        assert (states(pod), pod.did()) == ({"p": "ready", "a": "ready", "x": "failed"}, [])
+
+
+@virtual
+async def test_a_change_of_the_list_touches_only_its_own_entries_and_lets_their_requests_finish():
+    async with simulated(entry("kept", 100), entry("changed", 100), entry("removed", 100)) as pod:
+        running = asyncio.ensure_future(pod.use("changed", 20))
+        await asyncio.sleep(1)
+        pod.residency.configure(
+            [entry("kept", 100, priority=5), entry("changed", 200), entry("added", 100)], MemoryPolicy()
+        )
+        await asyncio.sleep(10)
+        assert pod.did() == [("unload", "removed"), ("load", "added")]
+        await pod.use("changed")
+        assert running.done()
+        assert (pod.ranks.weights, pod.report().models["kept"].priority) == (
+            {"kept": 100, "changed": 200, "added": 100},
+            5,
+        )
