@@ -18,10 +18,10 @@ demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a
 	@$(BIN)/python scripts/demo.py --port $(PORT)
 
 test: $(INSTALLED) ## Unit and integration tests
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not long'
 
-test-long: $(INSTALLED) ## Real weights against transformers, and the fault runs
-	$(BIN)/pytest tests/long
+test-long: $(INSTALLED) ## The rest: real weights against transformers, more layouts of ranks, and fault runs
+	$(BIN)/pytest -m long
 
 lint: $(INSTALLED) ## Style, types and import layers
 	$(BIN)/ruff check .

@@ -91,7 +91,8 @@ spec:
                     x-kubernetes-int-or-string: true
                   maxBatchSize:
                     description: In each group and for each model. For visual and audio, the tiles, images or windows
-                      in one encoder pass (default 8). For prefill and decode, the requests running at once (default 64).
+                      in one encoder pass (default 8, or fewer if they would take over 15% of the memory). For prefill
+                      and decode, the requests running at once (default 64).
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -207,7 +208,8 @@ spec:
                     type: string
                   maxBatchSize:
                     description: In each group and for each model. For visual and audio, the tiles, images or windows
-                      in one encoder pass (default 8). For prefill and decode, the requests running at once (default 64).
+                      in one encoder pass (default 8, or fewer if they would take over 15% of the memory). For prefill
+                      and decode, the requests running at once (default 64).
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -638,7 +640,8 @@ spec:
                     type: string
                   maxBatchSize:
                     description: In each group and for each model. For visual and audio, the tiles, images or windows
-                      in one encoder pass (default 8). For prefill and decode, the requests running at once (default 64).
+                      in one encoder pass (default 8, or fewer if they would take over 15% of the memory). For prefill
+                      and decode, the requests running at once (default 64).
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -759,7 +762,8 @@ spec:
                     x-kubernetes-int-or-string: true
                   maxBatchSize:
                     description: In each group and for each model. For visual and audio, the tiles, images or windows
-                      in one encoder pass (default 8). For prefill and decode, the requests running at once (default 64).
+                      in one encoder pass (default 8, or fewer if they would take over 15% of the memory). For prefill
+                      and decode, the requests running at once (default 64).
                     maximum: 2147483647
                     minimum: 1
                     type: integer

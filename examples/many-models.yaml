@@ -1,4 +1,4 @@
-# Ten models, with 4 GB of weights, in one pod of 1.5 GiB. Each is loaded when a request needs it.
+# Twelve models, with 3.3 GiB of weights, in one pod of half that. Each is loaded when a request needs it.
 apiVersion: quartet.dev/v1alpha1
 kind: ModelDeployment
 metadata:
@@ -12,6 +12,8 @@ spec:
     - {name: whisper, uri: "hf://openai/whisper-tiny"}
     - {name: whisper-base, uri: "hf://openai/whisper-base"}
     - {name: embed, uri: "hf://sentence-transformers/all-MiniLM-L6-v2", pinned: true}
+    - {name: embed-deeper, uri: "hf://sentence-transformers/all-MiniLM-L12-v2"}
+    - {name: embed-e5, uri: "hf://intfloat/e5-small-v2"}
     - {name: embed-large, uri: "hf://sentence-transformers/all-mpnet-base-v2"}
     - {name: embed-multilingual, uri: "hf://sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"}
     - {name: rerank, uri: "hf://cross-encoder/ms-marco-MiniLM-L6-v2"}
@@ -19,8 +21,8 @@ spec:
   decode: # the only role, so it runs every stage
     maxBatchSize: 16
     resources:
-      requests: {memory: 1536Mi}
-      limits: {memory: 1536Mi}
+      requests: {memory: 1664Mi}
+      limits: {memory: 1664Mi}
   memory:
     highWatermark: 0.8
     lowWatermark: 0.7

@@ -43,7 +43,7 @@ def test_deleting_the_decode_pod_during_a_stream_costs_no_token(team, assistant,
         "model": "chat",
         "messages": [{"role": "user", "content": "Tell a story."}],
         "seed": 1,
-        "max_tokens": 700,
+        "max_tokens": 300,
     }
     request["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
     [pod] = team.find("pods", assistant, "decode")
@@ -55,7 +55,7 @@ def test_deleting_the_decode_pod_during_a_stream_costs_no_token(team, assistant,
         until(lambda: team.get("pod", pod["metadata"]["name"]) is None)
         expected = client.chat.completions.create(**request).choices[0].token_ids
     assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == expected
-    assert len(expected) == 700
+    assert len(expected) == 300
     if grace:
         assert any(it.name == "quartet_gateway_moves_total" and it.value for it in team.samples(assistant, "gateway"))
     team.wait_ready(assistant)

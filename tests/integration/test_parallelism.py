@@ -23,7 +23,7 @@ LAYOUTS = {
 OMNI = "qwen2.5-omni"
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=[pytest.param(it, marks=[pytest.mark.long] * ("data" in it)) for it in LAYOUTS])
 def pods(request, zoo, tmp_path_factory):
     two_levels = zoo.model("qwen2", name="two levels", kvCache={"prefixSize": 0, "hostSize": "1Mi"})
     spec = {"models": [*map(zoo.model, [*ZOO, "whisper"]), two_levels], **LAYOUTS[request.param]}

@@ -202,7 +202,8 @@ class Workers(Pods):
     """Overrides `spec.device` for this role."""
     max_batch_size: Count | None = None
     """In each group and for each model. For visual and audio, the tiles, images or windows in one encoder pass (default
-    8). For prefill and decode, the requests running at once (default 64)."""
+    8, or fewer if they would take over 15% of the memory). For prefill and decode, the requests running at once
+    (default 64)."""
     max_waiting: Count = MAX_WAITING
     """The most requests, or files, that wait for one model in one pod. More get a 429."""
     stall_timeout: Duration = f"{STALL_SECONDS}s"

@@ -1,8 +1,8 @@
 import os
 
 from quartet_server.contract.settings import GatewaySettings
-from quartet_server.gateway import heap
 from quartet_server.gateway.app import start
+from quartet_server.wire import heap
 from quartet_server.wire.process import run
 
 if __name__ == "__main__":

@@ -9,10 +9,11 @@ from collections.abc import Collection, Sequence
 from quartet_server.contract.report import ANSWERABLE
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
-from quartet_server.gateway import heap, routing
+from quartet_server.gateway import routing
 from quartet_server.gateway.fleet import Fleet, load_failure
 from quartet_server.gateway.prompts import Model
 from quartet_server.gateway.routing import Availability, Pod
+from quartet_server.wire import heap
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Card, CardRequest

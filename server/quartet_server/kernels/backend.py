@@ -113,7 +113,7 @@ class Backend(Protocol):
     def weight_size(self, stored: torch.dtype) -> int:
         """The most bytes that a matrix keeps for a weight of this type."""
 
-    def matrix(self, projection: Projection) -> Matrix: ...
+    def matrix(self, projection: Projection, /) -> Matrix: ...
 
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> LlamaLayers:
         """Each layer is read only when its turn comes, so that no more than one is in memory twice."""

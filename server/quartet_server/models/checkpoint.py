@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +13,12 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import Tensor
 
 from quartet_server.kernels.backend import Projection
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_OTHERS = {"F64": torch.float64, "I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 _MOST_HEADER_BYTES = 100 << 20  # the format's own limit
 _SAMPLE_BYTES = 1024
 
@@ -84,11 +85,14 @@ class Checkpoint:
         """A view of the file, which stays mapped until the tensor is dropped. Copy what is to be kept."""
         if name not in self._entries:
             raise LoadError(f"The checkpoint has no tensor {name}.")
-        with safe_open(self._entries[name].file, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise LoadError(f"{name} is {tuple(tensor.shape)}, but config.json makes it {shape}.")
-        return tensor
+        if (entry := self._entries[name]).shape != shape:
+            raise LoadError(f"{name} is {entry.shape}, but config.json makes it {shape}.")
+        dtype = (_FLOATS | _OTHERS).get(entry.dtype)
+        if dtype is None or math.prod(shape) * dtype.itemsize != entry.size:
+            raise LoadError(f"{name} is {entry.dtype} in {entry.size} bytes, which cannot be read.")
+        # safetensors' own reader would parse the header again for each tensor, or keep all that was read mapped.
+        data = torch.from_file(str(entry.file), size=entry.start + entry.size, dtype=torch.uint8)[entry.start :]
+        return (data.clone() if entry.start % dtype.itemsize else data).view(dtype).view(shape)
 
     def projection(self, name: str, outputs: int, inputs: int) -> Projection:
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
@@ -148,6 +152,8 @@ def _read_header(file: Path) -> dict[str, _Entry]:
         if name != "__metadata__":
             start, end = tensor["data_offsets"]
             entries[name] = _Entry(file, tensor["dtype"], tuple(tensor["shape"]), 8 + length + start, end - start)
-    if not entries or max(entry.start + entry.size for entry in entries.values()) > file.stat().st_size:
+    if not entries or any(it.size < 0 or it.start < 8 + length for it in entries.values()):
+        raise damaged
+    if max(entry.start + entry.size for entry in entries.values()) > file.stat().st_size:
         raise damaged
     return entries

@@ -65,6 +65,10 @@ transformers.AttentionInterface.register(PAGED_ATTENTION, _paged_attention)
 def generic_part(checkpoint: Checkpoint) -> DecoderPart:
     """It can be cut where transformers' own plan for it has only plain columns and rows."""
     config, sizes = checkpoint.config.get_text_config(), [1]
+    family = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)]
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if not family._supports_attention_backend or kinds:
+        raise LoadError(f"{family.__name__} cannot run on paged attention.")
     styles = {style for name, style in (config.base_model_tp_plan or {}).items() if name.startswith("layers.")}
     if {style for style in styles if not style.startswith("replicated")} == {"colwise", "rowwise"}:
         sizes = working_sizes(config.num_attention_heads, getattr(config, "num_key_value_heads", None))
@@ -97,10 +101,6 @@ class GenericDecoder(Decoder):
     def __init__(self, weights: Weights) -> None:
         checkpoint, backend = weights.checkpoint, weights.backend
         config = checkpoint.config.get_text_config()
-        family = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)]
-        kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        if not family._supports_attention_backend or kinds:
-            raise LoadError(f"{family.__name__} cannot run on paged attention.")
         self.backend = backend
         self.context = context_of(config)
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -122,7 +122,7 @@ class GenericDecoder(Decoder):
         probe, first = _Probe(), torch.zeros(1, dtype=torch.int64)
         self._run(first, first, first, probe)
         if len(set(probe.shapes)) != 1 or len(probe.shapes) != 2 * config.num_hidden_layers:
-            raise LoadError(f"{family.__name__} is not supported: its layers do not all keep KV of one shape.")
+            raise LoadError(f"{type(model).__name__} is not supported: its layers do not all keep KV of one shape.")
         self.kv_shape = KvShape(config.num_hidden_layers, *probe.shapes[0])
 
         use_backend_matrices(model, backend, dict(_makers(model, config, weights.sharder)))

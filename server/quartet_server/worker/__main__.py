@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from quartet_server.contract.settings import WorkerSettings
+from quartet_server.wire import heap
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.process import Service, run
 from quartet_server.worker.pod import Pod
@@ -21,4 +22,5 @@ async def start(settings: WorkerSettings, token: str) -> AsyncIterator[Service[W
 
 
 if __name__ == "__main__":
+    heap.keep_small()
     run(WorkerSettings, start)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from quartet_server.contract.eviction import CEILING
 from quartet_server.contract.report import DeviceReport
 from quartet_server.contract.settings import WorkerSettings
+from quartet_server.wire import heap
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Failure
 from quartet_server.worker import commands, resources, sizing
@@ -83,6 +84,7 @@ class Crew:
                             raise
         finally:
             model.reading = False
+            heap.trim()
 
     async def apply(self, model: Model) -> None:
         results = await asyncio.gather(*(self._apply(model, group) for group in self.groups), return_exceptions=True)
@@ -134,7 +136,7 @@ class Crew:
 
     def _drop_embeddings(self, model: Model) -> None:
         if sum(cache.drop(model.name) for cache in self._caches):
-            resources.trim_heap()
+            heap.trim()
 
     async def _each(self, groups: list[Group], command: Callable[[int], Command]) -> None:
         async def one(group: Group) -> None:

@@ -20,6 +20,7 @@ from quartet_server.engine.generator import Generator
 from quartet_server.engine.pressure import StarvedError
 from quartet_server.engine.scoring import ScoreQueue
 from quartet_server.engine.team import Team
+from quartet_server.wire import heap
 from quartet_server.wire.channel import Channel
 from quartet_server.wire.frames import frame
 from quartet_server.wire.messages import KvChunk, Traces
@@ -93,6 +94,8 @@ class _Loop:
         self._owners: dict[int, Generator | ScoreQueue] = {}
         self._profiling: int | None = None
         self._last_beat = 0.0
+        self._littered = False
+        """A large pass has run since the heap was last trimmed."""
         self._events: list[tuple[int, Outcome]] = []
         self._rungs: Counter[tuple[str, str]] = Counter()
         """How often in a row each part has run out of memory."""
@@ -122,6 +125,9 @@ class _Loop:
             while self._turn():
                 pass
             self._flush()
+            if self._littered:
+                self._littered = False
+                heap.trim()
 
     def _turn(self) -> bool:
         """One step for each part that has work."""
@@ -154,6 +160,7 @@ class _Loop:
             return True
         self._rungs.pop(place, None)
         if worked:
+            self._littered |= not isinstance(runner, Generator)
             self._flush()
         return worked
 

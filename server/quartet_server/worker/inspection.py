@@ -15,12 +15,15 @@ from quartet_server.kernels.choice import select_backend
 from quartet_server.models.catalogue import family_of
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import DecoderPart, Part
+from quartet_server.worker import resources
 from quartet_server.worker.commands import Facts, KvFacts
 
 DECODER, SCORER = "decoder", "scorer"
-BATCH_SIZES = {Role.VISUAL: 8, Role.AUDIO: 8, Role.PREFILL: 64, Role.DECODE: 64}
+RUNNING_AT_ONCE = 64
+ENCODER_BATCH = 8
+ENCODER_SHARE = 0.15  # of the device's memory, beyond which the default batch is smaller
 
-LIVE_VALUES = 16  # a layer has about this many values alive for each of its input's
+LIVE_VALUES = 24  # a layer has about this many values alive for each of its input's
 LIVE_LOGITS = 4
 LOADING_BYTES = 32 << 20  # a tokenizer, and modules that are imported late
 
@@ -62,7 +65,8 @@ class Blueprint:
                 stage = settings.stages[stages[-1]]
                 backend = select_backend(device, torch_dtype(stage.dtype or model.dtype), checkpoint.dtype)
                 ranks = settings.tensor_parallel if settings.tensor_parallel in part.sizes else 1
-                self.parts[name] = Placed(part, stages, ranks, backend, stage.max_batch_size or BATCH_SIZES[stages[-1]])
+                batch = stage.max_batch_size or self._default_batch(name, part, backend)
+                self.parts[name] = Placed(part, stages, ranks, backend, batch)
 
     def facts(self) -> Facts:
         stages = [stage for placed in self.parts.values() for stage in placed.stages]
@@ -89,6 +93,16 @@ class Blueprint:
     def kv_dtype(self) -> torch.dtype:
         return torch_dtype(self.model.kv_cache_dtype) or self.parts[DECODER].backend.kv_dtype
 
+    def _default_batch(self, name: str, part: Part[Any], backend: Backend) -> int:
+        if name in (DECODER, SCORER):
+            return RUNNING_AT_ONCE
+        if self._on_gpu:
+            budget = self._settings.memory.gpu_budget or torch.cuda.get_device_properties(backend.device).total_memory
+        else:
+            budget = resources.memory_budget() // self._settings.data_parallel
+        piece = LIVE_VALUES * part.rows * part.width * backend.dtype.itemsize
+        return max(1, min(ENCODER_BATCH, int(ENCODER_SHARE * budget / piece)))
+
     def _on_device(self, whole: float, placed: Placed) -> int:
         """A GPU has one rank's share. The host has every group's whole."""
         return math.ceil(whole / placed.ranks if self._on_gpu else whole * self._settings.data_parallel)
@@ -99,7 +113,7 @@ class Blueprint:
         return size * ratio + plain * placed.ranks * placed.backend.dtype.itemsize / self.checkpoint.dtype.itemsize
 
     def _loading(self, placed: Placed, size: int) -> int:
-        passing = 2 * self.checkpoint.largest(*placed.part.tensors) + LOADING_BYTES
+        passing = self.checkpoint.largest(*placed.part.tensors) + LOADING_BYTES
         if self._on_gpu:
             return passing
         if placed.part.whole_first:

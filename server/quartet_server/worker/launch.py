@@ -64,6 +64,11 @@ def _environment(settings: WorkerSettings) -> dict[str, str]:
     return {
         "OMP_NUM_THREADS": str(max(1, threads)),
         "OMP_WAIT_POLICY": "PASSIVE",  # torch's threads would otherwise spin on the cores that ours need
+        "MALLOC_ARENA_MAX": "1",  # glibc never gives back the end of another thread's heap
+        # Or a pass's tensors would leave the heap twice their size. Huge pages make up for mapping each anew.
+        "MALLOC_MMAP_THRESHOLD_": str(2 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+        "THP_MEM_ALLOC_ENABLE": "1",
         "OPENBLAS_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "GLOO_SOCKET_IFNAME": "lo",  # they take no token, so nothing outside the pod may reach them

@@ -11,6 +11,8 @@ from quartet_server.worker import sizing
 from quartet_server.worker.commands import Facts, Pool
 from quartet_server.worker.model import Model, Ranks, State
 
+PINCH = CEILING - 0.05  # the pod's own use grows a little as it runs
+
 
 class Ledger:
     def __init__(self, role: Role, ranks: Ranks, policy: MemoryPolicy) -> None:
@@ -21,7 +23,7 @@ class Ledger:
         """Entries that were changed or removed, until their requests have ended."""
         self._ranks = ranks
         self._base = 0
-        """What the pod uses with no model."""
+        """What the pod used with no model, when it last read one's files."""
 
     def in_memory(self) -> list[Model]:
         return [model for model in (*self.models.values(), *self.retired) if model.in_memory]
@@ -43,9 +45,8 @@ class Ledger:
             return None
         pinned = sum(it.facts.weight_bytes for it in self._pinned() if it.facts and it is not model)
         taken = self._base + pinned + facts.weight_bytes + facts.working_bytes
-        return sizing.least_pool(
-            facts.kv, model.settings, self.policy.low_watermark * self._ranks.room().budget - taken
-        )
+        budget, marks = self._ranks.room().budget, (self.policy.low_watermark, PINCH)
+        return sizing.least_pool(facts.kv, model.settings, *(mark * budget - taken for mark in marks))
 
     def pool(self, model: Model) -> Pool | None:
         """The models without one share what would be left under the low watermark if all were loaded."""

@@ -16,8 +16,8 @@ from quartet_server.engine.team import Mirrored, Team, mirrored
 from quartet_server.models.cards import end_tokens
 from quartet_server.models.checkpoint import LoadError
 from quartet_server.models.modules import Weights
+from quartet_server.wire import heap
 from quartet_server.wire.messages import Failure
-from quartet_server.worker import resources
 from quartet_server.worker.commands import Facts, Loaded, Pool
 from quartet_server.worker.inspection import DECODER, SCORER, Blueprint
 
@@ -51,7 +51,7 @@ class Loader(Mirrored):
         gc.collect()
         self._frozen |= self.models.keys()
         gc.freeze()  # a full collection of all that transformers imported would stall every stream
-        resources.trim_heap()
+        heap.trim()
         return facts
 
     @mirrored
@@ -122,7 +122,7 @@ class Loader(Mirrored):
         gc.collect()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        resources.trim_heap()
+        heap.trim()
 
 
 def _attempt(work: Callable[[], T]) -> T | Failure:

@@ -7,6 +7,7 @@ full, or a step has run out of it. One task makes room and loads, so no two load
 import asyncio
 import contextlib
 import logging
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import Literal, NoReturn
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 BUSY_SECONDS, IDLE_SECONDS = 0.2, 2.0  # between two looks at the memory, which announces nothing itself
 PASSING_SECONDS = 1.0
+HEAD_START_SECONDS, MOST_HEAD_STARTS = 5, 6
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 10, 300
 MOST_ERROR_CHARACTERS = 600
 
@@ -38,6 +40,7 @@ class Residency:
         self._ranks = ranks
         self._tasks = tasks
         self._preparing: dict[Model, asyncio.Task[None]] = {}
+        self._first: Model | None = None
         self._changed = asyncio.Event()
         self._now = asyncio.get_running_loop().time
 
@@ -132,7 +135,6 @@ class Residency:
 
     async def _act(self) -> bool:
         """Does the one most urgent thing, if there is any."""
-        self.ledger.note_base()
         for model in list(self.ledger.retired):
             await self.evict(model, "spec")
             if not model.in_memory:
@@ -154,11 +156,11 @@ class Residency:
         return bool(names) and await self.evict(self.models[names[0]], "full") is not None
 
     async def _serve(self) -> bool:
-        """The model that has been waited for longest gets its room first, so none starves."""
+        """One model at a time has room made for it, and keeps its turn until it has that."""
         wanted = [it for it in self.models.values() if it.waiters or (it.settings.pinned and it.state is State.ABSENT)]
         misfits = self.ledger.misfits() if wanted else {}
         first = None
-        for model in sorted(wanted, key=lambda it: it.waiters[0].since if it.waiters else -float("inf")):
+        for model in sorted(wanted, key=lambda it: (it is not self._first, _turn(it))):
             if model.name in misfits:
                 self._refuse(model, misfits[model.name], "model_failed")
             elif (
@@ -171,10 +173,12 @@ class Residency:
                 model.yielding = None
                 self._grant(model)
             elif (first is None or model.state is State.RESIDENT) and self.ledger.shortfall(model) <= 0:
+                self._first = first
                 await self._load(model)
                 return True
             else:
                 first = first or model
+        self._first = first
         if first is None:
             self._drain([])
         return first is not None and await self._make_room(first)
@@ -193,7 +197,10 @@ class Residency:
         later = [n for n, it in reports.items() if it.resident and n not in order and (it.busy or it.releasing)]
         if (later or self.ledger.retired) and sum(sizes[name] for name in victims) < shortfall:
             return self._drain([])
-        if not victims and shortfall > 0:
+        if not victims and self.ledger.shortfall(model, share=1) <= 0:  # the pod has grown since the model was judged
+            await self._load(model)
+            return True
+        if not victims:
             pinned = [it for it in self.ledger.in_memory() if it is not model]
             base = self._ranks.room().used - sum(it.weight_bytes for it in self.ledger.in_memory())
             await self._fail(model, self.ledger.no_room(model, pinned, base))
@@ -347,6 +354,13 @@ class Residency:
         model.last_used = self._now()
         if not model.holds:
             self.wake()
+
+
+def _turn(model: Model) -> float:
+    """The longest wait goes first, so none starves. A crowd gets a head start, since one load then serves more."""
+    if not model.waiters:
+        return -math.inf
+    return model.waiters[0].since - HEAD_START_SECONDS * min(len(model.waiters), MOST_HEAD_STARTS)
 
 
 def _same_weights(old: WorkerModel, new: WorkerModel) -> bool:

@@ -1,7 +1,6 @@
 """How much memory and how many cores the pod may use, and how much memory it does."""
 
 import contextlib
-import ctypes
 import math
 import os
 import time
@@ -103,8 +102,3 @@ def _shared_kilobytes(pid: int, status: dict[str, int]) -> int:
         rollup = _fields(Path(f"/proc/{pid}/smaps_rollup").read_text())
         return rollup["Pss_File"] + rollup["Pss_Shmem"]
     return status["RssFile"] + status["RssShmem"]
-
-
-def trim_heap() -> None:
-    with contextlib.suppress(AttributeError):  # glibc alone has it, and alone needs it
-        ctypes.CDLL(None).malloc_trim(0)

@@ -7,6 +7,7 @@ from quartet_server.contract.settings import WorkerModel
 from quartet_server.worker.commands import Facts, KvFacts, Pool
 
 LEAST_CONTEXT = 256
+USEFUL_CONTEXT = 4096
 CPU_PREFIX_TOKENS = 8192
 
 
@@ -29,13 +30,16 @@ def pool_bytes(kv: KvFacts | None, pool: Pool | None) -> int:
     return kv.page_bytes * (pool.pages + (0 if kv.on_gpu else pool.host_pages)) if kv and pool else 0
 
 
-def least_pool(kv: KvFacts, model: WorkerModel, spare: float) -> Pool:
-    """One full context, if `spare` bytes hold it. Every later pool is at least this, so the context never changes."""
+def least_pool(kv: KvFacts, model: WorkerModel, spare: float, at_a_pinch: float) -> Pool:
+    """One full context if `spare` bytes hold it, and otherwise a useful one if `at_a_pinch` do.
+
+    Every later pool is at least this, so the context never changes.
+    """
     short = pages_for(kv, min(kv.context, LEAST_CONTEXT))
     host_pages = 0 if kv.memory_tokens else model.host_cache_bytes // kv.group_page_bytes
     if model.kv_cache_bytes is None:
-        spare -= pool_bytes(kv, Pool(0, host_pages))
-        pages = max(short, min(pages_for(kv, kv.context), int(spare // kv.page_bytes)))
+        fit, pinched = (int(it - pool_bytes(kv, Pool(0, host_pages))) // kv.page_bytes for it in (spare, at_a_pinch))
+        pages = max(short, min(pages_for(kv, kv.context), max(fit, min(pinched, pages_for(kv, USEFUL_CONTEXT)))))
     elif (pages := model.kv_cache_bytes // kv.group_page_bytes) < short:
         raise ValueError(
             f"kvCache.size is too small for one short request, which needs {short * kv.group_page_bytes} bytes."

@@ -42,7 +42,7 @@ def rewrite(folder, change):
         (lambda folder: edit_config(folder, intermediate_size=80), r"gate_proj.weight is \(72, 48\), but config"),
         (lambda folder: edit_weights(folder, lambda t: t.pop("model.norm.weight")), "no tensor model.norm.weight"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantised"),
-        (lambda folder: edit_config(folder, architectures=["LlamaForSequenceClassification"]), "is not supported"),
+        (lambda folder: edit_config(folder, architectures=["LlamaForTokenClassification"]), "is not supported"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_used_says_why(tmp_path, model, spoil, message):

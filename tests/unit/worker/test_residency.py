@@ -244,6 +244,15 @@ async def test_what_can_never_fit_says_so_and_nothing_is_evicted_for_it(misfit, 
         assert (states(pod), pod.did()) == ({"p": "ready", "a": "ready", "x": "failed"}, [])
 
 
+@pytest.mark.parametrize(("growth", "answered"), [(40, True), (70, False)])
+@virtual
+async def test_the_last_5_percent_are_there_for_a_pod_that_has_grown(growth, answered):
+    async with simulated(entry("a", 100), entry("large", 840)) as pod:
+        pod.ranks.extra = growth
+        (result,) = await asyncio.gather(pod.use("large"), return_exceptions=True)
+        assert (result is None, pod.ranks.peak <= 1000) == (answered, True)
+
+
 @virtual
 async def test_a_change_of_the_list_touches_only_its_own_entries_and_lets_their_requests_finish():
     async with simulated(entry("kept", 100), entry("changed", 100), entry("removed", 100)) as pod:

@@ -1,7 +1,7 @@
 """Finds the build of the kernels that suits this processor, and declares what `src/api.h` declares."""
 
 import ctypes
-from ctypes import POINTER, c_float, c_int32, c_void_p
+from ctypes import POINTER, c_float, c_int32, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +18,10 @@ class Matrix(ctypes.Structure):
         ("bias", c_void_p),
         *((name, c_int32) for name in ("inputs", "outputs", "dtype", "gated")),
     )
+
+
+class Rows(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int64))
 
 
 class Pool(ctypes.Structure):
@@ -51,6 +55,7 @@ class LlamaLayer(ctypes.Structure):
 
 _PROCEDURES: dict[str, list[type]] = {
     "qt_set_threads": [c_int32],
+    "qt_pack": [POINTER(Matrix), POINTER(Rows)],
     "qt_linear": [POINTER(Matrix), c_void_p, c_int32, c_void_p],
     "qt_kv_write": [POINTER(Pool), c_int32, c_void_p, c_int32, c_void_p, c_void_p],
     "qt_kv_copy": [POINTER(Pool), c_void_p, c_int32, c_void_p, c_void_p, c_int32],

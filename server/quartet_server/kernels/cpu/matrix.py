@@ -1,6 +1,7 @@
 """Weights packed into panels, at the narrowest width that loses nothing."""
 
 import ctypes
+import math
 
 import torch
 from torch import Tensor
@@ -8,52 +9,56 @@ from torch.nn import functional
 
 from quartet_server.kernels.backend import Matrix, Projection
 from quartet_server.kernels.cpu import library
+from quartet_server.kernels.cpu.arena import Arena
 from quartet_server.kernels.cpu.library import address
 
 
-def narrowest(weight: Tensor) -> Tensor:
-    if weight.dtype in (torch.bfloat16, torch.float16):
-        return weight
+def narrowest(weights: list[Tensor]) -> list[Tensor]:
+    if all(weight.dtype == weights[0].dtype and weight.itemsize == 2 for weight in weights):
+        return weights
     for dtype in (torch.bfloat16, torch.float16):
-        if torch.equal(narrow := weight.to(dtype), weight):
-            return narrow
-    return weight.float()
+        if all(torch.equal(it[0].to(dtype), it[0]) for it in weights):  # one row nearly always settles it
+            narrow = [weight.to(dtype) for weight in weights]
+            if all(map(torch.equal, narrow, weights)):
+                return narrow
+    return [weight.float() for weight in weights]
 
 
 def _in_panels(halves: list[Tensor], lanes: int) -> Tensor:
-    """[outputs, ...] as [panels, 2, lanes, ...]. With two tensors, each panel gets half of its columns from each."""
+    """With two biases, each panel gets half of its columns from each."""
     unit = 2 * lanes // len(halves)
-    padded = [functional.pad(t, (0, 0) * (t.ndim - 1) + (0, -len(t) % unit)) if len(t) % unit else t for t in halves]
-    if len(padded) == 1:
-        return torch.unflatten(padded[0], 0, (-1, 2, lanes))
-    return torch.stack([tensor.unflatten(0, (-1, lanes)) for tensor in padded], dim=1)
+    return torch.cat([functional.pad(half, (0, -len(half) % unit)).view(-1, unit) for half in halves], dim=1)
 
 
 class PackedMatrix(Matrix):
     """One projection, or a gate and its values, which give `silu(gate(x)) * values(x)`."""
 
-    def __init__(self, kernels: ctypes.CDLL, dtype: torch.dtype | None, *projections: Projection) -> None:
+    def __init__(self, kernels: ctypes.CDLL, arena: Arena, dtype: torch.dtype | None, *projections: Projection) -> None:
         super().__init__()
         self._kernels = kernels
-        self._lanes = kernels.qt_panel_width() // 2
-        self.outputs, self.inputs = projections[0].weight.shape
-        weight = _in_panels([projection.weight for projection in projections], self._lanes)
-        weight = narrowest(weight.to(dtype or weight.dtype))
-        self._paired = weight.dtype == torch.bfloat16  # see `Bfloat16` in simd.h
-        order = (0, 3, 2, 1) if self._paired else (0, 3, 1, 2)
-        self.panels = torch.nn.Buffer(weight.permute(order).clone(memory_format=torch.contiguous_format))
+        self._lanes = lanes = kernels.qt_panel_width() // 2
+        self.outputs, self.inputs = shape = projections[0].weight.shape
+        if any(projection.weight.shape != shape for projection in projections):
+            raise ValueError("A gate and its values differ in shape.")
+        weights = narrowest([it.weight.to(dtype or it.weight.dtype) for it in projections])
+        weights = [weight if weight.stride(1) == 1 else weight.contiguous() for weight in weights]
+        self._paired = weights[0].dtype == torch.bfloat16  # see `Bfloat16` in simd.h
+        panels = math.ceil(self.outputs * len(weights) / (2 * lanes))
+        columns = (lanes, 2) if self._paired else (2, lanes)
+        self.panels = torch.nn.Buffer(arena.zeros((panels, self.inputs, *columns), weights[0].dtype))
         biases = [projection.bias for projection in projections if projection.bias is not None]
         if biases and [bias.shape for bias in biases] != [(self.outputs,)] * len(projections):
             raise ValueError(f"A bias does not fit its {self.outputs} outputs.")
-        self.bias = torch.nn.Buffer(_in_panels(biases, self._lanes).to(torch.float32, copy=True)) if biases else None
+        self.bias = torch.nn.Buffer(_in_panels(biases, self._lanes).float()) if biases else None
         self.struct = library.Matrix(
             self.panels.data_ptr(),
             None if self.bias is None else self.bias.data_ptr(),
             self.inputs,
             self.outputs,
-            library.DTYPES[weight.dtype],
+            library.DTYPES[self.panels.dtype],
             len(projections) == 2,
         )
+        kernels.qt_pack(self.struct, (library.Rows * 2)(*((it.data_ptr(), it.stride(0)) for it in weights)))
 
     def forward(self, inputs: Tensor) -> Tensor:
         flat = inputs.reshape(-1, inputs.shape[-1]).contiguous()

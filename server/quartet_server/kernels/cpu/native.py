@@ -10,6 +10,7 @@ from torch import Tensor
 from quartet_server.kernels.backend import Attention, KvShape, LlamaPass, LlamaWeights, Projection, tensor_bytes
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
+from quartet_server.kernels.cpu.arena import Arena
 from quartet_server.kernels.cpu.library import address
 from quartet_server.kernels.cpu.matrix import PackedMatrix
 from quartet_server.kernels.cpu.pool import PanelPool, attention_struct
@@ -26,17 +27,18 @@ class NativeBackend:
         self._kernels = library.load(instruction_set)
         self._kernels.qt_set_threads(torch.get_num_threads())
         self._weight_dtype = weight_dtype
+        self._arena = Arena()
         self._encoder_pool: PanelPool | None = None
         self.page_size: int = self._kernels.qt_panel_width()
 
     def weight_size(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, (self._weight_dtype or stored).itemsize)
 
-    def matrix(self, projection: Projection) -> PackedMatrix:
-        return PackedMatrix(self._kernels, self._weight_dtype, projection)
+    def matrix(self, *projections: Projection) -> PackedMatrix:
+        return PackedMatrix(self._kernels, self._arena, self._weight_dtype, *projections)
 
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> "_LlamaLayers":
-        layers = [_LlamaLayer(self._kernels, self._weight_dtype, read(index)) for index in range(count)]
+        layers = [_LlamaLayer(self, read(index)) for index in range(count)]
         return _LlamaLayers(self._kernels, layers)
 
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> PanelPool:
@@ -59,9 +61,9 @@ class NativeBackend:
 class _LlamaLayer:
     """Owns the memory that `struct` points into."""
 
-    def __init__(self, kernels: ctypes.CDLL, dtype: torch.dtype | None, weights: LlamaWeights) -> None:
+    def __init__(self, backend: NativeBackend, weights: LlamaWeights) -> None:
         groups = ([weights.qkv], [weights.out], [weights.gate, weights.up], [weights.down])
-        self._matrices = [PackedMatrix(kernels, dtype, *group) for group in groups]
+        self._matrices = [backend.matrix(*group) for group in groups]
         self._norms = [
             None if norm is None else norm.to(torch.float32, copy=True)
             for norm in (weights.attention_norm, weights.feed_forward_norm, weights.query_norm, weights.key_norm)

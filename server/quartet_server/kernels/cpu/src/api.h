@@ -14,6 +14,12 @@ struct Matrix {
   int32_t gated;
 };
 
+// [outputs][inputs] in the matrix's dtype, with `stride` elements from one output to the next.
+struct Rows {
+  const void* data;
+  int64_t stride;
+};
+
 // A page holds kPanel tokens, so that both products of attention read panels, as a matrix product does.
 struct Pool {
   void* keys;    // [layers][pages][heads][head_size][kPanel tokens]
@@ -50,6 +56,8 @@ struct LlamaLayer {
 
 EXPORT int32_t qt_panel_width();
 EXPORT void qt_set_threads(int32_t threads);
+// Fills the matrix's panels, which must be zeros, from one source, or from a gate and its values.
+EXPORT void qt_pack(const Matrix* matrix, const Rows* sources);
 EXPORT void qt_linear(const Matrix* matrix, const float* input, int32_t rows, float* output);
 EXPORT void qt_kv_write(const Pool* pool, int32_t layer, const int64_t* slots, int32_t rows, const float* keys,
                         const float* values);

@@ -15,6 +15,8 @@ from tests.support.chat import TOLERANCE, ask, check, question, transcribe
 from tests.support.deployment import FOUR_ROLES, eventually, serve
 from tests.support.prompts import content, picture, sound, user
 
+pytestmark = pytest.mark.long
+
 OMNI = "qwen2.5-omni"
 
 

@@ -17,6 +17,8 @@ from tests.support.engine import Engine, generation, load_decoder, reference_log
 from tests.support.media import sample
 from tests.support.prompts import CONVERSATIONS, image_part, picture
 
+pytestmark = pytest.mark.long
+
 ANSWER_TOKENS = 16
 # By conversation. 17 has two images, and 18's lies across the end of the first prefill chunk.
 PICTURES = {1: [picture(1)], 17: [picture(2, (90, 400)), picture(3)], 18: [picture(4)]}
