@@ -45,10 +45,9 @@ def evictions(reports: Reports, policy: MemoryPolicy) -> list[Action]:
             actions.append(Action("evict", name, tuple(pods), why))
 
     for name in _names(reports):
-        holders = _holders(reports, name)
-        whole = _whole(reports, holders[0], name) if holders else None
-        if whole and _unused(whole, policy) and eviction_order({name: whole}, policy.min_residency):
-            evict(name, holders, f"it was unused for {policy.idle_unload_after:g} s")
+        seen = {pod: _whole(reports, pod, name) for pod in _holders(reports, name)}
+        if unused := [pod for pod in eviction_order(seen, policy.min_residency) if _unused(seen[pod], policy)]:
+            evict(name, unused, f"it was unused for {policy.idle_unload_after:g} s")
     for pod, report in _pressed(reports, policy):
         sizes = {name: it.weight_bytes + it.releasable_bytes for name, it in report.models.items()}
         excess = _excess(report, policy) - sum(size for name, size in sizes.items() if (pod, name) in gone)

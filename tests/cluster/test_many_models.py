@@ -123,9 +123,7 @@ def test_200_shuffled_requests_are_answered_within_the_limit_and_with_few_loads(
             done.set()
     watching.result()
     loads, reported = total(team, "model_loads_total"), total(team, "memory_used_bytes")
-    print(
-        f"{loads:.0f} loads; at most {max(sizes) / LIMIT:.0%} of the limit; reported {reported / measure():.1%} of the measure"
-    )
+    print(f"{loads:.0f} loads; peak {max(sizes) / LIMIT:.0%} of the limit; report {reported / measure():.1%} of use")
     assert len(MODELS) <= loads <= 60
     assert max(sizes) < LIMIT
     assert reported == pytest.approx(measure(), rel=0.1)

@@ -106,6 +106,14 @@ def test_rerank_gives_the_best_first_with_their_own_indices(pods):
     assert (best["index"], best["document"]) == (2, {"text": TEXTS[2]})
 
 
+def test_a_pair_of_two_long_texts_is_cut_as_sentence_transformers_cuts_it(pods):
+    query, document = ledger(300), "!?" * 15_000
+    (expected,) = CrossEncoder(RERANK, device="cpu").predict([(query, document)], activation_fn=torch.sigmoid)
+    reply = post(pods, "/rerank", RERANK, query=query, documents=[document] * 3, truncate=True)
+    assert reply["usage"]["total_tokens"] == 3 * 512
+    assert reply["results"][0]["relevance_score"] == pytest.approx(expected, abs=1e-3)
+
+
 def test_classify_gives_the_models_own_labels(pods):
     expected = transformers.pipeline("text-classification", SENTIMENT, device="cpu")(TEXTS, top_k=None)
     results = post(pods, "/classify", SENTIMENT, input=TEXTS)["data"]

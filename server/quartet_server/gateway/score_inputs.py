@@ -33,7 +33,10 @@ class Inputs:
         if (length := sum(map(len, sides))) > room:
             self._may_cut(number, str(length + context - room))
             for count, side in enumerate(sorted(sides, key=len)):
-                side.truncate(room // (len(sides) - count))
+                most = room // (len(sides) - count)
+                # An encoding keeps what the last cut took, and framing would pair all of that with the other side's.
+                side.truncate(most + 1)
+                side.truncate(most)
                 room -= len(side)
         self._append(*vocabulary.framed(*sides))
 

@@ -25,7 +25,7 @@ class Part(Generic[T_co]):
     width: int
     """Of its hidden states. With `rows`, it tells how much memory a pass takes."""
     rows: int = 1
-    """In an encoder, for each piece."""
+    """In an encoder, for each piece. In a scorer, for its longest input."""
     whole_first: bool = False
     """transformers loads all of it, on every rank, before it is cut and packed."""
 

@@ -15,6 +15,7 @@ from quartet_server.models.family import Family, Part
 from quartet_server.models.modules import Weights
 from quartet_server.wire.messages import Card, ScoringCard
 
+USUAL_CONTEXT = 512
 _AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their positions begin at 2
 
 
@@ -44,10 +45,11 @@ def scoring_family(
 ) -> Family:
     config.use_cache = False
 
+    positions = getattr(config, "max_position_embeddings", USUAL_CONTEXT) - 2 * (config.model_type in _AFTER_PADDING)
+
     def card(fingerprint: str, context: int) -> Card:
         tokenizer = load_tokenizer(checkpoint)
-        positions = getattr(config, "max_position_embeddings", context) - 2 * (config.model_type in _AFTER_PADDING)
         context = min(context, longest or min(positions, tokenizer.model_max_length))
         return Card(fingerprint, task, context, tokenizer.backend_tokenizer.to_str(), scoring=scoring)
 
-    return Family({}, None, card, scorer=Part(("",), [1], load, config.hidden_size))
+    return Family({}, None, card, scorer=Part(("",), [1], load, config.hidden_size, longest or positions))

@@ -72,19 +72,22 @@ class Crew:
         folder = model.folder = await asyncio.to_thread(fetch, model.settings.source)
         model.reading = True
         try:
-            while True:
-                await self.groups[0].up.wait()
-                with self.groups[0].job() as job:
-                    job.patience = LOAD_SECONDS
-                    job.send(commands.Inspect(job.id, model.settings.model_dump_json(), str(folder)))
-                    try:
-                        return await job.next(Facts)
-                    except ServingError as error:
-                        if error.code != "worker_lost":
-                            raise
+            return await self._inspect(model, str(folder))
+        except ServingError as error:
+            if error.code != "worker_lost":
+                raise
+            return await self._inspect(model, str(folder))  # once may be chance
         finally:
             model.reading = False
             heap.trim()
+
+    async def _inspect(self, model: Model, folder: str) -> Facts:
+        for group in reversed(self.groups):  # the pod's own size is measured next
+            await group.up.wait()
+        with self.groups[0].job() as job:
+            job.patience = LOAD_SECONDS
+            job.send(commands.Inspect(job.id, model.settings.model_dump_json(), folder))
+            return await job.next(Facts)
 
     async def apply(self, model: Model) -> None:
         results = await asyncio.gather(*(self._apply(model, group) for group in self.groups), return_exceptions=True)

@@ -25,6 +25,7 @@ ENCODER_SHARE = 0.15  # of the device's memory, beyond which the default batch i
 
 LIVE_VALUES = 24  # a layer has about this many values alive for each of its input's
 LIVE_LOGITS = 4
+LIVE_MASKS = 2
 LOADING_BYTES = 32 << 20  # a tokenizer, and modules that are imported late
 
 
@@ -122,8 +123,11 @@ class Blueprint:
 
     def _working(self, name: str, placed: Placed) -> int:
         part, backend = placed.part, placed.backend
-        rows = {DECODER: backend.step_tokens, SCORER: backend.score_tokens}.get(name, placed.batch * part.rows)
-        size = LIVE_VALUES * rows * part.width * backend.dtype.itemsize
+        longest = min(part.rows, self.model.max_context or part.rows) if name == SCORER else 0  # it runs whole
+        rows = {DECODER: backend.step_tokens, SCORER: max(backend.score_tokens, longest)}.get(name)
+        size = (
+            LIVE_VALUES * (rows or placed.batch * part.rows) * part.width + LIVE_MASKS * longest**2
+        ) * backend.dtype.itemsize
         if isinstance(part, DecoderPart):
             size += LIVE_LOGITS * placed.batch * part.vocabulary * 4
         return size if self._on_gpu else size * self._settings.data_parallel

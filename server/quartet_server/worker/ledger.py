@@ -75,7 +75,7 @@ class Ledger:
 
     def no_room(self, model: Model, pinned: list[Model], base: int) -> str:
         on_gpu = model.facts is not None and model.facts.on_gpu
-        remedy = f"Raise {self.role}.{'tensorParallel' if on_gpu else 'resources.limits.memory'}"
+        remedy = f"Raise {self.role}.{'tensorParallel' if on_gpu else 'resources.limits.memory'}, or lower maxContext"
         taken = f"the pod itself takes {size_text(base)}"
         if pinned:
             taken += f" and its pinned models ({', '.join(it.name for it in pinned)}) {size_text(_weights(pinned))}"

@@ -83,7 +83,10 @@ class Residency:
             self._let_go(model)
 
     async def release(self, model: Model) -> int:
-        return await release(model, self._ranks)
+        try:
+            return await release(model, self._ranks)
+        finally:
+            self.wake()
 
     async def evict(self, model: Model, reason: Reason) -> int | None:
         """The bytes that it had, or None if it may not go now."""
@@ -165,6 +168,7 @@ class Residency:
                 self._refuse(model, misfits[model.name], "model_failed")
             elif (
                 model.state not in (State.ABSENT, State.RESIDENT)
+                or model.releasing
                 or self._replacing(model)
                 or (model.yielding is not None and first)
             ):
@@ -194,9 +198,12 @@ class Residency:
         order = eviction_order(reports, self.ledger.policy.min_residency, for_request=True)
         sizes = {name: it.weight_bytes + it.releasable_bytes + it.reserved_bytes for name, it in reports.items()}
         victims = enough_of(order, sizes, shortfall)
-        later = [n for n, it in reports.items() if it.resident and n not in order and (it.busy or it.releasing)]
-        if (later or self.ledger.retired) and sum(sizes[name] for name in victims) < shortfall:
-            return self._drain([])
+        if sum(sizes[name] for name in victims) < shortfall:
+            kept = {name: it for name, it in reports.items() if it.resident and name not in order}
+            if self.ledger.retired or any(it.releasing or not it.pinned for it in kept.values()):
+                return self._drain([])  # more may go later
+            if pooled := [name for name, it in kept.items() if it.releasable_bytes or it.reserved_bytes]:
+                return self._drain([*victims, *pooled])  # a pinned model keeps its weights, but not its pool
         if not victims and self.ledger.shortfall(model, share=1) <= 0:  # the pod has grown since the model was judged
             await self._load(model)
             return True
@@ -315,6 +322,8 @@ class Residency:
         return whole and any(self._ranks.ready(model))
 
     async def _wait(self, model: Model, on_load: Callable[[], object] | None) -> None:
+        if self.models.get(model.name) is not model:
+            raise ServingError(503, f'Model "{model.name}" was changed or removed.', code="model_unavailable")
         if model.error:
             raise ServingError(503, model.error, code="model_failed")
         model.waiters.append(waiter := Waiter(self._now(), asyncio.get_running_loop().create_future(), on_load))

@@ -53,6 +53,8 @@ class Group:
         self._settings = settings
         self._ids = itertools.count()
         self.up = asyncio.Event()
+        self.accelerators: list[Accelerator] = []
+        """As last heard, so also while the ranks restart."""
         self._forget()
 
     def _forget(self) -> None:
@@ -60,7 +62,6 @@ class Group:
         self.loaded: dict[str, Loaded] = {}
         self.pools: dict[str, Pool] = {}
         self.tallies: dict[str, dict[str, Tally]] = {}
-        self.accelerators: list[Accelerator] = []
         self.history = History()
         self._ranks: list[Rank] = []
         self._silent = 0.0

@@ -140,7 +140,7 @@ def test_the_engine_outlives_a_step_that_fails(tiny, decoder, monkeypatch):
     engine = Engine(decoder)
     engine.start(0, generation([5]))
     with monkeypatch.context() as patch:
-        patch.setattr(decoder, "forward", lambda step, pool: torch.empty(2**60))
+        patch.setattr(decoder, "forward", lambda step, pool: torch.ones(2) @ torch.ones(3))
         engine.run()
     engine.start(1, generation([5]))
     engine.run()

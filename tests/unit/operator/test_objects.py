@@ -153,8 +153,9 @@ def test_a_claim_is_one_volume_however_often_it_is_used():
     [
         ({"decode": {"replicas": 3}}, set()),
         ({"decode": {"maxBatchSize": 3}}, {"decode"}),
-        ({"models": [MODEL | {"imageDetail": "low"}]}, {"gateway"}),
-        ({"models": [MODEL | {"maxContext": 9}]}, set(ALL_ROLES)),
+        ({"models": [MODEL | {"imageDetail": "low", "maxContext": 9}, {"uri": "hf://org/more"}]}, set()),
+        ({"memory": {"lowWatermark": 0.5}}, set()),
+        ({"models": [MODEL, {"uri": "pvc://new-claim/model"}]}, set(ALL_ROLES)),
         ({"token": "new"}, {*ALL_ROLES, "gateway"}),
     ],
 )

@@ -89,6 +89,11 @@ def test_a_model_is_reloaded_only_if_every_role_has_room(used, reserved, expecte
     assert named(residency.loadable(reports, POLICY)) == expected
 
 
+def test_only_the_replica_that_is_unused_is_unloaded():
+    reports = {"first": pod(300, a=model(idle=99)), "second": pod(300, a=model(idle=1))}
+    assert named(residency.evictions(reports, MemoryPolicy(idle_unload_after=50))) == [("a", "first")]
+
+
 def test_room_must_last():
     (load,), since, loaded = residency.loadable({"p": pod(100, a=model(state="evicted"))}, POLICY), {}, []
     for time in range(0, 70, 5):

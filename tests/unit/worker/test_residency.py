@@ -174,6 +174,43 @@ async def test_a_model_that_is_always_busy_stops_admitting_finishes_and_yields()
 
 
 @virtual
+async def test_a_pinned_model_that_is_always_busy_yields_its_pool_and_keeps_its_weights():
+    async with simulated(entry("kv", 300, pinned=True), entry("rare", 540)) as pod:
+        load = [asyncio.ensure_future(pod.use("kv", 3))]
+        await asyncio.sleep(1)
+        rare = asyncio.ensure_future(pod.use("rare"))
+        for _ in range(15):
+            load.append(asyncio.ensure_future(pod.use("kv", 3)))
+            await asyncio.sleep(1)
+        assert rare.done()
+        await asyncio.gather(rare, *load)
+        assert pod.did() == [("release", "kv"), ("load", "rare"), ("unload", "rare")]
+
+
+@virtual
+async def test_a_request_that_comes_during_a_release_gets_its_pool_after_it():
+    async with simulated(entry("kv", 100)) as pod:
+        await pod.use("kv")
+        pod.ranks.release_seconds, start = 3, now()
+        releasing = order(pod, "release", "kv")
+        await asyncio.sleep(0.1)
+        async with pod.hold("kv"):
+            assert (now() - start > 2.9, list(pod.ranks.pools)) == (True, ["kv"])
+        await releasing
+
+
+@virtual
+async def test_a_request_for_an_entry_that_has_just_been_removed_does_not_wait():
+    async with simulated(entry("a", 100)) as pod:
+        removed = pod.models["a"]
+        pod.residency.configure([], MemoryPolicy())
+        await asyncio.sleep(1)
+        with pytest.raises(ServingError, match="changed or removed"):
+            async with pod.residency.hold(removed):
+                pass
+
+
+@virtual
 async def test_a_request_admitted_elsewhere_passes_a_model_that_has_just_begun_to_drain():
     async with simulated(entry("a", 500), entry("b", 500), min_residency=1) as pod, pod.hold("a"):
         waiting = asyncio.ensure_future(pod.use("b"))

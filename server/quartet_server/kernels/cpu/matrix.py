@@ -58,7 +58,7 @@ class PackedMatrix(Matrix):
             library.DTYPES[self.panels.dtype],
             len(projections) == 2,
         )
-        kernels.qt_pack(self.struct, (library.Rows * 2)(*((it.data_ptr(), it.stride(0)) for it in weights)))
+        kernels.qt_pack(self.struct, (library.Rows * 2)(*(library.Rows(it.data_ptr(), it.stride(0)) for it in weights)))
 
     def forward(self, inputs: Tensor) -> Tensor:
         flat = inputs.reshape(-1, inputs.shape[-1]).contiguous()
