@@ -50,6 +50,8 @@ def test_deleting_the_decode_pod_during_a_stream_costs_no_token(team, assistant,
     with team.client(assistant) as client:
         with client.chat.completions.create(stream=True, **request) as stream:
             chunks = [next(stream) for _ in range(10)]
+            if grace:  # or a fast machine would finish the stream in the pod's last second
+                team.python(f"{assistant}-decode", "import psutil; psutil.Process(1).children()[0].suspend()")
             team.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false", *grace)
             chunks += stream
         until(lambda: team.get("pod", pod["metadata"]["name"]) is None)

@@ -76,6 +76,16 @@ def test_a_release_gives_back_the_kv_that_was_used_and_the_next_request_builds_i
     assert (again.choices, again.usage.prompt_tokens_details.cached_tokens) == (first.choices, 0)
 
 
+def test_a_release_runs_on_the_inference_thread_and_is_not_waited_out(pods):
+    ask(pods, "chat", ["Hi"])
+    with pods.suspended("decode"):
+        result = order(pods, "release", "chat")
+        chat = result["report"]["models"]["chat"]
+        assert (result["done"], chat["releasing"], chat["state"]) == (False, True, "ready")
+        assert not order(pods, "evict", "chat")["done"]
+    assert ask(pods, "chat", ["Hi"]).usage.completion_tokens > 0
+
+
 def test_a_model_that_can_never_fit_gives_the_bytes_and_the_budget(pods):
     with pytest.raises(openai.InternalServerError, match=r"needs 3\.0\d GiB on decode, whose budget is 3\.00 GiB"):
         ask(pods, "huge", ["Hi"])

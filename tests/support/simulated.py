@@ -37,6 +37,7 @@ class CountingRanks:
         self.role, self.up = role, [True]
         self.weights, self.pools, self.extra, self.peak = {}, {}, 0, 0
         self.calls, self.release_seconds, self.leaky, self.broken = [], 0.01, False, set()
+        self.starving = 0
 
     def room(self):
         used = BASE + self.extra + sum(self.weights.values()) + POOL * len(self.pools)
@@ -61,6 +62,9 @@ class CountingRanks:
             if model.name in self.broken:
                 raise ServingError(503, "The checkpoint has no tensor x.")
             self.weights[model.name] = model.weight_bytes = model.facts.weight_bytes
+        if model.pool and self.starving:
+            self.starving -= 1
+            raise ServingError(503, "No room.", code="out_of_memory")
         if model.pool:
             self.pools[model.name] = model.pool
         self.room()

@@ -72,8 +72,10 @@ def _type(field: Schema) -> str:
         return f"map to {_type(field['additionalProperties'])}"
     if "maxItems" in field:
         return f"list of {field['minItems']} to {field['maxItems']}"
-    if "minimum" in field:
-        return f"integer from {field['minimum']}" + (f" to {field['maximum']}" if field["maximum"] < 2**31 - 1 else "")
+    if field.get("minimum", -(2**31)) > -(2**31):
+        return f"{field['type']} from {field['minimum']}" + (
+            f" to {field['maximum']}" if field["maximum"] < 2**31 - 1 else ""
+        )
     return {"array": "list"}.get(field["type"]) or str(field["type"])
 
 

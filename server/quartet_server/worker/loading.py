@@ -12,6 +12,7 @@ import torch
 from quartet_server.contract.settings import WorkerModel, WorkerSettings
 from quartet_server.engine.encoder import SharedEncoder
 from quartet_server.engine.paged import PagedDecoder
+from quartet_server.engine.pressure import is_out_of_memory
 from quartet_server.engine.team import Mirrored, Team, mirrored
 from quartet_server.models.cards import end_tokens
 from quartet_server.models.checkpoint import LoadError
@@ -115,8 +116,8 @@ class Loader(Mirrored):
     def _agreed(self, work: Callable[[], T]) -> T | Failure:
         """A failure on any rank is that of all, so that they stay in step. The work itself must not talk to them."""
         result = _attempt(work)
-        problems = self.team.share(result.message if isinstance(result, Failure) else None)
-        return next((Failure(503, problem) for problem in problems if problem), result)
+        problems = self.team.share((result.message, result.code) if isinstance(result, Failure) else None)
+        return next((Failure(503, *problem) for problem in problems if problem), result)
 
     def _return_freed_memory(self) -> None:
         gc.collect()
@@ -132,4 +133,4 @@ def _attempt(work: Callable[[], T]) -> T | Failure:
         return Failure(503, str(error))
     except Exception as error:
         log.exception("A model failed to load.")
-        return Failure(503, f"{type(error).__name__}: {error}")
+        return Failure(503, f"{type(error).__name__}: {error}", "out_of_memory" if is_out_of_memory(error) else None)

@@ -50,6 +50,7 @@ class Model:
     error: str | None = None
     failures: int = 0
     crashes: int = 0
+    """The tries in a row that ended with the ranks, or with the memory."""
     broken: asyncio.Event = field(default_factory=asyncio.Event)
     ahead: bool = False
     """It is to be loaded ahead of need, if there is room."""

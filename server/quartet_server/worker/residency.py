@@ -115,9 +115,9 @@ class Residency:
         self.wake()
         return model.weight_bytes or model.facts.weight_bytes
 
-    async def relieve(self, remedy: Literal["release", "evict"]) -> None:
-        """For a step that ran out of memory. Its own model is busy, and so is left alone."""
-        reports = self.ledger.reports()
+    async def relieve(self, remedy: Literal["release", "evict"], sparing: Model | None = None) -> None:
+        """For work that ran out of memory. A step's own model is busy, and so is left alone."""
+        reports = {name: it for name, it in self.ledger.reports().items() if self.models[name] is not sparing}
         if remedy == "release":
             await asyncio.gather(*(self.release(self.models[name]) for name in release_order(reports)))
         elif idle := [name for name in eviction_order(reports, 0, for_request=True) if not reports[name].busy]:
@@ -270,10 +270,15 @@ class Residency:
         finally:
             model.holds -= 1
         model.crashes += 1
-        if problem.code != "worker_lost" or model.crashes > 1:  # once may be chance
+        if problem.code not in ("worker_lost", "out_of_memory") or model.crashes > 1:  # once may be chance
             await self._fail(model, problem.message)
-        elif model.state is State.LOADING:
+            return False
+        if model.state is State.LOADING:
             await self._unload(model)
+        if problem.code == "out_of_memory":
+            model.pool = model.pool if model.holds else model.pool and model.least_pool
+            await self.relieve("release", sparing=model)
+            await self.relieve("evict", sparing=model)
         return False
 
     async def _unload(self, model: Model) -> None:

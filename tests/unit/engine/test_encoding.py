@@ -3,11 +3,13 @@
 import threading
 from collections import defaultdict
 
+import pytest
 import torch
 
 from quartet_server.engine.encoder import Inputs, Unit
 from quartet_server.engine.encoding import QUICK_BYTES, EncoderQueue
 from quartet_server.engine.handoff import unpack_embedding
+from quartet_server.engine.pressure import StarvedError
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Encode
 from tests.support.deployment import eventually
@@ -108,3 +110,19 @@ def test_a_pass_waits_for_a_small_file_that_is_being_prepared_but_not_for_a_larg
             rig.encoder.go.set()
             rig.finish()
     assert (small.encoder.passes, large.encoder.passes) == ([[1, 2]], [[1], [2]])
+
+
+def test_a_pass_that_runs_out_of_memory_is_halved_until_one_request_alone_fails():
+    rig = Rig(b"12", b"9", b"4", max_batch=4)
+
+    def starve():
+        if 9 in rig.encoder.passes[-1]:
+            raise torch.OutOfMemoryError
+
+    rig.encoder.during_a_pass = starve
+    for _ in range(3):
+        with pytest.raises(StarvedError):
+            rig.finish()
+        rig.queue.shrink()
+    rig.finish()
+    assert (rig.embeddings(0), rig.events[1][-1].code, rig.embeddings(2)) == ([[2, 4]], "out_of_memory", [[8]])

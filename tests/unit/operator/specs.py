@@ -98,6 +98,14 @@ BAD_SPECS = {
         resource(gateway={"service": {"type": "Ingress"}}), "spec.gateway.service.type", "LoadBalancer"
     ),
     "endpoint with no scheme": Bad(resource(hub={"endpoint": "example.com"}), "spec.hub.endpoint", "http or https URL"),
+    "watermarks the wrong way round": Bad(resource(memory={"highWatermark": 0.5}), "spec.memory", "must be below"),
+    "watermark in percent": Bad(resource(memory={"highWatermark": 90}), "spec.memory.highWatermark", "0.95"),
+    "duration with no unit": Bad(resource(memory={"minResidency": "30"}), "spec.memory.minResidency", "such as 90s"),
+    "duration of zero": Bad(resource(decode={"stallTimeout": "0s"}), "spec.decode.stallTimeout", "above zero"),
+    "unknown task": Bad(with_model(task="embedding"), "spec.models[0].task", "rerank"),
+    "segments outside decode": Bad(
+        resource(prefill={"segmentTokens": 9}), "spec.prefill.segmentTokens", "unknown field"
+    ),
     "token in place of its Secret": Bad(
         resource(hub={"tokenSecret": "hf_Abc"}), "spec.hub.tokenSecret", "the name of an object"
     ),
@@ -118,5 +126,7 @@ GOOD_SPECS = {
         models=[MODEL | {"kvCache": {"size": "0.5Gi"}}],
         decode={"resources": {"requests": {"cpu": "500m", "memory": 1024}, "limits": {"cpu": 1, "memory": "1Ki"}}},
     ),
+    "durations": resource(memory={"minResidency": "1m0s", "idleUnloadAfter": "2h30m"}),
+    "caches of zero": resource(models=[MODEL | {"kvCache": {"prefixSize": 0}}], visual={"embeddingCacheSize": "0"}),
     "whole claim": with_model(uri="pvc://my.models"),
 }

@@ -148,6 +148,15 @@ async def test_a_step_that_starves_gets_all_releases_and_then_one_eviction():
 
 
 @virtual
+async def test_a_pool_that_the_allocator_refuses_gets_more_room_and_another_try():
+    async with simulated(entry("kv", 100), entry("kv-other", 100)) as pod:
+        await pod.use("kv-other")
+        pod.ranks.starving = 1
+        await pod.use("kv")
+        assert pod.did() == [("release", "kv-other"), ("unload", "kv-other")]
+
+
+@virtual
 async def test_two_models_that_do_not_fit_together_are_served_in_turns():
     async with simulated(entry("a", 500), entry("b", 500), min_residency=10) as pod:
 

@@ -1,5 +1,6 @@
 """Keys and values in the layout of the native attention kernel."""
 
+import contextlib
 import ctypes
 import math
 import mmap
@@ -19,7 +20,10 @@ def attention_struct(attention: Attention, heads: int) -> library.Attention:
 
 def _untouched(count: int, dtype: torch.dtype) -> Tensor:
     """Zeros that take no memory until they are written, and go straight back to the system."""
-    return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE), dtype=dtype)
+    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_NOHUGEPAGE)  # or the first token would take 2 MB in every layer
+    return torch.frombuffer(memory, dtype=dtype)
 
 
 class PanelPool:
