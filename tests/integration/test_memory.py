@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import openai
@@ -11,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.chat import ask, check
-from tests.support.deployment import SMOLLM, TOKEN, eventually, serve
+from tests.support.deployment import SMOLLM, eventually, serve
 
 EMBED = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -23,16 +22,6 @@ def pods(zoo, tmp_path_factory):
     spec = {"models": models, "decode": {"resources": {"limits": {"memory": "3Gi"}}}, "memory": {"minResidency": "1h"}}
     with serve(tmp_path_factory.mktemp("memory"), spec) as deployment:
         yield deployment
-
-
-def order(pods, action, model):
-    body, headers = (
-        {"action": action, "model": model},
-        {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/json"},
-    )
-    request = urllib.request.Request(f"http://{pods.pods('decode')[0]}/memory", json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request) as response:
-        return json.load(response)
 
 
 def outside(pods):
@@ -49,7 +38,7 @@ def test_ten_rounds_of_load_and_unload_leave_the_process_as_the_first_did(pods):
         answers.add(ask(pods, "chat", ["What is the capital of France?"]).choices[0].message.content)
         pods.client.embeddings.create(model="embed", input="Hello")
         full = outside(pods)
-        results = [order(pods, "evict", name) for name in ("chat", "embed")]
+        results = [pods.order("decode", "evict", name) for name in ("chat", "embed")]
         assert [result["done"] for result in results] == [True, True]
         assert full - outside(pods) > 0.9 * sum(result["size"] for result in results) > 300e6
         sizes.append(pods.ranks("decode")[0].memory_info().rss)
@@ -60,7 +49,7 @@ def test_ten_rounds_of_load_and_unload_leave_the_process_as_the_first_did(pods):
 
 
 def test_the_report_and_the_prediction_agree_with_a_measure_from_outside(pods):
-    order(pods, "evict", "chat")
+    pods.order("decode", "evict", "chat")
     before, predicted = outside(pods), pods.metric("decode", "quartet_model_load_bytes", model="chat")
     ask(pods, "chat", ["Tell a story. " * 100])
     assert pods.metric("decode", "quartet_memory_used_bytes") == pytest.approx(outside(pods), rel=0.05)
@@ -69,9 +58,9 @@ def test_the_report_and_the_prediction_agree_with_a_measure_from_outside(pods):
 
 def test_a_release_gives_back_the_kv_that_was_used_and_the_next_request_builds_it_again(pods):
     first = ask(pods, "chat", ["Tell a story. " * 250])
-    before, released = outside(pods), order(pods, "release", "chat")
+    before, released = outside(pods), pods.order("decode", "release", "chat")
     assert before - outside(pods) > 0.9 * released["size"] > 20e6
-    assert not order(pods, "release", "chat")["done"]
+    assert not pods.order("decode", "release", "chat")["done"]
     again = ask(pods, "chat", ["Tell a story. " * 250])
     assert (again.choices, again.usage.prompt_tokens_details.cached_tokens) == (first.choices, 0)
 
@@ -79,10 +68,10 @@ def test_a_release_gives_back_the_kv_that_was_used_and_the_next_request_builds_i
 def test_a_release_runs_on_the_inference_thread_and_is_not_waited_out(pods):
     ask(pods, "chat", ["Hi"])
     with pods.suspended("decode"):
-        result = order(pods, "release", "chat")
+        result = pods.order("decode", "release", "chat")
         chat = result["report"]["models"]["chat"]
         assert (result["done"], chat["releasing"], chat["state"]) == (False, True, "ready")
-        assert not order(pods, "evict", "chat")["done"]
+        assert not pods.order("decode", "evict", "chat")["done"]
     assert ask(pods, "chat", ["Hi"]).usage.completion_tokens > 0
 
 
@@ -97,7 +86,7 @@ def test_the_status_command_shows_pods_and_models(pods):
             [Path(sys.executable).with_name("quartet"), "status", url], capture_output=True, text=True
         )
 
-    order(pods, "evict", "embed")
+    pods.order("decode", "evict", "embed")
     eventually(lambda: states(pods)["embed"] == "evicted")
     rows = {words[0]: words[1:] for line in status(f"{pods.url}/v1/").stdout.splitlines() if (words := line.split())}
     assert (rows["llama"][:2], rows["embed"][:2], rows["huge"]) == (

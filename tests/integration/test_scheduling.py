@@ -120,3 +120,19 @@ def test_the_second_turn_computes_and_hands_off_only_what_is_new(pods, zoo):
     computed = first.usage.prompt_tokens + second.usage.prompt_tokens - cached
     assert (cached > 1400 - 32, grown[0]) == (True, computed)
     assert grown[1] == pytest.approx(computed * TOKEN_BYTES, rel=0.01)
+
+
+def test_the_parts_of_an_evicted_model_load_side_by_side(pods, zoo):
+    roles = ("visual", "prefill", "decode")
+    assert [pods.order(role, "evict", OMNI)["done"] for role in roles] == [True] * 3
+    eventually(
+        lambda: (
+            {it["report"]["models"][OMNI]["state"] for it in pods.status()["pods"] if it["report"]["role"] in roles}
+            == {"evicted"}
+        )
+    )
+    with ThreadPoolExecutor(1) as pool, pods.suspended("visual"):  # so the request itself gets no further than that
+        reply = pool.submit(check, pods, OMNI, zoo[OMNI], [picture(400), "Why?"])
+        eventually(lambda: all(pods.metric(role, "quartet_model_resident", model=OMNI) for role in roles[1:]))
+        assert pods.metric("visual", "quartet_model_resident", model=OMNI) == 0
+    reply.result()

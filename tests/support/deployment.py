@@ -88,6 +88,13 @@ class Deployment:
         pages = [fetch(f"http://{pod['address']}/metrics") for pod in self.status()["pods"]]
         return not any(any(samples(page, f"quartet_{gauge}")) for page in pages for gauge in gauges)
 
+    def order(self, role, action, model):
+        """As the operator would, to the role's one pod."""
+        (pod,), body = self.pods(role), json.dumps({"action": action, "model": model}).encode()
+        headers = {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/json"}
+        with urllib.request.urlopen(urllib.request.Request(f"http://{pod}/memory", body, headers)) as response:
+            return json.load(response)
+
     def listener(self, address):
         """The worker that serves at this `host:port`."""
         port = int(address.rpartition(":")[2])

@@ -151,24 +151,23 @@ class Dispatcher:
     def warming(self, model: Model) -> Iterator[None]:
         """Has an evicted decoder loaded while the request's media is encoded, and not only after that."""
 
-        async def warm(pod: Pod, request: Warm) -> None:
+        async def warm(pod: Pod, prefill_pod: str | None) -> None:
+            request = Warm(model.name, model.card.fingerprint, prefill_pod)
             with suppress(ServingError):  # the request itself will meet the same error
                 async with self._client.call(pod.address, request) as replies:
                     await replies.next(Warmed)
 
-        tasks = []
+        task = None
         if able := routing.able(self._fleet.pods, Role.DECODE, model.name, model.card.fingerprint):
             decode, prefill = self._pair(model, able, Marks())
-            request = Warm(model.name, model.card.fingerprint, prefill.address if prefill else None)
-            absent = [pod for pod in (decode, prefill) if pod and pod.state(model.name) != "ready"]
-            tasks = [
-                asyncio.create_task(warm(pod, request if pod is decode else replace(request, prefill_pod=None)))
-                for pod in absent[:1]
-            ]
+            if decode.state(model.name) != "ready":  # it passes the word on when its own load begins
+                task = asyncio.create_task(warm(decode, prefill.address if prefill else None))
+            elif prefill and prefill.state(model.name) != "ready":
+                task = asyncio.create_task(warm(prefill, None))
         try:
             yield
         finally:
-            for task in tasks:
+            if task:
                 task.cancel()
 
     def _pair(self, model: Model, decodes: list[Pod], marks: Marks) -> tuple[Pod, Pod | None]:

@@ -71,7 +71,7 @@ def generic_part(checkpoint: Checkpoint) -> DecoderPart:
         raise LoadError(f"{family.__name__} cannot run on paged attention.")
     styles = {style for name, style in (config.base_model_tp_plan or {}).items() if name.startswith("layers.")}
     if {style for style in styles if not style.startswith("replicated")} == {"colwise", "rowwise"}:
-        sizes = working_sizes(config.num_attention_heads, getattr(config, "num_key_value_heads", None))
+        sizes = working_sizes(config.num_attention_heads, kv_shape_of(config).heads)
     return DecoderPart(
         ("",),
         sizes,
@@ -85,7 +85,7 @@ def generic_part(checkpoint: Checkpoint) -> DecoderPart:
 
 
 def _makers(model: Any, config: Any, sharder: Sharder) -> Iterator[tuple[str, Maker]]:
-    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    kv_heads = kv_shape_of(config).heads
     for name, module in model.named_modules() if sharder.team.size > 1 else ():
         style = next((it for pattern, it in config.base_model_tp_plan.items() if fnmatch(name, f"*.{pattern}")), None)
         if module is model.get_output_embeddings():

@@ -53,7 +53,8 @@ def context_of(config: Any) -> int:
 def kv_shape_of(config: Any) -> KvShape:
     heads = config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return KvShape(config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, head_size)
+    grouped = hasattr(type(config), "num_key_value_heads")  # a family that does not know the key ignores it
+    return KvShape(config.num_hidden_layers, (grouped and config.num_key_value_heads) or heads, head_size)
 
 
 def llama_part(checkpoint: Checkpoint, whole: Any, deepstack: int = 0) -> DecoderPart:

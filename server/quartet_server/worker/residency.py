@@ -214,8 +214,7 @@ class Residency:
             return True
         if any(reports[name].busy for name in victims):
             return self._drain(victims)
-        for name in victims[:1]:  # then measure again
-            await self.evict(self.models[name], "request")
+        await self.evict(self.models[victims[0]], "request")  # and then measure again
         return True
 
     def _drain(self, names: list[str]) -> bool:
@@ -276,7 +275,8 @@ class Residency:
         if model.state is State.LOADING:
             await self._unload(model)
         if problem.code == "out_of_memory":
-            model.pool = model.pool if model.holds else model.pool and model.least_pool
+            if model.pool and not model.holds:
+                model.pool = model.least_pool
             await self.relieve("release", sparing=model)
             await self.relieve("evict", sparing=model)
         return False

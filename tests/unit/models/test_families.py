@@ -7,6 +7,8 @@ import torch
 import transformers
 
 from quartet_server.kernels.choice import select_backend
+from quartet_server.models.catalogue import family_of
+from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.generic import GenericDecoder
 from quartet_server.models.llama import LlamaDecoder
 from tests.support.engine import TINY, largest_error, load_decoder, save_tiny, torch_backend
@@ -24,6 +26,7 @@ def backend(request):
 def test_logits_equal_transformers(tmp_path, name, backend):
     model, decoder = save_family(tmp_path, name), load_decoder(tmp_path, backend)
     assert type(decoder) is (LlamaDecoder if name in FUSED else GenericDecoder)
+    assert decoder.kv_shape == family_of(Checkpoint(tmp_path)).decoder.shape
     assert largest_error(decoder, model) < TOLERANCE
 
     # The comparison must be able to fail: plant a fault that a weakly initialised model would hide.
