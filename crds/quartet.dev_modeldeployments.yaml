@@ -442,11 +442,12 @@ spec:
                     x-kubernetes-int-or-string: true
                   highWatermark:
                     default: 0.9
-                    description: Above this share of a pod's budget, the operator has optional memory released, and then
-                      evicts.
-                    maximum: 0.95
-                    minimum: 0.05
+                    description: Above this share of a pod's budget, at most 0.95, the operator has optional memory released,
+                      and then evicts.
                     type: number
+                    x-kubernetes-validations:
+                    - message: must be a share above 0 and at most 0.95
+                      rule: self > 0.0 && self <= 0.95
                   idleUnloadAfter:
                     description: 'Evict a model that has had no request for this long, even if there is room. Default:
                       never.'
@@ -458,9 +459,10 @@ spec:
                   lowWatermark:
                     default: 0.75
                     description: It evicts down to this share, and reloads models up to it.
-                    maximum: 0.95
-                    minimum: 0.01
                     type: number
+                    x-kubernetes-validations:
+                    - message: must be a share above 0 and at most 0.95
+                      rule: self > 0.0 && self <= 0.95
                   minResidency:
                     default: 30s
                     description: How long a model stays once loaded, unless it is idle and a request needs its room. Room

@@ -238,10 +238,17 @@ class Gateway(Pods):
     """The Service that clients call. It has the resource's name, on port 80."""
 
 
+# A rule, since the API server tells someone who writes 90 that a schema's maximum of 0.95 is 0.
+Watermark = Annotated[
+    float,
+    Rule("must be a share above 0 and at most 0.95", "self > 0.0 && self <= 0.95", lambda share: 0 < share <= 0.95),
+]
+
+
 class _Memory(Fields):
-    high_watermark: Annotated[float, Field(ge=0.05, le=0.95)] = 0.9
-    """Above this share of a pod's budget, the operator has optional memory released, and then evicts."""
-    low_watermark: Annotated[float, Field(ge=0.01, le=0.95)] = 0.75
+    high_watermark: Watermark = 0.9
+    """Above this share of a pod's budget, at most 0.95, the operator has optional memory released, and then evicts."""
+    low_watermark: Watermark = 0.75
     """It evicts down to this share, and reloads models up to it."""
     min_residency: Duration = "30s"
     """How long a model stays once loaded, unless it is idle and a request needs its room. Room must last as long before
