@@ -1,8 +1,9 @@
-"""Prints the dependencies of one extra, so that an image can install them before it has the source."""
+"""Prints the dependencies of some extras, so that an image can install them before it has the source."""
 
 import sys
 import tomllib
 from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
-print(*project["dependencies"], *project["optional-dependencies"][sys.argv[1]], sep="\n")
+extras = [name for extra in sys.argv[1:] for name in project["optional-dependencies"][extra]]
+print(*project["dependencies"], *extras, sep="\n")

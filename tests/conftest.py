@@ -5,7 +5,8 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.deployment import FOUR_ROLES, SMOLLM, SMOLVLM, WHISPER, serve  # noqa: E402
+from tests.support.deployment import FOUR_ROLES, PIPER, SMOLLM, SMOLVLM, WHISPER, serve  # noqa: E402
+from tests.support.tools import TEMPLATES  # noqa: E402
 
 # A shell's background job ignores Ctrl-C, and so would the servers that the tests stop with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -25,9 +26,17 @@ def zoo(tmp_path_factory):
 def split(tmp_path_factory):
     """Four workers and a gateway, with real weights and default settings."""
     models = [
-        {"name": "chat", "uri": f"hf://{SMOLVLM}", "imageDetail": "low", "transcribeWith": "whisper"},
+        {
+            "name": "chat",
+            "uri": f"hf://{SMOLVLM}",
+            "imageDetail": "low",
+            "transcribeWith": "whisper",
+            "speakWith": "voice",
+        },
         {"name": "text", "uri": f"hf://{SMOLLM}"},
+        {"name": "tools", "uri": f"hf://{SMOLLM}", "chatTemplate": TEMPLATES["hermes"]},
         {"name": "whisper", "uri": f"hf://{WHISPER}"},
+        {"name": "voice", "uri": f"hf://{PIPER}"},
     ]
     with serve(tmp_path_factory.mktemp("split"), {"models": models, **FOUR_ROLES}) as deployment:
         yield deployment

@@ -8,6 +8,7 @@ from quartet_operator.spec.duration import seconds
 from quartet_operator.spec.quantity import whole
 from quartet_operator.spec.resource import Decoders, Encoders, Hub, Model, Spec, Workers
 from quartet_operator.spec.rules import SpecError
+from quartet_server.contract.limits import Limits
 from quartet_server.contract.roles import Role, placement
 from quartet_server.contract.settings import (
     FolderSource,
@@ -68,11 +69,25 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
             image_detail=model.image_detail,
             max_image_pixels=model.max_image_pixels,
             transcribe_with=model.transcribe_with,
+            speak_with=model.speak_with,
             chat_template=model.chat_template,
         )
         for model in spec.models
     ]
-    return GatewaySettings(models=models, workers=dict(workers))
+    given = spec.gateway.limits
+    limits = Limits(
+        body_bytes=whole(given.body_size),
+        schema_bytes=whole(given.schema_size),
+        fetch_seconds=seconds(given.fetch_timeout),
+        **given.model_dump(exclude={"body_size", "schema_size", "fetch_timeout"}),
+    )
+    return GatewaySettings(
+        models=models,
+        workers=dict(workers),
+        limits=limits,
+        fetch_media=spec.gateway.fetch_media,
+        allowed_media_hosts=spec.gateway.allowed_media_hosts,
+    )
 
 
 def memory_policy(spec: Spec) -> MemoryPolicy:
@@ -108,8 +123,9 @@ def _bytes(size: int | str | None) -> int | None:
 def _worker_model(index: int, model: Model, find_folder: FolderFinder) -> WorkerModel:
     source: HubSource | FolderSource
     if model.uri.startswith("hf://"):
-        repo, _, revision = model.uri.removeprefix("hf://").partition("@")
-        source = HubSource(repo=repo, revision=revision or None)
+        location, _, revision = model.uri.removeprefix("hf://").partition("@")
+        steps = location.rstrip("/").split("/")
+        source = HubSource(repo="/".join(steps[:2]), revision=revision or None, path="/".join(steps[2:]))
     else:
         try:
             source = FolderSource(path=find_folder(model.uri))

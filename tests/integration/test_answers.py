@@ -11,6 +11,7 @@ import transformers
 
 from quartet_server.contract.settings import HubSource
 from quartet_server.kernels.choice import select_backend
+from quartet_server.media.audio import decode_audio
 from quartet_server.worker.sources import fetch
 from tests.support.deployment import FOUR_ROLES, ONE_POD, SMOLLM, SMOLVLM, WHISPER, serve
 from tests.support.engine import Engine, generation, load_decoder, reference_logits
@@ -154,3 +155,21 @@ def test_each_pod_holds_only_its_own_part(split):
     assert parts("decode") == {("chat", "decoder"), ("text", "decoder"), ("whisper", "decoder")}
     held = sum(split.metric(role, "quartet_weight_bytes", model="chat") for role in ("visual", "decode"))
     assert held == pytest.approx((folder(SMOLVLM) / "model.safetensors").stat().st_size, rel=0.02)
+
+
+@pytest.mark.parametrize("task", ["transcribe", "translate"])
+def test_timed_segments_and_translations_equal_transformers(split, task):
+    """English that is said to be German comes out otherwise for each task, so the header is seen to matter."""
+    model, processor = (
+        kind.from_pretrained(WHISPER)
+        for kind in (transformers.WhisperForConditionalGeneration, transformers.WhisperProcessor)
+    )
+    file, language = sample("speech/jfk.wav"), {"language": "de"}
+    features = processor(decode_audio(file.read_bytes(), 16_000, 60).samples, sampling_rate=16_000, return_tensors="pt")
+    theirs = model.generate(**features, **language, task=task, return_timestamps=True, return_segments=True)[
+        "segments"
+    ][0]
+    route = split.client.audio.transcriptions if task == "transcribe" else split.client.audio.translations
+    ours = route.create(model="whisper", file=file, response_format="verbose_json", extra_body=language).segments
+    assert [it.text for it in ours] == [processor.decode(it["tokens"], skip_special_tokens=True) for it in theirs]
+    assert [it.end for it in ours] == pytest.approx([min(11, float(it["end"])) for it in theirs], abs=0.01)

@@ -116,7 +116,9 @@ def test_bad_requests_do_not_disturb_a_running_stream(chat):
         ({"messages": user("1" * 9000)}, r"has 90\d\d tokens.* holds \d+"),
         ({"messages": user("many words " * 2_000_000)}, r"has about \d+ tokens"),
         ({"model": "whisper"}, "does not chat"),
-        ({"n": 2}, "not supported"),
+        ({"n": 129}, "the limit is 128"),
+        ({"logit_bias": {"99999": 1}}, "lacks"),
+        ({"modalities": ["text", "audio"]}, "speakWith"),
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             chat(stream=True, **request)
@@ -166,4 +168,6 @@ def test_the_status_lists_every_pod_and_model(split):
     eventually(lambda: all(model.state == "ready" for model in split.client.models.list()))
     status = split.status()
     assert sorted(pod["report"]["role"] for pod in status["pods"]) == ["audio", "decode", "prefill", "visual"]
-    assert status["models"] == {name: {"state": "ready", "error": None} for name in ("chat", "text", "whisper")}
+    assert status["models"] == {
+        name: {"state": "ready", "error": None} for name in ("chat", "text", "tools", "whisper", "voice")
+    }

@@ -1,6 +1,7 @@
 """Transcription through the official client, against real workers."""
 
 import io
+import itertools
 import re
 import wave
 
@@ -9,19 +10,9 @@ import openai
 import pytest
 
 from tests.support.deployment import eventually
-from tests.support.media import sample
+from tests.support.media import sample, word_error_rate
 
 JFK = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
-
-
-def word_error_rate(text, truth):
-    heard, said = re.findall(r"[a-z']+", text.lower()), truth.split()
-    row = list(range(len(heard) + 1))
-    for word in said:
-        above, row = row, [row[0] + 1]
-        for at, guess in enumerate(heard):
-            row.append(min(above[at] + (guess != word), above[at + 1] + 1, row[at] + 1))
-    return row[-1] / len(said)
 
 
 def wav(frames):
@@ -37,13 +28,23 @@ def frames_of(name):
         return reader.readframes(reader.getnframes())
 
 
-def as_a_browser_records(path):
+def converted(path, container, codec, rate, layout):
     file = io.BytesIO()
-    with av.open(path) as source, av.open(file, "w", format="webm", options={"live": "1"}) as target:
-        stream = target.add_stream("libopus", rate=48_000, layout="stereo")
+    with av.open(path) as source, av.open(file, "w", container, options={"live": "1"}) as target:
+        stream = target.add_stream(codec, rate=rate, layout=layout)
         for frame in (*source.decode(audio=0), None):
             target.mux(stream.encode(frame))
     return file.getvalue()
+
+
+def cues(subtitles):
+    def seconds(clock):
+        return sum(
+            float(part) * unit for part, unit in zip(clock.replace(",", ".").split(":"), (3600, 60, 1), strict=True)
+        )
+
+    found = re.findall(r"(\S+) --> (\S+)\n(.+)\n\n", subtitles)
+    return [(round(seconds(start), 2), round(seconds(end), 2), text) for start, end, text in found]
 
 
 @pytest.fixture
@@ -60,9 +61,22 @@ def test_speech_gives_its_words_and_its_length(transcribe):
     assert result.usage.seconds == 11
 
 
-def test_a_browsers_recording_is_found_by_its_content(transcribe):
-    text = transcribe(as_a_browser_records(sample("speech/jfk.wav")), response_format="text", language="en")
-    assert word_error_rate(text, JFK) < 0.1
+@pytest.mark.parametrize(
+    "form",
+    [
+        ("webm", "libopus", 48_000, "stereo"),
+        ("ipod", "aac", 44_100, "mono"),
+        ("ogg", "libopus", 24_000, "mono"),
+        ("mp3", "libmp3lame", 22_050, "stereo"),
+        ("flac", "flac", 96_000, "5.1"),
+        ("wav", "pcm_u8", 8000, "mono"),
+    ],
+    ids=lambda form: form[0],
+)
+def test_any_container_rate_and_layout_gives_the_same_words_and_length(transcribe, form):
+    result = transcribe(converted(sample("speech/jfk.wav"), *form), response_format="verbose_json")
+    assert word_error_rate(result.text, JFK) < 0.1
+    assert (result.duration, result.language) == (pytest.approx(11, abs=0.1), "english")
 
 
 def test_a_prompt_guides_the_spelling(transcribe):
@@ -70,11 +84,32 @@ def test_a_prompt_guides_the_spelling(transcribe):
     assert "Dashwould" in transcribe(speech, prompt="<|translate|> Mr. John Dashwould and Mrs. John Dashwould.").text
 
 
-def test_a_long_recording_keeps_every_word(split, transcribe):
+def test_a_long_recording_keeps_every_word_in_every_format_and_its_times_rise(split, transcribe):
+    """The third speech lies across the end of the first stretch."""
     speech, pause = frames_of("speech/jfk.wav"), bytes(2 * 16_000)
-    text = transcribe(wav(speech + 16 * pause + speech + 70 * pause + speech)).text
-    assert word_error_rate(text, " ".join([JFK] * 3)) < 0.05
+    file, truth = wav(speech + 16 * pause + speech + 77 * pause + speech), " ".join([JFK] * 3)
+    text, verbose = transcribe(file).text, transcribe(file, response_format="verbose_json")
+    assert max(word_error_rate(it, truth) for it in (text, verbose.text)) < 0.05
+    assert transcribe(file, response_format="text") == text + "\n"
+    *deltas, done = transcribe(file, stream=True)
+    assert len(deltas) > 30 and "".join(it.delta for it in deltas) == done.text == text
+
+    segments = [(it.start, it.end, it.text.strip()) for it in verbose.segments]
+    times = [time for segment in segments for time in segment[:2]]
+    assert all(before <= after for before, after in itertools.pairwise([0, *times, verbose.duration]))
+    assert [end for _, end, text in segments if text.endswith("country.")] == pytest.approx([11, 38, 126], abs=2)
+    srt, vtt = (transcribe(file, response_format=form) for form in ("srt", "vtt"))
+    assert cues(srt) == cues(vtt) == segments
+    assert srt.startswith("1\n00:00:00,") and vtt.startswith("WEBVTT\n\n00:00:00.")
     eventually(split.idle)
+
+
+@pytest.mark.parametrize("name", ["timestamp_granularities", "timestamp_granularities[]"])
+def test_granularities_are_honoured_or_refused_with_or_without_brackets(transcribe, name):
+    speech = sample("speech/librivox-0880.wav").read_bytes()
+    assert transcribe(speech, response_format="verbose_json", extra_body={name: "segment"}).segments[0].end > 2
+    with pytest.raises(openai.BadRequestError, match="words are not timed"):
+        transcribe(speech, response_format="verbose_json", extra_body={name: "word"})
 
 
 def test_silence_is_empty_text_and_no_sound_is_a_400(transcribe):

@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WHISPER = "openai/whisper-tiny"
+PIPER = "rhasspy/piper-voices/en/en_US/ljspeech/medium"
 TOKEN = "a-token-for-tests"
 FOUR_ROLES = {role: {"replicas": 1} for role in ("visual", "audio", "prefill", "decode")}
 ONE_POD = {"decode": {"replicas": 1}}

@@ -6,6 +6,7 @@ import torch
 import transformers
 from msgspec.structs import replace
 
+from quartet_server.engine.choosing import TokenChooser
 from quartet_server.engine.events import Route
 from quartet_server.engine.generator import Generator, Record
 from quartet_server.engine.paged import PagedDecoder
@@ -77,14 +78,23 @@ def load_decoder(folder, backend):
 class Engine:
     """A `Generator`, with all that it emits and the logits of each token."""
 
-    def __init__(self, decoder, tokens=8192, kv_dtype=torch.float32, end_tokens=frozenset(), host_tokens=0, **policy):
+    def __init__(
+        self,
+        decoder,
+        tokens=8192,
+        kv_dtype=torch.float32,
+        end_tokens=frozenset(),
+        host_tokens=0,
+        chooser=None,
+        **policy,
+    ):
         self.events = defaultdict(list)
         self.logits = defaultdict(list)
         self._rows, self._requests = [], {}
         pages, host_pages = (-(-count // decoder.backend.page_size) for count in (tokens, host_tokens))
         model = PagedDecoder(Team(), "model", _Watched(decoder, self._rows), kv_dtype, pages, host_pages)
         policy = Policy(**{"max_running": 64, "cached_pages": pages, **policy})
-        self.generator = Generator(model, policy, end_tokens, self._emit, Record())
+        self.generator = Generator(model, policy, chooser or TokenChooser(decoder, end_tokens), self._emit, Record())
 
     def _emit(self, request_id, event):
         self.events[request_id].append(event)

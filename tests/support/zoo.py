@@ -15,6 +15,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from tests.support.engine import TINY, save_tiny
 from tests.support.families import save_whisper
 from tests.support.prompts import RATE, wav
+from tests.support.talkers import save_talker
 
 CONTROLS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<s>", "<|AUDIO|>"]
 CONTROLS += ["<|audio_bos|>", "<|audio_eos|>", "<|vision_start|>", "<|vision_end|>", "<|im_start|>", "<|im_end|>"]
@@ -285,6 +286,13 @@ ZOO = {
     "qwen2-audio": save_qwen2_audio,
     "voxtral": save_voxtral,
 }
+OTHERS = {
+    "whisper": save_transcriber,
+    "ending": lambda folder: save_text(folder, "llama", eos_token_id=IDS["<end_of_utterance>"]),
+    "pocket": lambda folder: save_talker(folder, "pocket_tts"),
+    "phonon": lambda folder: save_talker(folder, "gradium_phonon_tts"),
+    "endless": lambda folder: save_talker(folder, "pocket_tts", threshold=1e9),
+}
 
 
 class Zoo(dict):
@@ -295,7 +303,7 @@ class Zoo(dict):
 
     def __missing__(self, name):
         (folder := self.root / name).mkdir()
-        self[name] = (ZOO | {"whisper": save_transcriber})[name](folder)
+        self[name] = (ZOO | OTHERS)[name](folder)
         return self[name]
 
     def model(self, checkpoint, **fields):

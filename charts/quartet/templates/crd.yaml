@@ -315,6 +315,96 @@ spec:
               gateway:
                 description: Pods that take requests and route them to the workers.
                 properties:
+                  allowedMediaHosts:
+                    default: []
+                    description: Names, `*.domains`, addresses and CIDR blocks that may be fetched from although they
+                      are not public.
+                    items:
+                      maxLength: 253
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a host's name in lower case, *.domain, an address or a CIDR block, with no scheme
+                          or port
+                        rule: self.matches(r'^((\*\.)?([a-z0-9]([-a-z0-9]*[a-z0-9])?\.)*[a-z]([-a-z0-9]*[a-z0-9])?)$')
+                          || isIP(self) || isCIDR(self)
+                    maxItems: 64
+                    type: array
+                  fetchMedia:
+                    default: true
+                    description: Fetch the images and recordings that requests name by an http or https URL.
+                    type: boolean
+                  limits:
+                    description: The most that one request may ask for.
+                    properties:
+                      audioSeconds:
+                        default: 1800
+                        description: Seconds of a recording in a chat request, as decoded.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      bodySize:
+                        default: 64Mi
+                        description: A request's body, together with the files that it names by URL.
+                        minimum: 1
+                        pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?$
+                        x-kubernetes-int-or-string: true
+                      choices:
+                        default: 128
+                        description: 'Answers to one request: `n`, times the number of prompts.'
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
+                      fetchRedirects:
+                        default: 3
+                        description: Redirects that one fetch follows.
+                        maximum: 20
+                        minimum: 0
+                        type: integer
+                      fetchTimeout:
+                        default: 10s
+                        description: The time to fetch one file by URL, redirects included.
+                        maxLength: 20
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero, such as 90s or 1m30s
+                          rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+                      imagePixels:
+                        default: 128000000
+                        description: Pixels in an image, as its header gives them.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      jsonDepth:
+                        default: 64
+                        description: Levels of nesting in a JSON body.
+                        maximum: 200
+                        minimum: 8
+                        type: integer
+                      mediaItems:
+                        default: 32
+                        description: Images and recordings in a chat request.
+                        maximum: 4096
+                        minimum: 0
+                        type: integer
+                      schemaSize:
+                        default: 256Ki
+                        description: A request's `tools` and `response_format` together, as compact JSON.
+                        minimum: 1
+                        pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?$
+                        x-kubernetes-int-or-string: true
+                      speechCharacters:
+                        default: 16384
+                        description: Characters of a text to speak.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      transcriptionSeconds:
+                        default: 14400
+                        description: Seconds of a recording to transcribe or translate. Memory does not grow with it.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                    type: object
                   podTemplate:
                     description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
                     properties:
@@ -564,11 +654,18 @@ spec:
                       maximum: 2147483647
                       minimum: -2147483648
                       type: integer
+                    speakWith:
+                      description: Another model of this list, which speaks this one's answers when a request asks for
+                        audio.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
                     task:
                       description: 'What the model is for. Default: found from its config.'
                       enum:
                       - chat
                       - transcribe
+                      - speak
                       - embed
                       - rerank
                       - classify
@@ -579,13 +676,13 @@ spec:
                       minLength: 1
                       type: string
                     uri:
-                      description: 'Where the checkpoint is: `hf://repo[@revision]`, `pvc://claim/path` on a cluster,
-                        or `file:///path` locally.'
+                      description: 'Where the checkpoint is: `hf://repo[/folder][@revision]`, `pvc://claim/path` on a
+                        cluster, or `file:///path` locally. For a Piper voice, its folder or its `.onnx` file.'
                       maxLength: 512
                       type: string
                       x-kubernetes-validations:
-                      - message: must be hf://repo, hf://repo@revision, pvc://claim/path or file:///path
-                        rule: self.matches(r'^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?(@[-A-Za-z0-9_./]+)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|file:///.*)$')
+                      - message: must be hf://repo, hf://repo/folder, either with @revision, pvc://claim/path or file:///path
+                        rule: self.matches(r'^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*/?(@[-A-Za-z0-9_./]+)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|file:///.*)$')
                       - message: must not contain /../
                         rule: '!(self + ''/'').contains(''/../'')'
                       - message: file:// works only with `quartet serve`; on a cluster, use pvc://claim/path
@@ -603,6 +700,9 @@ spec:
                 - message: transcribeWith must name another model of this list
                   rule: 'self.all(a, !has(a.transcribeWith) || a.transcribeWith != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2))
                     && self.exists(b, a.transcribeWith == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
+                - message: speakWith must name another model of this list
+                  rule: 'self.all(a, !has(a.speakWith) || a.speakWith != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2))
+                    && self.exists(b, a.speakWith == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
               podTemplate:
                 description: Merged over every pod, the gateway's too, as `kubectl patch` would.
                 properties:

@@ -71,7 +71,7 @@ def _type(field: Schema) -> str:
     if "additionalProperties" in field:
         return f"map to {_type(field['additionalProperties'])}"
     if "maxItems" in field:
-        return f"list of {field['minItems']} to {field['maxItems']}"
+        return f"list of {field.get('minItems', 0)} to {field['maxItems']}"
     if field.get("minimum", -(2**31)) > -(2**31):
         return f"{field['type']} from {field['minimum']}" + (
             f" to {field['maximum']}" if field["maximum"] < 2**31 - 1 else ""

@@ -1,5 +1,7 @@
 """The fields of a ModelDeployment. Their docstrings become the descriptions of the CRD and of docs/resource.md."""
 
+import ipaddress
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -8,6 +10,7 @@ from pydantic.alias_generators import to_camel
 from quartet_operator.spec.duration import Duration
 from quartet_operator.spec.quantity import Bytes, BytesOrZero, Quantity, amount
 from quartet_operator.spec.rules import Rule, matching
+from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import (
     MAX_WAITING,
@@ -35,6 +38,7 @@ Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _OBJECT_NAME = rf"{_LABEL}(\.{_LABEL})*"
+_HOST = rf"(\*\.)?({_LABEL}\.)*[a-z]([-a-z0-9]*[a-z0-9])?"
 _REPO_PART = "[A-Za-z0-9_][-A-Za-z0-9_.]*"
 
 ObjectName = Annotated[
@@ -83,12 +87,13 @@ class Model(Fields):
         str,
         Field(max_length=512),
         matching(
-            rf"hf://{_REPO_PART}(/{_REPO_PART})?(@[-A-Za-z0-9_./]+)?|pvc://{_OBJECT_NAME}(/.*)?|file:///.*",
-            "must be hf://repo, hf://repo@revision, pvc://claim/path or file:///path",
+            rf"hf://{_REPO_PART}(/{_REPO_PART})*/?(@[-A-Za-z0-9_./]+)?|pvc://{_OBJECT_NAME}(/.*)?|file:///.*",
+            "must be hf://repo, hf://repo/folder, either with @revision, pvc://claim/path or file:///path",
         ),
         Rule("must not contain /../", "!(self + '/').contains('/../')", lambda uri: "/../" not in f"{uri}/"),
     ]
-    """Where the checkpoint is: `hf://repo[@revision]`, `pvc://claim/path` on a cluster, or `file:///path` locally."""
+    """Where the checkpoint is: `hf://repo[/folder][@revision]`, `pvc://claim/path` on a cluster, or `file:///path`
+    locally. For a Piper voice, its folder or its `.onnx` file."""
     task: Task | None = None
     """What the model is for. Default: found from its config."""
     pinned: bool = False
@@ -101,6 +106,8 @@ class Model(Fields):
     """Larger images are shrunk to this many pixels before the model's own processing. Default: no limit."""
     transcribe_with: ModelName | None = None
     """Another model of this list, which turns `input_audio` into text for this one."""
+    speak_with: ModelName | None = None
+    """Another model of this list, which speaks this one's answers when a request asks for audio."""
     dtype: Dtype = "auto"
     """The width of the weights. On the CPU, `auto` is the narrowest width that holds them exactly, and sums are always
     float32. On CUDA it is the checkpoint's."""
@@ -121,6 +128,16 @@ def _served_name(model: str) -> str:
     return f"(has({model}.name) ? {model}.name : {model}.uri.find('//[^@]*').substring(2))"
 
 
+def _names_another(field: str) -> Rule:
+    alias = to_camel(field)
+    return Rule(
+        f"{alias} must name another model of this list",
+        f"self.all(a, !has(a.{alias}) || a.{alias} != {_served_name('a')}"
+        f" && self.exists(b, a.{alias} == {_served_name('b')}))",
+        lambda models: all(getattr(a, field) in (None, *(b.served_name for b in models if b is not a)) for a in models),
+    )
+
+
 Models = Annotated[
     list[Model],
     Field(min_length=1, max_length=MAX_MODELS),
@@ -129,12 +146,8 @@ Models = Annotated[
         f"self.all(a, self.exists_one(b, {_served_name('a')} == {_served_name('b')}))",
         lambda models: len({model.served_name for model in models}) == len(models),
     ),
-    Rule(
-        "transcribeWith must name another model of this list",
-        f"self.all(a, !has(a.transcribeWith) || a.transcribeWith != {_served_name('a')}"
-        f" && self.exists(b, a.transcribeWith == {_served_name('b')}))",
-        lambda models: all(a.transcribe_with in (None, *(b.served_name for b in models if b is not a)) for a in models),
-    ),
+    _names_another("transcribe_with"),
+    _names_another("speak_with"),
 ]
 
 _RESOURCE_NAMES = ["cpu", "memory", "ephemeral-storage"]
@@ -233,7 +246,56 @@ class GatewayService(Fields):
     """Added to the Service's annotations."""
 
 
+class RequestLimits(Fields):
+    body_size: Bytes = f"{DEFAULT_LIMITS.body_bytes >> 20}Mi"
+    """A request's body, together with the files that it names by URL."""
+    json_depth: Annotated[int, Field(ge=8, le=200)] = DEFAULT_LIMITS.json_depth
+    """Levels of nesting in a JSON body."""
+    media_items: Annotated[int, Field(ge=0, le=4096)] = DEFAULT_LIMITS.media_items
+    """Images and recordings in a chat request."""
+    image_pixels: Count = DEFAULT_LIMITS.image_pixels
+    """Pixels in an image, as its header gives them."""
+    audio_seconds: Count = DEFAULT_LIMITS.audio_seconds
+    """Seconds of a recording in a chat request, as decoded."""
+    transcription_seconds: Count = DEFAULT_LIMITS.transcription_seconds
+    """Seconds of a recording to transcribe or translate. Memory does not grow with it."""
+    schema_size: Bytes = f"{DEFAULT_LIMITS.schema_bytes >> 10}Ki"
+    """A request's `tools` and `response_format` together, as compact JSON."""
+    speech_characters: Count = DEFAULT_LIMITS.speech_characters
+    """Characters of a text to speak."""
+    choices: Annotated[int, Field(ge=1, le=4096)] = DEFAULT_LIMITS.choices
+    """Answers to one request: `n`, times the number of prompts."""
+    fetch_timeout: Duration = f"{DEFAULT_LIMITS.fetch_seconds}s"
+    """The time to fetch one file by URL, redirects included."""
+    fetch_redirects: Annotated[int, Field(ge=0, le=20)] = DEFAULT_LIMITS.fetch_redirects
+    """Redirects that one fetch follows."""
+
+
+def _is_host_or_network(text: str) -> bool:
+    try:
+        return bool(re.fullmatch(_HOST, text) or ipaddress.ip_network(text, strict=False))
+    except ValueError:
+        return False
+
+
+MediaHost = Annotated[
+    str,
+    Field(max_length=253),
+    Rule(
+        "must be a host's name in lower case, *.domain, an address or a CIDR block, with no scheme or port",
+        f"self.matches(r'^({_HOST})$') || isIP(self) || isCIDR(self)",
+        _is_host_or_network,
+    ),
+]
+
+
 class Gateway(Pods):
+    limits: RequestLimits = RequestLimits()
+    """The most that one request may ask for."""
+    fetch_media: bool = True
+    """Fetch the images and recordings that requests name by an http or https URL."""
+    allowed_media_hosts: Annotated[list[MediaHost], Field(max_length=64)] = []
+    """Names, `*.domains`, addresses and CIDR blocks that may be fetched from although they are not public."""
     service: GatewayService = GatewayService()
     """The Service that clients call. It has the resource's name, on port 80."""
 

@@ -1,10 +1,7 @@
 """The most that requests may ask for. docs/api.md states them."""
 
-MAX_BODY_BYTES = 64 << 20
-MAX_JSON_DEPTH = 64
-MAX_MEDIA_ITEMS = 32
-MAX_IMAGE_PIXELS = 128_000_000
-MAX_AUDIO_SECONDS = 1800
+from pydantic import BaseModel, ConfigDict
+
 MAX_SCORE_INPUTS = 4096
 MAX_SCORE_TOKENS = 500_000
 
@@ -12,3 +9,24 @@ MAX_OPEN_REQUESTS = 4096
 MAX_OPEN_BYTES = 1 << 30
 """The bodies of all requests that one gateway has open."""
 MAX_QUEUE_SECONDS = 300
+
+
+class Limits(BaseModel):
+    """Those that `gateway.limits` sets, where each is described."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    body_bytes: int = 64 << 20
+    json_depth: int = 64
+    media_items: int = 32
+    image_pixels: int = 128_000_000
+    audio_seconds: int = 1800
+    transcription_seconds: int = 4 * 3600
+    schema_bytes: int = 256 << 10
+    speech_characters: int = 16_384
+    choices: int = 128
+    fetch_seconds: int = 10
+    fetch_redirects: int = 3
+
+
+DEFAULT_LIMITS = Limits()

@@ -9,6 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from quartet_server.contract.limits import DEFAULT_LIMITS, Limits
 from quartet_server.contract.roles import Role
 
 PORT = 8000
@@ -28,7 +29,7 @@ REFUSED_EXIT_CODE = 78
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 ImageDetail = Literal["low", "high"]
-Task = Literal["chat", "transcribe", "embed", "rerank", "classify"]
+Task = Literal["chat", "transcribe", "speak", "embed", "rerank", "classify"]
 Admission = Literal["forecast", "worstCase"]
 
 MAX_WAITING = 512
@@ -43,6 +44,8 @@ class _Settings(BaseModel):
 class HubSource(_Settings):
     repo: str
     revision: str | None = None
+    path: str = ""
+    """Of a folder in the repository, or of a Piper voice's file."""
 
 
 class FolderSource(_Settings):
@@ -100,6 +103,7 @@ class GatewayModel(_Settings):
     image_detail: ImageDetail = "high"
     max_image_pixels: int | None = None
     transcribe_with: str | None = None
+    speak_with: str | None = None
     chat_template: str | None = None
 
 
@@ -107,3 +111,6 @@ class GatewaySettings(_Settings):
     models: list[GatewayModel]
     workers: dict[Role, list[str]]
     """For each role that has pods, `host:port` entries. Every address that a host resolves to is one pod."""
+    limits: Limits = DEFAULT_LIMITS
+    fetch_media: bool = True
+    allowed_media_hosts: list[str] = []

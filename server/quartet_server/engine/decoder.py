@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quartet_server.kernels.backend import Backend, KvPool, KvShape
 from quartet_server.kernels.batch import Batch
+from quartet_server.wire.messages import Listening
 
 
 @dataclass(frozen=True)
@@ -54,5 +55,5 @@ class Decoder(ABC):
         """Store the cross-attention KV of `memory_tokens` encoder rows."""
         raise NotImplementedError
 
-    def constrain(self, tokens: list[int], logits: Tensor) -> None:  # noqa: B027
+    def constrain(self, tokens: list[int], logits: Tensor, listening: Listening) -> None:  # noqa: B027
         """Rule out, in place, the tokens that may not come next."""

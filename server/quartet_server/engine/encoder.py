@@ -30,6 +30,9 @@ class Inputs:
     """In a chat's prompt, the token that each row replaces."""
     placeholder: str = ""
     seconds: float = 0.0
+    spans: tuple[tuple[float, float], ...] = ()
+    rest: float | None = None
+    """The last three are those of `Prepared`."""
 
 
 class Encoder(Protocol):

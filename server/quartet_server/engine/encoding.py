@@ -18,9 +18,7 @@ from quartet_server.wire.messages import Encode, MediaRef, Prepared
 
 PREPARED_BATCHES = 2  # prepared inputs are far larger than their files, so only this many are made ahead
 PREPARING_AT_ONCE = 2
-QUICK_BYTES = (
-    2 << 20
-)  # a pass waits for a file this small that is being prepared, since that takes far less than a pass
+QUICK_BYTES = 2 << 20  # a pass waits for a file this small to be prepared, which takes far less than a pass
 
 
 @dataclass(eq=False)
@@ -124,7 +122,7 @@ class EncoderQueue:
         try:
             inputs = self._encoder.prepare(item.request)
             media = [MediaRef(f"{item.key}-{n}", it.rows, inputs.token, it.grid) for n, it in enumerate(inputs.units)]
-            self._emit(item.id, Prepared(media, inputs.placeholder, inputs.seconds))
+            self._emit(item.id, Prepared(media, inputs.placeholder, inputs.seconds, list(inputs.spans), inputs.rest))
             units = inputs.units
         except Exception as error:
             self._emit(item.id, failure(error))

@@ -1,22 +1,22 @@
 """Continuous batching for one model: the prefill stage, the decode stage, or both."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from quartet_server.engine import handoff
 from quartet_server.engine.admission import Lengths
+from quartet_server.engine.choosing import Chooser
 from quartet_server.engine.events import Admitted, Emit, Route, Tally, failure
 from quartet_server.engine.handoff import BadHandoffError
 from quartet_server.engine.paged import PagedDecoder
 from quartet_server.engine.pressure import StarvedError, Throttle, is_out_of_memory, out_of_memory
-from quartet_server.engine.sampling import Draw, logprobs, sample
 from quartet_server.engine.scheduler import Chunk, Policy, Scheduler
 from quartet_server.engine.sequence import Sequence
 from quartet_server.engine.steps import Layout
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Embedding, FinishReason, Generation, KvChunk, Logprobs, Paused, Tokens
+from quartet_server.wire.messages import Embedding, FinishReason, Generation, KvChunk, Paused, Tokens
 
 
 @dataclass
@@ -34,17 +34,17 @@ class Record:
 class Generator:
     """All of its methods run on the inference thread. What goes wrong with a request is emitted, for it alone."""
 
-    def __init__(self, model: PagedDecoder, policy: Policy, end_tokens: Set[int], emit: Emit, record: Record) -> None:
+    def __init__(self, model: PagedDecoder, policy: Policy, chooser: Chooser, emit: Emit, record: Record) -> None:
         self._model = model
         self._decoder = decoder = model.decoder
-        self._end_tokens = end_tokens
+        self._chooser = chooser
         self._emit = emit
         self._step_tokens = decoder.backend.step_tokens
         self._scheduler = Scheduler(model, policy, self._step_tokens, decoder.memory_tokens, record.lengths)
         self._layout = Layout(model.page_size, self._scheduler.memory_pages, decoder.memory_tokens)
         self._tally = record.tally
         self._throttle = Throttle()
-        self.context = model.context
+        self.context = min(decoder.context, self._scheduler.longest)
 
     @property
     def tally(self) -> Tally:
@@ -59,7 +59,8 @@ class Generator:
             max_length = min(len(generation.prompt) + generation.max_tokens, self.context)
             sequence = Sequence(request_id, generation, route, max_length, sent=skip)
             self._check(sequence)
-        except ServingError as error:
+            self._chooser.begin(sequence)
+        except Exception as error:
             self._fail(error, request_id)
         else:
             self._scheduler.add(sequence)
@@ -69,19 +70,19 @@ class Generator:
         for length in lengths:
             self._scheduler.lengths.observe(length)
 
-    def feed(self, request_id: int, item: Embedding | KvChunk | Tokens) -> None:
+    def feed(self, request_id: int, item: Embedding | KvChunk | Tokens | Paused) -> None:
         """Give an admitted request the next thing that it needs from another pod."""
         if (sequence := self._scheduler.running.get(request_id)) is None:
             return
         try:
-            if sequence.fed or isinstance(item, Embedding) == (sequence.route is Route.RECEIVE):
-                raise BadHandoffError(f"{type(item).__name__} came out of turn")
-            if isinstance(item, Embedding):
+            if isinstance(item, Embedding) and sequence.wanted:
                 self._take_embedding(sequence, item)
-            elif isinstance(item, KvChunk):
+            elif isinstance(item, KvChunk) and sequence.route is Route.RECEIVE:
                 self._take_kv(sequence, item)
-            else:
+            elif isinstance(item, Tokens) and sequence.route is Route.RECEIVE:
                 self._take_first_token(sequence, item)
+            else:
+                raise BadHandoffError(f"{type(item).__name__} came out of turn")
         except Exception as error:
             self._fail(error, request_id)
 
@@ -95,6 +96,7 @@ class Generator:
             if sequence.route is not Route.RECEIVE:
                 rows = enumerate(sequence.media_rows)
                 sequence.wanted = [index for index, places in rows if not places or places[-1] >= sequence.computed]
+            self._take_preset(sequence)
             self._tally.cached_tokens += sequence.cached
             self._emit(sequence.id, Admitted(sequence.route, sequence.cached, list(sequence.wanted)))
 
@@ -120,9 +122,11 @@ class Generator:
                 self._advance(sequence, rows)
             except Exception as error:
                 self._fail(error, sequence.id)
-        for sequence, token, scores in drawn:
-            if sequence.id in self._scheduler.running:
-                self._append(sequence, token, scores)
+        for sequence, chosen in drawn:
+            if isinstance(chosen, ServingError):
+                self._fail(chosen, sequence.id)
+            elif sequence.id in self._scheduler.running:
+                self._append(sequence, chosen)
         return True
 
     def shrink(self) -> bool:
@@ -145,19 +149,11 @@ class Generator:
         if windows != ([self._decoder.memory_tokens] if self._decoder.memory_tokens else []):
             raise ServingError(400, "A transcription needs exactly one window of audio, and a chat none.")
 
-    def _compute(self, chunks: list[Chunk]) -> list[tuple[Sequence, int, list[Logprobs]]]:
+    def _compute(self, chunks: list[Chunk]) -> list[tuple[Sequence, Tokens | ServingError]]:
         """The next token of each sequence that is due one. It changes nothing but the KV of these rows."""
-        logits = self._model.forward(self._layout.step(chunks)).float()
-        due, unspoilt = [sequence for sequence, rows in chunks if rows == sequence.pending], {}
-        for sequence, row in zip(due, logits, strict=True):
-            if (top := sequence.generation.top_logprobs) is not None:
-                unspoilt[sequence] = row.clone(), top
-            self._decoder.constrain(sequence.tokens, row)
-        tokens = sample(logits, [Draw(s.generation.sampling, s.tokens, s.prompt_length) for s in due]) if due else []
-        return [
-            (s, token, [logprobs(unspoilt[s][0], token, unspoilt[s][1])] if s in unspoilt else [])
-            for s, token in zip(due, tokens, strict=True)
-        ]
+        outputs = self._model.forward(self._layout.step(chunks))
+        due = [sequence for sequence, rows in chunks if rows == sequence.pending]
+        return list(zip(due, self._chooser.choose(due, outputs) if due else [], strict=True))
 
     def _advance(self, sequence: Sequence, rows: int) -> None:
         if rows > 1 or sequence.computed < sequence.prompt_length:
@@ -173,15 +169,15 @@ class Generator:
             kv = self._model.export(self._layout.tokens(sequence, start, sequence.sent))
             self._emit(sequence.id, handoff.pack_kv(start, *kv))
 
-    def _append(self, sequence: Sequence, token: int, scores: list[Logprobs]) -> None:
-        sequence.tokens.append(token)
+    def _append(self, sequence: Sequence, chosen: Tokens) -> None:
+        sequence.tokens += chosen.ids
         sequence.embeddings.clear()
         finish: FinishReason | None = None
-        if token in self._end_tokens and not sequence.generation.ignore_eos:
+        if self._chooser.take(sequence, chosen):
             finish = "stop"
         elif len(sequence.tokens) >= sequence.max_length:
             finish = "length"
-        self._emit(sequence.id, Tokens([token], finish, sequence.cached, scores))
+        self._emit(sequence.id, replace(chosen, finish=finish, cached=sequence.cached))
         if sequence.route is Route.SEND:
             self._scheduler.remove(sequence.id)
         elif finish:
@@ -194,6 +190,13 @@ class Generator:
         self._scheduler.remove(sequence.id)
         self._tally.paused += 1
         self._emit(sequence.id, Paused())
+
+    def _take_preset(self, sequence: Sequence) -> None:
+        preset, start, sequence.preset = sequence.preset, sequence.computed, None
+        if preset and start < (end := preset[0].shape[1]):
+            batch = self._layout.tokens(sequence, start, end)
+            self._model.restore(batch, whole=(preset[0][:, start:], preset[1][:, start:]))
+            sequence.computed = end
 
     def _take_embedding(self, sequence: Sequence, item: Embedding) -> None:
         index = sequence.wanted.pop(0)
@@ -220,7 +223,7 @@ class Generator:
             raise BadHandoffError("it did not end with one token")
         sequence.route, sequence.cached = Route.WHOLE, tokens.cached
         self._scheduler.publish(sequence)  # only now, so that nothing of a broken hand-off is ever read
-        self._append(sequence, tokens.ids[0], tokens.logprobs)
+        self._append(sequence, tokens)
 
     def _fail(self, error: Exception, *request_ids: int) -> None:
         event = failure(out_of_memory() if is_out_of_memory(error) else error)

@@ -1,7 +1,6 @@
 """A decoder with its KV, on every rank of a team. Pages have the same numbers on all, and hold each rank's heads."""
 
 import dataclasses
-import math
 
 import torch
 from torch import Tensor
@@ -27,12 +26,6 @@ class PagedDecoder(Mirrored):
         shape = local_shape(decoder.kv_shape, team)
         self._pool = decoder.backend.pool(shape, pages, dtype)
         self._host = torch.empty(2, host_pages, shape.layers, self.page_size, shape.heads, shape.head_size, dtype=dtype)
-
-    @property
-    def context(self) -> int:
-        """The model's, or the longest sequence that the pool holds."""
-        memory_pages = math.ceil(self.decoder.memory_tokens / self.page_size)
-        return min(self.decoder.context, (self.pages - memory_pages) * self.page_size)
 
     @mirrored
     def forward(self, step: Step) -> Tensor:

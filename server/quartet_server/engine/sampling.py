@@ -1,6 +1,7 @@
 """From logits to tokens. The filters run in transformers' order: penalties, temperature, top-k, top-p, min-p."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,11 +40,18 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[int]:
     return tokens
 
 
-def logprobs(logits: Tensor, token: int, top: int) -> Logprobs:
+def add_bias(logits: Tensor, bias: dict[int, float]) -> None:
+    """To one row, in place."""
+    if bias:
+        logits[list(bias)] += logits.new_tensor(list(bias.values()))
+
+
+def logprobs(logits: Tensor, token: int, top: int, reported: Sequence[int] = ()) -> Logprobs:
     """Of one row."""
     scores = logits.log_softmax(-1)
     values, ids = scores.topk(min(top, len(scores)))
-    return Logprobs(float(scores[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+    named = [*zip(ids.tolist(), values.tolist(), strict=True), *((it, float(scores[it])) for it in reported)]
+    return Logprobs(float(scores[token]), named)
 
 
 def weights(logits: Tensor, options: list[Sampling]) -> Tensor:

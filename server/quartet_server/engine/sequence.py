@@ -1,5 +1,6 @@
 """One generation's progress. All that is kept between steps is kept here, and never in a model or a batch."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy.typing as npt
 from torch import Tensor
 
 from quartet_server.engine.events import Route
+from quartet_server.engine.grammar import Guide
 from quartet_server.engine.positions import grid_positions
 from quartet_server.wire.messages import Generation
 from quartet_server.wire.prefixes import extend_digests, media_rows, media_starts
@@ -35,11 +37,18 @@ class Sequence:
     wanted: list[int] = field(default_factory=list)
     """The media whose embeddings are still to come, by index."""
     embeddings: dict[int, Tensor] = field(default_factory=dict)
+    inputs: dict[int, Tensor] = field(default_factory=dict)
+    """By place: embeddings that the decoder itself has made, of a voice or of frames."""
+    preset: tuple[Tensor, Tensor] | None = None
+    """The keys and values of its first tokens, until it has pages for them."""
+    guide: Future[Guide] | None = None
 
     def __post_init__(self) -> None:
         self.tokens = self.generation.prompt + self.generation.generated
         self.media_rows = media_rows(self.generation)
         self._media_starts = media_starts(self.generation, self.media_rows)
+        if self.generation.speaking:
+            self._media_starts[0] = self.generation.speaking.voice
         self._digests: list[bytes] = []
         self._grid = grid_positions(self.prompt_length, self.generation.media, self.media_rows)
 
@@ -57,12 +66,13 @@ class Sequence:
 
     @property
     def fed(self) -> bool:
-        """Whether all that it needs from other pods has come."""
-        return self.route is not Route.RECEIVE and not self.wanted
+        """Whether all that it needs from other pods and threads has come."""
+        return self.route is not Route.RECEIVE and not self.wanted and (self.guide is None or self.guide.done())
 
     def digests(self, page_size: int) -> list[bytes]:
-        """Of its whole pages."""
-        extend_digests(self._digests, self.tokens, self._media_starts, page_size)
+        """Of its whole pages. A frame's id does not say what the frame is, so those have none."""
+        tokens = self.generation.prompt if self.generation.speaking else self.tokens
+        extend_digests(self._digests, tokens, self._media_starts, page_size)
         return self._digests
 
     def positions(self, rows: int) -> npt.NDArray[np.int64]:

@@ -39,6 +39,9 @@ class Layout:
                 here = slice(bisect_left(places, start), bisect_left(places, end))
                 media_rows += [len(ids) + place - start for place in places[here]]
                 embeddings.append(embedding[here])
+            for place in (place for place in sequence.inputs if start <= place < end):
+                media_rows.append(len(ids) + place - start)
+                embeddings.append(sequence.inputs[place][None])
             ids += sequence.tokens[start:end]
             if rows == sequence.pending:
                 keep.append(len(ids) - 1)

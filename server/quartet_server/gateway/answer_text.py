@@ -1,6 +1,6 @@
 """An answer's text as its tokens arrive. Nothing is given out that a later token could change or take back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from quartet_server.gateway.vocabulary import Vocabulary
 
@@ -8,15 +8,20 @@ from quartet_server.gateway.vocabulary import Vocabulary
 class Detokenizer:
     """Decodes the newest tokens behind the ones before them, since a token's text depends on its neighbours."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, markers: Mapping[int, str] = {}, before: Sequence[int] = ()) -> None:
+        """`markers` are the special tokens whose text is wanted. `before` is a prompt that the text continues."""
         self._vocabulary = vocabulary
-        self._before: list[int] = []
-        self._before_length = 0
+        self._markers = markers
+        self._before = list(before[-4:])
+        self._before_length = len(vocabulary.decode(self._before).rstrip("\ufffd"))
         self._pending: list[int] = []
         self.unsettled = ""
         """The text that follows what `push` has returned, if no more tokens come."""
 
     def push(self, token: int) -> str:
+        if token in self._markers:
+            text, self._pending, self.unsettled = self.unsettled + self._markers[token], [], ""
+            return text
         if not self._vocabulary.has_text(token):
             return ""
         self._pending.append(token)
@@ -33,8 +38,10 @@ class Detokenizer:
 class AnswerText:
     """Ends before the first stop string, at the token that completes it."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str]) -> None:
-        self._detokenizer = Detokenizer(vocabulary)
+    def __init__(
+        self, vocabulary: Vocabulary, stops: Sequence[str], markers: Mapping[int, str] = {}, before: Sequence[int] = ()
+    ) -> None:
+        self._detokenizer = Detokenizer(vocabulary, markers, before)
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.stopped = False

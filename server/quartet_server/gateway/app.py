@@ -1,7 +1,7 @@
 """The gateway's routes, and the parts behind them."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -11,16 +11,19 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from quartet_server.contract.settings import GatewaySettings
-from quartet_server.gateway import score_routes
+from quartet_server.gateway import openapi, page, score_routes
 from quartet_server.gateway.catalog import Catalog
 from quartet_server.gateway.chat_route import complete_chat
+from quartet_server.gateway.completion_route import complete
 from quartet_server.gateway.dispatch import Dispatcher
-from quartet_server.gateway.exchange import ExchangeResponse, error_response
+from quartet_server.gateway.exchange import Exchange, ExchangeResponse, error_response
+from quartet_server.gateway.fetching import Fetcher
 from quartet_server.gateway.fleet import Fleet
 from quartet_server.gateway.intake import Intake
 from quartet_server.gateway.metrics import Metrics
 from quartet_server.gateway.profile_route import profile
 from quartet_server.gateway.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest
+from quartet_server.gateway.speech_route import create_speech, list_voices
 from quartet_server.gateway.transcription_route import create_transcription
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
@@ -43,7 +46,7 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
         catalog = Catalog(settings.models, fleet, client)
         watchers = [background.create_task(fleet.watch()), background.create_task(catalog.watch())]
         try:
-            app = _app(Dispatcher(catalog, fleet, client, metrics), fleet, draining)
+            app = _app(Dispatcher(catalog, fleet, client, metrics, settings.limits), Fetcher(settings), fleet, draining)
             app.add_route("/admin/profile", partial(profile, token=token, fleet=fleet, client=client), ["POST"])
             yield Service(app, drain, lambda changed: catalog.configure(changed.models))
         finally:
@@ -51,9 +54,9 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
                 watcher.cancel()
 
 
-def _app(dispatcher: Dispatcher, fleet: Fleet, draining: asyncio.Event) -> FastAPI:
+def _app(dispatcher: Dispatcher, fetcher: Fetcher, fleet: Fleet, draining: asyncio.Event) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    catalog, metrics, intake = dispatcher.catalog, dispatcher.metrics, Intake()
+    catalog, metrics, intake = dispatcher.catalog, dispatcher.metrics, Intake(dispatcher.limits)
 
     @app.exception_handler(Exception)
     @app.exception_handler(ServingError)
@@ -67,27 +70,28 @@ def _app(dispatcher: Dispatcher, fleet: Fleet, draining: asyncio.Event) -> FastA
         response.headers.update(error.headers or {})
         return response
 
-    @app.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return ExchangeResponse("chat", metrics, intake, partial(complete_chat, dispatcher))
+    def post(path: str, route: str, handle: Callable[[Exchange], Awaitable[None]]) -> None:
+        async def respond(_: Request) -> Response:
+            return ExchangeResponse(route, metrics, intake, handle)
 
-    @app.post("/v1/audio/transcriptions")
-    async def transcriptions() -> Response:
-        return ExchangeResponse("transcriptions", metrics, intake, partial(create_transcription, dispatcher))
+        app.add_route(f"/v1/{path}", respond, ["POST"])
 
-    @app.post("/v1/embeddings")
-    async def embeddings() -> Response:
-        return ExchangeResponse(
-            "embeddings", metrics, intake, partial(score_routes.answer, EmbeddingRequest, dispatcher)
-        )
+    post("chat/completions", "chat", partial(complete_chat, dispatcher, fetcher))
+    post("completions", "completions", partial(complete, dispatcher))
+    post("audio/speech", "speech", partial(create_speech, dispatcher))
+    post("audio/transcriptions", "transcriptions", partial(create_transcription, dispatcher))
+    post("audio/translations", "translations", partial(create_transcription, dispatcher, translate=True))
+    for name, kind in (("embeddings", EmbeddingRequest), ("rerank", RerankRequest), ("classify", ClassifyRequest)):
+        post(name, name, partial(score_routes.answer, kind, dispatcher))
+    page.add_routes(app)
 
-    @app.post("/v1/rerank")
-    async def rerank() -> Response:
-        return ExchangeResponse("rerank", metrics, intake, partial(score_routes.answer, RerankRequest, dispatcher))
+    @app.get("/openapi.json")
+    def describe_routes() -> Response:
+        return JSONResponse(openapi.description())
 
-    @app.post("/v1/classify")
-    async def classify() -> Response:
-        return ExchangeResponse("classify", metrics, intake, partial(score_routes.answer, ClassifyRequest, dispatcher))
+    @app.get("/v1/audio/voices")
+    async def voices(model: str | None = None) -> Response:
+        return JSONResponse(await list_voices(catalog, model))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -99,7 +103,8 @@ def _app(dispatcher: Dispatcher, fleet: Fleet, draining: asyncio.Event) -> FastA
 
     def describe(name: str) -> dict[str, object]:
         state = catalog.availability(name).state
-        return {"id": name, "object": "model", "created": catalog.created, "owned_by": "quartet", "state": state}
+        about = {"id": name, "object": "model", "created": catalog.created, "owned_by": "quartet", "state": state}
+        return about | catalog.abilities(name)
 
     def is_ready() -> bool:
         return catalog.has_been_ready and not draining.is_set()

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import json
+import sys
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -11,7 +12,8 @@ from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from quartet_server.contract.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
+from quartet_server.contract.eviction import size_text
+from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.wire.errors import ServingError
 
 MAX_JSON_SEPARATORS = 500_000  # a value of two bytes takes fifty times that once it is parsed
@@ -20,24 +22,23 @@ MAX_FORM_FIELDS = 64
 _SLICE = 1 << 16
 
 
-async def read_body(request: Request, count: Callable[[int], None]) -> bytearray:
+async def read_body(request: Request, count: Callable[[int], None], limit: int) -> bytearray:
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise ServingError(415, "A compressed body is not supported. Send it without Content-Encoding.")
-    _check_size(int(request.headers.get("content-length", 0)))
+    check_size(int(request.headers.get("content-length", 0)), limit)
     body = bytearray()
     async for chunk in request.stream():
-        _check_size(len(body) + len(chunk))
         count(len(chunk))
         body += chunk
     return body
 
 
-def take_json(body: bytearray) -> dict[str, Any]:
+def take_json(body: bytearray, depth: int = DEFAULT_LIMITS.json_depth) -> dict[str, Any]:
     """The object in `body`, which is emptied so that a large request is not held twice."""
     slices = range(0, len(body), _SLICE)  # one long count would keep the interpreter's lock from other streams
     if sum(body.count(separator, at, at + _SLICE) for at in slices for separator in b",[{") > MAX_JSON_SEPARATORS:
         raise ServingError(400, f"The body has more than {MAX_JSON_SEPARATORS:,} commas and opening brackets.")
-    too_deep = ServingError(400, f"The body is nested more than {MAX_JSON_DEPTH} levels deep.")
+    too_deep = ServingError(400, f"The body is nested more than {depth} levels deep.")
     try:
         if body.startswith(codecs.BOM_UTF8):
             del body[: len(codecs.BOM_UTF8)]
@@ -52,7 +53,7 @@ def take_json(body: bytearray) -> dict[str, Any]:
     body.clear()
     if not isinstance(value, dict):
         raise ServingError(400, "The body must be a JSON object.", code="invalid_json")
-    if _depth(value) > MAX_JSON_DEPTH:
+    if _depth(value) > depth:
         raise too_deep
     return value
 
@@ -76,7 +77,7 @@ async def take_form(headers: Headers, body: bytearray) -> dict[str, Any]:
 
 
 class _FormParser(MultiPartParser):
-    spool_max_size = MAX_BODY_BYTES  # never to disk, which may be read-only
+    spool_max_size = sys.maxsize  # never to disk, which may be read-only
 
 
 async def _slices(body: bytearray) -> AsyncGenerator[bytes, None]:
@@ -86,9 +87,9 @@ async def _slices(body: bytearray) -> AsyncGenerator[bytes, None]:
         await asyncio.sleep(0)  # the parser is Python, and other streams have tokens to send
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ServingError(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ServingError(413, f"The request, with its files, is larger than the limit of {size_text(limit)}.")
 
 
 def _depth(value: Any) -> int:

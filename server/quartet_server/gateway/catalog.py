@@ -62,6 +62,24 @@ class Catalog:
             raise load_failure(name, str(version))
         return version
 
+    def known(self) -> list[Model]:
+        return [it for name in self.names if isinstance(it := self._version(name, list(Role)), Model)]
+
+    def abilities(self, name: str) -> dict[str, object]:
+        """Nothing, until its card is known."""
+        if not isinstance(model := self._version(name, list(Role)), Model):
+            return {}
+        card, settings = model.card, self._settings[name]
+        if card.task != "chat":
+            return {"task": card.task}
+        takes = {"text": True, "image": card.image_token, "audio": card.audio_token or settings.transcribe_with}
+        return {
+            "task": card.task,
+            "max_model_len": card.context,
+            "input_modalities": [kind for kind, able in takes.items() if able],
+            "output_modalities": ["text", "audio"] if settings.speak_with else ["text"],
+        }
+
     def availability(self, name: str) -> Availability:
         version = self._version(name, list(Role))
         if isinstance(version, ValueError):
@@ -123,5 +141,7 @@ def _stages(card: Card) -> list[Role]:
     """Those that it cannot do without. Decode can stand in for prefill."""
     if card.scoring:
         return [Role.PREFILL]
+    if card.voice:
+        return [Role.DECODE, Role.AUDIO] if card.voice.talker else [Role.AUDIO]
     encoders = {Role.VISUAL: card.image_token, Role.AUDIO: card.audio_token or card.speech}
     return [Role.DECODE, *(stage for stage, needed in encoders.items() if needed)]

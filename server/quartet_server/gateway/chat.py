@@ -1,75 +1,29 @@
-"""From a chat request to its answer: encode the media, make the prompt, and follow the generation."""
+"""From a chat request to its answers: encode the media, make the prompt, and read the tool calls out of the text."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from typing import NamedTuple
+from contextlib import AsyncExitStack, aclosing
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import ImageDetail
-from quartet_server.gateway.answer_text import AnswerText
-from quartet_server.gateway.chat_request import AudioPart, ChatRequest, ImagePart
+from quartet_server.gateway.chat_messages import AudioPart, ImagePart, MediaPart
+from quartet_server.gateway.chat_request import ChatRequest
+from quartet_server.gateway.choices import Choices, Pieces
 from quartet_server.gateway.concurrency import task_group, together
 from quartet_server.gateway.dispatch import Dispatcher, Encoding
-from quartet_server.gateway.logprobs import Score, Scores
-from quartet_server.gateway.prompts import Model, chat_prompt, require_task
-from quartet_server.gateway.relay import relay
-from quartet_server.gateway.transcription import transcribe
+from quartet_server.gateway.grammars import grammar_of
+from quartet_server.gateway.prompts import Model, chat_prompt, require_task, template_for
+from quartet_server.gateway.tool_calls import PLAIN, CallReader
+from quartet_server.gateway.transcription import Options, Transcription
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Encode, FinishReason, Generation, Tokens
+from quartet_server.wire.messages import Encode, Generation
 
 _DETAILS: dict[str, ImageDetail] = {"low": "low", "high": "high", "original": "high"}
 
 
-class Piece(NamedTuple):
-    text: str
-    ids: list[int]
-    finish: FinishReason | None
-    scores: list[Score]
-
-
-class Answer:
-    def __init__(self, question: "_Question", stops: list[str], first: Tokens, rest: AsyncIterator[Tokens]) -> None:
-        self.prompt = question.prompt
-        self.cached_tokens = first.cached
-        self.completion_tokens = 0
-        self.text = AnswerText(question.model.vocabulary, stops)
-        self._scores = Scores(question.model.vocabulary)
-        self._first: Tokens | None = first
-        self._rest = rest
-
-    async def next(self) -> Piece:
-        """The piece that has a `finish` is the last."""
-        tokens, self._first = self._first or await anext(self._rest), None
-        text = ""
-        for count, token in enumerate(tokens.ids, 1):
-            text += self.text.push(token)
-            self.completion_tokens += 1
-            if tokens.logprobs:
-                self._scores.push(token, tokens.logprobs[count - 1])
-            if self.text.stopped:
-                return Piece(text, tokens.ids[:count], "stop", self._scores.take(len(self.text.cut.encode())))
-        if tokens.finish:
-            return Piece(text + self.text.rest(), tokens.ids, tokens.finish, self._scores.take())
-        return Piece(text, tokens.ids, None, [] if self.text.holding else self._scores.take())
-
-
-@asynccontextmanager
-async def answer(dispatcher: Dispatcher, request: ChatRequest) -> AsyncIterator[Answer]:
-    """Entered once the first token has come. Leaving the block, at any moment, ends the work in every pod."""
-    question = _Question(dispatcher, request)
-    async with aclosing(relay(dispatcher, request.model, question.draft)) as tokens:
-        first = await anext(tokens)
-        yield (given := Answer(question, request.stop, first, tokens))
-    if given.text.stopped:
-        dispatcher.note_stopped(request.model, given.completion_tokens)
-
-
-class _Question:
+class Chat:
     """Each draft has the media encoded anew, which the encoders' caches make cheap. Transcripts are made once."""
 
-    model: Model
-    prompt: list[int]
+    _prompt: list[int]
 
     def __init__(self, dispatcher: Dispatcher, request: ChatRequest) -> None:
         self._dispatcher = dispatcher
@@ -78,19 +32,45 @@ class _Question:
         self._images, recordings = request.parts(ImagePart), request.parts(AudioPart)
         self._spoken, self._sounds = (recordings, []) if self._settings.transcribe_with else ([], recordings)
         self._transcripts: dict[int, str] = {}
+        self._tools = request.tools if request.functions else []  # those that it may not call would only tempt it
+        self._form = PLAIN
+        self._grammar: str | None = None
+        self.choices = Choices(dispatcher, request, self._draft)
 
-    async def draft(self, begun: Model | None, leases: AsyncExitStack) -> tuple[Model, Generation]:
+    def pieces(self, index: int) -> Pieces:
+        pieces = self.choices.pieces(index)
+        return self._with_calls(pieces) if self._tools else pieces
+
+    async def _with_calls(self, pieces: Pieces) -> Pieces:
+        reader, request = None, self._request
+        async with aclosing(pieces):
+            async for piece in pieces:
+                reader = reader or CallReader(self._form, [function.name for function in request.functions])
+                piece.text, piece.calls = reader.push(piece.text)
+                if request.one_call and piece.calls:
+                    piece.calls, piece.finish = piece.calls[:1], "tool_calls"
+                    break
+                if piece.finish:
+                    piece.text += reader.rest()
+                    piece.finish = "tool_calls" if reader.count and piece.finish == "stop" else piece.finish
+                    break
+                yield piece
+        yield piece
+
+    async def _draft(self, begun: Model | None, leases: AsyncExitStack) -> tuple[Model, Generation]:
         request, dispatcher = self._request, self._dispatcher
         stages = [stage for stage, parts in ((Role.VISUAL, self._images), (Role.AUDIO, self._sounds)) if parts]
-        self.model = model = begun or await dispatcher.catalog.model(request.model, stages)
+        model = begun or await dispatcher.catalog.model(request.model, stages)
         self._check_abilities(model)
+        if not begun and (self._tools or request.response_format.wanted is not None):
+            await asyncio.to_thread(self._plan_format, model)
         if stages or self._spoken:
             leases.enter_context(dispatcher.warming(model))
 
-        async def encode(part: ImagePart | AudioPart) -> Encoding:
+        async def encode(part: MediaPart) -> Encoding:
             return await leases.enter_async_context(dispatcher.encode(model, self._file(model, part)))
 
-        files: list[ImagePart | AudioPart] = [*self._images, *self._sounds]
+        files: list[MediaPart] = [*self._images, *self._sounds]
         async with task_group() as group:
             tasks = [group.create_task(encode(part)) for part in files]
             for index in set(range(len(self._spoken))) - self._transcripts.keys():
@@ -99,28 +79,48 @@ class _Question:
         if not begun:  # a template may show the time
             texts, images = [encoding.prepared.placeholder for encoding in encodings], len(self._images)
             transcripts = [text for _, text in sorted(self._transcripts.items())] if self._spoken else None
-            self.prompt = await asyncio.to_thread(
-                chat_prompt, model, request.messages, texts[:images], transcripts, texts[images:]
+            self._prompt = await asyncio.to_thread(
+                chat_prompt, model, request.messages, texts[:images], transcripts, texts[images:], self._tools
             )
         await together(encoding.done() for encoding in encodings)
         return model, Generation(
             model=model.name,
             fingerprint=model.card.fingerprint,
-            prompt=self.prompt,
-            max_tokens=request.token_limit(room=model.card.context - len(self.prompt)),
+            prompt=self._prompt,
+            max_tokens=request.token_limit(room=model.card.context - len(self._prompt)),
             sampling=request.sampling,
             media=[ref for encoding in encodings for ref in encoding.media],
             ignore_eos=request.ignore_eos,
             top_logprobs=request.top_logprobs if request.logprobs else None,
             cache=not request.disable_prompt_cache,
+            grammar=self._grammar,
         )
 
-    def _file(self, model: Model, part: ImagePart | AudioPart) -> Encode:
-        name, fingerprint, cache = model.name, model.card.fingerprint, not self._request.disable_prompt_cache
-        if isinstance(part, AudioPart):
-            return Encode(name, fingerprint, "audio", part.input_audio.data, cache=cache)
-        detail = _DETAILS.get(part.image_url.detail, self._settings.image_detail)
-        return Encode(name, fingerprint, "image", part.image_url.url, detail, self._settings.max_image_pixels, cache)
+    def _plan_format(self, model: Model) -> None:
+        request = self._request
+        template_for(model, request.messages, self._tools)
+        if self._tools:
+            if model.tool_support.form is None and not request.tool_choice.forced:
+                message = (
+                    f'The tool calls of model "{model.name}" cannot be read. Force one with `tool_choice`, or give it '
+                    "a chatTemplate that writes them as Qwen, Llama 3 or Mistral do."
+                )
+                raise ServingError(400, message, code="unsupported_parameter", param="tools")
+            self._form = model.tool_support.form or PLAIN
+            tokens = {model.vocabulary.added_token(marker): marker for marker in self._form.markers}
+            self.choices.markers = {token: marker for token, marker in tokens.items() if token is not None}
+        self._grammar = grammar_of(request, self._form, model.vocabulary)
+
+    def _file(self, model: Model, part: MediaPart) -> Encode:
+        limits, cache = self._dispatcher.limits, not self._request.disable_prompt_cache
+        name, fingerprint = model.name, model.card.fingerprint
+        if not isinstance(part, ImagePart):
+            return Encode(name, fingerprint, "audio", part.file, cache=cache, seconds_limit=limits.audio_seconds)
+        detail, shrunk = (
+            _DETAILS.get(part.image_url.detail, self._settings.image_detail),
+            self._settings.max_image_pixels,
+        )
+        return Encode(name, fingerprint, "image", part.file, detail, shrunk, cache, limits.image_pixels)
 
     def _check_abilities(self, model: Model) -> None:
         require_task(model, "chat")
@@ -130,16 +130,16 @@ class _Question:
             raise self._deaf()
 
     async def _transcribe(self, index: int) -> None:
-        name, data = self._settings.transcribe_with, self._spoken[index].input_audio.data
+        name, data = self._settings.transcribe_with, self._spoken[index].file
         if name is None or name not in self._dispatcher.catalog.names:
             raise self._deaf()
+        options = Options(self._dispatcher.limits.audio_seconds, cache=not self._request.disable_prompt_cache)
         try:
-            transcript = await transcribe(self._dispatcher, name, data, cache=not self._request.disable_prompt_cache)
+            self._transcripts[index] = await Transcription(self._dispatcher, name, data, options).text()
         except ServingError as error:
             if error.code == "wrong_task":
                 raise self._deaf() from error
             raise
-        self._transcripts[index] = transcript.text
 
     def _deaf(self) -> ServingError:
         message = f'Model "{self._settings.name}" takes no audio. Set its transcribeWith to the name of a speech model.'

@@ -1,146 +1,51 @@
 """The body of `POST /v1/chat/completions`."""
 
-from collections.abc import Callable, Mapping
-from typing import Annotated, ClassVar, Literal, NoReturn, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, NoReturn, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+import msgspec
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from quartet_server.contract.limits import MAX_MEDIA_ITEMS
-from quartet_server.gateway.fields import Fields, Integer, random_seed, usable_temperature
-from quartet_server.gateway.inline_files import from_base64, from_data_url
-from quartet_server.wire.messages import Sampling
+from quartet_server.gateway.chat_messages import MediaPart, Message
+from quartet_server.gateway.fields import Fields, Integer, limits_of
+from quartet_server.gateway.generation_request import GenerationRequest
+from quartet_server.gateway.speech_request import VoiceName
+from quartet_server.gateway.tool_request import Function, ResponseFormat, Tool, ToolChoice
 
 MAX_PARTS = 4096
-MAX_STOPS = 32
-MAX_STOP_LENGTH = 1000
 
 P = TypeVar("P")
 
 
-def _file(decode: Callable[[str], bytes]) -> BeforeValidator:
-    def validate(value: object) -> bytes:
-        if not isinstance(value, str):
-            raise ValueError("input should be a string")
-        return decode(value)
-
-    return BeforeValidator(validate)
+class AudioOptions(Fields):
+    voice: VoiceName | None = None
+    format: Literal["wav", "mp3", "aac", "flac", "opus", "pcm16"] = "wav"
 
 
-class _Part(Fields):
-    HARMLESS = frozenset({"cache_control", "prompt_cache_breakpoint"})
-
-
-class TextPart(_Part):
-    type: Literal["text"] = "text"
-    text: str
-
-
-class RefusalPart(_Part):
-    type: Literal["refusal"]
-    refusal: str
-
-
-class ImageUrl(Fields):
-    url: Annotated[bytes, _file(from_data_url)]
-    detail: Literal["auto", "low", "high", "original"] = "auto"
-
-
-class ImagePart(_Part):
-    type: Literal["image_url"]
-    image_url: ImageUrl
-
-    @field_validator("image_url", mode="before")
-    @classmethod
-    def _allow_a_bare_url(cls, value: object) -> object:
-        return {"url": value} if isinstance(value, str) else value
-
-
-class InputAudio(Fields):
-    HARMLESS = frozenset({"format"})
-
-    data: Annotated[bytes, _file(from_base64)]
-
-
-class AudioPart(_Part):
-    type: Literal["input_audio"]
-    input_audio: InputAudio
-
-
-Part = TextPart | RefusalPart | ImagePart | AudioPart
-
-
-class Message(Fields):
-    HARMLESS = frozenset({"annotations", "parsed", "id", "cache_control"})
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = dict.fromkeys(
-        ["tool_calls", "tool_call_id", "function_call", "audio"], ()
-    )
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[Annotated[Part, Field(discriminator="type")]] = Field(default=[], fail_fast=True)
-    name: str | None = None
-    refusal: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, value: object) -> object:
-        if not isinstance(value, str | list):
-            raise ValueError("input should be a string or a list of parts")
-        parts = [value] if isinstance(value, str) else value
-        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
-
-    @property
-    def parts(self) -> list[TextPart | ImagePart | AudioPart]:
-        """At least one. What an assistant said in refusing is text like any other."""
-        parts = [TextPart(text=part.refusal) if isinstance(part, RefusalPart) else part for part in self.content]
-        return [*parts, TextPart(text=self.refusal or "")] if self.refusal or not parts else parts
-
-
-class StreamOptions(Fields):
-    HARMLESS = frozenset({"include_obfuscation", "continuous_usage_stats"})
-
-    include_usage: bool = False
-
-
-class ChatRequest(Fields):
+class ChatRequest(GenerationRequest):
     HARMLESS = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"}
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"}
     )
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "tools": (),
         "functions": (),
-        "tool_choice": ("none", "auto"),
         "function_call": ("none", "auto"),
-        "n": (1,),
-        "logit_bias": (),
-        "response_format": ({"type": "text"},),
-        "modalities": (["text"],),
-        "audio": (),
         "reasoning_effort": ("none",),
         "verbosity": ("medium",),
         "moderation": (),
     }
 
-    model: str
     messages: list[Message] = Field(min_length=1, fail_fast=True)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     max_tokens: Integer | None = Field(default=None, ge=1)
     max_completion_tokens: Integer | None = Field(default=None, ge=1)
-    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOPS, fail_fast=True)
-    seed: Integer = Field(default_factory=random_seed, ge=-(2**63), lt=2**64)
-    temperature: float = Field(default=1.0, ge=0, le=2)
-    top_p: float = Field(default=1.0, ge=0, le=1)
-    top_k: Integer = Field(default=0, ge=-1, lt=2**31)
-    min_p: float = Field(default=0.0, ge=0, le=1)
-    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
-    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     logprobs: bool = False
     top_logprobs: Integer = Field(default=0, ge=0, le=20)
-    ignore_eos: bool = False
-    disable_prompt_cache: bool = False
-    return_token_ids: bool = False
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    modalities: list[Literal["text", "audio"]] = Field(["text"], fail_fast=True)
+    audio: AudioOptions | None = None
     web_search_options: None = None
 
     @field_validator("web_search_options", mode="before")
@@ -149,52 +54,66 @@ class ChatRequest(Fields):
         """Unlike the other options, this one asks for something even when it is empty."""
         raise ValueError("searching the web is not supported")
 
-    @field_validator("top_logprobs")
+    @field_validator(
+        "tool_choice", mode="before", json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice
+    )
     @classmethod
-    def _need_logprobs(cls, value: int, info: ValidationInfo) -> int:
-        if value and not info.data.get("logprobs"):
-            raise ValueError("it needs `logprobs` to be true")
-        return value
+    def _allow_a_word(cls, value: object) -> object:
+        return {"type": value} if isinstance(value, str) else value
 
-    @field_validator("stop", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _allow_one_stop(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
+    def _refuse_what_is_too_much(cls, body: Any, info: ValidationInfo) -> Any:
+        """Before any part is validated, which makes a kilobyte of each and decodes its file."""
+        limits, messages = limits_of(info), body.get("messages")
+        messages = [it for it in messages if isinstance(it, dict)] if isinstance(messages, list) else []
+        parts = [part for it in messages for part in _listed(it.get("content")) or [None]]
+        if (count := len(parts) + sum(len(_listed(it.get("tool_calls"))) for it in messages)) > MAX_PARTS:
+            raise cls.wrong("messages", f"the messages have {count} parts in all, and the limit is {MAX_PARTS}")
+        kinds = [part.get("type") for part in parts if isinstance(part, dict)]
+        if (count := sum(map(kinds.count, ("image_url", "input_audio", "audio_url")))) > limits.media_items:
+            raise cls.wrong(
+                "messages", f"there are {count} images and recordings, and the limit is {limits.media_items}"
+            )
+        sizes = {name: len(msgspec.json.encode(body.get(name))) for name in ("tools", "response_format", "tool_choice")}
+        if (size := sum(sizes.values())) > limits.schema_bytes:
+            problem = f"the schemas take {size} bytes, and the limit is {limits.schema_bytes}"
+            raise cls.wrong(max(sizes, key=sizes.__getitem__), problem)
+        return body
 
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _limit_parts(cls, value: object) -> object:
-        """Before any is validated, which makes a kilobyte of each."""
-        contents = [item.get("content") for item in value if isinstance(item, dict)] if isinstance(value, list) else []
-        count = sum(len(content) if content and isinstance(content, list) else 1 for content in contents)
-        if count > MAX_PARTS:
-            raise ValueError(f"the messages have {count} parts in all, and the limit is {MAX_PARTS}")
-        return value
+    def check(self) -> None:
+        names = [tool.function.name for tool in self.tools]
+        if self.top_logprobs and not self.logprobs:
+            raise self.wrong("top_logprobs", "it needs `logprobs` to be true")
+        if len(set(names)) < len(names):
+            raise self.wrong("tools", "two have the same name")
+        if not set(self.tool_choice.names or ()) <= set(names) or (self.tool_choice.forced and not names):
+            raise self.wrong("tool_choice", "it asks for a tool that is not in `tools`")
+        if self.ignore_eos and (self.functions or self.response_format.wanted is not None):
+            raise self.wrong("ignore_eos", "it cannot go with `tools` or a `response_format`")
+        if self.audio and "audio" not in self.modalities:
+            raise self.wrong("audio", 'it needs "audio" in `modalities`')
 
-    @field_validator("messages")
-    @classmethod
-    def _limit_media(cls, messages: list[Message]) -> list[Message]:
-        count = sum(isinstance(part, ImagePart | AudioPart) for message in messages for part in message.content)
-        if count > MAX_MEDIA_ITEMS:
-            raise ValueError(f"there are {count} images and recordings, and the limit is {MAX_MEDIA_ITEMS}")
-        return messages
+    @property
+    def functions(self) -> list[Function]:
+        """Those that the answer may call."""
+        names = [] if self.tool_choice.type == "none" else self.tool_choice.names
+        return [tool.function for tool in self.tools if names is None or tool.function.name in names]
+
+    @property
+    def one_call(self) -> bool:
+        return self.tool_choice.type == "function" or not self.parallel_tool_calls
 
     def parts(self, kind: type[P]) -> list[P]:
         return [part for message in self.messages for part in message.parts if isinstance(part, kind)]
 
+    @property
+    def media(self) -> list[MediaPart]:
+        return self.parts(MediaPart)
+
     def token_limit(self, room: int) -> int:
         return min(self.max_completion_tokens or self.max_tokens or room, room)
 
-    @property
-    def sampling(self) -> Sampling:
-        only_the_likeliest = self.top_p == 0
-        return Sampling(
-            seed=self.seed,
-            temperature=0.0 if only_the_likeliest else usable_temperature(self.temperature),
-            top_p=self.top_p or 1.0,
-            top_k=max(self.top_k, 0),
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-        )
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []

@@ -1,105 +1,114 @@
-"""`POST /v1/chat/completions`: an answer in OpenAI's shapes, whole or as events."""
+"""`POST /v1/chat/completions`."""
 
 import asyncio
+import base64
 import time
 import uuid
+from collections import Counter, defaultdict
+from dataclasses import replace
 
-import msgspec
-
-from quartet_server.gateway import chat
-from quartet_server.gateway.body import take_json
-from quartet_server.gateway.chat import Answer, Piece
-from quartet_server.gateway.chat_request import ChatRequest
+from quartet_server.gateway.answering import Json, Shapes, check_choices, send_answers
+from quartet_server.gateway.chat import Chat
+from quartet_server.gateway.chat_request import AudioOptions, ChatRequest
+from quartet_server.gateway.choices import Piece
 from quartet_server.gateway.dispatch import Dispatcher
-from quartet_server.gateway.exchange import Exchange, json_response
+from quartet_server.gateway.exchange import Exchange
+from quartet_server.gateway.fetching import Fetcher, Link
+from quartet_server.gateway.fields import derived_seed
+from quartet_server.gateway.speech import Speaker
+from quartet_server.gateway.spoken_answers import spoken
+from quartet_server.gateway.tool_calls import Call
+from quartet_server.wire.errors import ServingError
 
-_encode = msgspec.json.Encoder().encode
 
-
-async def complete_chat(dispatcher: Dispatcher, exchange: Exchange) -> None:
-    request = await asyncio.to_thread(lambda: ChatRequest.parse(take_json(exchange.body)))
+async def complete_chat(dispatcher: Dispatcher, fetcher: Fetcher, exchange: Exchange) -> None:
+    request = await asyncio.to_thread(exchange.parse, ChatRequest)
     exchange.model = dispatcher.catalog.settings(request.model).name
-    shapes = _Shapes(request)
-    async with chat.answer(dispatcher, request) as answer:
-        exchange.metrics.first_token.labels(exchange.model).observe(exchange.seconds)
-        try:
-            last = await (_stream(answer, shapes, exchange) if request.stream else _collect(answer))
-        finally:
-            exchange.metrics.tokens.labels(exchange.model, "prompt").inc(len(answer.prompt))
-            exchange.metrics.tokens.labels(exchange.model, "completion").inc(answer.completion_tokens)
-    if request.stream:
-        await exchange.end_stream(shapes.closing(answer, last))
-    else:
-        await exchange.respond(json_response(shapes.whole(answer, last)))
+    check_choices(exchange, request.n)
+    await fetcher.fill((it.source for it in request.media if isinstance(it.source, Link)), exchange.count)
+    chat = Chat(dispatcher, request)
+    answers = [chat.pieces(index) for index in range(request.n)]
+    if "audio" in request.modalities:
+        options = request.audio or AudioOptions()
+        speaker, form = await _speaker(dispatcher, request.model, options), options.format.removesuffix("16")
+        answers = [
+            spoken(pieces, speaker, form, derived_seed(request.seed, index), whole=not request.stream)
+            for index, pieces in enumerate(answers)
+        ]
+    await send_answers(exchange, request, _Shapes(request), [chat.choices], answers)
 
 
-async def _stream(answer: Answer, shapes: "_Shapes", exchange: Exchange) -> Piece:
-    """Sends every piece but the last, which need not keep the decode pod waiting on a slow client."""
-    await exchange.stream(shapes.opening(answer))
-    while (piece := await answer.next()).finish is None:
-        if event := shapes.delta(piece):
-            await exchange.stream(event)
-    return piece
+async def _speaker(dispatcher: Dispatcher, name: str, options: AudioOptions) -> Speaker:
+    message = f'Model "{name}" gives no audio. Set its speakWith to the name of a model that speaks.'
+    mute = ServingError(400, message, code="unsupported_parameter", param="modalities")
+    if (voice := dispatcher.catalog.settings(name).speak_with) is None:
+        raise mute
+    try:
+        return await Speaker.of(dispatcher, voice, options.voice)
+    except ServingError as error:
+        raise mute if error.code == "wrong_task" else error from None
 
 
-async def _collect(answer: Answer) -> Piece:
-    pieces = [await answer.next()]
-    while pieces[-1].finish is None:
-        pieces.append(await answer.next())
-    ids = [token for piece in pieces for token in piece.ids]
-    scores = [score for piece in pieces for score in piece.scores]
-    return Piece("".join(piece.text for piece in pieces), ids, pieces[-1].finish, scores)
+class _Shapes(Shapes):
+    ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-
-class _Shapes:
     def __init__(self, request: ChatRequest) -> None:
-        self._with_ids = request.return_token_ids
-        self._with_scores = request.logprobs
-        self._with_usage = request.stream_options.include_usage
-        self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
-        self._chunk = {**self._head, "object": "chat.completion.chunk", **({"usage": None} if self._with_usage else {})}
+        self._request = request
+        self._aloud = "audio" in request.modalities
+        self._calls: Counter[int] = Counter()
+        self._sound: defaultdict[int, bytes] = defaultdict(bytes)
 
-    def whole(self, answer: Answer, piece: Piece) -> dict[str, object]:
-        message = {"role": "assistant", "content": piece.text, "refusal": None}
-        return {
-            **self._head,
-            "object": "chat.completion",
-            "choices": [self._choice("message", message, piece)],
-            "usage": _usage(answer),
-            **self._prompt_ids(answer),
-        }
+    def whole(self, index: int, piece: Piece) -> Json:
+        message: Json = {"role": "assistant", "content": piece.text, "refusal": None}
+        if piece.calls:
+            message |= {"content": piece.text or None, "tool_calls": [_call(call) for call in piece.calls]}
+        if self._aloud:
+            message["audio"] = _audio_id() | _heard(piece.text, piece.sound) | _audio_end(piece)
+        return self._choice("message", message, piece)[0]
 
-    def opening(self, answer: Answer) -> bytes:
-        choice = self._choice("delta", {"role": "assistant", "content": ""}, Piece("", [], None, []))
-        return self._event(choices=[choice], **self._prompt_ids(answer))
+    def deltas(self, index: int, piece: Piece, first: bool) -> list[tuple[Json, Piece]]:
+        deltas, delta = [], dict[str, object]()
+        if first:
+            opening = {"role": "assistant", "content": "", **({"audio": _audio_id()} if self._aloud else {})}
+            deltas.append(self._choice("delta", opening, Piece()))
+        if piece.text or piece.scores or (self._request.return_token_ids and piece.ids):
+            delta["content"] = piece.text
+        if piece.calls:
+            delta["tool_calls"] = [{"index": at, **_call(it)} for at, it in enumerate(piece.calls, self._calls[index])]
+            self._calls[index] += len(piece.calls)
+        if self._aloud and ((sound := self._whole_groups(index, piece)) or piece.text):
+            delta["audio"] = _heard(piece.text, sound)
+        if delta:
+            deltas.append(self._choice("delta", delta, replace(piece, finish=None)))
+        if piece.finish:
+            closing = {"audio": _audio_end(piece)} if self._aloud else {}
+            deltas.append(self._choice("delta", closing, Piece(finish=piece.finish)))
+        return deltas
 
-    def delta(self, piece: Piece) -> bytes:
-        if not (piece.text or piece.scores or (self._with_ids and piece.ids)):
-            return b""
-        return self._event(choices=[self._choice("delta", {"content": piece.text}, piece._replace(finish=None))])
+    def _whole_groups(self, index: int, piece: Piece) -> bytes:
+        """Clients join the deltas' base64, or play each alone. So none but the last is padded, or cuts a sample."""
+        sound = self._sound[index] + piece.sound
+        cut = len(sound) if piece.finish else len(sound) // 6 * 6
+        self._sound[index] = sound[cut:]
+        return sound[:cut]
 
-    def closing(self, answer: Answer, last: Piece) -> bytes:
-        finish = self._event(choices=[self._choice("delta", {}, Piece("", [], last.finish, []))])
-        usage = self._event(choices=[], usage=_usage(answer)) if self._with_usage else b""
-        return self.delta(last) + finish + usage + b"data: [DONE]\n\n"
-
-    def _choice(self, key: str, content: object, piece: Piece) -> dict[str, object]:
-        logprobs = {"content": piece.scores, "refusal": None} if self._with_scores else None
-        choice = {"index": 0, key: content, "logprobs": logprobs, "finish_reason": piece.finish}
-        return {**choice, "token_ids": piece.ids} if self._with_ids else choice
-
-    def _prompt_ids(self, answer: Answer) -> dict[str, object]:
-        return {"prompt_token_ids": answer.prompt} if self._with_ids else {}
-
-    def _event(self, **fields: object) -> bytes:
-        return b"data: %b\n\n" % _encode(self._chunk | fields)
+    def _choice(self, key: str, content: object, piece: Piece) -> tuple[Json, Piece]:
+        logprobs = {"content": piece.scores, "refusal": None} if self._request.logprobs else None
+        return {key: content, "logprobs": logprobs}, piece
 
 
-def _usage(answer: Answer) -> dict[str, object]:
-    prompt, completion = len(answer.prompt), answer.completion_tokens
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
-    }
+def _call(call: Call) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _audio_id() -> Json:
+    return {"id": f"audio_{uuid.uuid4().hex}"}
+
+
+def _heard(text: str, sound: bytes) -> Json:
+    return {"transcript": text, "data": base64.b64encode(sound).decode()}
+
+
+def _audio_end(piece: Piece) -> Json:
+    """Nothing is stored, so it expires at once."""
+    return {"expires_at": int(time.time()), "finish_reason": "length" if piece.capped else "stop"}

@@ -3,12 +3,13 @@
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
+from quartet_server.contract.limits import Limits
 from quartet_server.contract.roles import Role
 from quartet_server.gateway import routing
 from quartet_server.gateway.catalog import Catalog
@@ -16,6 +17,7 @@ from quartet_server.gateway.fleet import Fleet
 from quartet_server.gateway.metrics import Metrics
 from quartet_server.gateway.prompts import Model
 from quartet_server.gateway.routing import Pod
+from quartet_server.gateway.timeline import timed
 from quartet_server.wire.affinity import Marks
 from quartet_server.wire.client import Replies, WorkerClient, WorkerLostError
 from quartet_server.wire.errors import ServingError
@@ -27,14 +29,17 @@ from quartet_server.wire.messages import (
     MediaRef,
     Paused,
     Prepared,
+    Read,
+    Request,
     Score,
     Scores,
+    Speak,
     Tokens,
     Warm,
-    Warmed,
 )
 
 T = TypeVar("T")
+R = TypeVar("R", Scores, Tokens)
 
 MOST_STOPPED = 64
 
@@ -59,18 +64,21 @@ class Decoding:
     _first: Tokens | Paused | None
     _replies: Replies
     _fleet: Fleet
+    _pods: list[Pod]
+    """The one that was called, which for speech is an audio pod, and then the decode pod behind that."""
 
     async def next(self) -> Tokens | Paused:
         first, self._first = self._first, None
         if first is not None:
             return first
-        with _doubting(self._fleet, self.pod):
+        with _doubting(self._fleet, *self._pods):
             reply: Tokens | Paused = await self._replies.next(Tokens, Paused)
         return reply
 
 
 class Dispatcher:
-    def __init__(self, catalog: Catalog, fleet: Fleet, client: WorkerClient, metrics: Metrics) -> None:
+    def __init__(self, catalog: Catalog, fleet: Fleet, client: WorkerClient, metrics: Metrics, limits: Limits) -> None:
+        self.limits = limits
         self.catalog = catalog
         self.metrics = metrics
         self._fleet = fleet
@@ -101,6 +109,7 @@ class Dispatcher:
 
         with ExitStack() as working, ExitStack() as opening:
             working.enter_context(self._fleet.using(pod))
+            working.enter_context(timed(stage, model.name))
             opening.enter_context(_doubting(self._fleet, pod))
             async with self._client.call(pod.address, request) as replies:
                 prepared = await replies.next(Prepared)
@@ -129,41 +138,55 @@ class Dispatcher:
         stopped = list(self._stopped.pop(model.name, ()))
         request = Generate(generation, prefill.address if prefill else None, fallback, stopped)
         decode.history.note(marks)
-        with fleet.using(decode), ExitStack() as opening:
+        pods, call = [decode], cast(Request, request)
+        if generation.speaking:
+            audio = await self._hold(model, Role.AUDIO, lambda able: routing.best(able, model.name, Marks()))
+            audio.expect(model.name)
+            pods, call = [audio, decode], Speak(request, decode.address)
+        with ExitStack() as working, ExitStack() as opening:
+            for pod in pods:
+                working.enter_context(fleet.using(pod))
+            if chat:
+                opening.enter_context(timed(Role.PREFILL, model.name))
             if prefill:
                 prefill.history.note(marks)
                 opening.enter_context(fleet.using(prefill))
             sources = {request.prefill_pod, *(ref.pod for ref in generation.media)}
-            opening.enter_context(_doubting(fleet, decode, *(pod for pod in fleet.pods if pod.address in sources)))
-            async with self._client.call(decode.address, request) as replies:
+            opening.enter_context(_doubting(fleet, *pods, *(pod for pod in fleet.pods if pod.address in sources)))
+            async with self._client.call(pods[0].address, call) as replies:
                 first: Tokens | Paused = await replies.next(Tokens, Paused)
                 opening.close()
-                yield Decoding(decode, first, replies, fleet)
+                with timed(Role.DECODE, model.name):
+                    yield Decoding(decode, first, replies, fleet, pods)
 
     async def score(self, model: Model, request: Score) -> list[bytes]:
-        pod = await self._hold(model, Role.PREFILL, lambda able: routing.best(able, model.name, Marks()))
+        return (await self._ask(model, Role.PREFILL, request, Scores)).rows
+
+    async def read(self, model: Model, request: Read) -> Tokens:
+        return await self._ask(model, Role.AUDIO, request, Tokens)
+
+    async def _ask(self, model: Model, stage: Role, request: Request, reply: type[R]) -> R:
+        pod = await self._hold(model, stage, lambda able: routing.best(able, model.name, Marks()))
         pod.expect(model.name)
         with self._fleet.using(pod), _doubting(self._fleet, pod):
             async with self._client.call(pod.address, request) as replies:
-                return (await replies.next(Scores)).rows
+                return await replies.next(reply)
 
     @contextmanager
     def warming(self, model: Model) -> Iterator[None]:
         """Has an evicted decoder loaded while the request's media is encoded, and not only after that."""
 
-        async def warm(pod: Pod, prefill_pod: str | None) -> None:
+        def warm(pod: Pod, prefill_pod: str | None) -> asyncio.Task[None]:
             request = Warm(model.name, model.card.fingerprint, prefill_pod)
-            with suppress(ServingError):  # the request itself will meet the same error
-                async with self._client.call(pod.address, request) as replies:
-                    await replies.next(Warmed)
+            return asyncio.create_task(self._client.warm(pod.address, request))
 
         task = None
         if able := routing.able(self._fleet.pods, Role.DECODE, model.name, model.card.fingerprint):
             decode, prefill = self._pair(model, able, Marks())
             if decode.state(model.name) != "ready":  # it passes the word on when its own load begins
-                task = asyncio.create_task(warm(decode, prefill.address if prefill else None))
+                task = warm(decode, prefill.address if prefill else None)
             elif prefill and prefill.state(model.name) != "ready":
-                task = asyncio.create_task(warm(prefill, None))
+                task = warm(prefill, None)
         try:
             yield
         finally:

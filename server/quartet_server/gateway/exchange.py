@@ -1,16 +1,19 @@
 """One request to a model and its response, with every error in OpenAI's shape."""
 
 import logging
-import time
 import traceback
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from quartet_server.gateway.body import read_body
+from quartet_server.contract.limits import Limits
+from quartet_server.gateway import timeline
+from quartet_server.gateway.body import read_body, take_json
+from quartet_server.gateway.fields import Fields
 from quartet_server.gateway.intake import Intake
 from quartet_server.gateway.metrics import Metrics
 from quartet_server.wire.errors import ServingError
@@ -19,50 +22,67 @@ from quartet_server.wire.responses import LeasedResponse
 RETRY_AFTER_SECONDS = 2
 CLIENT_LEFT = 499
 
+EVENTS = "text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or an nginx ingress collects the events and sends them in lumps
 ]
 
+F = TypeVar("F", bound=Fields)
+
 _log = logging.getLogger(__name__)
+_encode = msgspec.json.Encoder().encode
 
 
 class Exchange:
-    def __init__(self, request: Request, send: Send, metrics: Metrics) -> None:
+    count: Callable[[int], None]
+    """Told of further bytes that the request makes the gateway hold."""
+
+    def __init__(self, request: Request, send: Send, metrics: Metrics, limits: Limits) -> None:
         self.headers = request.headers
         self.body = bytearray()
         self.metrics = metrics
+        self.limits = limits
+        self.timeline = timeline.Timeline()
         self.model = ""
         """The label for the metrics. Set it only to a name that the catalog has."""
         self.status = CLIENT_LEFT
         self._send = send
-        self._streaming = False
-        self._arrived = time.monotonic()
+        self._streaming: str | None = None
+        """The media type."""
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._arrived
+        return self.timeline.seconds
+
+    def parse(self, kind: type[F]) -> F:
+        """A large body takes a while, so call it in a thread."""
+        return kind.parse(take_json(self.body, self.limits.json_depth), self.limits)
 
     async def respond(self, response: Response) -> None:
         self.status = response.status_code
         await self._send({"type": "http.response.start", "status": self.status, "headers": response.raw_headers})
         await self._send({"type": "http.response.body", "body": response.body})
 
-    async def stream(self, events: bytes) -> None:
+    async def stream(self, data: bytes, media_type: str = EVENTS) -> None:
         if not self._streaming:
-            self._streaming = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+            self._streaming = media_type
+            headers = [(b"content-type", media_type.encode()), *_STREAM_HEADERS]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        if data:
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def end_stream(self, events: bytes, status: int = 200) -> None:
+    async def end_stream(self, data: bytes, status: int = 200) -> None:
+        await self.stream(b"")
         self.status = status
-        await self._send({"type": "http.response.body", "body": events})
+        await self._send({"type": "http.response.body", "body": data})
 
     async def fail(self, error: Exception) -> None:
         response = error_response(error)
-        if self._streaming:  # clients take a stream that only closes for one that has finished
+        if self._streaming == EVENTS:  # clients take a stream that only closes for one that has finished
             await self.end_stream(b"data: %b\n\n" % bytes(response.body), response.status_code)
+        elif self._streaming:  # a sound file has no place for an error. Left unfinished, the response is one.
+            self.status = response.status_code
         else:
             await self.respond(response)
 
@@ -81,10 +101,11 @@ class ExchangeResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        exchange = Exchange(request, send, self._metrics)
+        exchange = Exchange(request, send, self._metrics, self._intake.limits)
+        timeline.current.set(exchange.timeline)
         try:
-            with self._intake.request() as count, self._metrics.open.track_inprogress():
-                exchange.body = await read_body(request, count)
+            with self._intake.request() as exchange.count, self._metrics.open.track_inprogress():
+                exchange.body = await read_body(request, exchange.count, exchange.limits.body_bytes)
                 await LeasedResponse(lambda _: self._handle(exchange))(scope, receive, send)
         except ClientDisconnect:
             pass
@@ -97,6 +118,10 @@ class ExchangeResponse(Response):
             self._metrics.requests.labels(self._route, exchange.model, exchange.status).inc()
             if exchange.status == 200:
                 self._metrics.duration.labels(self._route, exchange.model).observe(exchange.seconds)
+
+
+def event(content: object) -> bytes:
+    return b"data: %b\n\n" % _encode(content)
 
 
 def json_response(content: object, status: int = 200) -> Response:

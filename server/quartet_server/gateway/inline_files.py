@@ -12,9 +12,7 @@ _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 def from_data_url(url: str) -> bytes:
     if not (header := _DATA_URL.match(url)):
-        fetched = url[:8].lower().startswith(("http://", "https://"))
-        problem = "fetching a URL is not supported" if fetched else "this is not a data URL"
-        raise ValueError(f"{problem}. Send the file itself, as data:image/jpeg;base64,...")
+        raise ValueError("this is not a data URL, such as data:image/jpeg;base64,..., nor an http or https one")
     if "base64" in (parameter.strip() for parameter in header["type"].lower().split(";")):
         return _base64(url, header.end())
     if len(url) > _SLICE:

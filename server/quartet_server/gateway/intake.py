@@ -3,24 +3,29 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from quartet_server.contract.limits import MAX_OPEN_BYTES, MAX_OPEN_REQUESTS
+from quartet_server.contract.limits import MAX_OPEN_BYTES, MAX_OPEN_REQUESTS, Limits
+from quartet_server.gateway.body import check_size
 from quartet_server.wire.errors import ServingError
+
+OPEN_BODIES = 2  # of the largest size, where that was raised
 
 
 class Intake:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
         self.requests = 0
         self._bytes = 0
 
     @contextmanager
     def request(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function that counts the body's bytes as they come."""
-        own = 0
+        """Gives a function that counts the bytes of the body, and of fetched files, as they come."""
+        own, most = 0, max(MAX_OPEN_BYTES, self.limits.body_bytes * OPEN_BODIES)
 
         def count(size: int) -> None:
             nonlocal own
-            if self._bytes + size > MAX_OPEN_BYTES:
-                raise ServingError(429, f"The gateway holds {MAX_OPEN_BYTES >> 20} MiB of requests.", code="overloaded")
+            check_size(own + size, self.limits.body_bytes)
+            if self._bytes + size > most:
+                raise ServingError(429, f"The gateway holds {most >> 20} MiB of requests.", code="overloaded")
             own += size
             self._bytes += size
 

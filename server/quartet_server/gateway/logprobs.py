@@ -1,20 +1,22 @@
 """An answer's log-probabilities, in OpenAI's shape. Their bytes join to the answer's text."""
 
+from typing import Any
+
 from quartet_server.gateway.vocabulary import Vocabulary
 from quartet_server.wire.messages import Logprobs
 
 LEAST = -9999.0  # JSON has no infinity
 
-Score = dict[str, object]
+Score = dict[str, Any]
 
 
 class Scores:
     """Keeps each token's score until its text can be sent."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, first: bool = True) -> None:
         self._vocabulary = vocabulary
         self._pending: list[tuple[bytes, Logprobs]] = []
-        self._first = True
+        self._first = first
 
     def push(self, token: int, logprobs: Logprobs) -> None:
         if self._vocabulary.has_text(token):

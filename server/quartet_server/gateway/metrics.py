@@ -26,6 +26,12 @@ class Metrics:
             ["model", "reason"],
             registry=registry,
         )
+        self.capped = Counter(
+            "quartet_gateway_speech_capped_total",
+            "Pieces of speech that were cut off at the length that their text allows.",
+            ["model"],
+            registry=registry,
+        )
         self.tokens = Counter(
             "quartet_gateway_tokens_total", "Tokens, as in `usage`.", ["model", "kind"], registry=registry
         )
@@ -38,7 +44,7 @@ class Metrics:
         )
         self.first_token = Histogram(
             "quartet_gateway_first_token_seconds",
-            "From the arrival of a chat request to its first token.",
+            "From the arrival of a chat or completion request to its first token.",
             ["model"],
             buckets=_SECONDS,
             registry=registry,

@@ -1,6 +1,5 @@
 """`POST /admin/profile`: `torch.profiler`'s traces from every rank of a role, as one zip file."""
 
-import hmac
 import io
 import ipaddress
 import zipfile
@@ -11,6 +10,7 @@ from starlette.responses import Response
 from quartet_server.contract.roles import Role
 from quartet_server.gateway.concurrency import together
 from quartet_server.gateway.fleet import Fleet
+from quartet_server.wire.bearer import bears
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Profile, Traces
@@ -21,7 +21,7 @@ MOST_SECONDS = 60
 async def profile(request: Request, token: str, fleet: Fleet, client: WorkerClient) -> Response:
     if not (request.client and is_loopback(request.client.host)):
         raise ServingError(403, "This route is not served through the Service. Use kubectl port-forward.")
-    if not hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
+    if not bears(request.headers, [token]):
         raise ServingError(401, "This route needs the deployment's token.", code="invalid_token")
     role, seconds = _arguments(request)
     pods = {pod.address: pod.report.pod for pod in fleet.pods if pod.report and role in pod.report.stages}

@@ -53,6 +53,7 @@ async def relay(dispatcher: Dispatcher, name: str, draft: Draft) -> AsyncGenerat
     """Ends after the tokens that have a `finish`. Closing it ends the work in every pod."""
     attempts, moves = _Attempts(dispatcher, name), dispatcher.metrics.moves
     generated: list[int] = []
+    latents: list[bytes] = []
     begun, full, progress, paused, split = None, None, time.monotonic(), False, True
     sent = False
     while True:
@@ -60,11 +61,12 @@ async def relay(dispatcher: Dispatcher, name: str, draft: Draft) -> AsyncGenerat
             async with AsyncExitStack() as calling:
                 async with AsyncExitStack() as leases:
                     model, generation = await draft(begun, leases)
-                    generation = replace(generation, generated=list(generated), paused=paused)
+                    generation = replace(generation, generated=list(generated), latents=list(latents), paused=paused)
                     sent = True
                     call = await calling.enter_async_context(dispatcher.generate(model, generation, full, split))
                 while isinstance(tokens := await call.next(), Tokens):
                     generated += tokens.ids
+                    latents += tokens.latents
                     begun, attempts.failed, progress, paused = model, 0, time.monotonic(), False
                     yield tokens
                     if tokens.finish:

@@ -20,7 +20,11 @@ def _texts(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-Texts = Annotated[list[str], Field(min_length=1, max_length=MAX_SCORE_INPUTS, fail_fast=True), BeforeValidator(_texts)]
+Texts = Annotated[
+    list[str],
+    Field(min_length=1, max_length=MAX_SCORE_INPUTS, fail_fast=True),
+    BeforeValidator(_texts, json_schema_input_type=str | list[str]),
+]
 
 
 class ScoreRequest(Fields):

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from quartet_server.contract.settings import Task
-from quartet_server.gateway.body import take_json
 from quartet_server.gateway.dispatch import Dispatcher
 from quartet_server.gateway.exchange import Exchange, json_response
 from quartet_server.gateway.prompts import require_task
@@ -36,7 +35,7 @@ class Route(NamedTuple):
 
 
 async def answer(kind: type[R], dispatcher: Dispatcher, exchange: Exchange) -> None:
-    request, route = await asyncio.to_thread(lambda: kind.parse(take_json(exchange.body))), _ROUTES[kind]
+    request, route = await asyncio.to_thread(exchange.parse, kind), _ROUTES[kind]
     exchange.model = dispatcher.catalog.settings(request.model).name
 
     async def attempt() -> tuple[Inputs, ScoringCard, list[bytes]]:

@@ -20,10 +20,10 @@ class ChatTemplate:
         self._template = _environment.from_string(source)
         self._variables = variables
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[object] = ()) -> str:
         try:
             return self._template.render(
-                self._variables, messages=messages, tools=None, documents=None, add_generation_prompt=True
+                self._variables, messages=messages, tools=tools or None, documents=None, add_generation_prompt=True
             )
         except Exception as error:  # a template is a program, and most fail by accident on what they do not expect
             message = f"The model's chat template cannot show these messages: {error}"

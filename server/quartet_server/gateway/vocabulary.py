@@ -91,6 +91,10 @@ class Vocabulary:
         """False for special tokens, and for the rows that pad a model's output beyond its vocabulary."""
         return token not in self._special and self._tokenizer.id_to_token(token) is not None
 
+    def added_token(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token if token in self._added else None
+
     def is_raw_byte(self, token: int) -> bool:
         return _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or "") is not None
 

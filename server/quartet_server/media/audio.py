@@ -2,14 +2,17 @@
 
 import io
 import itertools
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
-from quartet_server.contract.limits import MAX_AUDIO_SECONDS
+from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.wire.errors import ServingError
 
 Samples = NDArray[np.float32]
@@ -28,27 +31,37 @@ _PAUSE_FRAMES = 15  # longer than the gap inside a word that a stop consonant ma
 _SILENCE = 1e-3  # RMS, -60 dBFS
 
 
-def decode_audio(data: bytes, rate: int) -> Samples:
-    """The first sound track, with all its channels mixed, at `rate` samples a second and within [-1, 1]."""
+class Sound(NamedTuple):
+    samples: Samples
+    seconds: float
+    """Of all that was read of the file."""
+
+
+def decode_audio(
+    data: bytes, rate: int, limit: int = DEFAULT_LIMITS.audio_seconds, clip: tuple[float, float] = (0, math.inf)
+) -> Sound:
+    """The first sound track, with all its channels mixed, at `rate` samples a second and within [-1, 1].
+
+    Only the clip is kept, give or take a frame. One that begins at zero has the rest read too, to measure the whole.
+    """
+    reader = _Clipper(limit, *clip)
     try:
         with av.open(io.BytesIO(data), "r", container_options=_OPEN_OPTIONS, metadata_errors="ignore") as container:
             if not container.streams.audio:
                 raise _refusal("The file has no sound track.")
             # Files that were joined end to end change their form on the way, and a resampler takes only one.
-            runs = itertools.groupby(_within_limit(_frames(container)), key=_form)
+            runs = itertools.groupby(reader.clipped(_frames(container)), key=_form)
             pieces = [piece for _, run in runs for piece in _resampled(_mixed(run), rate)]
     except (av.FFmpegError, ValueError, OSError, EOFError) as error:
         raise _refusal(f"The audio is damaged, or not in a supported format. {_SEND_INSTEAD}") from error
-    if not pieces:
+    if not pieces and not clip[0]:
         raise _refusal("The audio holds no samples that can be decoded.")
-    samples = np.concatenate(pieces)
-    return samples.clip(-1.0, 1.0, out=samples)
+    samples = np.concatenate([np.empty(0, np.float32), *pieces])[round(reader.early * rate) :]
+    return Sound(samples.clip(-1.0, 1.0, out=samples), round(reader.seconds, 6))
 
 
-def speech_windows(samples: Samples, rate: int, seconds: float) -> list[Samples]:
-    """Without the silent ones, because Whisper makes up words for them."""
-    pieces = windows(samples, rate, seconds)
-    return [piece for piece in pieces if _power(piece, _frame(rate)).max(initial=0.0) > _SILENCE**2]
+def is_silent(samples: Samples, rate: int) -> bool:
+    return bool(_power(samples, _frame(rate)).max(initial=0.0) <= _SILENCE**2)
 
 
 def windows(samples: Samples, rate: int, seconds: float) -> list[Samples]:
@@ -77,16 +90,29 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
             continue  # as players do: an interrupted recording ends in half a packet
 
 
-def _within_limit(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+@dataclass
+class _Clipper:
     """Counts what is decoded, since a header's length may be missing, a placeholder or a lie."""
-    seconds = 0.0
-    for frame in frames:
-        if not 0 < frame.sample_rate <= MAX_SAMPLE_RATE:
-            raise _refusal(f"The audio's sample rate is {frame.sample_rate} Hz, and the limit is {MAX_SAMPLE_RATE}.")
-        seconds += frame.samples / frame.sample_rate
-        if round(seconds, 3) > MAX_AUDIO_SECONDS:
-            raise _refusal(f"The audio is longer than the limit of {MAX_AUDIO_SECONDS} seconds. Send it in parts.")
-        yield frame
+
+    limit: int
+    start: float
+    end: float
+    seconds: float = 0.0
+    early: float = 0.0
+    """How long before `start` the first frame that was passed on begins."""
+
+    def clipped(self, frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+        for frame in frames:
+            if not 0 < (rate := frame.sample_rate) <= MAX_SAMPLE_RATE:
+                raise _refusal(f"The audio's sample rate is {rate} Hz, and the limit is {MAX_SAMPLE_RATE}.")
+            began, self.seconds = self.seconds, self.seconds + frame.samples / rate
+            if round(self.seconds, 3) > self.limit:
+                raise _refusal(f"The audio is longer than the limit of {self.limit} seconds. Send it in parts.")
+            if began < self.end and self.seconds > self.start:
+                self.early = max(self.early, self.start - began)
+                yield frame
+            elif began >= self.end and self.start:
+                return
 
 
 def _form(frame: av.AudioFrame) -> tuple[str, str, int]:

@@ -4,16 +4,16 @@ import io
 import math
 
 import numpy as np
+import pi_heif
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from quartet_server.contract.limits import MAX_IMAGE_PIXELS
+from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.wire.errors import ServingError
 
 # Pillow reads many more, some through rarely audited decoders or, for EPS, by running another program.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
-_SEND_INSTEAD = "Send JPEG, PNG, WebP, GIF, AVIF, BMP or TIFF."
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
+_SEND_INSTEAD = "Send JPEG, PNG, WebP, GIF, AVIF, HEIC, BMP or TIFF."
 
-_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -24,15 +24,21 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS  # Pillow's own, lower limit would warn about images that ours allows
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
 
 
-def decode_image(data: bytes, max_pixels: int | None = None, most_elongation: float = math.inf) -> Image.Image:
+def decode_image(
+    data: bytes,
+    max_pixels: int | None = None,
+    most_elongation: float = math.inf,
+    limit: int = DEFAULT_LIMITS.image_pixels,
+) -> Image.Image:
     """The first frame, turned upright, with whatever is transparent laid on white, and shrunk to `max_pixels`."""
+    Image.MAX_IMAGE_PIXELS = limit  # Pillow checks the parts of a file by it. All of a deployment's requests agree.
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_IMAGE_PIXELS:  # only the header has been read so far
-            raise _too_large(f"{image.width} x {image.height} pixels")
+        if image.width * image.height > limit:  # only the header has been read so far
+            raise _too_large(f"{image.width} x {image.height} pixels", limit)
         _rescale_colour_key(image)
         image.load()
         turn = _turn(image)
@@ -40,7 +46,7 @@ def decode_image(data: bytes, max_pixels: int | None = None, most_elongation: fl
     except ServingError:
         raise
     except Image.DecompressionBombError as error:
-        raise _too_large(f"over {2 * MAX_IMAGE_PIXELS:,} pixels") from error
+        raise _too_large(f"over {2 * limit:,} pixels", limit) from error
     except UnidentifiedImageError as error:
         raise _refusal(f"{_unreadable(data)} {_SEND_INSTEAD}") from error
     except MemoryError:
@@ -121,13 +127,11 @@ def _unreadable(data: bytes) -> str:
         return "The image is a PDF, which is not supported."
     if b"<svg" in head or b"<!DOCTYPE svg" in head:
         return "The image is an SVG, which is not supported."
-    if head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS:
-        return "The image is a HEIC, which is not supported."
     return "The image is damaged, or not in a supported format."
 
 
-def _too_large(size: str) -> ServingError:
-    return _refusal(f"The image has {size}, and the limit is {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")
+def _too_large(size: str, limit: int) -> ServingError:
+    return _refusal(f"The image has {size}, and the limit is {limit:,} pixels. Scale it down.")
 
 
 def _refusal(message: str) -> ServingError:

@@ -56,6 +56,7 @@ class ChatCard:
             context,
             tokenizer.backend_tokenizer.to_str(),
             chat_template=template.get("default") if isinstance(template, dict) else template,
+            tool_template=template.get("tool_use") if isinstance(template, dict) else None,
             special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
             image_token=image,
             audio_token=audio,

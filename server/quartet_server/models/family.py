@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder
 from quartet_server.engine.encoder import Encoder
 from quartet_server.engine.scoring import Scorer
+from quartet_server.engine.voicing import Codec, Reader
 from quartet_server.kernels.backend import KvShape
+from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.modules import Weights
 from quartet_server.wire.messages import Card
 
@@ -28,6 +31,8 @@ class Part(Generic[T_co]):
     """In an encoder, for each piece. In a scorer, for its longest input."""
     whole_first: bool = False
     """transformers loads all of it, on every rank, before it is cut and packed."""
+    checkpoint: Checkpoint | None = None
+    """Where it is not in the model's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,3 +52,12 @@ class Family:
     decoder_stages: tuple[Role, ...] = (Role.PREFILL, Role.DECODE)
     scorer: Part[Scorer] | None = None
     """In place of a decoder, for a model that answers in one pass. It runs in prefill."""
+    vocoder: Part[Codec | Reader] | None = None
+    """Makes sound, in audio."""
+    files: tuple[Path, ...] = ()
+    """That change its answers, besides its checkpoints'."""
+
+    @property
+    def home(self) -> Role:
+        """The stage that gives its card."""
+        return Role.DECODE if self.decoder else Role.PREFILL if self.scorer else Role.AUDIO

@@ -23,7 +23,7 @@ PAGED_ATTENTION = "quartet_paged"
 
 
 @dataclass
-class _Pass:
+class PagedPass:
     """Travels down to each attention layer as a keyword. Layers are numbered in the order that they call."""
 
     pool: KvPool
@@ -97,27 +97,33 @@ def _makers(model: Any, config: Any, sharder: Sharder) -> Iterator[tuple[str, Ma
             yield name, partial(sharder.by_kv_heads, kv_heads) if shared else sharder.by_outputs
 
 
+def pretrained(auto: Any, weights: Weights) -> Any:
+    """The whole model as transformers loads it, on the CPU, with paged attention."""
+    model, loading = auto.from_pretrained(
+        weights.checkpoint.folder,
+        dtype=weights.backend.dtype,
+        attn_implementation=PAGED_ATTENTION,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise LoadError(f"The checkpoint has no tensor {missing[0]}.")
+    return model.eval().requires_grad_(False)
+
+
 class GenericDecoder(Decoder):
     def __init__(self, weights: Weights) -> None:
         checkpoint, backend = weights.checkpoint, weights.backend
         config = checkpoint.config.get_text_config()
         self.backend = backend
         self.context = context_of(config)
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
-            dtype=backend.dtype,
-            attn_implementation=PAGED_ATTENTION,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if missing := sorted(loading["missing_keys"]):
-            raise LoadError(f"The checkpoint has no tensor {missing[0]}.")
+        model = pretrained(transformers.AutoModelForCausalLM, weights)
         for unused in ("vision_tower", "multi_modal_projector"):  # Gemma 3 is served for text alone
             if hasattr(model.base_model, unused):
                 delattr(model.base_model, unused)
         self.vocabulary, self.media_width = model.get_input_embeddings().weight.shape
-        self._model = model.eval().requires_grad_(False)
+        self._model = model
 
         probe, first = _Probe(), torch.zeros(1, dtype=torch.int64)
         self._run(first, first, first, probe)
@@ -129,9 +135,9 @@ class GenericDecoder(Decoder):
         self.weight_bytes = tensor_bytes(model.to(backend.device))
 
     def forward(self, step: Step, pool: KvPool) -> Tensor:
-        return self._run(step.ids, step.positions, step.keep, _Pass(pool, step.batch))
+        return self._run(step.ids, step.positions, step.keep, PagedPass(pool, step.batch))
 
-    def _run(self, ids: Tensor, positions: Tensor, keep: Tensor, attention: _Pass | _Probe) -> Tensor:
+    def _run(self, ids: Tensor, positions: Tensor, keep: Tensor, attention: PagedPass | _Probe) -> Tensor:
         output = self._model(
             input_ids=ids[None],
             position_ids=positions[None],

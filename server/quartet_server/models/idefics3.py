@@ -36,7 +36,7 @@ class _Vision:
     def prepare(self, request: Encode) -> Inputs:
         tiling = {"do_image_splitting": False} if request.detail == "low" else {}
         inputs = self._processor.image_processor(
-            [[decode_image(request.data, request.max_pixels)]],
+            [[decode_image(request.data, request.max_pixels, limit=request.pixel_limit)]],
             input_data_format="channels_last",  # or an image three pixels high would be taken for its own channels
             return_row_col_info=True,
             return_tensors="pt",

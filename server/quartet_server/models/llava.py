@@ -41,7 +41,7 @@ class _Vision:
         self._placeholder = load_tokenizer(checkpoint).convert_ids_to_tokens(self._token) * self._rows
 
     def prepare(self, request: Encode) -> Inputs:
-        image = decode_image(request.data, request.max_pixels, most_elongation=200)  # its short side is scaled up
+        image = decode_image(request.data, request.max_pixels, 200, request.pixel_limit)  # its short side is scaled up
         pixels = self._images(image, input_data_format="channels_last", return_tensors="pt")["pixel_values"][0]
         return Inputs([Unit([{"pixels": pixels}], self._rows)], self._token, self._placeholder)
 

@@ -31,7 +31,7 @@ class Spectra:
 
     def prepare(self, request: Encode) -> Inputs:
         rate, units = self._features.sampling_rate, []
-        samples = decode_audio(request.data, rate)
+        samples = decode_audio(request.data, rate, request.seconds_limit).samples
         for window in windows(samples, rate, self._features.chunk_length):
             inputs = self._features(window, sampling_rate=rate, return_attention_mask=True, return_tensors="pt")
             piece = {"spectrum": inputs["input_features"][0], "frames": inputs["attention_mask"].sum()}

@@ -39,7 +39,7 @@ class _Vision:
 
     def prepare(self, request: Encode) -> Inputs:
         limits = [request.max_pixels, LOW_DETAIL_PIXELS if request.detail == "low" else None]
-        image = decode_image(request.data, min(filter(None, limits), default=None), most_elongation=200)
+        image = decode_image(request.data, min(filter(None, limits), default=None), 200, request.pixel_limit)
         inputs = self._images(image, input_data_format="channels_last", return_tensors="pt")
         piece = {"patches": inputs["pixel_values"], "grid": inputs["image_grid_thw"][0]}
         height, width = (side // self._merge for side in piece["grid"][1:].tolist())

@@ -17,7 +17,12 @@ from quartet_server.kernels.backend import Backend, Matrix, Projection
 Maker = Callable[[Projection], Matrix]
 
 # The names that transformers' encoders give to a block's first matrices, and to its last.
-_ATTENTIONS = [(("q_proj", "k_proj", "v_proj"), "out_proj"), (("q", "k", "v"), "proj"), (("qkv",), "proj")]
+_ATTENTIONS = [
+    (("q_proj", "k_proj", "v_proj"), "out_proj"),
+    (("q_proj", "k_proj", "v_proj"), "o_proj"),
+    (("q", "k", "v"), "proj"),
+    (("qkv",), "proj"),
+]
 _FEED_FORWARDS = [
     (("fc1",), "fc2"),
     (("linear_fc1",), "linear_fc2"),

@@ -35,7 +35,7 @@ class _Hearing:
     def prepare(self, request: Encode) -> Inputs:
         """The spectrum is scaled over the whole recording, and only then cut."""
         features, rate = self._features, self._features.sampling_rate
-        samples = decode_audio(request.data, rate)
+        samples = decode_audio(request.data, rate, request.seconds_limit).samples
         padded = np.pad(samples, (0, -len(samples) % features.n_samples))
         spectrum = features(padded, sampling_rate=rate, padding=True, truncation=False, return_tensors="pt")
         pieces = [{"spectrum": window} for window in spectrum["input_features"][0].split(features.nb_max_frames, dim=1)]

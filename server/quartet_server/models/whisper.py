@@ -1,5 +1,7 @@
 """Whisper: the encoder in audio, and the whole decoder in decode, since its prompt is a few tokens."""
 
+import itertools
+import math
 from functools import partial
 from typing import Any
 
@@ -7,19 +9,21 @@ import torch
 from torch import Tensor
 from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperDecoderLayer, WhisperEncoder
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.encoder import Inputs, Piece, Unit
 from quartet_server.kernels.backend import Attention, KvPool, KvShape, tensor_bytes
 from quartet_server.kernels.batch import Batch
-from quartet_server.media.audio import decode_audio, speech_windows
+from quartet_server.media.audio import decode_audio, is_silent, windows
 from quartet_server.models.cards import load_tokenizer
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import DecoderPart, Family, Part
 from quartet_server.models.modules import Weights, stacked, with_encoder_attention
 from quartet_server.models.sharding import working_sizes
-from quartet_server.wire.messages import Card, Encode, SpeechCard
+from quartet_server.models.whisper_rules import Rules, languages
+from quartet_server.wire.messages import Card, Encode, Listening, SpeechCard
 
 _ENCODER, _DECODER = "model.encoder.", "model.decoder."
 
@@ -34,22 +38,22 @@ class _Listener:
 
     def prepare(self, request: Encode) -> Inputs:
         rate = self._features.sampling_rate
-        samples = decode_audio(request.data, rate)
-        windows = speech_windows(samples, rate, self._features.chunk_length)
-        spectra = [self._features(window, sampling_rate=rate, return_tensors="pt") for window in windows]
+        start, end = request.clip or (0.0, math.inf)
+        samples, seconds = decode_audio(request.data, rate, request.seconds_limit, (start, end))
+        if start:  # what is left of a window must not grow into two
+            samples = samples[: round((end - start) * rate)]
+        pieces = windows(samples, rate, self._features.chunk_length)
+        bounds = [start + count / rate for count in itertools.accumulate(map(len, pieces), initial=0)]
+        rest = None
+        if seconds > end and len(pieces) > 1:  # the last was cut by the clip's end, and not at a pause
+            pieces, rest = pieces[:-1], bounds[-2]
+        heard = [at for at, piece in enumerate(pieces) if not is_silent(piece, rate)]  # or Whisper makes up words
+        spectra = [self._features(pieces[at], sampling_rate=rate, return_tensors="pt") for at in heard]
         units = [Unit([{"spectrum": spectrum["input_features"][0]}], self._rows) for spectrum in spectra]
-        return Inputs(units, seconds=len(samples) / rate)
+        return Inputs(units, seconds=seconds, spans=tuple((bounds[at], bounds[at + 1]) for at in heard), rest=rest)
 
     def encode(self, pieces: list[Piece]) -> list[Tensor]:
         return list(self._encoder(stacked(pieces, "spectrum", self._backend)).last_hidden_state)
-
-
-def _languages(generation: Any) -> dict[str, int]:
-    if not getattr(generation, "is_multilingual", True):
-        return {}
-    if not hasattr(generation, "lang_to_id"):
-        raise LoadError("generation_config.json lists no languages. Take it from the Whisper that this was tuned from.")
-    return {token.strip("<|>"): token_id for token, token_id in generation.lang_to_id.items()}
 
 
 class _Writer(Decoder):
@@ -76,15 +80,7 @@ class _Writer(Decoder):
         ]
         self._norm = load("layer_norm", lambda: torch.nn.LayerNorm(width))
         self.weight_bytes = tensor_bytes(self._tokens, self._head, self._positions, *self._layers, self._norm)
-
-        def ids(tokens: Any) -> Tensor:
-            return torch.tensor(list(tokens or ()), dtype=torch.int64, device=backend.device)
-
-        languages = _languages(generation)
-        choices = [languages.values(), [generation.task_to_id["transcribe"]]] if languages else []
-        self._start = generation.decoder_start_token_id
-        self._header = [ids(choice) for choice in (*choices, [generation.no_timestamps_token_id])]
-        self._never, self._not_first = ids(generation.suppress_tokens), ids(generation.begin_suppress_tokens)
+        self._rules = Rules(generation, backend.device)
 
     def remember(self, embedding: Tensor, pool: KvPool, batch: Batch) -> None:
         for index, layer in enumerate(self._layers):
@@ -104,17 +100,8 @@ class _Writer(Decoder):
         logits: Tensor = self._head(self._norm(hidden[step.keep]))
         return logits
 
-    def constrain(self, tokens: list[int], logits: Tensor) -> None:
-        """The header is the likeliest language, the task and "no timestamps". After it, the checkpoint's bans hold."""
-        written = tokens[::-1].index(self._start) if self._start in tokens else len(tokens)
-        if written < len(self._header):
-            allowed = self._header[written]
-            best = allowed[logits[allowed].argmax()]
-            logits.fill_(-torch.inf)[best] = 0
-            return
-        logits[self._never] = -torch.inf
-        if written == len(self._header):
-            logits[self._not_first] = -torch.inf
+    def constrain(self, tokens: list[int], logits: Tensor, listening: Listening) -> None:
+        self._rules.constrain(tokens, logits, listening)
 
     def _by_head(self, rows: Tensor) -> Tensor:
         return torch.unflatten(rows, 1, (-1, self.kv_shape.head_size))
@@ -129,12 +116,18 @@ class _Writer(Decoder):
 
 
 def _card(checkpoint: Checkpoint, fingerprint: str, context: int) -> Card:
-    generation = checkpoint.generation_config
-    previous = getattr(generation, "prev_sot_token_id", None)
-    speech = SpeechCard(generation.decoder_start_token_id, previous, _languages(generation))
-    return Card(
-        fingerprint, "transcribe", context, load_tokenizer(checkpoint).backend_tokenizer.to_str(), speech=speech
+    generation, tokenizer = checkpoint.generation_config, load_tokenizer(checkpoint).backend_tokenizer
+    window, known = WhisperFeatureExtractor.from_pretrained(checkpoint.folder).chunk_length, languages(generation)
+    speech = SpeechCard(
+        generation.decoder_start_token_id,
+        getattr(generation, "prev_sot_token_id", None),
+        known,
+        {token: LANGUAGES.get(code, code) for code, token in known.items()},
+        first_timestamp=generation.no_timestamps_token_id + 1,
+        tick=window / checkpoint.config.max_source_positions,
+        no_speech_token=tokenizer.token_to_id("<|nospeech|>") or tokenizer.token_to_id("<|nocaptions|>"),
     )
+    return Card(fingerprint, "transcribe", context, tokenizer.to_str(), speech=speech)
 
 
 def family(checkpoint: Checkpoint) -> Family:

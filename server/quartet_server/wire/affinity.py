@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from msgspec.structs import replace
+
 from quartet_server.wire.messages import Encode, Generation
 from quartet_server.wire.prefixes import extend_digests, media_rows, media_starts
 
@@ -41,7 +43,7 @@ class Marks:
 
 
 def content_digest(request: Encode) -> bytes:
-    digest = hashlib.sha256(f"{request.fingerprint} {request.kind} {request.detail} {request.max_pixels} ".encode())
+    digest = hashlib.sha256(repr(replace(request, model="", data=b"")).encode())
     digest.update(request.data)
     return digest.digest()
 

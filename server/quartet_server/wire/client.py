@@ -3,7 +3,7 @@
 import asyncio
 import io
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Self, TypeVar
 
 import aiohttp
@@ -12,7 +12,7 @@ import msgspec
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.frames import KEEPALIVE_SECONDS, read_frame
-from quartet_server.wire.messages import Failure, Reply, Request
+from quartet_server.wire.messages import Failure, Reply, Request, Warm, Warmed
 
 R = TypeVar("R", bound=Reply)
 
@@ -79,6 +79,11 @@ class WorkerClient:
             yield Replies(pod, response.content)
         finally:
             response.close()
+
+    async def warm(self, pod: str, request: Warm) -> None:
+        with suppress(ServingError):  # the request that follows will meet the same error
+            async with self.call(pod, request) as replies:
+                await replies.next(Warmed)
 
     async def report(self, pod: str) -> WorkerReport:
         try:

@@ -4,9 +4,11 @@
 |------------------|-------------------------------|----------------|--------------------------------|
 | `/v1/card`       | gateway -> decode, prefill    | `CardRequest`  | `Card`                         |
 | `/v1/encode`     | gateway -> visual, audio      | `Encode`       | `Prepared`, `Encoded`, silence |
-| `/v1/generate`   | gateway -> decode             | `Generate`     | `Tokens`..., perhaps `Paused`  |
+| `/v1/generate`   | gateway, audio -> decode      | `Generate`     | `Tokens`..., perhaps `Paused`  |
 | `/v1/prefill`    | decode -> prefill             | `Prefill`      | `KvChunk`..., `Tokens`         |
 | `/v1/embedding`  | prefill, decode -> an encoder | `Pull`         | `Embedding`                    |
+| `/v1/speak`      | gateway -> audio              | `Speak`        | `Tokens`..., perhaps `Paused`  |
+| `/v1/read`       | gateway -> audio              | `Read`         | `Tokens`                       |
 | `/v1/score`      | gateway -> prefill            | `Score`        | `Scores`                       |
 | `/v1/warm`       | gateway, decode -> any        | `Warm`         | `Warmed`                       |
 | `/v1/profile`    | gateway -> any                | `Profile`      | `Traces`                       |
@@ -19,6 +21,7 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
+from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.contract.settings import ImageDetail, Task
 from quartet_server.wire.errors import ServingError
 
@@ -36,6 +39,24 @@ class Sampling(Struct, frozen=True):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+
+
+class Listening(Struct, frozen=True):
+    """What a transcription's header is to say."""
+
+    language: int | None = None
+    """Its token. None takes the likeliest."""
+    translate: bool = False
+    timestamps: bool = False
+
+
+class Speaking(Struct, frozen=True):
+    """A talker generates frames of sound. Each has a latent, and an id that says whether speech has ended by then."""
+
+    voice: str
+    tail: int
+    """The frames that follow the one at which speech ends."""
 
 
 class MediaRef(Struct, frozen=True):
@@ -69,6 +90,14 @@ class Generation(Struct, frozen=True):
     """Its last call ended for lack of room, perhaps before any token."""
     cache: bool = True
     """Whether it may read and fill the prefix cache."""
+    grammar: str | None = None
+    """What the answer must match, in llguidance's Lark."""
+    reported: list[int] = []
+    """Tokens whose log-probabilities are named after the likeliest ones'."""
+    listening: Listening = Listening()
+    speaking: Speaking | None = None
+    latents: list[bytes] = []
+    """Of a talker, one for each id that it has generated: little-endian float32."""
 
     @property
     def resumed(self) -> bool:
@@ -89,7 +118,13 @@ class Encode(Struct, frozen=True):
     """The file as the user sent it."""
     detail: ImageDetail = "high"
     max_pixels: int | None = None
+    """A larger image is shrunk to this."""
     cache: bool = True
+    pixel_limit: int = DEFAULT_LIMITS.image_pixels
+    """A larger image is refused, as is a recording past `seconds_limit`."""
+    seconds_limit: int = DEFAULT_LIMITS.audio_seconds
+    clip: tuple[float, float] | None = None
+    """For a transcription: from which second to which."""
 
 
 class Generate(Struct, frozen=True):
@@ -101,6 +136,25 @@ class Generate(Struct, frozen=True):
     """It does so only because no prefill pod is up."""
     stopped: list[int] = []
     """The lengths of other answers that a stop string has ended. To their pods, they looked cancelled."""
+
+
+class Speak(Struct, frozen=True):
+    """Have a decode pod's talker generate, and pass its frames on with their sound."""
+
+    PATH: ClassVar[str] = "/v1/speak"
+    generate: Generate
+    decode_pod: str
+
+
+class Read(Struct, frozen=True):
+    """For a voice that needs no talker."""
+
+    PATH: ClassVar[str] = "/v1/read"
+    model: str
+    fingerprint: str
+    text: str
+    voice: str
+    speed: float = 1.0
 
 
 class Prefill(Struct, frozen=True):
@@ -139,11 +193,11 @@ class Profile(Struct, frozen=True):
     seconds: float
 
 
-Request = CardRequest | Encode | Generate | Prefill | Pull | Score | Warm | Profile
+Request = CardRequest | Encode | Generate | Speak | Read | Prefill | Pull | Score | Warm | Profile
 
 
 class SpeechCard(Struct, frozen=True):
-    """A transcription's prompt is `[previous_token, *hint]` if any, `start_token`, and the language's token if known.
+    """A transcription's prompt is `[previous_token, *hint]` if any, and `start_token`.
 
     The model generates the rest of its header as special tokens, the language first, and then the text.
     """
@@ -152,6 +206,37 @@ class SpeechCard(Struct, frozen=True):
     previous_token: int | None
     languages: dict[str, int]
     """By ISO 639-1 code. Empty for a model that knows only English."""
+    language_names: dict[int, str] = {}
+    """By token."""
+    first_timestamp: int = 1 << 30
+    """The token for a window's start. Each one after it is `tick` seconds later."""
+    tick: float = 0.02
+    no_speech_token: int | None = None
+
+
+class TalkerCard(Struct, frozen=True):
+    voice_token: int
+    """The prompt has it once for each of the voice's rows."""
+    placeholders: list[int]
+    """The prompt's tokens that are not text."""
+    frame_rate: float
+    tail: int
+    short_tail: int
+    short_words: int
+    """A text of at most this many words takes `short_tail`."""
+
+
+class Voice(Struct, frozen=True):
+    rows: int = 0
+    computed: bool = False
+    """It is stored as KV, so the template does not write its place."""
+
+
+class VoiceCard(Struct, frozen=True):
+    rate: int
+    voices: dict[str, Voice]
+    """The first is the default."""
+    talker: TalkerCard | None = None
 
 
 class ScoringCard(Struct, frozen=True):
@@ -176,6 +261,8 @@ class Card(Struct, frozen=True, tag=True):
     tokenizer: str
     """For `tokenizers.Tokenizer.from_str`: the tokenizer as transformers builds it, which `tokenizer.json` is not."""
     chat_template: str | None = None
+    tool_template: str | None = None
+    """For requests with tools, where the checkpoint has a second template for them."""
     special_tokens: dict[str, str] = {}
     """The template's variables, such as `bos_token`."""
     image_token: str | None = None
@@ -187,6 +274,7 @@ class Card(Struct, frozen=True, tag=True):
     """A prompt that does not begin with it is given it, as the model's processor would."""
     speech: SpeechCard | None = None
     scoring: ScoringCard | None = None
+    voice: VoiceCard | None = None
 
 
 class Prepared(Struct, frozen=True, tag=True):
@@ -197,6 +285,11 @@ class Prepared(Struct, frozen=True, tag=True):
     placeholder: str = ""
     """For a chat: the text that replaces the template's token. It holds that token once for each embedding row."""
     seconds: float = 0.0
+    """Of a whole recording, or of all that comes before a clip's end if the clip does not begin at zero."""
+    spans: list[tuple[float, float]] = []
+    """For a transcription: each window's first and last second."""
+    rest: float | None = None
+    """Where the next clip is to begin, which is at a pause, if the recording goes on."""
 
 
 class Encoded(Struct, frozen=True, tag=True):
@@ -229,6 +322,10 @@ class Tokens(Struct, frozen=True, tag=True):
     """How many of the tokens before a call's first were not computed for it."""
     logprobs: list[Logprobs] = []
     """One for each id, if asked for."""
+    latents: list[bytes] = []
+    """One for each id, from a talker."""
+    sound: bytes = b""
+    """From the audio stage: mono samples at the card's rate, as little-endian float32."""
 
 
 class Paused(Struct, frozen=True, tag=True):

@@ -6,7 +6,18 @@ from msgspec import Struct
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.events import Event, Route, Tally
-from quartet_server.wire.messages import Card, Embedding, Encode, Generation, KvChunk, Score, Tokens, Traces
+from quartet_server.wire.messages import (
+    Card,
+    Embedding,
+    Encode,
+    Generation,
+    KvChunk,
+    Paused,
+    Read,
+    Score,
+    Tokens,
+    Traces,
+)
 
 
 class Setup(Struct, frozen=True):
@@ -84,9 +95,15 @@ class StartGeneration(Struct, frozen=True, tag=True):
     stopped: list[int] = []
 
 
+class StartVoicing(Struct, frozen=True, tag=True):
+    id: int
+    model: str
+    source: Read | list[bytes]
+
+
 class Feed(Struct, frozen=True, tag=True):
     id: int
-    item: Embedding | KvChunk | Tokens
+    item: Embedding | KvChunk | Tokens | Paused
 
 
 class StartProfile(Struct, frozen=True, tag=True):
@@ -109,7 +126,7 @@ class Ping(Struct, frozen=True, tag=True):
 
 Command = (
     (Inspect | Load | Open | Release | Unload | Retry)
-    | (StartEncode | StartGeneration | StartScore | Feed | Close)
+    | (StartEncode | StartGeneration | StartScore | StartVoicing | Feed | Close)
     | (StartProfile | StopProfile | Ping)
 )
 
@@ -145,7 +162,7 @@ class Facts(Struct, frozen=True, tag=True):
 
 class Loaded(Struct, frozen=True, tag=True):
     weight_bytes: list[dict[str, int]]
-    """By rank and part: `visual`, `audio`, `decoder` or `scorer`."""
+    """By rank and part: `visual`, `audio`, `decoder`, `scorer` or `vocoder`."""
 
 
 class Done(Struct, frozen=True, tag=True):

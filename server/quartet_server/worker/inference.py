@@ -20,13 +20,14 @@ from quartet_server.engine.generator import Generator
 from quartet_server.engine.pressure import StarvedError
 from quartet_server.engine.scoring import ScoreQueue
 from quartet_server.engine.team import Team
+from quartet_server.engine.voicing import VoiceQueue
 from quartet_server.wire import heap
 from quartet_server.wire.channel import Channel
 from quartet_server.wire.frames import frame
 from quartet_server.wire.messages import KvChunk, Traces
 from quartet_server.worker import commands
 from quartet_server.worker.commands import Command, Done, Outcome, Pong, Refused, Setup, Update
-from quartet_server.worker.inspection import DECODER, SCORER
+from quartet_server.worker.inspection import DECODER, SCORER, VOCODER
 from quartet_server.worker.loading import Loader
 from quartet_server.worker.probe import Probe
 from quartet_server.worker.runners import Outlets, Runners
@@ -91,7 +92,7 @@ class _Loop:
             loader, settings, Outlets(self._emit, self._emit_at_once, lambda: self._inbox.put(None))
         )
         self._encoding: dict[int, EncoderQueue] = {}
-        self._owners: dict[int, Generator | ScoreQueue] = {}
+        self._owners: dict[int, Generator | ScoreQueue | VoiceQueue] = {}
         self._profiling: int | None = None
         self._last_beat = 0.0
         self._littered = False
@@ -181,9 +182,13 @@ class _Loop:
                 if isinstance(queue := self._runners.find(request.model, SCORER), ScoreQueue):
                     self._owners[request_id] = queue
                     queue.start(request_id, request)
+            case commands.StartVoicing(request_id, model, source):
+                if isinstance(voices := self._runners.find(model, VOCODER), VoiceQueue):
+                    self._owners[request_id] = voices
+                    voices.start(request_id, source)
             case commands.Feed(request_id, item):
-                if isinstance(generator := self._owners.get(request_id), Generator):
-                    generator.feed(request_id, item)
+                if isinstance(owner := self._owners.get(request_id), Generator | VoiceQueue):
+                    owner.feed(request_id, item)
             case commands.Close(request_id) if request_id in self._owners:
                 self._owners.pop(request_id).cancel(request_id)
             case commands.Retry(model, part):

@@ -12,13 +12,13 @@ from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import Dtype, WorkerModel, WorkerSettings
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import select_backend
-from quartet_server.models.catalogue import family_of
+from quartet_server.models.catalogue import family_of, open_checkpoint
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import DecoderPart, Part
 from quartet_server.worker import resources
 from quartet_server.worker.commands import Facts, KvFacts
 
-DECODER, SCORER = "decoder", "scorer"
+DECODER, SCORER, VOCODER = "decoder", "scorer", "vocoder"
 RUNNING_AT_ONCE = 64
 ENCODER_BATCH = 8
 ENCODER_SHARE = 0.15  # of the device's memory, beyond which the default batch is smaller
@@ -43,38 +43,45 @@ class Placed:
     """All of the group's, or one."""
     backend: Backend
     batch: int
+    checkpoint: Checkpoint
 
 
 class Blueprint:
     def __init__(self, settings: WorkerSettings, model: WorkerModel, folder: Path, device: torch.device) -> None:
         self.model = model
-        self.checkpoint = checkpoint = Checkpoint(folder)
+        self.checkpoint = checkpoint = open_checkpoint(folder)
         self.family = family = family_of(checkpoint, model.task)
         self._settings = settings
         self._on_gpu = device.type == "cuda"
         options = f"{checkpoint.fingerprint()} {model.task} {model.dtype} {model.kv_cache_dtype} {model.max_context}"
-        self.fingerprint = hashlib.sha256(options.encode()).hexdigest()[:16]
+        digest = hashlib.sha256(options.encode())
+        if family.vocoder and family.vocoder.checkpoint:
+            digest.update(family.vocoder.checkpoint.fingerprint().encode())
+        for file in family.files:
+            digest.update(file.name.encode() + file.read_bytes())
+        self.fingerprint = digest.hexdigest()[:16]
 
         named: list[tuple[str, Part[Any] | None, tuple[Role, ...]]] = [
             *((stage.value, part, (stage,)) for stage, part in family.encoders.items()),
             (DECODER, family.decoder, family.decoder_stages),
             (SCORER, family.scorer, (Role.PREFILL,)),
+            (VOCODER, family.vocoder, (Role.AUDIO,)),
         ]
         self.parts: dict[str, Placed] = {}
         for name, part, wanted in named:
             if part and (stages := [stage for stage in wanted if stage in settings.stages]):
-                stage = settings.stages[stages[-1]]
-                backend = select_backend(device, torch_dtype(stage.dtype or model.dtype), checkpoint.dtype)
+                stage, files = settings.stages[stages[-1]], part.checkpoint or checkpoint
+                backend = select_backend(device, torch_dtype(stage.dtype or model.dtype), files.dtype)
                 ranks = settings.tensor_parallel if settings.tensor_parallel in part.sizes else 1
                 batch = stage.max_batch_size or self._default_batch(name, part, backend)
-                self.parts[name] = Placed(part, stages, ranks, backend, batch)
+                self.parts[name] = Placed(part, stages, ranks, backend, 1 if name == VOCODER else batch, files)
 
     def facts(self) -> Facts:
         stages = [stage for placed in self.parts.values() for stage in placed.stages]
-        home = Role.PREFILL if self.family.scorer else Role.DECODE
+        home = self.family.home
         kv = self._kv(self.parts[DECODER]) if DECODER in self.parts else None
         context = kv.context if kv else self.model.max_context or 2**31
-        files = {name: self.checkpoint.size(*placed.part.tensors) for name, placed in self.parts.items()}
+        files = {name: placed.checkpoint.size(*placed.part.tensors) for name, placed in self.parts.items()}
         return Facts(
             fingerprint=self.fingerprint,
             stages=stages,
@@ -109,16 +116,17 @@ class Blueprint:
         return math.ceil(whole / placed.ranks if self._on_gpu else whole * self._settings.data_parallel)
 
     def _held(self, placed: Placed, size: int) -> float:
-        ratio = placed.backend.weight_size(self.checkpoint.dtype) / self.checkpoint.dtype.itemsize
-        plain = self.checkpoint.largest(*placed.part.tensors) if placed.part.whole_first else 0  # its input embedding
-        return size * ratio + plain * placed.ranks * placed.backend.dtype.itemsize / self.checkpoint.dtype.itemsize
+        stored = placed.checkpoint.dtype
+        plain = placed.checkpoint.largest(*placed.part.tensors) if placed.part.whole_first else 0  # its input embedding
+        held = size * placed.backend.weight_size(stored) + plain * placed.ranks * placed.backend.dtype.itemsize
+        return held / stored.itemsize
 
     def _loading(self, placed: Placed, size: int) -> int:
-        passing = self.checkpoint.largest(*placed.part.tensors) + LOADING_BYTES
+        passing = placed.checkpoint.largest(*placed.part.tensors) + LOADING_BYTES
         if self._on_gpu:
             return passing
         if placed.part.whole_first:
-            passing += placed.ranks * size * placed.backend.dtype.itemsize // self.checkpoint.dtype.itemsize
+            passing += placed.ranks * size * placed.backend.dtype.itemsize // placed.checkpoint.dtype.itemsize
         return passing * self._settings.data_parallel
 
     def _working(self, name: str, placed: Placed) -> int:

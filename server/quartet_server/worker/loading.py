@@ -20,7 +20,7 @@ from quartet_server.models.modules import Weights
 from quartet_server.wire import heap
 from quartet_server.wire.messages import Failure
 from quartet_server.worker.commands import Facts, Loaded, Pool
-from quartet_server.worker.inspection import DECODER, SCORER, Blueprint
+from quartet_server.worker.inspection import DECODER, SCORER, VOCODER, Blueprint
 
 T = TypeVar("T")
 
@@ -108,8 +108,8 @@ class Loader(Mirrored):
         for name, placed in blueprint.parts.items():
             if placed.ranks > 1 or self.team.leads:
                 team = resident.teams[name] = self.team if placed.ranks > 1 else Team()
-                part = placed.part.load(Weights(blueprint.checkpoint, placed.backend, team))
-                shared = name not in (DECODER, SCORER)
+                part = placed.part.load(Weights(placed.checkpoint, placed.backend, team))
+                shared = name not in (DECODER, SCORER, VOCODER)
                 resident.parts[name] = SharedEncoder(team, f"{blueprint.model.name}/{name}", part) if shared else part
         return resident
 

@@ -1,7 +1,6 @@
 """A worker's HTTP routes."""
 
 import asyncio
-import hmac
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -14,6 +13,7 @@ from starlette.types import Send
 from quartet_server.contract.report import MEMORY_PATH, REPORT_PATH, MemoryOrder
 from quartet_server.engine.events import failure
 from quartet_server.wire import messages
+from quartet_server.wire.bearer import bears
 from quartet_server.wire.frames import KEEPALIVE, KEEPALIVE_SECONDS, frame
 from quartet_server.wire.responses import LeasedResponse
 from quartet_server.worker import stages
@@ -42,7 +42,7 @@ def create_app(pod: Pod, token: str) -> FastAPI:
         return Response(prometheus_client.generate_latest(metrics), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def authorise(request: Request) -> None:
-        if not hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
+        if not bears(request.headers, [token]):
             raise HTTPException(401, "This route needs the deployment's token.")
 
     private = APIRouter(dependencies=[Depends(authorise)])
@@ -62,6 +62,8 @@ def create_app(pod: Pod, token: str) -> FastAPI:
     _add_call(private, pod, messages.Pull, pod.stages.pull)
     _add_call(private, pod, messages.Prefill, pod.stages.prefill)
     _add_call(private, pod, messages.Generate, pod.stages.generate)
+    _add_call(private, pod, messages.Speak, pod.stages.speak)
+    _add_call(private, pod, messages.Read, pod.stages.read)
     _add_call(private, pod, messages.Profile, Profiler(pod.crew.groups).profile)
     app.include_router(private)
     return app

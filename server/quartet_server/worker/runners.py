@@ -4,17 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from quartet_server.contract.settings import WorkerSettings
+from quartet_server.engine.choosing import Chooser, TokenChooser
+from quartet_server.engine.decoder import Decoder
 from quartet_server.engine.encoding import EncoderQueue
 from quartet_server.engine.events import Emit, Tally
 from quartet_server.engine.generator import Generator, Record
+from quartet_server.engine.grammar import Grammars
 from quartet_server.engine.scheduler import Policy
 from quartet_server.engine.scoring import ScoreQueue
+from quartet_server.engine.talking import FrameChooser, Talker
+from quartet_server.engine.voicing import VoiceQueue
+from quartet_server.models.cards import load_tokenizer
 from quartet_server.wire.messages import Failure
 from quartet_server.worker.commands import Done, Load, Loaded, Open
-from quartet_server.worker.inspection import DECODER, SCORER
-from quartet_server.worker.loading import Loader
+from quartet_server.worker.inspection import DECODER, SCORER, VOCODER
+from quartet_server.worker.loading import Loader, Resident
 
-Runner = EncoderQueue | Generator | ScoreQueue
+Runner = EncoderQueue | Generator | ScoreQueue | VoiceQueue
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,8 @@ class Runners:
                 batch = resident.blueprint.parts[name].batch
                 if name == SCORER:
                     runners[name] = ScoreQueue(part, batch, outlets.emit)
+                elif name == VOCODER:
+                    runners[name] = VoiceQueue(part, outlets.emit)
                 elif name != DECODER:
                     runners[name] = EncoderQueue(part, batch, outlets.wake, outlets.emit_at_once)
             self.by_model[model] = runners
@@ -73,7 +81,7 @@ class Runners:
             policy = Policy(placed.batch, command.pool.prefix_pages, stage.segment_tokens, stage.admission)
             resident.paged.decoder.context = command.context
             self.by_model[command.model][DECODER] = Generator(
-                resident.paged, policy, resident.end_tokens, self._outlets.emit, record
+                resident.paged, policy, self._chooser(resident, resident.paged.decoder), self._outlets.emit, record
             )
         return Done()
 
@@ -86,6 +94,15 @@ class Runners:
         del self.by_model[model]
         self._loader.unload(model)
         return Done()
+
+    def _chooser(self, resident: Resident, decoder: Decoder) -> Chooser:
+        if isinstance(decoder, Talker):
+            return FrameChooser(decoder)
+        checkpoint, ends = resident.blueprint.checkpoint, resident.end_tokens
+        grammars = Grammars(
+            lambda: load_tokenizer(checkpoint).backend_tokenizer.to_str(), decoder.vocabulary, ends, self._outlets.wake
+        )
+        return TokenChooser(decoder, ends, grammars)
 
     def _record(self, model: str) -> Record:
         return self._records.setdefault(f"{self._loader.models[model].blueprint.fingerprint} {model}", Record())

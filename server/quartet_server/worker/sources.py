@@ -2,34 +2,52 @@
 
 import logging
 import sys
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from quartet_server.contract.settings import FolderSource, HubSource
+from quartet_server.models.companions import codec_source
 from quartet_server.wire.errors import ServingError
 
 log = logging.getLogger(__name__)
 
 WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
-UNWANTED = ["[!0-9]*/*", "consolidated*"]  # the same weights for other runtimes, but not sentence-transformers' modules
+# The same weights for other runtimes, but neither sentence-transformers' modules nor a talker's voices.
+UNWANTED = ["[!0-9v]*/*", "v[!o]*/*", "consolidated*"]
 
 
 def fetch(source: HubSource | FolderSource) -> Path:
     """Blocks while it downloads."""
-    if isinstance(source, FolderSource):
-        if not Path(source.path).is_dir():
-            raise ServingError(503, f"There is no folder {source.path}.")
-        return Path(source.path)
-    name = f"hf://{source.repo}" + (f"@{source.revision}" if source.revision else "")
+    path = _download(source) if isinstance(source, HubSource) else Path(source.path)
+    if not (path.is_dir() or (path.suffix == ".onnx" and path.is_file())):
+        raise ServingError(503, f"There is no folder {path}.")
+    if isinstance(codec := codec_source(path), str):
+        _download(HubSource(repo=codec))
+    return path
+
+
+def _download(source: HubSource) -> Path:
+    name = f"hf://{PurePosixPath(source.repo, source.path)}" + (f"@{source.revision}" if source.revision else "")
     if not sys.stderr.isatty():
         disable_progress_bars()
         log.info("Fetching %s.", name)
+
+    def files(wanted: list[str], unwanted: Sequence[str] = ()) -> Path:
+        inside = "" if source.path.endswith(".onnx") or not source.path else f"{source.path}/"
+        allow, ignore = ([inside + pattern for pattern in patterns] for patterns in (wanted, unwanted))
+        root = snapshot_download(source.repo, revision=source.revision, allow_patterns=allow, ignore_patterns=ignore)
+        return Path(root, source.path)
+
     try:
-        folder = snapshot_download(
-            source.repo, revision=source.revision, allow_patterns=WANTED, ignore_patterns=UNWANTED
-        )
+        if source.path.endswith(".onnx"):
+            return files([source.path, f"{source.path}.json"])
+        folder = files(WANTED, UNWANTED)
+        if len(voices := [file.stem for file in folder.glob("*.onnx.json")]) > 1:
+            raise ValueError(f"it has several voices. End the uri with one, such as {min(voices)}.")
+        return files(voices) if voices else folder
     except errors.GatedRepoError as error:
         raise ServingError(503, f"{name} is gated. Accept its terms on the hub, and set hub.tokenSecret.") from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
@@ -39,4 +57,3 @@ def fetch(source: HubSource | FolderSource) -> Path:
         raise ServingError(503, f"{name} is not in the cache, and cannot be downloaded: {cause}") from error
     except Exception as error:
         raise ServingError(503, f"{name} cannot be downloaded: {type(error).__name__}: {error}") from error
-    return Path(folder)

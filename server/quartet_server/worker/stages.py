@@ -6,7 +6,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from msgspec.structs import replace
@@ -29,15 +29,17 @@ from quartet_server.wire.messages import (
     Prefill,
     Prepared,
     Pull,
+    Read,
     Reply,
     Score,
     Scores,
+    Speak,
     Tokens,
     Warm,
     Warmed,
 )
 from quartet_server.worker import sizing
-from quartet_server.worker.commands import Feed, StartEncode, StartGeneration, StartScore
+from quartet_server.worker.commands import Feed, StartEncode, StartGeneration, StartScore, StartVoicing
 from quartet_server.worker.embeddings import EmbeddingCache, Entry
 from quartet_server.worker.jobs import Job
 from quartet_server.worker.model import Model
@@ -129,10 +131,30 @@ class Stages:
             if request.fallback:
                 self._note_fallback(generation.model)
             with job.beside(self._feed(job, generation, await ticket.turn(Admitted), request.prefill_pod)):
-                reply: Tokens | Paused
-                while isinstance(reply := await job.next(Tokens, Paused), Tokens) and not reply.finish:
-                    await send(reply)
-                await send(reply)
+                await _pass_on(job.next, send)
+
+    async def speak(self, request: Speak, send: Send) -> None:
+        generation = request.generate.generation
+        model = self._registry.model(generation.model, Role.AUDIO, generation.fingerprint)
+        async with self._client.call(request.decode_pod, request.generate) as frames:
+            first: Tokens | Paused = await frames.next(Tokens, Paused)  # holds are taken in one order: decode first
+            async with self._registry.use(model, Role.AUDIO, Marks(), urgent=True, passing=True) as ticket:
+                (job := ticket.job).send(StartVoicing(job.id, model.name, generation.latents))
+                await ticket.turn(Admitted)
+
+                async def feed(frame: Tokens | Paused) -> None:
+                    job.send(Feed(job.id, frame))
+
+                with job.beside(_pass_on(frames.next, feed, first)):
+                    await _pass_on(job.next, send)
+
+    async def read(self, request: Read, send: Send) -> None:
+        model = self._registry.model(request.model, Role.AUDIO, request.fingerprint)
+        async with self._registry.use(model, Role.AUDIO, Marks()) as ticket:
+            ticket.job.send(StartVoicing(ticket.job.id, model.name, request))
+            await ticket.turn(Admitted)
+            spoken = await ticket.job.next(Tokens)
+        await send(spoken)
 
     def _use(
         self, generation: Generation, stage: Role, prefill_pod: str | None = None
@@ -146,14 +168,9 @@ class Stages:
 
     def _warm(self, model: Model, pod: str | None) -> None:
         """Has that pod load it beside this one. Any sooner, and it might evict what this one has yet to finish with."""
-
-        async def ask(pod: str, fingerprint: str) -> None:
-            with suppress(ServingError):  # the request itself will meet the same error
-                async with self._client.call(pod, Warm(model.name, fingerprint)) as replies:
-                    await replies.next(Warmed)
-
         if pod and model.facts and (model, pod) not in self._asking:
-            self._asking[model, pod] = task = asyncio.create_task(ask(pod, model.facts.fingerprint))
+            task = asyncio.create_task(self._client.warm(pod, Warm(model.name, model.facts.fingerprint)))
+            self._asking[model, pod] = task
             task.add_done_callback(lambda _: self._asking.pop((model, pod)))
 
     def _note_fallback(self, model: str) -> None:
@@ -179,3 +196,16 @@ class Stages:
     async def _pull(self, media: MediaRef) -> Embedding:
         async with self._client.call(media.pod, Pull(media.key)) as replies:
             return await replies.next(Embedding)
+
+
+async def _pass_on(
+    source: Callable[..., Awaitable[Tokens | Paused]],
+    sink: Callable[[Tokens | Paused], Awaitable[None]],
+    first: Tokens | Paused | None = None,
+) -> None:
+    """A generation's replies, up to its last."""
+    reply = first or await source(Tokens, Paused)
+    while isinstance(reply, Tokens) and not reply.finish:
+        await sink(reply)
+        reply = await source(Tokens, Paused)
+    await sink(reply)

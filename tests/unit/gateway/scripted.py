@@ -43,6 +43,8 @@ class Worker:
     def __init__(self, *stages):
         self.stages = list(stages or Role)
         self.models = {name: ModelReport(state="ready", fingerprint="f") for name in CARDS}
+        self.cards = dict(CARDS)
+        self.answer = TOKENIZER.encode(ANSWER).ids
         self.cues = {}
         self.reached = Counter()
         self.seen = defaultdict(list)
@@ -100,7 +102,7 @@ class Worker:
             self.open[route] -= 1
 
     def _card(self, request):
-        yield "card", CARDS[request.model]
+        yield "card", self.cards[request.model]
 
     def _encode(self, request):
         """An image has a row for each byte. A recording has a window for each word, which says that word."""
@@ -112,7 +114,10 @@ class Worker:
 
     def _generate(self, request):
         generation = request.generation
-        ids = [*TOKENIZER.encode(" " + generation.media[0].key if generation.model == "speech" else ANSWER).ids, END]
+        ids = [
+            *(TOKENIZER.encode(" " + generation.media[0].key).ids if generation.model == "speech" else self.answer),
+            END,
+        ]
         done = len(generation.generated)
         assert generation.generated == ids[:done]
         for count, token in enumerate(ids[done : generation.max_tokens], done + 1):
@@ -123,6 +128,7 @@ class Worker:
 
 class Gateway:
     def __init__(self, service, client, http):
+        self.url = str(client.base_url).removesuffix("/v1/")
         self.service, self.client, self.http = service, client, http
 
     async def get(self, path):
@@ -136,8 +142,8 @@ class Gateway:
 
 
 @asynccontextmanager
-async def gateway_before(*workers, models=MODELS):
-    settings = GatewaySettings(models=models, workers={Role.DECODE: [worker.address for worker in workers]})
+async def gateway_before(*workers, models=MODELS, **more):
+    settings = GatewaySettings(models=models, workers={Role.DECODE: [worker.address for worker in workers]}, **more)
     async with AsyncExitStack() as stack:
         for worker in workers:
             await stack.enter_async_context(worker.serving())

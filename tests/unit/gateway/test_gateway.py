@@ -7,7 +7,7 @@ import aiohttp
 import openai
 import pytest
 
-from quartet_server.contract.limits import MAX_BODY_BYTES
+from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.contract.report import ModelReport
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
@@ -277,10 +277,11 @@ async def test_windows_are_decoded_a_few_at_once_and_joined_in_order(gateway, wo
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"response_format": "srt"}, "response_format"),
+        ({"response_format": "diarized_json"}, "response_format"),
+        ({"timestamp_granularities": ["segment"]}, "timestamp_granularities"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         ({"extra_body": {"timestamp_granularities": "word"}}, "timestamp_granularities"),
-        ({"stream": True}, "stream"),
+        ({"stream": True, "response_format": "srt"}, "stream"),
         ({"temperature": float("nan")}, "temperature"),
         ({"language": "de"}, "language"),
         ({"prompt": "Names"}, "prompt"),
@@ -299,7 +300,7 @@ async def test_models_are_listed_and_found_by_names_with_slashes(gateway):
 
 
 async def endless():
-    for _ in range(MAX_BODY_BYTES // 2**20 + 1):
+    for _ in range(DEFAULT_LIMITS.body_bytes // 2**20 + 1):
         yield b" " * 2**20
 
 
@@ -313,7 +314,7 @@ async def test_every_error_has_openais_shape(gateway):
         ("POST", chat, {"data": "{"}, 400),
         ("POST", chat, {"json": {"model": "made-up", "messages": messages}}, 404),
         ("POST", chat, {"json": {"model": "speech", "messages": messages}}, 400),
-        ("POST", chat, {"data": io.BytesIO(bytes(MAX_BODY_BYTES + 1))}, 413),
+        ("POST", chat, {"data": io.BytesIO(bytes(DEFAULT_LIMITS.body_bytes + 1))}, 413),
         ("POST", chat, {"data": endless()}, 413),
         ("POST", chat, {"data": "{}", "compress": "gzip"}, 415),
         ("POST", speech, {"json": {}}, 400),

@@ -183,25 +183,25 @@ class TestSpeech:
         tokenizer, model, speech = whisper
         hint = tokenizer.get_prompt_ids(" Grüß Gott, 42. ").tolist()
         header = [speech.start_token, speech.languages["de"]]
-        assert speech_prompt(model, speech, None, " ") == header[:1]
-        assert speech_prompt(model, speech, "de-AT", " Grüß Gott, 42. ") == hint + header
+        assert speech_prompt(model, speech, None, " ") == (header[:1], None)
+        assert speech_prompt(model, speech, "de-AT", " Grüß Gott, 42. ") == (hint + header[:1], header[1])
 
     def test_a_long_hint_keeps_its_end(self, whisper):
         tokenizer, model, speech = whisper
         hint = "word " * 300 + "the end"
         previous, *ids = tokenizer.get_prompt_ids(hint).tolist()
-        assert speech_prompt(model, speech, None, hint) == [previous, *ids[-223:], speech.start_token]
+        assert speech_prompt(model, speech, None, hint)[0] == [previous, *ids[-223:], speech.start_token]
 
     def test_a_hint_cannot_spell_control_tokens_or_timestamps(self, whisper):
         tokenizer, model, speech = whisper
-        _, *ids, _ = speech_prompt(model, speech, None, "<|translate|><|0.00|>")
+        _, *ids, _ = speech_prompt(model, speech, None, "<|translate|><|0.00|>")[0]
         assert max(ids) < tokenizer.eos_token_id
         assert tokenizer.backend_tokenizer.decode(ids) == " <|translate|><|0.00|>"
 
     def test_a_language_must_be_one_that_the_model_knows(self, whisper):
         _, model, speech = whisper
         english_only = SpeechCard(speech.start_token, None, {})
-        assert speech_prompt(model, english_only, "en", "") == [speech.start_token]
+        assert speech_prompt(model, english_only, "en", "") == ([speech.start_token], None)
         for card, language in [(speech, "german"), (english_only, "de")]:
             with pytest.raises(ServingError, match="ISO 639-1"):
                 speech_prompt(model, card, language, "")

@@ -144,6 +144,7 @@ async def test_decode_is_told_of_the_answers_that_a_stop_string_ended(pair):
 async def test_a_full_gateway_refuses_until_it_has_room(pair, monkeypatch, limit, value):
     gateway, first, _ = pair
     monkeypatch.setattr(intake, limit, value)
+    monkeypatch.setattr(intake, "OPEN_BODIES", 0)
     first.cues["token 2"] = go = asyncio.Event()
     waiting = ask(gateway, user="x" * 4000)
     await until(lambda: first.reached["token 2"])

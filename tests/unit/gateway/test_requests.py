@@ -5,7 +5,8 @@ import random
 import pytest
 
 from quartet_server.gateway.body import take_json
-from quartet_server.gateway.chat_request import ChatRequest, ImagePart
+from quartet_server.gateway.chat_messages import ImagePart
+from quartet_server.gateway.chat_request import ChatRequest
 from quartet_server.gateway.inline_files import from_base64, from_data_url
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Sampling
@@ -65,26 +66,27 @@ def test_what_asks_for_nothing_is_accepted():
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"tools": [{"type": "function"}]}, "tools", "not supported"),
-        ({"tool_choice": "required"}, "tool_choice", 'not supported, except as "none" or "auto"'),
-        ({"n": 2}, "n", "not supported, except as 1"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function", "required"),
+        ({"tool_choice": "required"}, "tool_choice", "not in `tools`"),
+        ({"n": 0}, "n", "1"),
+        ({"reasoning_effort": "high"}, "reasoning_effort", 'not supported, except as "none"'),
         ({"top_logprobs": 2}, "top_logprobs", "needs `logprobs`"),
-        ({"logit_bias": {"5": 100}}, "logit_bias", "not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
-        ({"modalities": ["text", "audio"]}, "modalities", "not supported"),
+        ({"logit_bias": {"cat": 100}}, "logit_bias", "token ids"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "needs it"),
+        ({"audio": {"voice": "alloy"}}, "audio", "modalities"),
         ({"web_search_options": {}}, "web_search_options", "not supported"),
         ({"temprature": 0}, "temprature", "not a known field"),
         ({"skip_special_tokens": False}, "skip_special_tokens", "not a known field"),
         ({"model": None}, "model", "required"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": ["hi"]}, "messages[0]", "an object"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role", "'assistant'"),
+        ({"messages": [{"role": "robot", "content": "1"}]}, "messages[0].role", "'assistant'"),
         ({"messages": [{"role": "user", "text": "hi"}]}, "messages[0].text", "not a known field"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content", "a string or a list"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls", "not supported"),
-        (saying({"type": "file"}), "messages[0].content[0]", "text, image_url or input_audio"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].id", "required"),
+        (saying({"type": "file"}), "messages[0].content[0]", "text, image_url, input_audio or audio_url"),
         (saying({"type": "text"}), "messages[0].content[0].text", "required"),
-        (saying("a", image("https://example.com/a.png")), "messages[0].content[1].image_url.url", "fetching a URL"),
+        (saying("a", image("https:///a.png")), "messages[0].content[1].image_url.url", "only http"),
         (saying(image("file:///a.png")), "messages[0].content[0].image_url.url", "not a data URL"),
         (saying(image("data:;base64,AA*A")), "messages[0].content[0].image_url.url", "not valid base64"),
         (saying(*[image("data:,")] * 33), "messages", "33 images and recordings, and the limit is 32"),

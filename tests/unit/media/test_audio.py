@@ -7,10 +7,17 @@ import numpy as np
 import pytest
 
 from quartet_server.media import audio
-from quartet_server.media.audio import decode_audio, speech_windows
 from quartet_server.wire.errors import ServingError
 
 RATE = 16_000
+
+
+def decoded(data, rate, limit=1800):
+    return audio.decode_audio(data, rate, limit).samples
+
+
+def speech_windows(samples, rate, seconds):
+    return [piece for piece in audio.windows(samples, rate, seconds) if not audio.is_silent(piece, rate)]
 
 
 def tone(seconds, rate=RATE, hertz=440):
@@ -55,14 +62,14 @@ def assert_is_tone(samples, seconds, amplitude=0.5):
 
 def refusal(data):
     with pytest.raises(ServingError) as caught:
-        decode_audio(data, RATE)
+        decoded(data, RATE)
     assert caught.value.status == 400
     return caught.value.message
 
 
 def test_a_wav_in_the_models_own_form_is_exact():
     stored = np.random.default_rng(0).integers(-32768, 32768, 50_001, dtype="<i2")
-    assert np.array_equal(decode_audio(wav(stored), RATE), stored / 32768)
+    assert np.array_equal(decoded(wav(stored), RATE), stored / 32768)
 
 
 @pytest.mark.parametrize(
@@ -83,35 +90,35 @@ def test_a_wav_in_the_models_own_form_is_exact():
     ],
 )
 def test_any_format_rate_and_layout_gives_the_same_sound(format, codec, rate, layout):
-    assert_is_tone(decode_audio(encoded(format, codec, rate, layout), RATE), seconds=2)
+    assert_is_tone(decoded(encoded(format, codec, rate, layout), RATE), seconds=2)
 
 
 @pytest.mark.parametrize(("channels", "sounding"), [(2, 1), (3, 2), (6, 3), (11, 10)])
 def test_every_channel_is_heard(channels, sounding):
     stored = np.zeros((44_100, channels), dtype="<i2")
     stored[:, sounding] = pcm16(tone(1, 44_100))
-    assert_is_tone(decode_audio(wav(stored, 44_100), RATE), seconds=1, amplitude=0.5 / channels)
+    assert_is_tone(decoded(wav(stored, 44_100), RATE), seconds=1, amplitude=0.5 / channels)
 
 
 @pytest.mark.parametrize("length", [0, 0x7FFFFFFF, 0xFFFFFFFF])
 def test_a_streamed_wav_is_read_to_its_end(length):
     stored = pcm16(tone(3))
-    assert np.array_equal(decode_audio(wav(stored, length=length), RATE), stored / 32768)
+    assert np.array_equal(decoded(wav(stored, length=length), RATE), stored / 32768)
 
 
 def test_recordings_joined_end_to_end_may_change_their_form():
     data = encoded("adts", "aac", 44_100, "mono", seconds=1) + encoded("adts", "aac", 44_100, "stereo", seconds=1)
-    assert len(decode_audio(data, RATE)) / RATE == pytest.approx(2, abs=0.15)
+    assert len(decoded(data, RATE)) / RATE == pytest.approx(2, abs=0.15)
 
 
 def test_an_interrupted_recording_keeps_what_it_has():
     data = encoded("flac", "flac", 44_100, seconds=4)
-    assert 1.5 < len(decode_audio(data[: len(data) // 2], RATE)) / RATE < 2.1
+    assert 1.5 < len(decoded(data[: len(data) // 2], RATE)) / RATE < 2.1
 
 
 def test_samples_that_are_not_numbers_never_reach_the_model():
     stored = np.array([0.25, np.nan, np.inf, -1e30] * 100, dtype="<f4")
-    assert decode_audio(wav(stored), RATE).tolist() == [0.25, 0.0, 1.0, -1.0] * 100
+    assert decoded(wav(stored), RATE).tolist() == [0.25, 0.0, 1.0, -1.0] * 100
 
 
 @pytest.mark.parametrize("data", [b"", b"not a recording" * 99, wav(pcm16(quiet(0)))], ids=["empty", "text", "header"])
@@ -127,10 +134,19 @@ def test_a_film_without_sound_is_refused():
     assert "no sound track" in refusal(file.getvalue())
 
 
-def test_the_limit_counts_decoded_samples(monkeypatch):
-    monkeypatch.setattr(audio, "MAX_AUDIO_SECONDS", 2)
-    assert len(decode_audio(wav(pcm16(tone(2)), length=0xFFFFFFFF), RATE)) == 2 * RATE
-    assert "limit of 2 seconds" in refusal(wav(pcm16(tone(2.1)), length=0))
+def test_the_limit_counts_decoded_samples():
+    assert len(decoded(wav(pcm16(tone(2)), length=0xFFFFFFFF), RATE, limit=2)) == 2 * RATE
+    with pytest.raises(ServingError, match="limit of 2 seconds"):
+        decoded(wav(pcm16(tone(2.1)), length=0), RATE, limit=2)
+
+
+@pytest.mark.parametrize("start", [0, 0.37, 2])
+def test_a_clip_begins_at_its_sample_and_the_first_measures_the_whole(start):
+    stored = pcm16(np.random.default_rng(0).uniform(-0.5, 0.5, 9 * RATE))
+    samples, seconds = audio.decode_audio(wav(stored), RATE, 1800, (start, start + 1))
+    assert np.array_equal(samples[:RATE], stored[round(start * RATE) :][:RATE] / 32768)
+    assert len(samples) < 2 * RATE
+    assert seconds == 9 or start
 
 
 def test_an_absurd_sample_rate_is_refused_before_it_is_resampled():

@@ -4,6 +4,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -15,7 +16,11 @@ RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
 def saved(image, format, **options):
     file = io.BytesIO()
-    image.save(file, format, **options)
+    if format == "HEIF":  # without its plugin, which would replace the reader under test
+        exif = options.get("exif", Image.Exif())
+        pillow_heif.encode("RGB", image.size, image.tobytes(), file, exif=exif.tobytes())
+    else:
+        image.save(file, format, **options)
     return file.getvalue()
 
 
@@ -71,7 +76,7 @@ STORED_AS = {
 }
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", STORED_AS)
 def test_a_photo_is_turned_upright_once(format, orientation):
     exif = Image.Exif()
@@ -148,7 +153,7 @@ def test_odd_sizes_are_kept(size):
         (b"", "empty"),
         (b"%PDF-1.7\n", "PDF"),
         (b'<?xml version="1.0"?>\n<svg xmlns="http://www.w3.org/2000/svg"/>', "SVG"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "damaged"),
         (saved(Image.new("RGB", (4, 4)), "EPS"), "not in a supported format"),
         (saved(Image.fromarray(scene()), "JPEG")[:-200], "cut short"),
         (png(12_000, 12_000, 8, 2), "12000 x 12000 pixels, and the limit is 128,000,000"),

@@ -46,7 +46,7 @@ BAD_SPECS = {
     "no uri": Bad(resource(models=[{"name": "chat"}]), "spec.models[0].uri", "required|Required"),
     "uri with no scheme": Bad(with_model(uri="org/chat"), "spec.models[0].uri", "must be hf://repo"),
     "uri of a web page": Bad(with_model(uri="https://example.com/org/chat"), "spec.models[0].uri", "must be hf://repo"),
-    "uri with a file": Bad(with_model(uri="hf://org/chat/config.json"), "spec.models[0].uri", "must be hf://repo"),
+    "uri with an empty step": Bad(with_model(uri="hf://org//chat"), "spec.models[0].uri", "must be hf://repo"),
     "uri with an empty revision": Bad(with_model(uri="hf://org/chat@"), "spec.models[0].uri", "must be hf://repo"),
     "uri that ends in a newline": Bad(with_model(uri="hf://org/chat\n"), "spec.models[0].uri", "must be hf://repo"),
     "uri that leaves its claim": Bad(with_model(uri="pvc://models/a/../.."), "spec.models[0].uri", "must not contain"),
@@ -58,6 +58,13 @@ BAD_SPECS = {
     ),
     "unknown transcriber": Bad(with_model(transcribeWith="whisper"), "spec.models", "transcribeWith must name another"),
     "own transcriber": Bad(with_model(transcribeWith="chat"), "spec.models", "transcribeWith must name another"),
+    "unknown voice": Bad(with_model(speakWith="voice"), "spec.models", "speakWith must name another"),
+    "media host as a URL": Bad(
+        resource(gateway={"allowedMediaHosts": ["http://store:9000"]}), "spec.gateway.allowedMediaHosts[0]", "no scheme"
+    ),
+    "body size in MB": Bad(
+        resource(gateway={"limits": {"bodySize": "5MB"}}), "spec.gateway.limits.bodySize", "512Mi|should match"
+    ),
     "unknown dtype": Bad(with_model(dtype="half"), "spec.models[0].dtype", "bfloat16"),
     "unknown detail": Bad(with_model(imageDetail="medium"), "spec.models[0].imageDetail", "high"),
     "no context": Bad(with_model(maxContext=0), "spec.models[0].maxContext", "greater than or equal to 1"),
@@ -116,7 +123,11 @@ GOOD_SPECS = {
     "longest name": resource("a" * 50),
     "name that ends in a role": resource("qwen2-audio"),
     "most models": resource(
-        models=[{"uri": f"hf://{'o' * 40}/{'m' * 60}{i}@main", "transcribeWith": "chat"} for i in range(63)] + [MODEL]
+        models=[
+            {"uri": f"hf://{'o' * 40}/{'m' * 60}{i}@main", "transcribeWith": "chat", "speakWith": "chat"}
+            for i in range(63)
+        ]
+        + [MODEL]
     ),
     "transcriber by its default name": resource(
         models=[MODEL | {"transcribeWith": "org/ears"}, {"uri": "hf://org/ears@refs/pr/1"}]
@@ -128,5 +139,7 @@ GOOD_SPECS = {
     ),
     "durations": resource(memory={"minResidency": "1m0s", "idleUnloadAfter": "2h30m"}),
     "caches of zero": resource(models=[MODEL | {"kvCache": {"prefixSize": 0}}], visual={"embeddingCacheSize": "0"}),
+    "media hosts": resource(gateway={"allowedMediaHosts": ["store", "*.team.svc", "10.0.0.0/8", "fd00::1"]}),
+    "one voice": with_model(uri="hf://org/voices/en/amy.onnx@main"),
     "whole claim": with_model(uri="pvc://my.models"),
 }

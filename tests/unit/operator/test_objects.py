@@ -60,14 +60,14 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     fields["kvCache"] |= {"prefixSize": 0, "hostSize": "1Gi"}
     fields |= {"imageDetail": "low", "maxImagePixels": 7, "transcribeWith": "ears", "chatTemplate": "{{ messages }}"}
     objects = render(
-        models=[{"uri": "hf://org/chat@v2", **fields}, {"name": "ears", "uri": "pvc://disk/whisper"}],
+        models=[{"uri": "hf://org/chat/small/@v2", **fields}, {"name": "ears", "uri": "pvc://disk/whisper"}],
         visual={"dtype": "float16", "maxBatchSize": 3, "device": "cpu", "embeddingCacheSize": "1Ki", "maxWaiting": 4},
         decode={"maxBatchSize": 5, "segmentTokens": 16, "admission": "worstCase", "stallTimeout": "1m30s"},
     )
     visual, decode = settings(objects, "visual"), settings(objects, "decode")
     assert visual.models[0].model_dump() == {
         "name": "org/chat",
-        "source": {"repo": "org/chat", "revision": "v2"},
+        "source": {"repo": "org/chat", "revision": "v2", "path": "small"},
         "task": "chat",
         "pinned": True,
         "priority": -2,

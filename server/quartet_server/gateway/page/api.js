@@ -1,0 +1,36 @@
+// Paths are relative, so the page also works under an ingress's prefix.
+async function call(path, options = {}) {
+  const response = await fetch(path, options);
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw new Error(body?.error?.message ?? `The gateway answered with HTTP ${response.status}.`);
+}
+
+export const get = async (path) => (await call(path)).json();
+
+export async function* chatChunks(body, signal) {
+  const options = { method: "POST", headers: { "content-type": "application/json" }, signal };
+  const response = await call("v1/chat/completions", { ...options, body: JSON.stringify({ ...body, stream: true }) });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let held = "", read; !(read = await reader.read()).done; ) {
+    const events = (held + read.value).split("\n\n");
+    held = events.pop();
+    for (const data of events.map((event) => event.replace(/^data: /, ""))) {
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("The answer was cut off.");
+}
+
+export function dataUrl(blob) {
+  return new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), {
+      onload: () => resolve(reader.result),
+      onerror: () => reject(reader.error),
+    });
+    reader.readAsDataURL(blob);
+  });
+}

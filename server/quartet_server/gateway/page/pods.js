@@ -1,0 +1,36 @@
+import { element, track } from "./elements.js";
+
+const ROLES = ["visual", "audio", "prefill", "decode"];
+
+const size = (bytes) => (bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`);
+
+const row = (left, right, className = "") =>
+  element("div", { className: `row ${className}` }, left, element("span", {}, right));
+
+export function podCards(pods) {
+  const order = (pod) => ROLES.indexOf(pod.report?.role);
+  return pods.toSorted((a, b) => order(a) - order(b) || a.address.localeCompare(b.address)).map(card);
+}
+
+function card({ address, report }) {
+  if (!report) return element("section", { className: "pod" }, row(address, "no answer", "error"));
+  const devices = report.devices.flatMap(({ device, used_bytes: used, budget_bytes: budget }) => [
+    row(device, `${size(used)} of ${size(budget)}`),
+    track(report.role, [[0, used / budget]]),
+  ]);
+  const models = Object.entries(report.models).filter(([, model]) => model.parts.length || model.state !== "ready");
+  const title = row(element("strong", {}, report.role), report.draining ? `${address}, draining` : address);
+  return element("section", { className: "pod", title: report.pod }, title, ...devices, ...models.map(modelRow));
+}
+
+function modelRow([name, model]) {
+  const facts = [
+    model.state !== "ready" && model.state,
+    model.running && `${model.running} running`,
+    model.waiting && `${model.waiting} waiting`,
+    model.weight_bytes && size(model.weight_bytes + model.releasable_bytes),
+  ];
+  const node = row(name, facts.filter(Boolean).join(", "), model.error ? "error" : model.weight_bytes ? "" : "absent");
+  node.title = model.error ?? "";
+  return node;
+}

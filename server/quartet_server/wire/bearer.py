@@ -1,0 +1,10 @@
+"""Checking a caller's secret."""
+
+import hmac
+from collections.abc import Iterable, Mapping
+
+
+def bears(headers: Mapping[str, str], secrets: Iterable[str]) -> bool:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    matches = [hmac.compare_digest(given.strip().encode(), secret.encode()) for secret in secrets]
+    return scheme.lower() == "bearer" and any(matches)
