@@ -7,12 +7,14 @@ PORT ?= 8000
 OPERATOR_IMAGE ?= quartet-operator:0.1.0
 CPU_IMAGE ?= quartet-server:0.1.0-cpu
 CUDA_IMAGE ?= quartet-server:0.1.0-cuda
+# 1 puts piper-tts, which is under the GPL, in the server's images.
+PIPER ?=
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
 KIND_CLUSTER := quartet-tests
 
-.PHONY: demo test test-long lint generate install images image-cuda test-kind
+.PHONY: demo test test-long test-clients lint generate install images image-cuda test-kind
 
 demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a question
 	@$(BIN)/python scripts/demo.py --port $(PORT)
@@ -22,6 +24,9 @@ test: $(INSTALLED) ## Unit and integration tests
 
 test-long: $(INSTALLED) ## The rest: real weights against transformers, more layouts of ranks, and fault runs
 	$(BIN)/pytest -m long
+
+test-clients: $(INSTALLED) ## The page, other clients and the API's fuzzer. They need chromium and npm.
+	$(BIN)/pytest tests/clients
 
 lint: $(INSTALLED) ## Style, types and import layers
 	$(BIN)/ruff check .
@@ -44,11 +49,12 @@ $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard server/qu
 
 images: ## The operator's image and the server's CPU image
 	docker build -f Dockerfile.operator -t $(OPERATOR_IMAGE) .
-	docker build -f Dockerfile.server -t $(CPU_IMAGE) --build-arg TORCH_INDEX_URL=$(CPU_TORCH_INDEX_URL) .
+	docker build -f Dockerfile.server -t $(CPU_IMAGE) --build-arg TORCH_INDEX_URL=$(CPU_TORCH_INDEX_URL) --build-arg PIPER=$(PIPER) .
 
 image-cuda: ## The server's CUDA image
-	docker build -f Dockerfile.server -t $(CUDA_IMAGE) .
+	docker build -f Dockerfile.server -t $(CUDA_IMAGE) --build-arg PIPER=$(PIPER) .
 
+test-kind: PIPER := 1
 test-kind: export KUBECONFIG := $(CURDIR)/build/kubeconfig
 test-kind: export QUARTET_OPERATOR_IMAGE := $(OPERATOR_IMAGE)
 test-kind: export QUARTET_SERVER_IMAGE := $(CPU_IMAGE)

@@ -8,6 +8,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from quartet_server.contract.settings import HubSource
 from quartet_server.worker.sources import fetch
 
-for repo in re.findall(r'hf://([^"]+)', (Path(__file__).parents[1] / "examples/many-models.yaml").read_text()):
-    fetch(HubSource(repo=repo))
+for example in ("many-models", "voice"):
+    for path in re.findall(r'hf://([^"\s]+)', (Path(__file__).parents[1] / f"examples/{example}.yaml").read_text()):
+        owner, name, *folders = path.split("/")
+        fetch(HubSource(repo=f"{owner}/{name}", path="/".join(folders)))
 print(HF_HUB_CACHE)

@@ -15,13 +15,13 @@ concurrency:
 jobs:
   check:
     name: make ${{ matrix.targets }}
-    # The runner's image has Docker, kind, kubectl and Helm.
+    # The runner's image has Docker, kind, kubectl, Helm, Chromium and npm.
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint test, test-long, test-kind]
+        targets: [lint test, test-long, test-clients, test-kind]
     env:
       TORCH_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:

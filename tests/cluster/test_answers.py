@@ -5,9 +5,11 @@ import json
 import re
 
 import pytest
+import yaml
 
 from scripts.demo import drawing
-from tests.support.media import sample
+from tests.cluster.kubectl import until
+from tests.support.media import sample, word_error_rate
 from tests.unit.operator.specs import REPOSITORY
 
 QUESTION = REPOSITORY / "examples/question.mp3"
@@ -114,3 +116,24 @@ def test_the_operator_has_no_torch_and_the_gateway_has_not_loaded_it(release, te
     maps = team.python("assistant-gateway", "print(open('/proc/1/maps').read())")
     assert "tokenizers" in maps
     assert "libtorch" not in maps
+
+
+def test_a_photo_with_a_spoken_question_gets_a_spoken_answer(team, assistant, client):
+    before = team.get("modeldeployment", assistant)["spec"]["models"]
+    team.change(assistant, models=yaml.safe_load((REPOSITORY / "examples/voice.yaml").read_text())["spec"]["models"])
+    pods = team.find("pods", assistant)
+    for pod in pods:  # a change to a pod has the kubelet update its settings now, and not within a minute
+        team.kubectl("annotate", "pod", pod["metadata"]["name"], "example.com/nudge=1")
+    until(
+        lambda: (
+            {"id": "voice", "state": "ready"} in [it.model_dump(include={"id", "state"}) for it in client.models.list()]
+        )
+    )
+
+    photo = image(sample("photos/chelsea.png").read_bytes())
+    aloud = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "mp3"}}
+    message = ask(client, photo, spoken_question(), **aloud).choices[0].message
+    heard = client.audio.transcriptions.create(model="whisper", file=base64.b64decode(message.audio.data)).text
+    assert "cat" in message.content.lower()
+    assert word_error_rate(heard, message.content) < 0.4
+    team.change(assistant, models=before)

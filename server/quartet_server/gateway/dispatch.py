@@ -146,8 +146,7 @@ class Dispatcher:
         with ExitStack() as working, ExitStack() as opening:
             for pod in pods:
                 working.enter_context(fleet.using(pod))
-            if chat:
-                opening.enter_context(timed(Role.PREFILL, model.name))
+            opening.enter_context(timed(Role.PREFILL if chat else Role.DECODE, model.name))
             if prefill:
                 prefill.history.note(marks)
                 opening.enter_context(fleet.using(prefill))

@@ -43,7 +43,9 @@ class _Calls:
         """`calls` is all that follows the first `opener`."""
         form, rules = self._form, []
         for number, function in enumerate(functions):
-            schema = {"type": "object", **function.parameters} if function.parameters else _NO_ARGUMENTS
+            # A function takes the arguments that it names, though a schema allows others unless it says not.
+            closed = {"additionalProperties": False} if "properties" in (function.parameters or {}) else {}
+            schema = {"type": "object", **closed, **function.parameters} if function.parameters else _NO_ARGUMENTS
             rules.append(f"arguments{number}: {_json(schema, 'tools', function.strict)}")
             if form.named:
                 rules.append(f"call{number}: {_text(function.name)} {self._marker('[ARGS]')} arguments{number}")

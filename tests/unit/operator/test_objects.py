@@ -66,7 +66,7 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     )
     visual, decode = settings(objects, "visual"), settings(objects, "decode")
     assert visual.models[0].model_dump() == {
-        "name": "org/chat",
+        "name": "org/chat/small/",
         "source": {"repo": "org/chat", "revision": "v2", "path": "small"},
         "task": "chat",
         "pinned": True,
