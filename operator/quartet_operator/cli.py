@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from rich.console import Console
 
 from quartet_operator import overview
+from quartet_operator.bench.command import bench
 from quartet_operator.kube.names import Owner
 from quartet_operator.kube.objects import desired_objects
 from quartet_operator.kube.pods import Images
@@ -110,6 +111,9 @@ def status(url: Annotated[str, typer.Argument(help="Of a gateway.")] = "http://1
         cause = "it is not a Quartet gateway" if isinstance(error, ValidationError) else getattr(error, "reason", error)
         _fail(f"Cannot read the status of {url}: {cause}.", 1)
     Console(width=None if sys.stdout.isatty() else 200).print(*overview.tables(view), sep="\n")
+
+
+app.command()(bench)
 
 
 class _Dumper(yaml.SafeDumper):

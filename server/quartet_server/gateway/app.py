@@ -16,6 +16,7 @@ from quartet_server.gateway.catalog import Catalog
 from quartet_server.gateway.chat_route import complete_chat
 from quartet_server.gateway.completion_route import complete
 from quartet_server.gateway.dispatch import Dispatcher
+from quartet_server.gateway.encode_route import encode
 from quartet_server.gateway.exchange import Exchange, ExchangeResponse, error_response
 from quartet_server.gateway.fetching import Fetcher
 from quartet_server.gateway.fleet import Fleet
@@ -78,6 +79,7 @@ def _app(dispatcher: Dispatcher, fetcher: Fetcher, fleet: Fleet, draining: async
 
     post("chat/completions", "chat", partial(complete_chat, dispatcher, fetcher))
     post("completions", "completions", partial(complete, dispatcher))
+    post("encode", "encode", partial(encode, dispatcher, fetcher))
     post("audio/speech", "speech", partial(create_speech, dispatcher))
     post("audio/transcriptions", "transcriptions", partial(create_transcription, dispatcher))
     post("audio/translations", "translations", partial(create_transcription, dispatcher, translate=True))

@@ -4,20 +4,18 @@ import asyncio
 from contextlib import AsyncExitStack, aclosing
 
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import ImageDetail
 from quartet_server.gateway.chat_messages import AudioPart, ImagePart, MediaPart
 from quartet_server.gateway.chat_request import ChatRequest
 from quartet_server.gateway.choices import Choices, Pieces
 from quartet_server.gateway.concurrency import task_group, together
 from quartet_server.gateway.dispatch import Dispatcher, Encoding
 from quartet_server.gateway.grammars import grammar_of
+from quartet_server.gateway.media_files import encode_request
 from quartet_server.gateway.prompts import Model, chat_prompt, require_task, template_for
 from quartet_server.gateway.tool_calls import PLAIN, CallReader
 from quartet_server.gateway.transcription import Options, Transcription
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Encode, Generation
-
-_DETAILS: dict[str, ImageDetail] = {"low": "low", "high": "high", "original": "high"}
+from quartet_server.wire.messages import Generation
 
 
 class Chat:
@@ -68,7 +66,8 @@ class Chat:
             leases.enter_context(dispatcher.warming(model))
 
         async def encode(part: MediaPart) -> Encoding:
-            return await leases.enter_async_context(dispatcher.encode(model, self._file(model, part)))
+            file = encode_request(dispatcher, model, part, not request.disable_prompt_cache)
+            return await leases.enter_async_context(dispatcher.encode(model, file))
 
         files: list[MediaPart] = [*self._images, *self._sounds]
         async with task_group() as group:
@@ -110,17 +109,6 @@ class Chat:
             tokens = {model.vocabulary.added_token(marker): marker for marker in self._form.markers}
             self.choices.markers = {token: marker for token, marker in tokens.items() if token is not None}
         self._grammar = grammar_of(request, self._form, model.vocabulary)
-
-    def _file(self, model: Model, part: MediaPart) -> Encode:
-        limits, cache = self._dispatcher.limits, not self._request.disable_prompt_cache
-        name, fingerprint = model.name, model.card.fingerprint
-        if not isinstance(part, ImagePart):
-            return Encode(name, fingerprint, "audio", part.file, cache=cache, seconds_limit=limits.audio_seconds)
-        detail, shrunk = (
-            _DETAILS.get(part.image_url.detail, self._settings.image_detail),
-            self._settings.max_image_pixels,
-        )
-        return Encode(name, fingerprint, "image", part.file, detail, shrunk, cache, limits.image_pixels)
 
     def _check_abilities(self, model: Model) -> None:
         require_task(model, "chat")

@@ -8,6 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from quartet_server.gateway.chat_request import ChatRequest
 from quartet_server.gateway.completion_route import CompletionRequest
+from quartet_server.gateway.encode_route import EncodeRequest
 from quartet_server.gateway.fields import Fields
 from quartet_server.gateway.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest
 from quartet_server.gateway.speech_request import SpeechRequest
@@ -19,6 +20,7 @@ _BODIES: dict[str, type[Fields]] = {
     "/v1/audio/speech": SpeechRequest,
     "/v1/audio/transcriptions": TranscriptionRequest,
     "/v1/audio/translations": TranscriptionRequest,
+    "/v1/encode": EncodeRequest,
     "/v1/embeddings": EmbeddingRequest,
     "/v1/rerank": RerankRequest,
     "/v1/classify": ClassifyRequest,

@@ -1,0 +1,59 @@
+// Prints this machine's limits on all of its cores: bytes read from memory a second, and float32 operations a second.
+// Each is the best of several tries. Build it with -O3 -march=native -ffp-contract=fast -pthread.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+using Vec = float __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+const int threads = std::thread::hardware_concurrency();
+volatile float sink = 1;
+
+template <class Work>
+double least_seconds(Work work) {
+  double least = 1e9;
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    const auto start = std::chrono::steady_clock::now();
+    std::vector<std::thread> running;
+    for (int i = 0; i < threads; ++i) running.emplace_back(work, i);
+    for (auto& thread : running) thread.join();
+    least = std::min(least, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return least;
+}
+
+// A core may fetch more lines at once from several places than from one.
+template <int Streams>
+double bandwidth(const Vec* memory, size_t count) {
+  const size_t length = count / threads / Streams / 64 * 64 - 64;
+  return threads * Streams * length * sizeof(Vec) / least_seconds([&](int thread) {
+           Vec sums[Streams][2] = {};
+           for (size_t i = 0; i < length; i += 2)
+             for (int stream = 0; stream < Streams; ++stream)
+               for (int half : {0, 1}) sums[stream][half] += memory[(thread * Streams + stream) * length + i + half];
+           for (auto& sum : sums) sink = (sum[0] + sum[1])[0];
+         });
+}
+
+int main() {
+  const size_t bytes = 1 << 30, count = bytes / sizeof(Vec);
+  auto* memory = static_cast<Vec*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  std::memset(memory, 0x3f, bytes);
+  constexpr int kChains = 12, kSteps = 20'000'000;
+  const double seconds = least_seconds([](int) {
+    const Vec factor = Vec{} + 0.5f * sink / sink;
+    Vec sums[kChains];
+    for (auto& sum : sums) sum = Vec{} + sink;
+    for (int step = 0; step < kSteps; ++step)
+#pragma GCC unroll 12
+      for (int i = 0; i < kChains; ++i) sums[i] = sums[i] * factor + factor;
+    for (auto& sum : sums) sink = sum[0] + sum[1];
+  });
+  std::printf("%g %g\n", std::max({bandwidth<1>(memory, count), bandwidth<2>(memory, count), bandwidth<4>(memory, count)}),
+              2.0 * threads * kChains * kSteps * (sizeof(Vec) / sizeof(float)) / seconds);
+}

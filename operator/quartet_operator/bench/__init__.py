@@ -1,0 +1,1 @@
+"""`quartet bench`: a load test of any OpenAI-compatible server."""
