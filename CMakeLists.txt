@@ -17,7 +17,7 @@ find_package(Threads REQUIRED)
 function(add_kernels instruction_set)
   set(name quartet_${instruction_set})
   set(src server/quartet_server/kernels/cpu/src)
-  add_library(${name} MODULE ${src}/attention.cpp ${src}/kv.cpp ${src}/linear.cpp ${src}/llama.cpp
+  add_library(${name} MODULE ${src}/attention.cpp ${src}/draw.cpp ${src}/kv.cpp ${src}/linear.cpp ${src}/llama.cpp
               ${src}/pack.cpp ${src}/threads.cpp)
   set_target_properties(${name} PROPERTIES PREFIX lib SUFFIX .so CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
   target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN})

@@ -110,7 +110,11 @@ def _stage(pods: Workers | None) -> Stage:
         return Stage()
     own: dict[str, Any] = {}
     if isinstance(pods, Encoders):
-        own = {"dtype": pods.dtype, "embedding_cache_bytes": _bytes(pods.embedding_cache_size)}
+        own = {
+            "dtype": pods.dtype,
+            "quantization": pods.quantization,
+            "embedding_cache_bytes": _bytes(pods.embedding_cache_size),
+        }
     elif isinstance(pods, Decoders):
         own = {"segment_tokens": pods.segment_tokens, "admission": pods.admission}
     return Stage(max_batch_size=pods.max_batch_size, max_waiting=pods.max_waiting, **own)
@@ -138,6 +142,9 @@ def _worker_model(index: int, model: Model, find_folder: FolderFinder) -> Worker
         pinned=model.pinned,
         priority=model.priority,
         dtype=model.dtype,
+        quantization=model.quantization,
+        unquantized_layers=model.unquantized_layers,
+        speculation=model.speculation,
         max_context=model.max_context,
         kv_cache_bytes=_bytes(model.kv_cache.size),
         kv_cache_dtype=model.kv_cache.dtype,

@@ -19,6 +19,8 @@ from quartet_server.contract.settings import (
     Admission,
     Dtype,
     ImageDetail,
+    Quantization,
+    Speculation,
     Task,
 )
 
@@ -111,6 +113,13 @@ class Model(Fields):
     dtype: Dtype = "auto"
     """The width of the weights. On the CPU, `auto` is the narrowest width that holds them exactly, and sums are always
     float32. On CUDA it is the checkpoint's."""
+    quantization: Quantization = "none"
+    """`int8` rounds the language model's weights as they are loaded. The encoders have a field of their own."""
+    unquantized_layers: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)] = []
+    """Layers that no `quantization` touches, such as `lm_head`, `layers.0` or `mlp.*_proj`: any run of the dotted parts
+    of a tensor's name, with `*` for any text."""
+    speculation: Speculation = "none"
+    """`promptLookup` guesses tokens from earlier ones, which speeds up answers that repeat their prompt."""
     max_context: Count | None = None
     """The most tokens in a prompt and its answer together. Default: the model's own limit."""
     kv_cache: KvCache = KvCache()
@@ -226,6 +235,8 @@ class Workers(Pods):
 class Encoders(Workers):
     dtype: Dtype | None = None
     """Overrides each model's `dtype` for its encoder."""
+    quantization: Quantization = "none"
+    """Of each model's encoder in this role."""
     embedding_cache_size: BytesOrZero | None = None
     """Bytes of embeddings that each pod keeps for files that come again. Default: 256Mi or 5% of the pod's memory,
     whichever is less."""

@@ -30,6 +30,8 @@ REFUSED_EXIT_CODE = 78
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 ImageDetail = Literal["low", "high"]
 Task = Literal["chat", "transcribe", "speak", "embed", "rerank", "classify"]
+Quantization = Literal["none", "int8"]
+Speculation = Literal["none", "promptLookup"]
 Admission = Literal["forecast", "worstCase"]
 
 MAX_WAITING = 512
@@ -59,6 +61,9 @@ class WorkerModel(_Settings):
     pinned: bool = False
     priority: int = 0
     dtype: Dtype = "auto"
+    quantization: Quantization = "none"
+    unquantized_layers: list[str] = []
+    speculation: Speculation = "none"
     max_context: int | None = None
     kv_cache_bytes: int | None = None
     kv_cache_dtype: Dtype = "auto"
@@ -71,8 +76,9 @@ class Stage(_Settings):
     max_waiting: int = MAX_WAITING
     dtype: Dtype | None = None
     """Encoders only. It overrides the model's."""
+    quantization: Quantization = "none"
     embedding_cache_bytes: int | None = None
-    """Encoders only."""
+    """Encoders only, as is `quantization`."""
     segment_tokens: int = SEGMENT_TOKENS
     """Decode only, as is `admission`."""
     admission: Admission = "forecast"

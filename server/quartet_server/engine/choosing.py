@@ -1,7 +1,7 @@
 """From a forward pass's outputs to what each sequence generates next."""
 
-from collections.abc import Set
-from typing import Protocol
+from collections.abc import Callable, Set
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -9,16 +9,24 @@ from quartet_server.engine.decoder import Decoder
 from quartet_server.engine.grammar import Grammars
 from quartet_server.engine.sampling import Draw, add_bias, logprobs, sample
 from quartet_server.engine.sequence import Sequence
+from quartet_server.kernels.transfer import download
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Tokens
+
+
+class Choice(NamedTuple):
+    result: Callable[[], list[Tokens | ServingError]]
+    """For each sequence one token, or why it cannot go on. It waits for the device."""
+    ids: Tensor | None = None
+    """The same tokens, on the device, if they are all that the next step needs."""
 
 
 class Chooser(Protocol):
     def begin(self, sequence: Sequence) -> None:
         """Gives a new sequence what it needs. Raises `ServingError` if it cannot be generated."""
 
-    def choose(self, sequences: list[Sequence], outputs: Tensor) -> list[Tokens | ServingError]:
-        """One token for each, or why it cannot go on. It may be asked again for the same step."""
+    def choose(self, sequences: list[Sequence], outputs: Tensor) -> Choice:
+        """It may be asked again for the same step."""
 
     def take(self, sequence: Sequence, chosen: Tokens) -> bool:
         """Called once the token is the sequence's last. Says whether it ends there."""
@@ -40,10 +48,10 @@ class TokenChooser:
                 raise ServingError(400, "The model has no end token, so its answers cannot be held to a format.")
             sequence.guide = self._grammars.guide(generation.grammar, generation.generated)
 
-    def choose(self, sequences: list[Sequence], outputs: Tensor) -> list[Tokens | ServingError]:
+    def choose(self, sequences: list[Sequence], outputs: Tensor) -> Choice:
         logits, unspoilt, failed = outputs.float(), {}, {}
-        for sequence, row in zip(sequences, logits, strict=True):
-            generation = sequence.generation
+        for number, sequence in enumerate(sequences):
+            generation, row = sequence.generation, logits[number]
             if generation.top_logprobs is not None:
                 unspoilt[sequence] = row.clone()
             add_bias(row, generation.sampling.logit_bias)
@@ -54,10 +62,15 @@ class TokenChooser:
             except ServingError as error:
                 failed[sequence] = error
         tokens = sample(logits, [Draw(it.generation.sampling, it.tokens, it.prompt_length) for it in sequences])
-        return [
-            failed.get(sequence) or _scored(sequence, token, unspoilt.get(sequence))
-            for sequence, token in zip(sequences, tokens, strict=True)
-        ]
+        arrived = download(tokens)
+
+        def result() -> list[Tokens | ServingError]:
+            pairs = zip(sequences, arrived().tolist(), strict=True)
+            return [
+                failed.get(sequence) or _scored(sequence, token, unspoilt.get(sequence)) for sequence, token in pairs
+            ]
+
+        return Choice(result, tokens)
 
     def take(self, sequence: Sequence, chosen: Tokens) -> bool:
         return chosen.ids[0] in self._end_tokens and not sequence.generation.ignore_eos

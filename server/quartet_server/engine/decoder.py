@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quartet_server.kernels.backend import Backend, KvPool, KvShape
 from quartet_server.kernels.batch import Batch
+from quartet_server.kernels.transfer import upload
 from quartet_server.wire.messages import Listening
 
 
@@ -27,10 +28,11 @@ class Step:
     """The same rows, over the pages that they cross-attend to."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Step":
-        media = self.media and (self.media[0].to(device), self.media[1].to(device, dtype))
-        return Step(
-            self.ids.to(device), self.positions.to(device), self.batch, self.keep.to(device), media, self.memory
-        )
+        if device.type == "cpu" and self.media is None:
+            return self
+        ids, positions, keep = (upload(tensor, device) for tensor in (self.ids, self.positions, self.keep))
+        media = self.media and (upload(self.media[0], device), upload(self.media[1], device).to(dtype))
+        return Step(ids, positions, self.batch, keep, media, self.memory)
 
 
 class Decoder(ABC):
@@ -46,6 +48,8 @@ class Decoder(ABC):
     """On this rank."""
     memory_tokens: int = 0
     """The encoder rows that each sequence cross-attends to."""
+    replayable: bool = False
+    """Its `forward` never waits for the device, so it can be a CUDA graph."""
 
     @abstractmethod
     def forward(self, step: Step, pool: KvPool) -> Tensor:

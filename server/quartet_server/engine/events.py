@@ -45,6 +45,9 @@ class Tally(Struct):
     generated_tokens: int = 0
     cached_tokens: int = 0
     paused: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
+    graph_bytes: int = 0
     kv_pages: int = 0
     kv_pages_used: int = 0
     kv_pages_cached: int = 0

@@ -1,20 +1,24 @@
 """Continuous batching for one model: the prefill stage, the decode stage, or both."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from msgspec.structs import replace
+from torch import Tensor
 
 from quartet_server.engine import handoff
 from quartet_server.engine.admission import Lengths
 from quartet_server.engine.choosing import Chooser
 from quartet_server.engine.events import Admitted, Emit, Route, Tally, failure
+from quartet_server.engine.guessing import Guesser
 from quartet_server.engine.handoff import BadHandoffError
 from quartet_server.engine.paged import PagedDecoder
 from quartet_server.engine.pressure import StarvedError, Throttle, is_out_of_memory, out_of_memory
 from quartet_server.engine.scheduler import Chunk, Policy, Scheduler
 from quartet_server.engine.sequence import Sequence
 from quartet_server.engine.steps import Layout
+from quartet_server.kernels.transfer import download
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Embedding, FinishReason, Generation, KvChunk, Paused, Tokens
 
@@ -44,6 +48,12 @@ class Generator:
         self._layout = Layout(model.page_size, self._scheduler.memory_pages, decoder.memory_tokens)
         self._tally = record.tally
         self._throttle = Throttle()
+        self._guessing = policy.guessing
+        self._queued = decoder.backend.queued and model.team.size == 1
+        self._ahead: tuple[list[Chunk], Tensor] | None = None
+        """The next step, which the device has already been given, and its outputs."""
+        self._leaving: list[tuple[int, int, list[Callable[[], Tensor]]]] = []
+        """KV on its way off the device: whose it is, its first token, and its keys and values."""
         self.context = min(decoder.context, self._scheduler.longest)
 
     @property
@@ -58,6 +68,7 @@ class Generator:
         try:
             max_length = min(len(generation.prompt) + generation.max_tokens, self.context)
             sequence = Sequence(request_id, generation, route, max_length, sent=skip)
+            sequence.guesser = Guesser() if self._guessing and not generation.speaking else None
             self._check(sequence)
             self._chooser.begin(sequence)
         except Exception as error:
@@ -88,6 +99,7 @@ class Generator:
 
     def cancel(self, request_id: int) -> None:
         self._scheduler.remove(request_id)
+        self._leaving = [it for it in self._leaving if it[0] != request_id]
 
     def admit(self) -> None:
         for sequence in self._scheduler.admit():
@@ -105,28 +117,30 @@ class Generator:
         preempted = self._scheduler.make_room()
         for sequence in preempted:
             self._pause(sequence)
-        if not (chunks := self._scheduler.plan(self._throttle.limit)):
+        chunks, outputs = self._taken_ahead() or (self._plan(), None)
+        if not chunks:
             return bool(preempted)
         try:
-            drawn = self._compute(chunks)
+            outputs = self._model.forward(self._layout.step(chunks)) if outputs is None else outputs
+            self._hand_on()
+            drawn = self._choose(chunks, outputs)
         except Exception as error:
+            self._ahead = None
             if is_out_of_memory(error):
                 raise StarvedError from None
             self._fail(error, *(sequence.id for sequence, _ in chunks))
             return True
         self._throttle.succeeded()
         self._tally.steps += 1
-        self._tally.generated_tokens += len(drawn)
         for sequence, rows in chunks:
             try:
-                self._advance(sequence, rows)
+                self._advance(sequence, rows - len(sequence.guesses))
             except Exception as error:
                 self._fail(error, sequence.id)
-        for sequence, chosen in drawn:
-            if isinstance(chosen, ServingError):
-                self._fail(chosen, sequence.id)
-            elif sequence.id in self._scheduler.running:
-                self._append(sequence, chosen)
+        for sequence, row, chosen in drawn:
+            self._take(sequence, chosen)
+            if sequence.guesses:
+                self._verify(sequence, outputs[row + 1 :])
         return True
 
     def shrink(self) -> bool:
@@ -149,11 +163,74 @@ class Generator:
         if windows != ([self._decoder.memory_tokens] if self._decoder.memory_tokens else []):
             raise ServingError(400, "A transcription needs exactly one window of audio, and a chat none.")
 
-    def _compute(self, chunks: list[Chunk]) -> list[tuple[Sequence, Tokens | ServingError]]:
-        """The next token of each sequence that is due one. It changes nothing but the KV of these rows."""
-        outputs = self._model.forward(self._layout.step(chunks))
-        due = [sequence for sequence, rows in chunks if rows == sequence.pending]
-        return list(zip(due, self._chooser.choose(due, outputs) if due else [], strict=True))
+    def _plan(self) -> list[Chunk]:
+        """Rows that cost next to nothing are shared out among guesses."""
+        chunks = self._scheduler.plan(self._throttle.limit)
+        if not self._guessing:
+            return chunks
+        free = min(self._decoder.backend.free_rows, self._throttle.limit) - sum(rows for _, rows in chunks)
+        for number, (sequence, rows) in enumerate(chunks):
+            sequence.guesses = []
+            if sequence.guesser and sequence.route is Route.WHOLE and sequence.pending == 1:
+                most = min(free // (len(chunks) - number) or free, sequence.segment_end - len(sequence.tokens) - 1)
+                guesses = sequence.guesser.guess(sequence.tokens, most)
+                if guesses and self._scheduler.extend(sequence, len(guesses)):
+                    sequence.guesses, chunks[number] = guesses, Chunk(sequence, rows + len(guesses))
+                    free -= len(guesses)
+        return chunks
+
+    def _choose(self, chunks: list[Chunk], outputs: Tensor) -> list[tuple[Sequence, int, Tokens | ServingError]]:
+        """The next token of each sequence that is due one, with its row of the outputs. It changes no sequence."""
+        if not (due := [sequence for sequence, rows in chunks if rows >= sequence.pending]):
+            return []
+        *rows, _ = accumulate((1 + len(sequence.guesses) for sequence in due), initial=0)
+        choice = self._chooser.choose(due, outputs if len(outputs) == len(due) else outputs[rows])
+        if self._queued and not self._guessing and choice.ids is not None and self._is_steady(chunks):
+            self._ahead = chunks, self._model.forward(self._layout.following(chunks, choice.ids))
+        return list(zip(due, rows, choice.result(), strict=True))
+
+    def _is_steady(self, chunks: list[Chunk]) -> bool:
+        """Whether the next step will be these streams again, unless one of them ends."""
+        return (
+            len(chunks) == sum(sequence.fed for sequence in self._scheduler.running.values())
+            and all(it.route is Route.WHOLE and it.pending == 1 for it, _ in chunks)
+            and any(len(it.tokens) + 1 < it.max_length for it, _ in chunks)
+            and all(self._scheduler.extend(it, 1) for it, _ in chunks)
+        )
+
+    def _taken_ahead(self) -> tuple[list[Chunk], Tensor] | None:
+        """Less those that have left since. The device works in order, so their rows harm no page's next user."""
+        if self._ahead is None:
+            return None
+        (chunks, outputs), self._ahead = self._ahead, None
+        rows = [row for row, (it, _) in enumerate(chunks) if self._scheduler.running.get(it.id) is it]
+        return ([chunks[row] for row in rows], outputs if len(rows) == len(chunks) else outputs[rows]) if rows else None
+
+    def _take(self, sequence: Sequence, chosen: Tokens | ServingError) -> None:
+        if isinstance(chosen, ServingError):
+            self._fail(chosen, sequence.id)
+        elif sequence.id in self._scheduler.running:
+            self._tally.generated_tokens += 1
+            self._append(sequence, chosen)
+
+    def _verify(self, sequence: Sequence, outputs: Tensor) -> None:
+        """Each token is chosen as it would be without guesses. A right guess means only that its row is computed."""
+        guesses, sequence.guesses, right = sequence.guesses, [], 0
+        try:
+            while (
+                right < len(guesses)
+                and sequence.id in self._scheduler.running
+                and sequence.tokens[-1] == guesses[right]
+            ):
+                self._advance(sequence, 1)
+                self._take(sequence, *self._chooser.choose([sequence], outputs[right : right + 1]).result())
+                right += 1
+        except Exception as error:
+            self._fail(error, sequence.id)
+        self._tally.guessed_tokens += len(guesses)
+        self._tally.accepted_tokens += right
+        if sequence.guesser:
+            sequence.guesser.learn(len(guesses), right)
 
     def _advance(self, sequence: Sequence, rows: int) -> None:
         if rows > 1 or sequence.computed < sequence.prompt_length:
@@ -167,7 +244,14 @@ class Generator:
         while (start := sequence.sent) < sequence.computed:
             sequence.sent = min(sequence.computed, start + self._step_tokens)
             kv = self._model.export(self._layout.tokens(sequence, start, sequence.sent))
-            self._emit(sequence.id, handoff.pack_kv(start, *kv))
+            self._leaving.append((sequence.id, start, [download(half) for half in kv]))
+            if not self._queued or sequence.sent < sequence.computed or not sequence.pending:
+                self._hand_on()  # otherwise it is copied while the next chunk is computed
+
+    def _hand_on(self) -> None:
+        while self._leaving:
+            request_id, start, halves = self._leaving.pop(0)
+            self._emit(request_id, handoff.pack_kv(start, *(arrived() for arrived in halves)))
 
     def _append(self, sequence: Sequence, chosen: Tokens) -> None:
         sequence.tokens += chosen.ids
@@ -228,5 +312,5 @@ class Generator:
     def _fail(self, error: Exception, *request_ids: int) -> None:
         event = failure(out_of_memory() if is_out_of_memory(error) else error)
         for request_id in request_ids:
-            self._scheduler.remove(request_id)
+            self.cancel(request_id)
             self._emit(request_id, event)

@@ -9,6 +9,7 @@ import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
+from quartet_server.kernels.transfer import upload
 from quartet_server.wire.errors import ServingError
 
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -29,7 +30,7 @@ class Guide:
             cause = self._matcher.get_error().splitlines()[0][:300]
             raise ServingError(400, f"The answer cannot be held to the schema: {cause}", code="invalid_schema")
         barred = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
-        logits.masked_fill_(torch.from_numpy(barred).to(logits.device), -torch.inf)
+        logits.masked_fill_(upload(torch.from_numpy(barred), logits.device), -torch.inf)
 
 
 class Grammars:

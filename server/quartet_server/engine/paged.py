@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from quartet_server.engine.decoder import Decoder, Step
+from quartet_server.engine.replay import is_replayable, replay
 from quartet_server.engine.team import Mirrored, Team, mirrored
 from quartet_server.kernels.backend import KvShape
 from quartet_server.kernels.batch import Batch, Span
+from quartet_server.kernels.transfer import upload
 
 
 def local_shape(shape: KvShape, team: Team) -> KvShape:
@@ -29,20 +31,22 @@ class PagedDecoder(Mirrored):
 
     @mirrored
     def forward(self, step: Step) -> Tensor:
+        if (graphs := self.decoder.backend.graphs) and self.decoder.replayable and is_replayable(step):
+            return replay(graphs, self.decoder, step, self._pool)
         return self.decoder.forward(step.to(self._device, self.decoder.backend.dtype), self._pool)
 
     @mirrored
     def remember(self, embedding: Tensor, batch: Batch) -> None:
-        self.decoder.remember(embedding.to(self._device, self.decoder.backend.dtype), self._pool, batch)
+        self.decoder.remember(upload(embedding, self._device).to(self.decoder.backend.dtype), self._pool, batch)
 
     @mirrored
     def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """With all heads, whatever the number of ranks."""
+        """With all heads, whatever the number of ranks. They are still on the device."""
         own = self._pool.export(batch)
         if self.team.size == 1:
             return own
         parts = self.team.gather(torch.stack(own).to(self._device))
-        keys, values = torch.cat(parts[:: max(1, self.team.size // self.decoder.kv_shape.heads)], dim=3).cpu()
+        keys, values = torch.cat(parts[:: max(1, self.team.size // self.decoder.kv_shape.heads)], dim=3)
         return keys, values
 
     @mirrored
@@ -61,7 +65,7 @@ class PagedDecoder(Mirrored):
     @mirrored
     def spill(self, pages: list[int], host_pages: list[int]) -> None:
         for host, rows in zip(self._host, self._pool.export(self._whole_pages(pages)), strict=True):
-            host[host_pages] = torch.unflatten(rows, 1, (len(pages), -1)).transpose(0, 1)
+            host[host_pages] = torch.unflatten(rows, 1, (len(pages), -1)).transpose(0, 1).cpu()
 
     @mirrored
     def fetch(self, pages: list[int], host_pages: list[int]) -> None:

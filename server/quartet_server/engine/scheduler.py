@@ -23,6 +23,7 @@ class Policy:
     """The most idle pages to keep for the prefix cache."""
     segment_tokens: int = SEGMENT_TOKENS
     admission: Admission = "forecast"
+    guessing: bool = False
 
 
 class Scheduler:
@@ -98,6 +99,15 @@ class Scheduler:
             sequence.pages.append(page)
         return preempted
 
+    def extend(self, sequence: Sequence, tokens: int) -> bool:
+        """Gives it pages for this many tokens more than it has, if that leaves one for each other sequence to grow."""
+        missing = self._pages(sequence, tokens) - len(sequence.pages)
+        if missing > max(0, self.allocator.total - self.allocator.used - len(self.running)):
+            return False
+        if missing > 0:
+            sequence.pages += self.allocator.take(missing)
+        return True
+
     def plan(self, most_rows: int = 1 << 30) -> list[Chunk]:
         """Every stream gets its token. Prompts share the rest of the step, oldest first, and are cut where it ends."""
         ready = [sequence for sequence in self.running.values() if sequence.fed]
@@ -121,8 +131,8 @@ class Scheduler:
         caching = self._caching and sequence.generation.cache
         return sequence.digests(self._page_size)[: tokens // self._page_size] if caching else []
 
-    def _pages(self, sequence: Sequence) -> int:
-        return self.memory_pages + math.ceil(len(sequence.tokens) / self._page_size)
+    def _pages(self, sequence: Sequence, more: int = 0) -> int:
+        return self.memory_pages + math.ceil((len(sequence.tokens) + more) / self._page_size)
 
     def _begin_segment(self, sequence: Sequence) -> None:
         more = 0 if sequence.route is Route.SEND else self._policy.segment_tokens

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quartet_server.engine.events import Route
 from quartet_server.engine.grammar import Guide
+from quartet_server.engine.guessing import Guesser
 from quartet_server.engine.positions import grid_positions
 from quartet_server.wire.messages import Generation
 from quartet_server.wire.prefixes import extend_digests, media_rows, media_starts
@@ -42,6 +43,9 @@ class Sequence:
     preset: tuple[Tensor, Tensor] | None = None
     """The keys and values of its first tokens, until it has pages for them."""
     guide: Future[Guide] | None = None
+    guesser: Guesser | None = None
+    guesses: list[int] = field(default_factory=list)
+    """The tokens that this step tries after its last."""
 
     def __post_init__(self) -> None:
         self.tokens = self.generation.prompt + self.generation.generated
@@ -75,9 +79,9 @@ class Sequence:
         extend_digests(self._digests, tokens, self._media_starts, page_size)
         return self._digests
 
-    def positions(self, rows: int) -> npt.NDArray[np.int64]:
+    def positions(self, rows: int, skip: int = 0) -> npt.NDArray[np.int64]:
         """Of its next rows: [1, rows], or [3, rows] if it has media with a grid."""
-        indices = np.arange(self.computed, self.computed + rows)
+        indices = np.arange(self.computed + skip, self.computed + skip + rows)
         if self._grid is None:
             return indices[None]
         known = np.minimum(indices, self.prompt_length)

@@ -42,22 +42,30 @@ class Layout:
             for place in (place for place in sequence.inputs if start <= place < end):
                 media_rows.append(len(ids) + place - start)
                 embeddings.append(sequence.inputs[place][None])
-            ids += sequence.tokens[start:end]
-            if rows == sequence.pending:
-                keep.append(len(ids) - 1)
+            ids += sequence.tokens[start:end] + sequence.guesses
+            if rows >= sequence.pending:
+                keep += range(len(ids) - len(sequence.guesses) - 1, len(ids))
         spans = [Span(s.pages[self.memory_pages :], rows, s.computed + rows) for s, rows in chunks]
         return Step(
-            ids=torch.tensor(ids),
+            ids=torch.from_numpy(np.array(ids, np.int64)),
             positions=_positions(chunks),
             batch=Batch(spans, self.page_size),
-            keep=torch.tensor(keep, dtype=torch.int64),
+            keep=torch.from_numpy(np.array(keep, np.int64)),
             media=(torch.tensor(media_rows), torch.cat(embeddings)) if media_rows else None,
             memory=self.memory(chunks) if self.memory_tokens else None,
         )
 
+    def following(self, chunks: list[Chunk], ids: Tensor) -> Step:
+        """The step after one in which each sequence has one row, before the host knows the tokens that it gives."""
+        spans = [Span(s.pages[self.memory_pages :], 1, s.computed + 2) for s, _ in chunks]
+        memory = self.memory(chunks) if self.memory_tokens else None
+        return Step(
+            ids, _positions(chunks, skip=1), Batch(spans, self.page_size), torch.arange(len(spans)), None, memory
+        )
 
-def _positions(chunks: list[Chunk]) -> Tensor:
-    parts = [sequence.positions(rows) for sequence, rows in chunks]
+
+def _positions(chunks: list[Chunk], skip: int = 0) -> Tensor:
+    parts = [sequence.positions(rows, skip) for sequence, rows in chunks]
     if any(len(part) > 1 for part in parts):
         parts = [np.broadcast_to(part, (3, part.shape[1])) for part in parts]
     return torch.from_numpy(np.concatenate(parts, axis=1)).squeeze(0)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quartet_server.engine.choosing import Choice
 from quartet_server.engine.decoder import Decoder
 from quartet_server.engine.sequence import Sequence
 from quartet_server.wire.errors import ServingError
@@ -65,15 +66,16 @@ class FrameChooser:
             frames = talker.embed(unpack_latents(generation.latents, talker.latent_size))
             sequence.inputs.update(enumerate(frames, sequence.prompt_length))
 
-    def choose(self, sequences: list[Sequence], outputs: Tensor) -> list[Tokens | ServingError]:
+    def choose(self, sequences: list[Sequence], outputs: Tensor) -> Choice:
         talker = self._talker
         noises = [noise(it.generation.sampling.seed, it.produced, talker.latent_size) for it in sequences]
         latents, ends = talker.draw(outputs, torch.stack(noises))
         rows = latents.float().cpu().numpy().astype("<f4")
-        return [
+        frames: list[Tokens | ServingError] = [
             Tokens([ENDED if end and it.produced >= talker.least_frames else SPEAKING], latents=[row.tobytes()])
             for it, row, end in zip(sequences, rows, ends.tolist(), strict=True)
         ]
+        return Choice(lambda: frames)
 
     def take(self, sequence: Sequence, chosen: Tokens) -> bool:
         (frame,) = self._talker.embed(unpack_latents(chosen.latents, self._talker.latent_size))

@@ -1,13 +1,18 @@
-"""What a model asks of a device. `reference` answers in plain torch, `cpu` with the native kernels."""
+"""What a model asks of a device. `reference` answers in plain torch, `cpu` and `cuda` with our kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from quartet_server.kernels.batch import Batch
+from quartet_server.kernels.graphs import Graphs
+
+Activation = Literal["gelu", "gelu_pytorch_tanh"]
+ACTIVATIONS = get_args(Activation)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,27 @@ class Projection:
     weight: Tensor
     """[outputs, inputs]"""
     bias: Tensor | None = None
+    names: tuple[str, ...] = ()
+    """Of the layers that it is made of."""
+
+
+def joined(projections: list[Projection]) -> Projection:
+    biases = [projection.bias for projection in projections if projection.bias is not None]
+    names = tuple(name for projection in projections for name in projection.names)
+    return Projection(torch.cat([it.weight for it in projections]), torch.cat(biases) if biases else None, names)
+
+
+class Norm(NamedTuple):
+    """A layer norm if it has a bias, and otherwise an RMS norm."""
+
+    weight: Tensor
+    epsilon: float
+    bias: Tensor | None = None
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        if self.bias is not None:
+            return functional.layer_norm(rows, rows.shape[-1:], self.weight, self.bias, self.epsilon)
+        return self.weight * functional.rms_norm(rows.float(), rows.shape[-1:], eps=self.epsilon).to(rows.dtype)
 
 
 @dataclass(frozen=True)
@@ -52,6 +78,15 @@ class LlamaWeights:
 class Matrix(torch.nn.Module):
     """A linear layer, stored as its backend likes. It can take the place of a `torch.nn.Linear`."""
 
+    def fused(
+        self, inputs: Tensor, norm: Norm | None = None, activation: Activation | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        """The product, with what comes before and after it. It is added to `onto` in place."""
+        output: Tensor = self(norm(inputs) if norm else inputs)
+        if activation:
+            output = functional.gelu(output, approximate="none" if activation == "gelu" else "tanh")
+        return output if onto is None else onto.add_(output)
+
     def rows(self, ids: Tensor) -> Tensor:
         """Rows of the weight, so that a tied embedding needs no copy of its own."""
         raise NotImplementedError
@@ -70,7 +105,7 @@ class KvPool(Protocol):
         """[rows, query heads, head size], each row over its own sequence."""
 
     def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The keys and values in the batch's slots, as [layers, rows, heads, head size] on the CPU."""
+        """The keys and values in the batch's slots, as [layers, rows, heads, head size] on its device."""
 
     def restore(self, batch: Batch, keys: Tensor, values: Tensor) -> None:
         """Store what a pool of any backend, page size or dtype exported."""
@@ -83,6 +118,7 @@ class LlamaPass:
     pool: KvPool
     batch: Batch
     keep: Tensor
+    """In rising order."""
     additions: Sequence[tuple[Tensor, Tensor]] = ()
     """For each of the first layers, but never the last: rows, and what is added to them after it."""
     total: Callable[[Tensor], Tensor] | None = None
@@ -106,6 +142,14 @@ class Backend(Protocol):
     step_tokens: int
     """The rows to put in one step: enough to keep the device busy, and no more, since streams wait for it."""
 
+    free_rows: int
+    """A step of up to this many rows takes little longer than one of a single row, since it waits for memory."""
+
+    queued: bool
+    """Calls return before their work is done."""
+
+    graphs: Graphs | None
+
     @property
     def score_tokens(self) -> int:
         """The same, for a model that answers in one pass."""
@@ -119,6 +163,9 @@ class Backend(Protocol):
         """Each layer is read only when its turn comes, so that no more than one is in memory twice."""
 
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> KvPool: ...
+
+    def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """Runs blocks, which work in place and treat items apart, over [items, tokens, width]. Spoils `hidden`."""
 
     def self_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """Unmasked attention within each item of [items, tokens, heads, head size]."""

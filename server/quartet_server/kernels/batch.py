@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from quartet_server.kernels.transfer import upload
 
 
 class Span(NamedTuple):
@@ -17,6 +22,15 @@ class Span(NamedTuple):
     length: int
 
 
+class Indices(NamedTuple):
+    """A batch's arrays, on a device."""
+
+    starts: Tensor
+    lengths: Tensor
+    tables: Tensor
+    slots: Tensor
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     spans: Sequence[Span]
@@ -25,7 +39,7 @@ class Batch:
     @cached_property
     def starts(self) -> npt.NDArray[np.int32]:
         """Each span's first row, and then the number of rows."""
-        return np.cumsum([0, *(span.rows for span in self.spans)], dtype=np.int32)
+        return np.array([0, *accumulate(span.rows for span in self.spans)], dtype=np.int32)
 
     @cached_property
     def lengths(self) -> npt.NDArray[np.int32]:
@@ -39,13 +53,33 @@ class Batch:
         return tables
 
     @cached_property
-    def positions(self) -> npt.NDArray[np.int64]:
-        return np.concatenate([np.arange(span.length - span.rows, span.length) for span in self.spans])
-
-    @cached_property
     def slots(self) -> npt.NDArray[np.int64]:
         """Where each row's keys and values go: its page times the page size, plus its place in the page."""
-        owners = np.repeat(np.arange(len(self.spans)), np.diff(self.starts))
-        pages, offsets = np.divmod(self.positions, self.page_size)
-        slots: npt.NDArray[np.int64] = self.tables[owners, pages].astype(np.int64) * self.page_size + offsets
-        return slots
+        size = self.page_size
+        slots = [
+            pages[at // size] * size + at % size for pages, rows, end in self.spans for at in range(end - rows, end)
+        ]
+        return np.array(slots, dtype=np.int64)
+
+    @cached_property
+    def most_rows(self) -> int:
+        return max((span.rows for span in self.spans), default=1)
+
+    def on(self, device: torch.device) -> Indices:
+        """Every layer of a step asks, and only the first copies."""
+        if "_indices" not in self.__dict__:
+            rows_fit = all(span.rows <= span.length for span in self.spans)  # not so in cross-attention
+            arrays = self.starts, self.lengths, self.tables, self.slots if rows_fit else np.empty(0, np.int64)
+            self.__dict__["_indices"] = Indices(*(upload(torch.from_numpy(array), device) for array in arrays))
+        indices: Indices = self.__dict__["_indices"]
+        return indices
+
+
+@dataclass(frozen=True, eq=False)
+class FixedBatch(Batch):
+    """For a CUDA graph: a row for each sequence, and arrays that only the device knows."""
+
+    indices: Indices
+
+    def on(self, device: torch.device) -> Indices:
+        return self.indices

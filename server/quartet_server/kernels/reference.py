@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -12,17 +11,18 @@ from quartet_server.kernels.backend import (
     Attention,
     KvPool,
     KvShape,
+    LlamaLayers,
     LlamaPass,
     LlamaWeights,
     Matrix,
+    Norm,
     Projection,
     tensor_bytes,
 )
 from quartet_server.kernels.batch import Batch
-
-
-def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return weight * functional.rms_norm(hidden.float(), hidden.shape[-1:], eps=epsilon).to(hidden.dtype)
+from quartet_server.kernels.graphs import Graphs
+from quartet_server.kernels.int8 import Int8, quantise, restored
+from quartet_server.kernels.transfer import upload
 
 
 @dataclass
@@ -34,6 +34,10 @@ class TorchBackend:
     step_tokens: int
     weight_dtype: torch.dtype | None = None
     """Weights are rounded to it, and then kept in `dtype`."""
+    int8: Int8 | None = None
+    free_rows: int = 4
+    queued: bool = False
+    graphs: Graphs | None = None
 
     @property
     def score_tokens(self) -> int:
@@ -46,14 +50,22 @@ class TorchBackend:
         return tensor.to(self.device, self.dtype, copy=True)
 
     def matrix(self, projection: Projection) -> Matrix:
-        weight = projection.weight.to(self.weight_dtype or projection.weight.dtype)
-        return _Matrix(self.place(weight), None if projection.bias is None else self.place(projection.bias))
+        bias = None if projection.bias is None else self.place(projection.bias)
+        if self.int8 and self.int8.covers(projection.names):
+            return self.int8_matrix(projection.weight, bias)
+        return _Matrix(self.place(projection.weight.to(self.weight_dtype or projection.weight.dtype)), bias)
 
-    def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> "_LlamaLayers":
+    def int8_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        return Int8Matrix(weight, bias, self.device, self.dtype)
+
+    def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> LlamaLayers:
         return _LlamaLayers([_LlamaLayer(self, read(index)) for index in range(count)])
 
-    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> "_Pool":
-        return _Pool(shape, pages, self.page_size, dtype, self.device)
+    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> KvPool:
+        return TorchPool(shape, pages, self.page_size, dtype, self.device)
+
+    def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        return blocks(hidden)
 
     def self_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         queries, keys, values = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
@@ -73,12 +85,21 @@ class _Matrix(Matrix):
         return self.weight[ids]
 
 
-@lru_cache(maxsize=2)  # every layer of a step asks again; a decoder with cross-attention has two batches
-def _indices(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(batch.slots).to(device), torch.from_numpy(batch.tables).to(device)
+class Int8Matrix(Matrix):
+    def __init__(self, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.inputs, self._dtype = weight.shape[1], dtype
+        self.levels, self.scales = map(torch.nn.Buffer, quantise(weight, device))
+        self.bias = None if bias is None else torch.nn.Buffer(bias)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, restored(self.levels, self.scales, self.inputs, self._dtype), self.bias)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return restored(self.levels[ids], self.scales[ids], self.inputs, self._dtype)
 
 
-class _Pool:
+class TorchPool:
     def __init__(self, shape: KvShape, pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.pages, self.page_size, self.dtype = shape, pages, page_size, dtype
         size = (2, shape.layers, pages, page_size, shape.heads, shape.head_size)
@@ -86,12 +107,12 @@ class _Pool:
         self._flat = self._paged.flatten(2, 3)
 
     def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        slots, _ = _indices(batch, self._flat.device)
+        slots = batch.on(self._flat.device).slots
         self._flat[0, layer, slots] = keys.to(self.dtype)
         self._flat[1, layer, slots] = values.to(self.dtype)
 
     def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
-        _, tables = _indices(batch, self._flat.device)
+        tables = batch.on(self._flat.device).tables
         output = torch.empty_like(queries)
         for span, start, table in zip(batch.spans, batch.starts.tolist(), tables, strict=False):
             stored = self._paged[:, layer, table[: len(span.pages)]].flatten(1, 2)[:, : span.length]
@@ -101,13 +122,13 @@ class _Pool:
         return output
 
     def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        slots, _ = _indices(batch, self._flat.device)
-        return self._flat[0][:, slots].cpu(), self._flat[1][:, slots].cpu()
+        slots = batch.on(self._flat.device).slots
+        return self._flat[0][:, slots], self._flat[1][:, slots]
 
     def restore(self, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        slots, _ = _indices(batch, self._flat.device)
-        self._flat[0][:, slots] = keys.to(self._flat)
-        self._flat[1][:, slots] = values.to(self._flat)
+        slots = batch.on(self._flat.device).slots
+        self._flat[0][:, slots] = upload(keys, slots.device).to(self.dtype)
+        self._flat[1][:, slots] = upload(values, slots.device).to(self.dtype)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
@@ -147,17 +168,17 @@ class _LlamaLayer:
     def attention(
         self, hidden: Tensor, rotary: tuple[Tensor, Tensor], pool: KvPool, layer: int, batch: Batch
     ) -> Tensor:
-        qkv = self._qkv(rms_norm(hidden, self._norms[0], self._epsilon)).unflatten(1, (-1, pool.shape.head_size))
+        qkv = self._qkv(Norm(self._norms[0], self._epsilon)(hidden)).unflatten(1, (-1, pool.shape.head_size))
         queries, keys, values = qkv.split([self._heads, pool.shape.heads, pool.shape.heads], dim=1)
         if self._head_norms:
-            queries = rms_norm(queries, self._head_norms[0], self._epsilon)
-            keys = rms_norm(keys, self._head_norms[1], self._epsilon)
+            queries = Norm(self._head_norms[0], self._epsilon)(queries)
+            keys = Norm(self._head_norms[1], self._epsilon)(keys)
         pool.write(layer, batch, _rotate(keys, *rotary), values)
         output: Tensor = self._out(pool.attend(layer, batch, _rotate(queries, *rotary), self._attention).flatten(1))
         return output
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
-        normed = rms_norm(hidden, self._norms[1], self._epsilon)
+        normed = Norm(self._norms[1], self._epsilon)(hidden)
         output: Tensor = self._down(functional.silu(self._gate(normed)) * self._up(normed))
         return output
 

@@ -96,7 +96,7 @@ class Checkpoint:
 
     def projection(self, name: str, outputs: int, inputs: int) -> Projection:
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
-        return Projection(self.tensor(f"{name}.weight", outputs, inputs), bias)
+        return Projection(self.tensor(f"{name}.weight", outputs, inputs), bias, (name,))
 
     @cached_property
     def dtype(self) -> torch.dtype:

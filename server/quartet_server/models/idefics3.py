@@ -9,6 +9,7 @@ from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import Inputs, Piece, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.images import decode_image
+from quartet_server.models.blocks import fuse_blocks
 from quartet_server.models.cards import ChatCard, load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import Family, Part
@@ -28,6 +29,7 @@ class _Vision:
         self._tower = weights.module(lambda: Idefics3VisionTransformer(vision), _TOWER)
         self._connector = weights.module(lambda: Idefics3Connector(config), _CONNECTOR)
         self.weight_bytes = tensor_bytes(self._tower, self._connector)
+        fuse_blocks(self._tower.encoder, vision.hidden_act, weights.backend)
         # Named, not found by AutoProcessor: with torchvision installed, that would resize differently.
         images = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
         self._tile_rows = (images.max_image_size["longest_edge"] // vision.patch_size // config.scale_factor) ** 2

@@ -7,12 +7,20 @@ import torch
 from torch import Tensor
 
 from quartet_server.engine.decoder import Decoder, Step
-from quartet_server.kernels.backend import Attention, KvPool, KvShape, LlamaPass, LlamaWeights, tensor_bytes
-from quartet_server.kernels.reference import rms_norm
+from quartet_server.kernels.backend import (
+    Attention,
+    KvPool,
+    KvShape,
+    LlamaPass,
+    LlamaWeights,
+    Norm,
+    joined,
+    tensor_bytes,
+)
 from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.models.family import DecoderPart
 from quartet_server.models.modules import Weights
-from quartet_server.models.sharding import inputs, joined, outputs, working_sizes
+from quartet_server.models.sharding import inputs, outputs, working_sizes
 
 _ROTARY_CLASSES = {
     "llama": "LlamaRotaryEmbedding",
@@ -103,6 +111,7 @@ class LlamaDecoder(Decoder):
         family = config.model_type.removesuffix("_text")
         module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         self._rotary = getattr(module, _ROTARY_CLASSES[config.model_type])(config).to(backend.device)
+        self.replayable = weights.team.size == 1 and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
         self.weight_bytes = self._layers.nbytes + tensor_bytes(self._embedding, self._head, self._norm)
 
     def forward(self, step: Step, pool: KvPool) -> Tensor:
@@ -113,8 +122,7 @@ class LlamaDecoder(Decoder):
             additions = [(rows, features) for features in deeper]
         cos, sin = self._rotary(hidden, step.positions[..., None, :])
         hidden = self._layers(hidden, LlamaPass((cos[0], sin[0]), pool, step.batch, step.keep, additions, self._total))
-        logits: Tensor = self._head(rms_norm(hidden, self._norm, self._epsilon))
-        return logits
+        return self._head.fused(hidden, Norm(self._norm, self._epsilon))
 
     def _read_layer(self, weights: Weights, config: Any, prefix: str, index: int) -> LlamaWeights:
         layer, width, inner = f"{prefix}layers.{index}.", config.hidden_size, config.intermediate_size

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from quartet_server.engine.encoder import Piece
 from quartet_server.engine.team import Team
 from quartet_server.kernels.backend import Backend, Matrix, Projection
+from quartet_server.kernels.transfer import upload
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.sharding import Maker, Sharder
 
@@ -49,7 +50,7 @@ class Weights:
         for copy, source in tied.items():
             owner, _, name = copy.rpartition(".")
             setattr(module.get_submodule(owner), name, module.get_parameter(source))
-        use_backend_matrices(module, self.backend, dict(self.sharder.blocks(module)))
+        use_backend_matrices(module, self.backend, dict(self.sharder.blocks(module)), stored)
         for parameter in module.parameters():
             parameter.data = parameter.data.to(self.backend.device, self.backend.dtype, copy=True)
         for buffer in module.buffers():
@@ -64,12 +65,20 @@ def _without_memory(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
     return nn.Parameter(parameter.to("meta"))
 
 
-def use_backend_matrices(model: nn.Module, backend: Backend, makers: Mapping[str, Maker]) -> None:
-    """Replace every linear layer. Subclasses of them may compute something else, and stay."""
+def use_backend_matrices(
+    model: nn.Module, backend: Backend, makers: Mapping[str, Maker], stored: Mapping[str, str] = {}
+) -> None:
+    """Replace every linear layer. Subclasses of them may compute something else, and stay.
+
+    `stored` has the checkpoint's names for its tensors.
+    """
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         linear: Any = model.get_submodule(name)
         weight = linear.weight if type(linear) is nn.Linear else linear.weight.T
-        model.set_submodule(name, makers.get(name, backend.matrix)(Projection(weight, linear.bias)))
+        model.set_submodule(
+            name,
+            makers.get(name, backend.matrix)(Projection(weight, linear.bias, (stored.get(f"{name}.weight", name),))),
+        )
 
 
 def with_encoder_attention(config: Any) -> Any:
@@ -78,7 +87,7 @@ def with_encoder_attention(config: Any) -> Any:
 
 
 def stacked(pieces: list[Piece], name: str, backend: Backend) -> Tensor:
-    return torch.stack([piece[name] for piece in pieces]).to(backend.device, backend.dtype)
+    return upload(torch.stack([piece[name] for piece in pieces]), backend.device).to(backend.dtype)
 
 
 def _encoder_attention(

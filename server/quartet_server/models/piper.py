@@ -42,6 +42,9 @@ class VoiceFile(Checkpoint):
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise LoadError(f"{file.name} is served as a Piper voice, which needs its {file.name}.json.") from error
 
+    def names(self, *prefixes: str) -> list[str]:
+        return []
+
     def size(self, *prefixes: str) -> int:
         return self.file.stat().st_size
 

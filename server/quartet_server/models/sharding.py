@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from quartet_server.engine.team import Team
-from quartet_server.kernels.backend import Backend, Matrix, Projection
+from quartet_server.kernels.backend import Backend, Matrix, Projection, joined
 
 Maker = Callable[[Projection], Matrix]
 
@@ -38,19 +38,15 @@ def working_sizes(heads: int, kv_heads: int | None = None) -> list[int]:
 
 
 def outputs(projection: Projection, part: slice) -> Projection:
-    return Projection(projection.weight[part], None if projection.bias is None else projection.bias[part])
+    return Projection(
+        projection.weight[part], None if projection.bias is None else projection.bias[part], projection.names
+    )
 
 
 def inputs(projection: Projection, team: Team) -> Projection:
     """The bias must enter the sum once."""
-    return Projection(
-        projection.weight[:, team.cut(projection.weight.shape[1])], projection.bias if team.leads else None
-    )
-
-
-def joined(projections: list[Projection]) -> Projection:
-    biases = [projection.bias for projection in projections if projection.bias is not None]
-    return Projection(torch.cat([it.weight for it in projections]), torch.cat(biases) if biases else None)
+    weight = projection.weight[:, team.cut(projection.weight.shape[1])]
+    return Projection(weight, projection.bias if team.leads else None, projection.names)
 
 
 @dataclass(frozen=True)
@@ -73,7 +69,8 @@ class Sharder:
         return self.backend.matrix(joined([outputs(part, self.team.cut(third)) for part in parts]))
 
     def by_inputs(self, projection: Projection) -> Matrix:
-        return _Summed(self.backend.matrix(inputs(projection, self.team)), self.team)
+        matrix = self.backend.matrix(inputs(projection, self.team))
+        return matrix if self.team.size == 1 else _Summed(matrix, self.team)
 
     def by_vocabulary(self, projection: Projection) -> Matrix:
         matrix = self.by_outputs(projection)

@@ -9,6 +9,7 @@ from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import Inputs, Piece, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.audio import decode_audio
+from quartet_server.models.blocks import fuse_blocks
 from quartet_server.models.cards import ChatCard
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import Family, Part
@@ -29,6 +30,7 @@ class _Hearing:
         self._tower = weights.module(lambda: VoxtralEncoder(audio), checkpoint.prefix(*_TOWERS))
         self._projector = weights.module(lambda: VoxtralMultiModalProjector(config), checkpoint.prefix(*_PROJECTORS))
         self.weight_bytes = tensor_bytes(self._tower, self._projector)
+        fuse_blocks(self._tower, audio.activation_function, weights.backend)
         self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._window_rows = audio.max_source_positions * audio.hidden_size // audio.intermediate_size
 

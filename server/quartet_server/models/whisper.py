@@ -14,9 +14,10 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.encoder import Inputs, Piece, Unit
-from quartet_server.kernels.backend import Attention, KvPool, KvShape, tensor_bytes
+from quartet_server.kernels.backend import Attention, KvPool, KvShape, Norm, tensor_bytes
 from quartet_server.kernels.batch import Batch
 from quartet_server.media.audio import decode_audio, is_silent, windows
+from quartet_server.models.blocks import fuse_blocks, norm_of
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import DecoderPart, Family, Part
@@ -35,6 +36,7 @@ class _Listener:
         self._encoder = weights.module(lambda: WhisperEncoder(config), _ENCODER)
         self._features = WhisperFeatureExtractor.from_pretrained(weights.checkpoint.folder)
         self.weight_bytes = tensor_bytes(self._encoder)
+        fuse_blocks(self._encoder, config.activation_function, weights.backend)
 
     def prepare(self, request: Encode) -> Inputs:
         rate = self._features.sampling_rate
@@ -80,6 +82,7 @@ class _Writer(Decoder):
         ]
         self._norm = load("layer_norm", lambda: torch.nn.LayerNorm(width))
         self.weight_bytes = tensor_bytes(self._tokens, self._head, self._positions, *self._layers, self._norm)
+        self.replayable = weights.team.size == 1
         self._rules = Rules(generation, backend.device)
 
     def remember(self, embedding: Tensor, pool: KvPool, batch: Batch) -> None:
@@ -91,14 +94,13 @@ class _Writer(Decoder):
             raise ValueError("Whisper has nothing to listen to.")
         hidden = self._tokens.rows(step.ids) + self._positions(step.positions)
         for index, layer in enumerate(self._layers):
-            normed = layer.self_attn_layer_norm(hidden)
-            self._store(layer.self_attn, normed, pool, index, step.batch)
-            hidden += self._attend(layer.self_attn, normed, pool, index, step.batch, causal=True)
-            normed = layer.encoder_attn_layer_norm(hidden)
-            hidden += self._attend(layer.encoder_attn, normed, pool, index, step.memory, causal=False)
-            hidden += layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden))))
-        logits: Tensor = self._head(self._norm(hidden[step.keep]))
-        return logits
+            norm = norm_of(layer.self_attn_layer_norm)
+            self._store(layer.self_attn, hidden, pool, index, step.batch, norm)
+            self._attend(layer.self_attn, hidden, norm, pool, index, step.batch, causal=True)
+            norm = norm_of(layer.encoder_attn_layer_norm)
+            self._attend(layer.encoder_attn, hidden, norm, pool, index, step.memory, causal=False)
+            layer.fc2.fused(layer.activation_fn(layer.fc1.fused(hidden, norm_of(layer.final_layer_norm))), onto=hidden)
+        return self._head.fused(hidden[step.keep], norm_of(self._norm))
 
     def constrain(self, tokens: list[int], logits: Tensor, listening: Listening) -> None:
         self._rules.constrain(tokens, logits, listening)
@@ -106,13 +108,19 @@ class _Writer(Decoder):
     def _by_head(self, rows: Tensor) -> Tensor:
         return torch.unflatten(rows, 1, (-1, self.kv_shape.head_size))
 
-    def _store(self, module: Any, rows: Tensor, pool: KvPool, layer: int, batch: Batch) -> None:
-        pool.write(layer, batch, self._by_head(module.k_proj(rows)), self._by_head(module.v_proj(rows)))
+    def _store(
+        self, module: Any, rows: Tensor, pool: KvPool, layer: int, batch: Batch, norm: Norm | None = None
+    ) -> None:
+        pool.write(layer, batch, *(self._by_head(it.fused(rows, norm)) for it in (module.k_proj, module.v_proj)))
 
-    def _attend(self, module: Any, rows: Tensor, pool: KvPool, layer: int, batch: Batch, *, causal: bool) -> Tensor:
-        mixed = pool.attend(layer, batch, self._by_head(module.q_proj(rows)), Attention(module.scaling, causal))
-        output: Tensor = module.out_proj(mixed.flatten(1))
-        return output
+    def _attend(
+        self, module: Any, hidden: Tensor, norm: Norm, pool: KvPool, layer: int, batch: Batch, *, causal: bool
+    ) -> None:
+        """Adds its result to `hidden`."""
+        queries = self._by_head(module.q_proj.fused(hidden, norm))
+        module.out_proj.fused(
+            pool.attend(layer, batch, queries, Attention(module.scaling, causal)).flatten(1), onto=hidden
+        )
 
 
 def _card(checkpoint: Checkpoint, fingerprint: str, context: int) -> Card:

@@ -61,7 +61,7 @@ class Crew:
             return 0, 0
         pool = sizing.pool_bytes(facts.kv, model.pool)
         if facts.on_gpu:
-            return pool, 0
+            return pool + max(group.graph_bytes(model.name) for group in self.groups), 0
         touched = 0
         if facts.kv and model.pool:
             tallies = [tally for group in self.groups for tally in group.tallies.get(model.name, {}).values()]
@@ -124,7 +124,7 @@ class Crew:
 
     async def release(self, model: Model) -> None:
         self._drop_embeddings(model)
-        groups = [group for group in self.groups if group.pools.pop(model.name, None)]
+        groups = [group for group in self.groups if group.pools.pop(model.name, None) or group.graph_bytes(model.name)]
         await self._each(groups, lambda job_id: commands.Release(job_id, model.name))
 
     async def unload(self, model: Model) -> None:

@@ -37,6 +37,8 @@ from quartet_server.worker.vital import vital
 _COLLECTIVE_TIMEOUT = datetime.timedelta(days=1)
 # What the pod is asked for when a step runs out of memory. After these, the batch is halved until it is one request.
 _REMEDIES: tuple[Literal["release", "evict"], ...] = ("release", "evict")
+SLICE_SECONDS = 0.04
+_BETWEEN_MODULES = (commands.StartGeneration, commands.Feed, commands.Close, commands.Ping)
 
 
 def serve(setup: Setup, group: int, rank: int, parent: Channel) -> None:
@@ -63,7 +65,7 @@ def serve(setup: Setup, group: int, rank: int, parent: Channel) -> None:
     with torch.inference_mode():
         if not team.leads:
             team.follow()
-        loop = _Loop(settings, loader, probe, parent)
+        loop = _Loop(settings, loader, probe, parent, on_gpu)
         threading.Thread(target=vital()(loop.listen), name="listen", daemon=True).start()
         loop.run()
 
@@ -81,7 +83,7 @@ def _missing_gpus(settings: WorkerSettings) -> str | None:
 class _Loop:
     """No local variable may keep a runner while a command is obeyed, since that command may be to free it."""
 
-    def __init__(self, settings: WorkerSettings, loader: Loader, probe: Probe, parent: Channel) -> None:
+    def __init__(self, settings: WorkerSettings, loader: Loader, probe: Probe, parent: Channel, on_gpu: bool) -> None:
         self._loader = loader
         self._probe = probe
         self._parent = parent
@@ -94,7 +96,10 @@ class _Loop:
         self._encoding: dict[int, EncoderQueue] = {}
         self._owners: dict[int, Generator | ScoreQueue | VoiceQueue] = {}
         self._profiling: int | None = None
-        self._last_beat = 0.0
+        self._last_beat = self._last_turn = 0.0
+        self._sharing = settings.tensor_parallel == 1 and not on_gpu
+        """Streams get steps inside other parts' passes. Other ranks could not follow, and a GPU is quick anyway."""
+        self._deferred: list[Command] = []
         self._littered = False
         """A large pass has run since the heap was last trimmed."""
         self._events: list[tuple[int, Outcome]] = []
@@ -123,7 +128,7 @@ class _Loop:
     def run(self) -> NoReturn:
         while True:
             self._obey(self._inbox.get())
-            while self._turn():
+            while self._turn() or self._deferred:
                 pass
             self._flush()
             if self._littered:
@@ -134,8 +139,8 @@ class _Loop:
         """One step for each part that has work."""
         worked = False
         for place in self._runners.places():
-            while not self._inbox.empty():
-                self._obey(self._inbox.get())
+            while self._deferred or not self._inbox.empty():
+                self._obey(self._deferred.pop() if self._deferred else self._inbox.get())
                 worked = True  # perhaps for a part whose turn has passed
             worked |= place not in self._starved and self._step(place)
         return worked
@@ -148,6 +153,7 @@ class _Loop:
             runner.admit()
         if self._events:
             self._flush()
+        self._last_turn = time.monotonic()
         try:
             with nullcontext() if isinstance(runner, Generator) else register_module_forward_hook(self._beat):
                 worked = runner.step()
@@ -166,10 +172,28 @@ class _Loop:
         return worked
 
     def _beat(self, *_: object) -> None:
-        """A pass over a large image can take longer than a stall may."""
+        """Between two modules of a pass, which can take longer than a stream should wait, or than a stall may."""
+        if self._sharing and time.monotonic() - self._last_turn > SLICE_SECONDS:
+            self._serve_streams()
         if time.monotonic() - self._last_beat > self._stall_seconds / 8:
             self._last_beat = time.monotonic()
             self._flush()
+
+    def _serve_streams(self) -> None:
+        """A command that might take away the model whose pass this is waits for its end, as do all behind it."""
+        self._sharing = False
+        while not self._deferred and not self._inbox.empty():
+            if isinstance(command := self._inbox.get(), _BETWEEN_MODULES) and not self._ends_a_pass(command):
+                self._obey(command)
+            elif command is not None:
+                self._deferred.append(command)
+        for place in self._runners.places():
+            if place[1] == DECODER and place not in self._starved:
+                self._step(place)
+        self._sharing, self._last_turn = True, time.monotonic()
+
+    def _ends_a_pass(self, command: Command) -> bool:
+        return isinstance(command, commands.Close) and isinstance(self._owners.get(command.id), ScoreQueue | VoiceQueue)
 
     def _obey(self, command: Command | None) -> None:
         match command:

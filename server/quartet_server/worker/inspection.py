@@ -12,8 +12,9 @@ from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import Dtype, WorkerModel, WorkerSettings
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import select_backend
+from quartet_server.kernels.int8 import BYTES_EACH, Int8, matches
 from quartet_server.models.catalogue import family_of, open_checkpoint
-from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.models.family import DecoderPart, Part
 from quartet_server.worker import resources
 from quartet_server.worker.commands import Facts, KvFacts
@@ -44,6 +45,7 @@ class Placed:
     backend: Backend
     batch: int
     checkpoint: Checkpoint
+    int8: Int8 | None
 
 
 class Blueprint:
@@ -53,7 +55,11 @@ class Blueprint:
         self.family = family = family_of(checkpoint, model.task)
         self._settings = settings
         self._on_gpu = device.type == "cuda"
+        for pattern in model.unquantized_layers:
+            if not any(matches(pattern, name) for name in checkpoint.names("")):
+                raise LoadError(f'unquantizedLayers has "{pattern}", which matches none of the checkpoint\'s tensors.')
         options = f"{checkpoint.fingerprint()} {model.task} {model.dtype} {model.kv_cache_dtype} {model.max_context}"
+        options += f" {model.quantization} {model.unquantized_layers}"
         digest = hashlib.sha256(options.encode())
         if family.vocoder and family.vocoder.checkpoint:
             digest.update(family.vocoder.checkpoint.fingerprint().encode())
@@ -71,10 +77,16 @@ class Blueprint:
         for name, part, wanted in named:
             if part and (stages := [stage for stage in wanted if stage in settings.stages]):
                 stage, files = settings.stages[stages[-1]], part.checkpoint or checkpoint
-                backend = select_backend(device, torch_dtype(stage.dtype or model.dtype), files.dtype)
+                quantization = (
+                    "none" if name == VOCODER else (model if name in (DECODER, SCORER) else stage).quantization
+                )
+                int8 = Int8(tuple(model.unquantized_layers)) if quantization == "int8" else None
+                backend = select_backend(device, torch_dtype(stage.dtype or model.dtype), files.dtype, int8)
                 ranks = settings.tensor_parallel if settings.tensor_parallel in part.sizes else 1
+                if ranks > 1:
+                    backend.graphs = None  # a graph would have to hold the ranks' sums
                 batch = stage.max_batch_size or self._default_batch(name, part, backend)
-                self.parts[name] = Placed(part, stages, ranks, backend, 1 if name == VOCODER else batch, files)
+                self.parts[name] = Placed(part, stages, ranks, backend, 1 if name == VOCODER else batch, files, int8)
 
     def facts(self) -> Facts:
         stages = [stage for placed in self.parts.values() for stage in placed.stages]
@@ -118,7 +130,11 @@ class Blueprint:
     def _held(self, placed: Placed, size: int) -> float:
         stored = placed.checkpoint.dtype
         plain = placed.checkpoint.largest(*placed.part.tensors) if placed.part.whole_first else 0  # its input embedding
-        held = size * placed.backend.weight_size(stored) + plain * placed.ranks * placed.backend.dtype.itemsize
+        files, int8 = placed.checkpoint, placed.int8
+        matrices = [it for it in files.names(*placed.part.tensors) if len(files.shape(it)) == 2] if int8 else []
+        narrowed = sum(math.prod(files.shape(it)) for it in matrices if int8 and int8.covers([it])) * stored.itemsize
+        held = (size - narrowed) * placed.backend.weight_size(stored) + narrowed * BYTES_EACH
+        held += plain * placed.ranks * placed.backend.dtype.itemsize
         return held / stored.itemsize
 
     def _loading(self, placed: Placed, size: int) -> int:

@@ -37,6 +37,13 @@ class Resident:
     end_tokens: frozenset[int]
     paged: PagedDecoder | None = None
 
+    def release(self) -> None:
+        """The graphs hold the pool's address, so they go with it."""
+        self.paged = None
+        for placed in self.blueprint.parts.values():
+            if placed.backend.graphs:
+                placed.backend.graphs.drop()
+
 
 class Loader(Mirrored):
     def __init__(self, team: Team, settings: WorkerSettings, device: torch.device) -> None:
@@ -73,7 +80,7 @@ class Loader(Mirrored):
             return PagedDecoder(team, f"{name}/{DECODER}", decoder, dtype, pool.pages, pool.host_pages)
 
         resident = self.models[name]
-        resident.paged = None
+        resident.release()
         if isinstance(paged := self._agreed(build), Failure):
             return paged
         resident.paged = paged
@@ -81,8 +88,8 @@ class Loader(Mirrored):
 
     @mirrored
     def release(self, name: str) -> None:
-        if (resident := self.models.get(name)) and resident.paged:
-            resident.paged = None
+        if resident := self.models.get(name):
+            resident.release()
             self._return_freed_memory()
         self.team.share(None)  # so that the leader's answer speaks for every rank
 

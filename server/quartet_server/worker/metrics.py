@@ -12,6 +12,8 @@ _DECODER_COUNTERS = {
     "prefill_tokens": "Prompt tokens computed here.",
     "cached_tokens": "Prompt tokens found in the prefix cache.",
     "generated_tokens": "Tokens sampled here.",
+    "guessed_tokens": "Tokens that prompt lookup guessed.",
+    "accepted_tokens": "Those of them that were right.",
     "paused": "Generations sent back to the gateway for lack of KV.",
 }
 _DECODER_GAUGES = {

@@ -51,6 +51,9 @@ class Runners:
         for model, parts in found.items():
             if DECODER not in parts and DECODER in self._loader.models[model].parts:
                 parts[DECODER] = self._record(model).without_pool()
+            for name, tally in parts.items():
+                graphs = self._loader.models[model].blueprint.parts[name].backend.graphs
+                tally.graph_bytes = graphs.nbytes if graphs else 0
         return found
 
     def load(self, command: Load) -> Loaded | Failure:
@@ -78,7 +81,8 @@ class Runners:
         if resident.paged:
             placed, record = resident.blueprint.parts[DECODER], self._record(command.model)
             stage = self._settings.stages[placed.stages[-1]]
-            policy = Policy(placed.batch, command.pool.prefix_pages, stage.segment_tokens, stage.admission)
+            guessing = resident.blueprint.model.speculation == "promptLookup"
+            policy = Policy(placed.batch, command.pool.prefix_pages, stage.segment_tokens, stage.admission, guessing)
             resident.paged.decoder.context = command.context
             self.by_model[command.model][DECODER] = Generator(
                 resident.paged, policy, self._chooser(resident, resident.paged.decoder), self._outlets.emit, record

@@ -90,8 +90,9 @@ class Stages:
         stage = Role.VISUAL if request.kind == "image" else Role.AUDIO
         model = self._registry.model(request.model, stage, request.fingerprint)
         key = secrets.token_hex()
-        if request.cache:  # the stage's dtype is not in the fingerprint, but changes what other pods compute from this
-            key = f"{(await asyncio.to_thread(content_digest, request)).hex()}{self._registry.stage(stage).dtype or ''}"
+        if request.cache:  # the stage's widths are not in the fingerprint, but change what other pods compute from this
+            own = self._registry.stage(stage)
+            key = f"{(await asyncio.to_thread(content_digest, request)).hex()}{own.dtype or ''}{own.quantization}"
 
         async def run(entry: Entry) -> None:
             async with self._registry.use(model, stage, Marks()) as ticket:

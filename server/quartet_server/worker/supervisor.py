@@ -75,6 +75,9 @@ class Group:
     def started(self) -> bool:
         return self.up.is_set()
 
+    def graph_bytes(self, model: str) -> int:
+        return sum(tally.graph_bytes for tally in self.tallies.get(model, {}).values())
+
     @contextlib.contextmanager
     def job(self) -> Iterator[Job]:
         """Leaving the block frees all that the job holds in the ranks."""

@@ -1,6 +1,7 @@
 """Finds the build of the kernels that suits this processor, and declares what `src/api.h` declares."""
 
 import ctypes
+import logging
 from ctypes import POINTER, c_float, c_int32, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -9,7 +10,10 @@ import torch
 
 from quartet_server.kernels import cpu
 
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_log = logging.getLogger(__name__)
+
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
+ACTIVATIONS = {None: 0, "gelu": 1, "gelu_pytorch_tanh": 2}
 
 
 class Matrix(ctypes.Structure):
@@ -17,6 +21,16 @@ class Matrix(ctypes.Structure):
         ("panels", c_void_p),
         ("bias", c_void_p),
         *((name, c_int32) for name in ("inputs", "outputs", "dtype", "gated")),
+    )
+
+
+class Fused(ctypes.Structure):
+    _fields_ = (
+        ("norm", c_void_p),
+        ("norm_bias", c_void_p),
+        ("epsilon", c_float),
+        ("activation", c_int32),
+        ("add", c_int32),
     )
 
 
@@ -55,8 +69,11 @@ class LlamaLayer(ctypes.Structure):
 
 _PROCEDURES: dict[str, list[type]] = {
     "qt_set_threads": [c_int32],
-    "qt_pack": [POINTER(Matrix), POINTER(Rows)],
-    "qt_linear": [POINTER(Matrix), c_void_p, c_int32, c_void_p],
+    "qt_pack": [POINTER(Matrix), POINTER(Rows), c_int32],
+    "qt_rows": [POINTER(Matrix), c_void_p, c_int32, c_void_p],
+    "qt_linear": [POINTER(Matrix), POINTER(Fused), c_void_p, c_int32, c_void_p],
+    "qt_draw": [c_void_p, c_int32, c_int32, c_void_p, c_void_p],
+    "qt_llama_layers": [POINTER(LlamaLayer), c_int32, POINTER(Pool), POINTER(Batch), *[c_void_p] * 3],
     "qt_kv_write": [POINTER(Pool), c_int32, c_void_p, c_int32, c_void_p, c_void_p],
     "qt_kv_copy": [POINTER(Pool), c_void_p, c_int32, c_void_p, c_void_p, c_int32],
     "qt_attend": [POINTER(Pool), c_int32, POINTER(Batch), POINTER(Attention), c_void_p, c_void_p],
@@ -77,6 +94,16 @@ def available() -> dict[str, Path]:
         for folder in cpu.__path__
         if (path := Path(folder, f"libquartet_{name}.so")).exists()
     }
+
+
+@cache
+def best() -> str | None:
+    found = next(iter(available()), None)
+    if found is None:
+        _log.warning(
+            "The native CPU kernels are missing, so the slower torch path runs. Reinstall with a C++ compiler."
+        )
+    return found
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Weights packed into panels, at the narrowest width that loses nothing."""
+"""Weights packed into panels: at the narrowest width that loses nothing, or in int8."""
 
 import ctypes
 import math
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quartet_server.kernels.backend import Matrix, Projection
+from quartet_server.kernels.backend import Activation, Matrix, Norm, Projection
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.arena import Arena
 from quartet_server.kernels.cpu.library import address
+from quartet_server.kernels.int8 import BYTES_EACH, GROUP
 
 
 def narrowest(weights: list[Tensor]) -> list[Tensor]:
@@ -24,9 +25,9 @@ def narrowest(weights: list[Tensor]) -> list[Tensor]:
     return [weight.float() for weight in weights]
 
 
-def _in_panels(halves: list[Tensor], lanes: int) -> Tensor:
+def _in_panels(halves: list[Tensor], width: int) -> Tensor:
     """With two biases, each panel gets half of its columns from each."""
-    unit = 2 * lanes // len(halves)
+    unit = width // len(halves)
     return torch.cat([functional.pad(half, (0, -len(half) % unit)).view(-1, unit) for half in halves], dim=1)
 
 
@@ -35,37 +36,50 @@ class PackedMatrix(Matrix):
 
     def __init__(self, kernels: ctypes.CDLL, arena: Arena, dtype: torch.dtype | None, *projections: Projection) -> None:
         super().__init__()
-        self._kernels = kernels
-        self._lanes = lanes = kernels.qt_panel_width() // 2
+        self._kernels, width = kernels, kernels.qt_panel_width()
         self.outputs, self.inputs = shape = projections[0].weight.shape
         if any(projection.weight.shape != shape for projection in projections):
             raise ValueError("A gate and its values differ in shape.")
-        weights = narrowest([it.weight.to(dtype or it.weight.dtype) for it in projections])
+        weights = narrowest([it.weight if dtype in (None, torch.int8) else it.weight.to(dtype) for it in projections])
         weights = [weight if weight.stride(1) == 1 else weight.contiguous() for weight in weights]
-        self._paired = weights[0].dtype == torch.bfloat16  # see `Bfloat16` in simd.h
-        panels = math.ceil(self.outputs * len(weights) / (2 * lanes))
-        columns = (lanes, 2) if self._paired else (2, lanes)
-        self.panels = torch.nn.Buffer(arena.zeros((panels, self.inputs, *columns), weights[0].dtype))
+        kept, depth = weights[0].dtype, self.inputs
+        if dtype == torch.int8:
+            kept, depth = dtype, math.ceil(depth / GROUP) * round(GROUP * BYTES_EACH)
+        self.panels = torch.nn.Buffer(arena.zeros((math.ceil(self.outputs * len(weights) / width), depth, width), kept))
         biases = [projection.bias for projection in projections if projection.bias is not None]
         if biases and [bias.shape for bias in biases] != [(self.outputs,)] * len(projections):
             raise ValueError(f"A bias does not fit its {self.outputs} outputs.")
-        self.bias = torch.nn.Buffer(_in_panels(biases, self._lanes).float()) if biases else None
+        self.bias = torch.nn.Buffer(_in_panels(biases, width).float()) if biases else None
         self.struct = library.Matrix(
             self.panels.data_ptr(),
             None if self.bias is None else self.bias.data_ptr(),
             self.inputs,
             self.outputs,
-            library.DTYPES[self.panels.dtype],
+            library.DTYPES[kept],
             len(projections) == 2,
         )
-        kernels.qt_pack(self.struct, (library.Rows * 2)(*(library.Rows(it.data_ptr(), it.stride(0)) for it in weights)))
+        sources = (library.Rows * 2)(*(library.Rows(it.data_ptr(), it.stride(0)) for it in weights))
+        kernels.qt_pack(self.struct, sources, library.DTYPES[weights[0].dtype])
 
     def forward(self, inputs: Tensor) -> Tensor:
-        flat = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-        output = torch.empty(*inputs.shape[:-1], self.outputs, dtype=torch.float32)
-        self._kernels.qt_linear(self.struct, address(flat, len(flat), self.inputs), len(flat), output.data_ptr())
+        return self.fused(inputs)
+
+    def fused(
+        self, inputs: Tensor, norm: Norm | None = None, activation: Activation | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        inputs, leading = inputs.contiguous(), inputs.shape[:-1]
+        output = torch.empty(*leading, self.outputs, dtype=torch.float32) if onto is None else onto
+        fused = library.Fused(activation=library.ACTIVATIONS[activation], add=onto is not None)
+        if norm:
+            fused.norm, fused.epsilon = address(norm.weight, self.inputs), norm.epsilon
+            fused.norm_bias = None if norm.bias is None else address(norm.bias, self.inputs)
+        source, target = address(inputs, *leading, self.inputs), address(output, *leading, self.outputs)
+        self._kernels.qt_linear(self.struct, fused, source, math.prod(leading), target)
         return output
 
     def rows(self, ids: Tensor) -> Tensor:
-        panel, half, lane = ids // (2 * self._lanes), ids // self._lanes % 2, ids % self._lanes
-        return (self.panels[panel, :, lane, half] if self._paired else self.panels[panel, :, half, lane]).float()
+        if not all(0 <= it < self.outputs for it in ids.tolist()):
+            raise IndexError(f"The table has {self.outputs} rows.")
+        output = torch.empty(count := len(ids), self.inputs, dtype=torch.float32)
+        self._kernels.qt_rows(self.struct, address(ids, count, dtype=torch.int64), count, output.data_ptr())
+        return output

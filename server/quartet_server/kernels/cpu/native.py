@@ -14,6 +14,8 @@ from quartet_server.kernels.cpu.arena import Arena
 from quartet_server.kernels.cpu.library import address
 from quartet_server.kernels.cpu.matrix import PackedMatrix
 from quartet_server.kernels.cpu.pool import PanelPool, attention_struct
+from quartet_server.kernels.graphs import Graphs
+from quartet_server.kernels.int8 import Int8
 
 
 class NativeBackend:
@@ -22,11 +24,15 @@ class NativeBackend:
     kv_dtype = torch.float16
     step_tokens = 288  # a whole number of tiles for every instruction set
     score_tokens = 4 * step_tokens
+    free_rows = 6
+    queued = False
+    graphs: Graphs | None = None
 
-    def __init__(self, instruction_set: str, weight_dtype: torch.dtype | None = None) -> None:
+    def __init__(self, instruction_set: str, weight_dtype: torch.dtype | None = None, int8: Int8 | None = None) -> None:
         self._kernels = library.load(instruction_set)
         self._kernels.qt_set_threads(torch.get_num_threads())
         self._weight_dtype = weight_dtype
+        self._int8 = int8
         self._arena = Arena()
         self._encoder_pool: PanelPool | None = None
         self.page_size: int = self._kernels.qt_panel_width()
@@ -35,7 +41,8 @@ class NativeBackend:
         return min(stored.itemsize, (self._weight_dtype or stored).itemsize)
 
     def matrix(self, *projections: Projection) -> PackedMatrix:
-        return PackedMatrix(self._kernels, self._arena, self._weight_dtype, *projections)
+        int8 = self._int8 and self._int8.covers(name for it in projections for name in it.names)
+        return PackedMatrix(self._kernels, self._arena, torch.int8 if int8 else self._weight_dtype, *projections)
 
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> "_LlamaLayers":
         layers = [_LlamaLayer(self, read(index)) for index in range(count)]
@@ -43,6 +50,12 @@ class NativeBackend:
 
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> PanelPool:
         return PanelPool(self._kernels, shape, pages, dtype)
+
+    def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """One item fills the cores, and its activations are likelier to stay in the cache."""
+        for item in (hidden := hidden.contiguous()).split(1):
+            blocks(item)
+        return hidden
 
     def self_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         _, tokens, heads, head_size = keys.shape
@@ -81,6 +94,7 @@ class _LlamaLayers:
     def __init__(self, kernels: ctypes.CDLL, layers: list[_LlamaLayer]) -> None:
         self._kernels = kernels
         self._layers = layers
+        self._structs = (library.LlamaLayer * len(layers))(*(layer.struct for layer in layers))
         self.nbytes = sum(layer.nbytes for layer in layers)
 
     def __call__(self, hidden: Tensor, run: LlamaPass) -> Tensor:
@@ -98,9 +112,11 @@ class _LlamaLayers:
             if run.total:
                 hidden.add_(run.total(output))
 
-        for index, layer in enumerate(self._layers):
+        done = 0 if run.total or run.additions else len(self._layers) - 1
+        self._kernels.qt_llama_layers(self._structs, done, pool.struct, described, cos, sin, hidden.data_ptr())
+        for index, layer in enumerate(self._layers[done:], done):
             add(attention, layer.struct, pool.struct, index, described, cos, sin)
-            if layer is last:
+            if layer is last and len(run.keep) < rows:
                 hidden = hidden[run.keep]  # the other rows were needed only for their keys and values
                 rows = len(hidden)
             add(feed_forward, layer.struct, rows)

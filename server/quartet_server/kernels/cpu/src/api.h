@@ -3,9 +3,11 @@
 
 #include <cstdint>
 
-enum Dtype : int32_t { kFloat32, kFloat16, kBfloat16 };
+enum Dtype : int32_t { kFloat32, kFloat16, kBfloat16, kInt8 };
+enum Activation : int32_t { kIdentity, kGelu, kGeluTanh };
 
-// [panels][inputs][kPanel]. A gated matrix has its gate in the first half of each panel and its values in the second.
+// [panels][inputs][kPanel], or in int8 [panels][groups] of Int8Group.
+// A gated matrix has its gate in the first half of each panel and its values in the second.
 struct Matrix {
   const void* panels;
   const float* bias;  // [panels][kPanel], or null
@@ -14,7 +16,20 @@ struct Matrix {
   int32_t gated;
 };
 
-// [outputs][inputs] in the matrix's dtype, with `stride` elements from one output to the next.
+// What a product does to its input first, and to its result after.
+struct Fused {
+  const float* norm;       // the weight of an RMS norm, or null
+  const float* norm_bias;  // with this, it is a layer norm
+  float epsilon;
+  Activation activation;
+  int32_t add;  // to the output, instead of replacing it
+};
+
+struct Draw {
+  double temperature, top_k, top_p, min_p, point;
+};
+
+// [outputs][inputs], with `stride` elements from one output to the next.
 struct Rows {
   const void* data;
   int64_t stride;
@@ -57,8 +72,10 @@ struct LlamaLayer {
 EXPORT int32_t qt_panel_width();
 EXPORT void qt_set_threads(int32_t threads);
 // Fills the matrix's panels, which must be zeros, from one source, or from a gate and its values.
-EXPORT void qt_pack(const Matrix* matrix, const Rows* sources);
-EXPORT void qt_linear(const Matrix* matrix, const float* input, int32_t rows, float* output);
+EXPORT void qt_pack(const Matrix* matrix, const Rows* sources, Dtype dtype);
+EXPORT void qt_rows(const Matrix* matrix, const int64_t* ids, int32_t count, float* output);
+EXPORT void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int32_t rows, float* output);
+EXPORT void qt_draw(const float* logits, int32_t rows, int32_t vocabulary, const Draw* draws, int64_t* tokens);
 EXPORT void qt_kv_write(const Pool* pool, int32_t layer, const int64_t* slots, int32_t rows, const float* keys,
                         const float* values);
 // Between the pool and [layers][rows][heads][head_size] in the pool's dtype.
@@ -70,3 +87,6 @@ EXPORT void qt_attend(const Pool* pool, int32_t layer, const Batch* batch, const
 EXPORT void qt_llama_attention(const LlamaLayer* weights, const Pool* pool, int32_t layer, const Batch* batch,
                                const float* cos, const float* sin, const float* hidden, float* output);
 EXPORT void qt_llama_feed_forward(const LlamaLayer* weights, int32_t rows, const float* hidden, float* output);
+// The first `count` layers whole, in place.
+EXPORT void qt_llama_layers(const LlamaLayer* weights, int32_t count, const Pool* pool, const Batch* batch,
+                            const float* cos, const float* sin, float* hidden);

@@ -1,4 +1,4 @@
-// A Llama-shaped layer in two calls. Tensor parallelism sums between them, so they are not one.
+// Llama-shaped layers. Each half can also be called alone, since tensor parallelism sums between them.
 #include "attention.h"
 #include "kv.h"
 #include "linear.h"
@@ -7,6 +7,9 @@
 namespace {
 
 thread_local Scratch wide, narrow;
+
+constexpr Fused kAdd{nullptr, nullptr, 0, kIdentity, true};
+Fused after_norm(const float* weight, float epsilon) { return {weight, nullptr, epsilon, kIdentity, false}; }
 
 // Not inlined, so that every row is rounded alike, wherever it falls in a batch.
 __attribute__((noinline)) void rotate(float* __restrict low, float* __restrict high, const float* cos, const float* sin,
@@ -25,7 +28,7 @@ void qt_llama_attention(const LlamaLayer* weights, const Pool* pool, int32_t lay
   const int rows = batch->starts[batch->sequences], width = weights->qkv.outputs;
   const int heads = weights->attention.heads, size = pool->head_size;
   float* const qkv = wide.floats(size_t(rows) * width);
-  linear(weights->qkv, hidden, rows, qkv, {weights->attention_norm, weights->epsilon});
+  linear(weights->qkv, hidden, rows, qkv, after_norm(weights->attention_norm, weights->epsilon));
 
   constexpr int kRowsPerTask = 8;
   parallel(divide_up(rows, kRowsPerTask), [&](int task) {
@@ -43,11 +46,19 @@ void qt_llama_attention(const LlamaLayer* weights, const Pool* pool, int32_t lay
 
   float* const mixed = narrow.floats(size_t(rows) * heads * size);
   attend(*pool, layer, *batch, weights->attention, qkv, width, mixed);
-  linear(weights->out, mixed, rows, output, {nullptr, 0, true});
+  linear(weights->out, mixed, rows, output, kAdd);
 }
 
 void qt_llama_feed_forward(const LlamaLayer* weights, int32_t rows, const float* hidden, float* output) {
   float* const gated = wide.floats(size_t(rows) * weights->gate_up.outputs);
-  linear(weights->gate_up, hidden, rows, gated, {weights->feed_forward_norm, weights->epsilon});
-  linear(weights->down, gated, rows, output, {nullptr, 0, true});
+  linear(weights->gate_up, hidden, rows, gated, after_norm(weights->feed_forward_norm, weights->epsilon));
+  linear(weights->down, gated, rows, output, kAdd);
+}
+
+void qt_llama_layers(const LlamaLayer* weights, int32_t count, const Pool* pool, const Batch* batch, const float* cos,
+                     const float* sin, float* hidden) {
+  for (int layer = 0; layer < count; ++layer) {
+    qt_llama_attention(weights + layer, pool, layer, batch, cos, sin, hidden, hidden);
+    qt_llama_feed_forward(weights + layer, batch->starts[batch->sequences], hidden, hidden);
+  }
 }

@@ -9,6 +9,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "api.h"
@@ -72,6 +74,7 @@ INLINE Vec exp(Vec x) {
 struct Float32 {
   float value;
   static constexpr int place(int column) { return column; }
+  INLINE float wide() const { return value; }
   static INLINE Float32 from(float value) { return {value}; }
   static INLINE void widen(const Float32* row, Vec& low, Vec& high) {
     low = read<Vec>(row);
@@ -107,6 +110,10 @@ struct Float16 {
     return (Vec)((Bits)(size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
 #endif
   }
+  INLINE float wide() const {
+    const Float16 lanes[kLanes] = {*this};
+    return widen(lanes)[0];
+  }
   static INLINE void widen(const Float16* row, Vec& low, Vec& high) {
     low = widen(row);
     high = widen(row + kLanes);
@@ -117,6 +124,10 @@ struct Float16 {
 struct Bfloat16 {
   uint16_t bits;
   static constexpr int place(int column) { return column % kLanes * 2 + column / kLanes; }
+  INLINE float wide() const {
+    const uint32_t shifted = uint32_t(bits) << 16;
+    return read<float>(&shifted);
+  }
   static INLINE Bfloat16 from(float value) {
     const uint32_t wide = read<uint32_t>(&value);
     return {uint16_t((wide + 0x7fff + (wide >> 16 & 1)) >> 16)};

@@ -56,6 +56,8 @@ class ThreadPool {
     for (; started_ < threads_; ++started_) std::thread(&ThreadPool::serve, this, started_).detach();
   }
 
+  int size() const { return threads_; }
+
   void run(int count, void (*run)(const void*, int), const void* body) {
     if (count == 1) return run(body, 0);
     std::lock_guard lock(caller_);
@@ -115,6 +117,8 @@ class ThreadPool {
 ThreadPool& pool = *new ThreadPool;  // never destroyed: its threads outlive main
 
 }  // namespace
+
+int thread_count() { return pool.size(); }
 
 void run_tasks(int count, void (*run)(const void*, int), const void* body) {
   if (count > 0) pool.run(count, run, body);

@@ -12,6 +12,11 @@
 struct Prefetch {
   const char* next;
   int step;
+
+  INLINE void fetch() {
+    __builtin_prefetch(next, 0, 2);
+    next += step;
+  }
 };
 
 template <int Rows>
@@ -24,9 +29,8 @@ struct Tile {
       const float* const end = inputs + std::min(depth, kPanel);
 #pragma GCC unroll 2
       for (const float* input = inputs; input != end; ++input, panel += kPanel) {
-        __builtin_prefetch(ahead.next, 0, 2);
         if constexpr (kPanel * sizeof(T) > 64) __builtin_prefetch(ahead.next + 64, 0, 2);
-        ahead.next += ahead.step;
+        ahead.fetch();
         Vec low, high;
         T::widen(panel, low, high);
 #pragma GCC unroll 16
@@ -36,6 +40,14 @@ struct Tile {
           sums[row][1] += x * high;
         }
       }
+    }
+  }
+
+  INLINE void resume(const float* from) {
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) {
+      sums[row][0] = load(from + row * kPanel);
+      sums[row][1] = load(from + row * kPanel + kLanes);
     }
   }
 

@@ -1,0 +1,89 @@
+// Products with int8 weights. Inputs are rounded to int16, which loses next to nothing and halves the instructions.
+//
+// Each kGroup weights of one output share a scale, as do each kGroup inputs of one row. A group's sum is exact, so a
+// row's result does not depend on the rows beside it.
+#pragma once
+
+#include "tile.h"
+
+constexpr int kGroup = 64;
+constexpr int kGroupWords = kGroup / 2 + 1;  // a row's packed group: its inputs in pairs, and then their scale
+
+struct Int8Group {
+  Bfloat16 scales[kPanel];
+  int8_t weights[kGroup / 2][kPanel][2];
+};
+
+using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
+
+INLINE Pairs widen_pairs(const int8_t* from) {
+#if defined(__AVX512BW__)
+  return (Pairs)_mm512_cvtepi8_epi16(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Pairs)_mm256_cvtepi8_epi16(read<__m128i>(from));
+#else
+  using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(read<Bytes>(from), Pairs);
+#endif
+}
+
+// The sum of each lane's two products.
+INLINE Ints dot_pairs(Pairs a, Pairs b) {
+#if defined(__AVX512BW__)
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__aarch64__)
+  return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#else
+  const auto low = [](Pairs x) { return (Ints)((Bits)x << 16) >> 16; };
+  return low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
+#endif
+}
+
+// Adds one group to `sums`, which is [Rows][kPanel].
+template <int Rows>
+INLINE void add_group(const float* inputs, const Int8Group& group, Prefetch& ahead, float* sums) {
+  Ints exact[Rows][2] = {};
+#pragma GCC unroll 2
+  for (int pair = 0; pair < kGroup / 2; ++pair) {
+    ahead.fetch();
+    const Pairs low = widen_pairs(group.weights[pair][0]), high = widen_pairs(group.weights[pair][kLanes]);
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) {
+      const Pairs x = (Pairs)(read<int32_t>(inputs + row * kGroupWords + pair) - Ints{});
+      exact[row][0] += dot_pairs(x, low);
+      exact[row][1] += dot_pairs(x, high);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+      asm("" : "+x"(exact[row][0]), "+x"(exact[row][1]));  // or GCC regroups the sums, and runs out of registers
+#endif
+    }
+  }
+  Vec scales[2];
+  Bfloat16::widen(group.scales, scales[0], scales[1]);
+#pragma GCC unroll 16
+  for (int row = 0; row < Rows; ++row)
+    for (int half : {0, 1}) {
+      float* const sum = sums + row * kPanel + half * kLanes;
+      const Vec scale = scales[half] * inputs[row * kGroupWords + kGroup / 2];
+      store(sum, load(sum) + __builtin_convertvector(exact[row][half], Vec) * scale);
+    }
+}
+
+// Puts one row into a tile of `rows` rows, as [groups][rows][kGroupWords]. `tile` points at that row's first group.
+inline void pack_groups(const float* row, int depth, float* tile, int rows) {
+  using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+  for (int first = 0; first < depth; first += kGroup, tile += rows * kGroupWords) {
+    Vec values[kGroup / kLanes] = {}, most{};
+    if (first + kGroup <= depth) std::memcpy(values, row + first, sizeof values);
+    else std::memcpy(values, row + first, sizeof(float) * (depth - first));
+    for (Vec value : values) most = max(most, max(value, -value));
+    const float scale = std::max(largest(most), 1e-20f) / 32767;
+    for (int i = 0; i < kGroup / kLanes; ++i) {
+      // Adding 1.5 * 2^23 rounds to a whole number, which is then in the low bits.
+      const Shorts rounded = __builtin_convertvector((Ints)(values[i] * (1 / scale) + 12582912.f), Shorts);
+      std::memcpy(tile + i * kLanes / 2, &rounded, sizeof rounded);
+    }
+    tile[kGroup / 2] = scale;
+  }
+}
