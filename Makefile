@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH_INDEX_URL ?=
 CPU_TORCH_INDEX_URL ?= https://download.pytorch.org/whl/cpu
 PORT ?= 8000
+# Further arguments for `make test-triton`'s pytest.
+TESTS ?=
 
 OPERATOR_IMAGE ?= quartet-operator:0.1.0
 CPU_IMAGE ?= quartet-server:0.1.0-cpu
@@ -14,7 +16,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 KIND_CLUSTER := quartet-tests
 
-.PHONY: demo test test-long test-clients lint generate install images image-cuda test-kind
+.PHONY: demo test test-long test-clients test-triton lint generate install images image-cuda test-kind
 
 demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a question
 	@$(BIN)/python scripts/demo.py --port $(PORT)
@@ -27,6 +29,11 @@ test-long: $(INSTALLED) ## The rest: real weights against transformers, more lay
 
 test-clients: $(INSTALLED) ## The page, other clients and the API's fuzzer. They need chromium and npm.
 	$(BIN)/pytest tests/clients
+
+# torch's CUDA builds bring Triton. For the others it stays out of .venv, where it would cost every rank 70 MB.
+test-triton: $(INSTALLED) ## The CUDA kernels: compiled, and run on a GPU or else under Triton's interpreter
+	test -d build/triton || $(BIN)/pip install --no-deps --target build/triton -c constraints.txt triton
+	PYTHONPATH=build/triton $(BIN)/pytest tests/triton $(TESTS)
 
 lint: $(INSTALLED) ## Style, types and import layers
 	$(BIN)/ruff check .

@@ -10,18 +10,16 @@ import secrets
 import socket
 import statistics
 import subprocess
-import tempfile
 import time
 import urllib.request
-from pathlib import Path
 from typing import Any
 
 import psutil
-from peer import MODEL, answers, quartet, server
+from servers import TEXT_MODEL, answers, quartet
 
 ROUNDS = 7
 QUESTION = {
-    "model": MODEL,
+    "model": TEXT_MODEL,
     "messages": [{"role": "user", "content": "What is the capital of France?"}],
     "max_tokens": 1,
 }
@@ -41,7 +39,7 @@ def first_token(url: str, start: float) -> float:
 
 def evicted(url: str) -> float:
     (pod,) = call(f"{url}/status")["pods"]
-    if not call(f"http://{pod['address']}/memory", {"action": "evict", "model": MODEL})["done"]:
+    if not call(f"http://{pod['address']}/memory", {"action": "evict", "model": TEXT_MODEL})["done"]:
         raise RuntimeError("The model was not evicted.")
     time.sleep(1.5)
     return first_token(url, time.perf_counter())
@@ -82,10 +80,7 @@ def main() -> None:
     os.environ["QUARTET_TOKEN"] = secrets.token_hex()
     # One slot and a small context, which is how it starts soonest.
     peer = [arguments.llama_server, "-m", arguments.gguf, "--host", "127.0.0.1", "-t", "2", "-np", "1", "-c", "2048"]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        server(quartet(["decode"], Path(folder, "spec.json")), Path(folder, "log")) as url,
-    ):
+    with quartet(["decode"], {"uri": f"hf://{TEXT_MODEL}"}) as (url, _):
         ours, theirs = zip(*[(evicted(url), cold(peer)) for _ in range(ROUNDS + 1)][1:], strict=True)
         restarts = [restarted(url) for _ in range(3)]
     print("| From | To first token |\n|---|---|")

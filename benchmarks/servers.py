@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LAYOUTS = {"one pod": ["decode"], "split": ["visual", "audio", "prefill", "decode"]}
 
 

@@ -22,8 +22,9 @@ def main() -> None:
     async def transcribe(request: web.Request) -> web.Response:
         upload = (await request.post())["file"]
         assert isinstance(upload, web.FileField)
+        # It is told the language, which it would otherwise run its encoder a second time to find.
         segments, _ = model.transcribe(
-            io.BytesIO(upload.file.read()), beam_size=1, temperature=0, without_timestamps=True
+            io.BytesIO(upload.file.read()), language="en", beam_size=1, temperature=0, without_timestamps=True
         )
         return web.json_response({"text": "".join(segment.text for segment in segments)})
 

@@ -124,6 +124,13 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
+                  quantization:
+                    default: none
+                    description: Of each model's encoder in this role.
+                    enum:
+                    - none
+                    - int8
+                    type: string
                   replicas:
                     default: 1
                     description: How many pods.
@@ -653,11 +660,27 @@ spec:
                       maximum: 2147483647
                       minimum: -2147483648
                       type: integer
+                    quantization:
+                      default: none
+                      description: '`int8` rounds the language model''s weights as they are loaded. The encoders have
+                        a field of their own.'
+                      enum:
+                      - none
+                      - int8
+                      type: string
                     speakWith:
                       description: Another model of this list, which speaks this one's answers when a request asks for
                         audio.
                       maxLength: 256
                       minLength: 1
+                      type: string
+                    speculation:
+                      default: none
+                      description: '`promptLookup` guesses tokens from earlier ones, which speeds up answers that repeat
+                        their prompt.'
+                      enum:
+                      - none
+                      - promptLookup
                       type: string
                     task:
                       description: 'What the model is for. Default: found from its config.'
@@ -674,6 +697,16 @@ spec:
                       maxLength: 256
                       minLength: 1
                       type: string
+                    unquantizedLayers:
+                      default: []
+                      description: 'Layers that no `quantization` touches, such as `lm_head`, `layers.0` or `mlp.*_proj`:
+                        any run of the dotted parts of a tensor''s name, with `*` for any text.'
+                      items:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      maxItems: 64
+                      type: array
                     uri:
                       description: 'Where the checkpoint is: `hf://repo[/folder][@revision]`, `pvc://claim/path` on a
                         cluster, or `file:///path` locally. For a Piper voice, its folder or its `.onnx` file.'
@@ -897,6 +930,13 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
+                  quantization:
+                    default: none
+                    description: Of each model's encoder in this role.
+                    enum:
+                    - none
+                    - int8
+                    type: string
                   replicas:
                     default: 1
                     description: How many pods.

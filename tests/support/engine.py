@@ -35,8 +35,8 @@ TINY = {
 }
 
 
-def torch_backend(page_size=256, step_tokens=100, device="cpu", dtype=torch.float32):
-    return TorchBackend(torch.device(device), dtype, dtype, page_size, step_tokens)
+def torch_backend(page_size=256, step_tokens=100, device="cpu", dtype=torch.float32, **options):
+    return TorchBackend(torch.device(device), dtype, dtype, page_size, step_tokens, **options)
 
 
 def save_tiny(folder, config, auto=transformers.AutoModelForCausalLM, dtype=torch.float32):
@@ -90,16 +90,30 @@ class Engine:
     ):
         self.events = defaultdict(list)
         self.logits = defaultdict(list)
-        self._rows, self._requests = [], {}
+        self._rows, self._requests = {}, {}
         pages, host_pages = (-(-count // decoder.backend.page_size) for count in (tokens, host_tokens))
-        model = PagedDecoder(Team(), "model", _Watched(decoder, self._rows), kv_dtype, pages, host_pages)
+        model = PagedDecoder(Team(), "model", decoder, kv_dtype, pages, host_pages)
         policy = Policy(**{"max_running": 64, "cached_pages": pages, **policy})
-        self.generator = Generator(model, policy, chooser or TokenChooser(decoder, end_tokens), self._emit, Record())
+        chooser, self.passes = chooser or TokenChooser(decoder, end_tokens), 0
+        forward, choose = model.forward, chooser.choose
+
+        def counted(step):
+            self.passes += 1
+            return forward(step)
+
+        def watched(sequences, outputs):
+            self._rows.update(
+                zip([it.id for it in sequences], outputs.to("cpu", torch.float32, copy=True), strict=True)
+            )
+            return choose(sequences, outputs)
+
+        model.forward, chooser.choose = counted, watched
+        self.generator = Generator(model, policy, chooser, self._emit, Record())
 
     def _emit(self, request_id, event):
         self.events[request_id].append(event)
-        if isinstance(event, Tokens) and self._rows:
-            self.logits[request_id].append(self._rows.pop(0))
+        if isinstance(event, Tokens) and request_id in self._rows:
+            self.logits[request_id].append(self._rows.pop(request_id))
 
     @torch.inference_mode()
     def start(self, request_id, request, route=Route.WHOLE, feed=(), skip=0):
@@ -118,9 +132,9 @@ class Engine:
         self.generator.admit()
         return self.generator.step()
 
-    def run(self):
+    def run(self, steps=1 << 30):
         """Until nothing is left. Like the gateway, it sends a paused generation again."""
-        while self.step():
+        while (steps := steps - 1) >= 0 and self.step():
             for number in [number for number, events in self.events.items() if events[-1:] == [Paused()]]:
                 self.events[number].append("sent again")
                 self.start(number, replace(self._requests[number], generated=self.answer(number)))
@@ -131,19 +145,6 @@ class Engine:
 
     def failure(self, request_id):
         return next((event for event in self.events[request_id] if isinstance(event, Failure)), None)
-
-
-class _Watched:
-    def __init__(self, decoder, rows):
-        self._decoder, self._rows = decoder, rows
-
-    def __getattr__(self, name):
-        return getattr(self._decoder, name)
-
-    def forward(self, step, pool):
-        logits = self._decoder.forward(step, pool)
-        self._rows[:] = logits.to("cpu", torch.float32, copy=True)
-        return logits
 
 
 def largest_error(decoder, model, lengths=(1, 2, 31, 32, 64, 257, 300), **options):

@@ -74,10 +74,10 @@ def load_encoder(folder, stage: Role, backend):
 
 
 @torch.inference_mode()
-def check_whisper(folder, backend, tolerance=2e-3):
-    """Three recordings that join a batch at different steps, each against transformers alone."""
+def check_whisper(folder, backend, tolerance=2e-3, recordings=3):
+    """Recordings that join a batch at different steps, each against transformers alone."""
     model = save_whisper(folder)
-    features = torch.from_numpy(np.random.default_rng(0).standard_normal((3, 80, 3000), dtype=np.float32))
+    features = torch.from_numpy(np.random.default_rng(0).standard_normal((recordings, 80, 3000), dtype=np.float32))
     embeddings = load_encoder(folder, Role.AUDIO, backend).encode([{"spectrum": one} for one in features])
     engine = Engine(load_decoder(folder, backend), end_tokens={200})
     for number, embedding in enumerate(embeddings):

@@ -145,7 +145,7 @@ class Generator:
 
     def shrink(self) -> bool:
         """Halves the rows of a step. If it has one, that request fails, and this returns False."""
-        chunks = self._scheduler.plan(self._throttle.limit)
+        chunks = self._scheduler.plan(self._throttle.limit, self._decoder.backend.shared_tokens)
         if chunks and not self._throttle.halve(rows := sum(chunk.rows for chunk in chunks)):
             self._fail(out_of_memory(), chunks[0].sequence.id)
         return bool(chunks) and rows > 1
@@ -165,7 +165,7 @@ class Generator:
 
     def _plan(self) -> list[Chunk]:
         """Rows that cost next to nothing are shared out among guesses."""
-        chunks = self._scheduler.plan(self._throttle.limit)
+        chunks = self._scheduler.plan(self._throttle.limit, self._decoder.backend.shared_tokens)
         if not self._guessing:
             return chunks
         free = min(self._decoder.backend.free_rows, self._throttle.limit) - sum(rows for _, rows in chunks)

@@ -108,11 +108,12 @@ class Scheduler:
             sequence.pages += self.allocator.take(missing)
         return True
 
-    def plan(self, most_rows: int = 1 << 30) -> list[Chunk]:
+    def plan(self, most_rows: int = 1 << 30, beside_streams: int = 1 << 30) -> list[Chunk]:
         """Every stream gets its token. Prompts share the rest of the step, oldest first, and are cut where it ends."""
         ready = [sequence for sequence in self.running.values() if sequence.fed]
         chunks = [Chunk(sequence, 1) for sequence in ready if sequence.pending == 1][:most_rows]
         room = min(most_rows - len(chunks), max(self._step_tokens - len(chunks), math.ceil(self._step_tokens / 2)))
+        room = min(room, beside_streams) if chunks else room
         for sequence in ready:
             if sequence.pending > 1 and room:
                 chunks.append(Chunk(sequence, min(sequence.pending, room)))

@@ -140,7 +140,10 @@ class Backend(Protocol):
     """For a pool whose dtype nobody chose."""
     page_size: int
     step_tokens: int
-    """The rows to put in one step: enough to keep the device busy, and no more, since streams wait for it."""
+    """The rows to put in one step: enough to keep the device busy, and no more, since others wait for it."""
+
+    shared_tokens: int
+    """The most rows of prompts to put in a step that has streams in it."""
 
     free_rows: int
     """A step of up to this many rows takes little longer than one of a single row, since it waits for memory."""

@@ -35,6 +35,7 @@ class TorchBackend:
     weight_dtype: torch.dtype | None = None
     """Weights are rounded to it, and then kept in `dtype`."""
     int8: Int8 | None = None
+    shared_tokens: int = 1024
     free_rows: int = 4
     queued: bool = False
     graphs: Graphs | None = None

@@ -15,6 +15,7 @@ from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part
 from quartet_server.models.modules import Weights, stacked, with_encoder_attention
+from quartet_server.models.resizing import with_native_resizing
 from quartet_server.models.sharding import working_sizes
 from quartet_server.wire.messages import Encode
 
@@ -31,7 +32,7 @@ class _Vision:
         self.weight_bytes = tensor_bytes(self._tower, self._connector)
         fuse_blocks(self._tower.encoder, vision.hidden_act, weights.backend)
         # Named, not found by AutoProcessor: with torchvision installed, that would resize differently.
-        images = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
+        images = with_native_resizing(Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder))
         self._tile_rows = (images.max_image_size["longest_edge"] // vision.patch_size // config.scale_factor) ** 2
         self._processor = Idefics3Processor(images, load_tokenizer(checkpoint), image_seq_len=self._tile_rows)
 

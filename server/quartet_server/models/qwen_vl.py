@@ -18,6 +18,7 @@ from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part
 from quartet_server.models.modules import Weights, with_encoder_attention
+from quartet_server.models.resizing import with_native_resizing
 from quartet_server.models.sharding import working_sizes
 from quartet_server.wire.messages import Encode
 
@@ -34,7 +35,7 @@ class _Vision:
         self._usual_patches = USUAL_PIXELS // vision.patch_size**2
         self._tower = weights.module(lambda: tower(vision), checkpoint.prefix(*_TOWERS))
         self.weight_bytes = tensor_bytes(self._tower)
-        self._images = Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
+        self._images = with_native_resizing(Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder))
         self._marker = load_tokenizer(checkpoint).convert_ids_to_tokens(self._token)
 
     def prepare(self, request: Encode) -> Inputs:

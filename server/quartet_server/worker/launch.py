@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from quartet_server.contract.settings import WorkerSettings
+from quartet_server.wire import heap
 from quartet_server.wire.frames import frame
 from quartet_server.worker import resources
 from quartet_server.worker.commands import Setup
@@ -66,8 +67,8 @@ def _environment(settings: WorkerSettings) -> dict[str, str]:
         "OMP_WAIT_POLICY": "PASSIVE",  # torch's threads would otherwise spin on the cores that ours need
         "MALLOC_ARENA_MAX": "1",  # glibc never gives back the end of another thread's heap
         # Or a pass's tensors would leave the heap twice their size. Huge pages make up for mapping each anew.
-        "MALLOC_MMAP_THRESHOLD_": str(2 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+        "MALLOC_MMAP_THRESHOLD_": str(heap.RANK_MMAP_BYTES),
+        "MALLOC_TRIM_THRESHOLD_": str(heap.RANK_TRIM_BYTES),
         "THP_MEM_ALLOC_ENABLE": "1",
         "OPENBLAS_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",

@@ -4,7 +4,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quartet_server.engine.sampling import Draw, sample, weights
+from quartet_server.engine import sampling
+from quartet_server.engine.sampling import Draw, drawing_options
+from quartet_server.kernels import drawing
+from quartet_server.kernels.cpu import library
 from quartet_server.wire.messages import Sampling
 
 options = st.builds(
@@ -15,6 +18,10 @@ options = st.builds(
     top_p=st.sampled_from([1.0, 0.0, 0.3, 0.9]),
     min_p=st.sampled_from([0.0, 0.05, 1.0]),
 )
+
+
+def sample(logits, draws):
+    return sampling.sample(logits, draws).tolist()
 
 
 def random_logits(rows, seed, width=1000):
@@ -31,8 +38,22 @@ def transformers_chances(logits, o):
 @given(st.lists(options, min_size=1, max_size=4), st.integers(0, 1000))
 def test_the_filters_leave_what_transformers_leave(batch, seed):
     logits = random_logits(len(batch), seed)
-    for ours, row, o in zip(weights(logits.clone(), batch), logits, batch, strict=True):
+    for ours, row, o in zip(
+        drawing.weights(logits, [drawing_options(o, 0) for o in batch]), logits, batch, strict=True
+    ):
         torch.testing.assert_close(ours / ours.sum(), transformers_chances(row, o), atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("build", library.available())
+@given(
+    st.lists(options, min_size=1, max_size=4), st.integers(0, 1000), st.sampled_from([1, 37, 1000, 5003]), st.booleans()
+)
+def test_the_native_kernel_draws_what_torch_draws(build, batch, seed, width, tied):
+    logits = random_logits(len(batch) + 1, seed, width)
+    logits = (4 * logits).round() / 4 if tied else logits
+    logits[:, 1::7] = -torch.inf
+    table = [drawing.Options(0), *(drawing_options(o, seed) for o in batch)]
+    assert torch.equal(drawing.draw_natively(library.load(build), logits, table), drawing.draw_in_torch(logits, table))
 
 
 @given(st.lists(options, min_size=2, max_size=4), st.integers(0, 1000))

@@ -18,10 +18,10 @@ def test_a_processor_is_never_given_a_build_that_it_cannot_run(monkeypatch):
 def test_without_the_kernels_the_torch_path_runs_and_says_so_once(monkeypatch, caplog):
     assert isinstance(choice.select_backend(CPU, None, torch.bfloat16), NativeBackend)
     monkeypatch.setattr(library, "available", dict)
-    choice._instruction_set.cache_clear()
+    library.best.cache_clear()
     try:
         backends = [choice.select_backend(CPU, None, torch.bfloat16) for _ in range(2)]
     finally:
-        choice._instruction_set.cache_clear()
+        library.best.cache_clear()
     assert all(isinstance(backend, TorchBackend) and backend.dtype == torch.float32 for backend in backends)
     assert caplog.text.count("native CPU kernels are missing") == 1

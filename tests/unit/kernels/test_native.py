@@ -5,10 +5,11 @@ import random
 import pytest
 import torch
 
-from quartet_server.kernels.backend import Attention, KvShape, LlamaPass, LlamaWeights, Projection
+from quartet_server.kernels.backend import Attention, KvShape, LlamaPass, LlamaWeights, Norm, Projection
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
+from quartet_server.kernels.int8 import Int8
 from tests.support.engine import torch_backend
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -51,6 +52,32 @@ def test_a_product_equals_torchs(native, dtype, outputs, inputs):
             close(ours(x), theirs(x))
         ids = torch.randperm(outputs)
         assert torch.equal(ours.rows(ids), weight[ids].float())
+
+
+@pytest.mark.parametrize("build", library.available())
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 65), (200, 1100)])
+def test_an_int8_product_equals_torchs_and_no_row_depends_on_another(build, outputs, inputs):
+    torch.manual_seed(0)
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).half()
+    weight[outputs // 2 :: 7] = 0
+    projection, x = Projection(weight, torch.randn(outputs)), torch.randn(400, inputs)
+    ours, theirs = (it.matrix(projection) for it in (NativeBackend(build, int8=Int8()), torch_backend(int8=Int8())))
+    close(together := ours(x), theirs(x), 3e-4)
+    assert torch.equal(ours.rows(ids := torch.randperm(outputs)), theirs.rows(ids))
+    assert (ours.rows(ids) - weight[ids]).abs().max() <= weight.abs().max() / 200
+    x[0] *= 1e6
+    assert all(torch.equal(ours(x[:rows])[1:], together[1:rows]) for rows in range(2, 16))
+
+
+@pytest.mark.parametrize("activation", [None, "gelu", "gelu_pytorch_tanh"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_norm_an_activation_and_a_sum_inside_a_product_equal_torchs(native, activation, bias):
+    projection, norm = (
+        Projection(torch.randn(45, 70) / 3, torch.randn(45)),
+        Norm(torch.randn(70), 1e-5, torch.randn(70) if bias else None),
+    )
+    x, onto = 3 + torch.randn(2, 19, 70), torch.randn(2, 19, 45)
+    close(*(it.matrix(projection).fused(x, norm, activation, onto.clone()) for it in (native, REFERENCE)))
 
 
 def test_every_float16_is_widened_exactly(native):

@@ -34,6 +34,10 @@ class Fused(ctypes.Structure):
     )
 
 
+class Filter(ctypes.Structure):
+    _fields_ = (("starts", c_void_p), ("weights", c_void_p), ("outputs", c_int32), ("taps", c_int32))
+
+
 class Rows(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("stride", c_int64))
 
@@ -74,6 +78,8 @@ _PROCEDURES: dict[str, list[type]] = {
     "qt_linear": [POINTER(Matrix), POINTER(Fused), c_void_p, c_int32, c_void_p],
     "qt_draw": [c_void_p, c_int32, c_int32, c_void_p, c_void_p],
     "qt_llama_layers": [POINTER(LlamaLayer), c_int32, POINTER(Pool), POINTER(Batch), *[c_void_p] * 3],
+    "qt_resize_across": [POINTER(Filter), c_void_p, c_int32, c_int32, c_void_p],
+    "qt_resize_down": [POINTER(Filter), c_void_p, c_int32, c_void_p],
     "qt_kv_write": [POINTER(Pool), c_int32, c_void_p, c_int32, c_void_p, c_void_p],
     "qt_kv_copy": [POINTER(Pool), c_void_p, c_int32, c_void_p, c_void_p, c_int32],
     "qt_attend": [POINTER(Pool), c_int32, POINTER(Batch), POINTER(Attention), c_void_p, c_void_p],

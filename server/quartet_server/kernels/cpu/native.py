@@ -16,6 +16,7 @@ from quartet_server.kernels.cpu.matrix import PackedMatrix
 from quartet_server.kernels.cpu.pool import PanelPool, attention_struct
 from quartet_server.kernels.graphs import Graphs
 from quartet_server.kernels.int8 import Int8
+from quartet_server.wire import heap
 
 
 class NativeBackend:
@@ -24,6 +25,7 @@ class NativeBackend:
     kv_dtype = torch.float16
     step_tokens = 288  # a whole number of tiles for every instruction set
     score_tokens = 4 * step_tokens
+    shared_tokens = 72
     free_rows = 6
     queued = False
     graphs: Graphs | None = None
@@ -53,8 +55,9 @@ class NativeBackend:
 
     def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """One item fills the cores, and its activations are likelier to stay in the cache."""
-        for item in (hidden := hidden.contiguous()).split(1):
-            blocks(item)
+        with heap.reusing():
+            for item in (hidden := hidden.contiguous()).split(1):
+                blocks(item)
         return hidden
 
     def self_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:

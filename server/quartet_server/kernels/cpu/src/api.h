@@ -25,6 +25,13 @@ struct Fused {
   int32_t add;  // to the output, instead of replacing it
 };
 
+// Output i of a resampling is made of the `taps` inputs from starts[i] on.
+struct Filter {
+  const int32_t* starts;
+  const int32_t* weights;  // [outputs][taps], in units of 2^-22
+  int32_t outputs, taps;
+};
+
 struct Draw {
   double temperature, top_k, top_p, min_p, point;
 };
@@ -76,6 +83,9 @@ EXPORT void qt_pack(const Matrix* matrix, const Rows* sources, Dtype dtype);
 EXPORT void qt_rows(const Matrix* matrix, const int64_t* ids, int32_t count, float* output);
 EXPORT void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int32_t rows, float* output);
 EXPORT void qt_draw(const float* logits, int32_t rows, int32_t vocabulary, const Draw* draws, int64_t* tokens);
+EXPORT void qt_resize_across(const Filter* filter, const uint8_t* input, int32_t height, int32_t width, uint8_t* output);
+EXPORT void qt_resize_down(const Filter* filter, const uint8_t* input, int32_t width, uint8_t* output);
+
 EXPORT void qt_kv_write(const Pool* pool, int32_t layer, const int64_t* slots, int32_t rows, const float* keys,
                         const float* values);
 // Between the pool and [layers][rows][heads][head_size] in the pool's dtype.
