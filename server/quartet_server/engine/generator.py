@@ -47,6 +47,11 @@ class Generator:
         self._scheduler = Scheduler(model, policy, self._step_tokens, decoder.memory_tokens, record.lengths)
         self._layout = Layout(model.page_size, self._scheduler.memory_pages, decoder.memory_tokens)
         self._tally = record.tally
+        self._chunk_tokens = (
+            self._step_tokens
+            if decoder.backend.queued
+            else min(self._step_tokens, handoff.chunk_tokens(model.token_bytes))
+        )
         self._throttle = Throttle()
         self._guessing = policy.guessing
         self._queued = decoder.backend.queued and model.team.size == 1
@@ -242,7 +247,7 @@ class Generator:
 
     def _send_kv(self, sequence: Sequence) -> None:
         while (start := sequence.sent) < sequence.computed:
-            sequence.sent = min(sequence.computed, start + self._step_tokens)
+            sequence.sent = min(sequence.computed, start + self._chunk_tokens)
             kv = self._model.export(self._layout.tokens(sequence, start, sequence.sent))
             self._leaving.append((sequence.id, start, [download(half) for half in kv]))
             if not self._queued or sequence.sent < sequence.computed or not sequence.pending:

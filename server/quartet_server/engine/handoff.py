@@ -8,18 +8,27 @@ from quartet_server.kernels.backend import KvShape
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Embedding, KvChunk
 
+# A chunk is copied several times on its way. One this small stays in the cache, and in memory that is already mapped.
+CHUNK_BYTES = 768 << 10
+
 
 class BadHandoffError(ServingError):
     def __init__(self, reason: str) -> None:
         super().__init__(502, f"What another pod sent for this request cannot be used: {reason}.", code="bad_handoff")
 
 
+def chunk_tokens(token_bytes: int) -> int:
+    return max(16, CHUNK_BYTES // token_bytes // 16 * 16)
+
+
 def pack_kv(start: int, keys: Tensor, values: Tensor) -> KvChunk:
-    return KvChunk(start, safetensors.torch.save({"keys": keys.contiguous(), "values": values.contiguous()}))
+    return KvChunk(
+        start, memoryview(safetensors.torch.save({"keys": keys.contiguous(), "values": values.contiguous()}))
+    )
 
 
 def unpack_kv(chunk: KvChunk, shape: KvShape) -> tuple[Tensor, Tensor]:
-    keys, values = _unpack(chunk.tensors, "keys", "values")
+    keys, values = _unpack(bytes(chunk.tensors), "keys", "values")
     if keys.shape != values.shape or keys.shape[:1] + keys.shape[2:] != (shape.layers, shape.heads, shape.head_size):
         raise BadHandoffError(f"keys of {tuple(keys.shape)} and values of {tuple(values.shape)} do not fit the model")
     return keys, values

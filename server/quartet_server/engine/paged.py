@@ -1,6 +1,7 @@
 """A decoder with its KV, on every rank of a team. Pages have the same numbers on all, and hold each rank's heads."""
 
 import dataclasses
+import math
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ class PagedDecoder(Mirrored):
         super().__init__(team, name)
         self.decoder = decoder
         self.pages, self.host_pages, self.page_size = pages, host_pages, decoder.backend.page_size
+        self.token_bytes = 2 * math.prod(dataclasses.astuple(decoder.kv_shape)) * dtype.itemsize
         self._device = decoder.backend.device
         shape = local_shape(decoder.kv_shape, team)
         self._pool = decoder.backend.pool(shape, pages, dtype)

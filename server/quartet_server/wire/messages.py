@@ -303,8 +303,11 @@ class Embedding(Struct, frozen=True, tag=True):
 
 class KvChunk(Struct, frozen=True, tag=True):
     start: int
-    tensors: bytes
-    """safetensors: `keys` and `values` of the tokens from `start` on, each [layers, tokens, heads, head size]."""
+    tensors: memoryview
+    """safetensors: `keys` and `values` of the tokens from `start` on, each [layers, tokens, heads, head size].
+
+    It is a view of the frame that it came in, so passing it on copies it once.
+    """
 
 
 class Logprobs(Struct, frozen=True):
