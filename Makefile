@@ -22,7 +22,7 @@ demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a
 	@$(BIN)/python scripts/demo.py --port $(PORT)
 
 test: $(INSTALLED) ## Unit and integration tests
-	$(BIN)/pytest -m 'not long'
+	$(BIN)/pytest -m 'not long' -n 2 --dist loadgroup --durations=15
 
 test-long: $(INSTALLED) ## The rest: real weights against transformers, more layouts of ranks, and fault runs
 	$(BIN)/pytest -m long

@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -11,8 +12,17 @@ from tests.support.tools import TEMPLATES  # noqa: E402
 # A shell's background job ignores Ctrl-C, and so would the servers that the tests stop with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # the tests share their cores with each other and with servers
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a deployment run in one process."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("split" if "split" in item.fixturenames else item.path.stem))
 
 
 @pytest.fixture(scope="session")

@@ -35,4 +35,6 @@ jobs:
         with:
           path: ~/.cache/huggingface/hub
           key: models-${{ matrix.targets }}-${{ hashFiles('scripts/download_test_models.py') }}
+      - if: matrix.targets == 'test-kind'
+        run: sudo apt-get update && sudo apt-get install -y prometheus promtool
       - run: make ${{ matrix.targets }}

@@ -11,6 +11,23 @@ crd:
   # False if you apply crds/ yourself. `helm uninstall` keeps the CRD either way.
   install: true
 
+# Serve only this namespace, with a Role there in place of a ClusterRole. Empty serves all.
+watchNamespace: ""
+
+networkPolicy:
+  # Workers accept only their own ModelDeployment's pods, the operator, and these namespaces.
+  enabled: true
+  scraperNamespaces: [monitoring]
+
+monitoring:
+  # The first two need the Prometheus Operator's CRDs.
+  podMonitor: false
+  alertRules: false
+  # A ConfigMap with the label that Grafana's sidecar looks for.
+  dashboard: false
+  # Added to all three, for the selectors of your Prometheus.
+  labels: {}
+
 # The operator's own pod. A ModelDeployment's pods are set in its spec.
 operator:
   resources:

@@ -17,8 +17,9 @@ from rich.console import Console
 from quartet_operator import overview
 from quartet_operator.bench.command import bench
 from quartet_operator.kube.names import Owner
-from quartet_operator.kube.objects import desired_objects
+from quartet_operator.kube.objects import Circumstances, desired_objects
 from quartet_operator.kube.pods import Images
+from quartet_operator.kube.policies import Network
 from quartet_operator.local import adapt
 from quartet_operator.plan import worker_groups
 from quartet_operator.spec.manifest import read_manifest
@@ -86,6 +87,7 @@ def render(
     namespace: Annotated[str, typer.Option("--namespace", "-n", help="For resources that name none.")] = "default",
     cpu_image: Annotated[str, typer.Option(help="Of the gateway and of workers on the CPU.")] = Images.cpu,
     cuda_image: Annotated[str, typer.Option(help="Of workers on CUDA.")] = Images.cuda,
+    operator_namespace: Annotated[str, typer.Option(help="For the NetworkPolicy.")] = Network.operator_namespace,
 ) -> None:
     """Print the objects that the operator would apply."""
     with _reporting_problems(file):
@@ -97,16 +99,20 @@ def render(
                 it.spec,
                 Images(cpu_image, cuda_image),
                 token="generated-by-the-operator",
+                given=Circumstances(Network(operator_namespace)),
             )
         ]
     yaml.dump_all(objects, sys.stdout, _Dumper, sort_keys=False)
 
 
 @app.command()
-def status(url: Annotated[str, typer.Argument(help="Of a gateway.")] = "http://127.0.0.1:8000") -> None:
+def status(
+    url: Annotated[str, typer.Argument(help="Of a gateway.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, typer.Option(envvar="QUARTET_API_KEY", help="If it wants one.")] = None,
+) -> None:
     """Show a deployment's pods and models, with their memory."""
     try:
-        view = overview.read_status(url)
+        view = overview.read_status(url, api_key)
     except (OSError, ValueError, HTTPException) as error:
         cause = "it is not a Quartet gateway" if isinstance(error, ValidationError) else getattr(error, "reason", error)
         _fail(f"Cannot read the status of {url}: {cause}.", 1)

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from quartet_operator.plan import GATEWAY
 from quartet_operator.spec.status import ModelStatus
 from quartet_server.contract.report import ANSWERABLE, WorkerReport
+from quartet_server.contract.roles import Role
 
 GATEWAY_STATUS_PATH = "/status"
 
@@ -26,6 +27,7 @@ class GatewayView(BaseModel):
 
     pods: list[SeenPod]
     models: dict[str, SeenModel]
+    wanted: list[Role] = []
 
 
 def model_statuses(
@@ -39,8 +41,12 @@ def _model_status(name: str, workers: Collection[WorkerReport], gateways: Collec
     seen = [gateway.models[name] for gateway in gateways if name in gateway.models]
     held = [(worker.role, model) for worker in workers if not worker.draining and (model := worker.models.get(name))]
     failures = [f"{role}: {model.error}" for role, model in held if model.state == "failed"]
-    if any(model.state in ANSWERABLE for model in seen):
-        notes = sorted({f"{role}: {note}" for role, model in held for note in model.notes})
+    # In tenths, since the status is written whenever it changes.
+    fetching = {
+        f"{role}: Downloading, {int(10 * it.downloaded) * 10}% done." for role, it in held if it.downloaded is not None
+    }
+    if any(model.state in (*ANSWERABLE, "asleep") for model in seen):
+        notes = sorted({f"{role}: {note}" for role, model in held for note in model.notes} | fetching)
         resident = any(model.state == "ready" for model in seen)
         return ModelStatus(
             name=name, state="Ready", resident=resident, message=min(failures, default=None), notes=notes or None
@@ -49,7 +55,8 @@ def _model_status(name: str, workers: Collection[WorkerReport], gateways: Collec
     failures = failures or [f"{GATEWAY}: {model.error}" for model in seen if model.state == "failed"]
     if failures:
         return ModelStatus(name=name, state="Failed", message=min(failures))
-    return ModelStatus(name=name, state="Pending", message=min(filter(None, (it.error for it in seen)), default=None))
+    waits = fetching or {it.error for it in seen if it.error}
+    return ModelStatus(name=name, state="Pending", message=min(waits, default=None))
 
 
 def load_failures(models: Iterable[ModelStatus]) -> list[str]:

@@ -11,12 +11,15 @@ from quartet_server.contract.eviction import size_text
 from quartet_server.contract.report import ModelReport
 
 
-def read_status(url: str) -> GatewayView:
+def read_status(url: str, key: str | None = None) -> GatewayView:
     """`url` may be as an OpenAI client has it. Raises OSError or ValueError."""
     base = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
     if not base.startswith(("http://", "https://")):
         raise ValueError("it must begin with http:// or https://")
-    with urllib.request.urlopen(base + GATEWAY_STATUS_PATH, timeout=10) as response:
+    request = urllib.request.Request(base + GATEWAY_STATUS_PATH)
+    if key:
+        request.add_unredirected_header("Authorization", f"Bearer {key}")
+    with urllib.request.urlopen(request, timeout=10) as response:
         return GatewayView.model_validate_json(response.read())
 
 

@@ -1,6 +1,6 @@
 """From a spec to the groups of pods that serve it. The cluster and `quartet serve` both run this plan."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,10 +40,12 @@ class WorkerGroup:
         return self.pods.data_parallel * self.pods.tensor_parallel if self.settings.device == "cuda" else 0
 
 
-def worker_groups(spec: Spec, find_folder: FolderFinder) -> dict[Role, WorkerGroup]:
+def worker_groups(
+    spec: Spec, find_folder: FolderFinder, commits: Mapping[str, str] = {}, required: Sequence[str] = ()
+) -> dict[Role, WorkerGroup]:
     listed = spec.roles or {Role.DECODE: Workers()}
     hosts = placement(listed)
-    models = [_worker_model(index, model, find_folder) for index, model in enumerate(spec.models)]
+    models = [_worker_model(index, model, find_folder, commits) for index, model in enumerate(spec.models)]
     return {
         role: WorkerGroup(
             pods,
@@ -56,6 +58,7 @@ def worker_groups(spec: Spec, find_folder: FolderFinder) -> dict[Role, WorkerGro
                 stall_seconds=seconds(pods.stall_timeout),
                 memory=memory_policy(spec),
                 models=models,
+                required=list(required),
             ),
         )
         for role, pods in listed.items()
@@ -85,6 +88,8 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
         models=models,
         workers=dict(workers),
         limits=limits,
+        sleepers=[stage for stage, role in placement(spec.roles).items() if spec.roles and spec.roles[role].may_sleep],
+        hold_seconds=seconds(spec.gateway.hold_timeout),
         fetch_media=spec.gateway.fetch_media,
         allowed_media_hosts=spec.gateway.allowed_media_hosts,
     )
@@ -103,6 +108,28 @@ def memory_policy(spec: Spec) -> MemoryPolicy:
 
 def hub_variables(hub: Hub) -> dict[str, str]:
     return ({"HF_HUB_OFFLINE": "1"} if hub.offline else {}) | ({"HF_ENDPOINT": hub.endpoint} if hub.endpoint else {})
+
+
+def tracing_variables(spec: Spec) -> dict[str, str]:
+    if spec.tracing is None:
+        return {}
+    sampling = {
+        "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
+        "OTEL_TRACES_SAMPLER_ARG": str(spec.tracing.sample_percent / 100),
+    }
+    return {"OTEL_EXPORTER_OTLP_ENDPOINT": spec.tracing.endpoint, **sampling}
+
+
+def hub_source(uri: str) -> HubSource | None:
+    if not uri.startswith("hf://"):
+        return None
+    location, _, revision = uri.removeprefix("hf://").partition("@")
+    steps = location.rstrip("/").split("/")
+    return HubSource(repo="/".join(steps[:2]), revision=revision or None, path="/".join(steps[2:]))
+
+
+def hub_origins(spec: Spec) -> set[str]:
+    return {source.origin for model in spec.models if (source := hub_source(model.uri))}
 
 
 def _stage(pods: Workers | None) -> Stage:
@@ -124,20 +151,15 @@ def _bytes(size: int | str | None) -> int | None:
     return None if size is None else whole(size)
 
 
-def _worker_model(index: int, model: Model, find_folder: FolderFinder) -> WorkerModel:
-    source: HubSource | FolderSource
-    if model.uri.startswith("hf://"):
-        location, _, revision = model.uri.removeprefix("hf://").partition("@")
-        steps = location.rstrip("/").split("/")
-        source = HubSource(repo="/".join(steps[:2]), revision=revision or None, path="/".join(steps[2:]))
-    else:
-        try:
-            source = FolderSource(path=find_folder(model.uri))
-        except ValueError as error:
-            raise SpecError([f"spec.models[{index}].uri: {error}"]) from None
+def _worker_model(index: int, model: Model, find_folder: FolderFinder, commits: Mapping[str, str]) -> WorkerModel:
+    try:
+        source = hub_source(model.uri) or FolderSource(path=find_folder(model.uri))
+    except ValueError as error:
+        raise SpecError([f"spec.models[{index}].uri: {error}"]) from None
     return WorkerModel(
         name=model.served_name,
         source=source,
+        commit=commits.get(source.origin) if isinstance(source, HubSource) else None,
         task=model.task,
         pinned=model.pinned,
         priority=model.priority,

@@ -10,6 +10,7 @@ import yaml
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from tests.cluster.kubectl import KIND, Namespace, run
+from tests.cluster.toolbox import Toolbox
 from tests.unit.operator.specs import REPOSITORY
 
 OPERATOR = Namespace("quartet-system")
@@ -24,13 +25,20 @@ class Release:
         # The CPU image stands in for the CUDA one: with no device, both must refuse to start.
         self._images = f"images.operator={operator_image},images.cpu={server_image},images.cuda={server_image}"
 
-    def install(self, chart=chart):
-        self._helm("upgrade", "--install", "quartet", chart, "--set", self._images)
+    def install(self, chart=chart, values=""):
+        self._helm(
+            "upgrade", "--install", "quartet", chart, "--reset-values", "--set", f"{self._images},{values}".rstrip(",")
+        )
         OPERATOR.kubectl("rollout", "status", "deployment/quartet-operator", "--timeout=180s")
+
+    def test(self):
+        self._helm("test", "quartet")
 
     def uninstall(self):
         self._helm("uninstall", "quartet")
-        OPERATOR.kubectl("wait", "--for=delete", "pods", "--all", "--timeout=120s")
+        OPERATOR.kubectl(
+            "wait", "--for=delete", "pods", "-l", "app.kubernetes.io/name=quartet-operator", "--timeout=120s"
+        )
 
     def _helm(self, *arguments):
         run("helm", "--namespace", OPERATOR.name, *arguments)
@@ -79,6 +87,11 @@ def assistant(team):
     team.wait_ready("assistant")
     yield "assistant"
     team.kubectl("delete", KIND, "assistant")
+
+
+@pytest.fixture(scope="session")
+def toolbox(team):
+    return Toolbox(team, os.environ["QUARTET_SERVER_IMAGE"])
 
 
 @pytest.fixture

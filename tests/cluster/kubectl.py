@@ -53,7 +53,7 @@ class Namespace:
         return json.loads(self.kubectl("get", kinds, "-l", selector, "-o", "json").stdout)["items"]
 
     def everything(self, name):
-        found = self.find("deployments,replicasets,pods,services,configmaps,secrets", name)
+        found = self.find("deployments,replicasets,pods,services,configmaps,secrets,pdb,networkpolicies", name)
         return {f"{it['kind']}/{it['metadata']['name']}" for it in found}
 
     def condition(self, name, kind):

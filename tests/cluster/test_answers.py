@@ -32,7 +32,9 @@ def spoken_question():
 
 def ask(client, *content, **options):
     messages = [{"role": "user", "content": list(content)}]
-    return client.chat.completions.create(model="chat", messages=messages, temperature=0, max_tokens=20, **options)
+    return client.chat.completions.create(
+        model="chat", messages=messages, **{"temperature": 0, "max_tokens": 20, **options}
+    )
 
 
 def streamed(chunks):
@@ -121,9 +123,6 @@ def test_the_operator_has_no_torch_and_the_gateway_has_not_loaded_it(release, te
 def test_a_photo_with_a_spoken_question_gets_a_spoken_answer(team, assistant, client):
     before = team.get("modeldeployment", assistant)["spec"]["models"]
     team.change(assistant, models=yaml.safe_load((REPOSITORY / "examples/voice.yaml").read_text())["spec"]["models"])
-    pods = team.find("pods", assistant)
-    for pod in pods:  # a change to a pod has the kubelet update its settings now, and not within a minute
-        team.kubectl("annotate", "pod", pod["metadata"]["name"], "example.com/nudge=1")
     until(
         lambda: (
             {"id": "voice", "state": "ready"} in [it.model_dump(include={"id", "state"}) for it in client.models.list()]

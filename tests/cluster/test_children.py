@@ -35,7 +35,7 @@ def test_edited_children_are_restored(team, create):
     team.kubectl("scale", "deployment/edited-decode", "--replicas=3")
     team.kubectl("set", "image", "deployment/edited-decode", "main=other:1")
     team.patch("service", name, {"spec": {"selector": {"quartet.dev/role": "decode"}}})
-    team.patch("configmap", "edited-gateway", {"data": {"settings.json": "{}"}, "metadata": {"labels": None}})
+    team.patch("configmap", "edited-gateway", {"data": dict.fromkeys(before[2], "{}"), "metadata": {"labels": None}})
     until(lambda: state() == before)
     assert ("Normal", "Updated") in [event[:2] for event in team.events(name)]
 
@@ -59,18 +59,29 @@ def test_replicas_and_roles_follow_the_spec(team, create):
 @pytest.mark.parametrize("cascade", ["background", "foreground"])
 def test_deleting_the_resource_removes_everything(team, create, cascade):
     name = settled(team, create(parked(cascade)))
-    assert len({child.partition("/")[0] for child in team.everything(name)}) == 6
+    assert len({child.partition("/")[0] for child in team.everything(name)}) == 8
     team.kubectl("delete", KIND, name, f"--cascade={cascade}", "--timeout=120s")
     until(lambda: not team.everything(name))
 
 
 def test_an_object_of_someone_else_is_left_alone(team, create):
     team.kubectl("create", "service", "clusterip", "taken", "--tcp=5432")
+    team.kubectl(
+        "label", "service", "taken", "app.kubernetes.io/managed-by=quartet-operator", "quartet.dev/deployment=taken"
+    )
     theirs = team.get("service", "taken")
     name = create(parked("taken"))
     assert team.degraded_by(name, "Service/taken")["reason"] == "NameTaken"
     assert team.get("service", "taken") == theirs
-    assert not team.everything(name)
+    assert team.everything(name) == {"Service/taken"}
     team.kubectl("delete", "service", "taken")
     team.change(name, decode={"replicas": 2})
     assert until(lambda: team.get("service", "taken"))["spec"]["ports"][0]["port"] == 80
+
+
+def test_a_role_that_is_left_to_another_scaler_is_not_fought_over(team, create):
+    name = settled(team, create(parked("external", decode={"autoscaling": {"external": True}})))
+    team.kubectl("scale", "deployment/external-decode", "--replicas=3")
+    team.change(name, decode={"maxBatchSize": 2})
+    until(lambda: "max_batch_size" in str(team.get("configmap", "external-decode")["data"]))
+    assert team.get("deployment", f"{settled(team, name)}-decode")["spec"]["replicas"] == 3

@@ -36,7 +36,7 @@ def test_without_the_operator_serving_and_deletion_go_on_and_its_return_changes_
     def state():
         deployments = {it["metadata"]["name"]: it["spec"] for it in team.find("deployments", assistant)}
         pods = {it["metadata"]["uid"] for it in team.find("pods", assistant)}
-        return deployments, pods, team.get("secret", "assistant-worker-token")["data"]
+        return deployments, pods, team.get("secret", "assistant-worker-token")["data"]["token"]
 
     doomed = create(parked("doomed"))
     until(lambda: team.find("pods", doomed))
@@ -56,3 +56,19 @@ def test_without_the_operator_serving_and_deletion_go_on_and_its_return_changes_
     assert until(lambda: team.condition(assistant, "Ready"))["status"] == "True"
     assert team.get("service", assistant)["metadata"]["annotations"] == {"example.com/seen": "true"}
     assert state() == before
+
+
+def test_helm_test_passes_with_rights_in_one_namespace_alone(release, team):
+    def may(verb, kind, namespace):
+        account = f"system:serviceaccount:{release.namespace.name}:quartet-operator"
+        return (
+            run("kubectl", "auth", "can-i", verb, kind, "-n", namespace, "--as", account, check=False).returncode == 0
+        )
+
+    release.install(values=f"watchNamespace={team.name}")
+    try:
+        asked = [("get", "secrets", team.name), ("list", "secrets", team.name), ("get", "secrets", "default")]
+        assert [may(*it) for it in asked] == [True, False, False]
+        release.test()
+    finally:
+        release.install()

@@ -44,6 +44,15 @@ spec:
             {{- range .Values.images.pullSecrets }}
             - --pull-secret={{ . }}
             {{- end }}
+            {{- with .Values.watchNamespace }}
+            - --watch-namespace={{ . }}
+            {{- end }}
+            {{- if .Values.networkPolicy.enabled }}
+            - --own-namespace={{ .Release.Namespace }}
+            {{- range .Values.networkPolicy.scraperNamespaces }}
+            - --scraper-namespace={{ . }}
+            {{- end }}
+            {{- end }}
           ports:
             - {name: health, containerPort: 8080}
           startupProbe:

@@ -1,3 +1,4 @@
+{{- $kind := ternary "ClusterRole" "Role" (empty .Values.watchNamespace) -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -6,8 +7,11 @@ metadata:
   labels: {{- include "quartet.labels" . | nindent 4 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
+  {{- with .Values.watchNamespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
   name: {{ include "quartet.name" . }}
   labels: {{- include "quartet.labels" . | nindent 4 }}
 rules:
@@ -27,7 +31,13 @@ rules:
   - apiGroups: [""]
     resources: [configmaps, services]
     verbs: [get, list, watch, create, patch, delete]
-  # For each deployment's token. Setting an owner reference can need `delete`.
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, watch, create, patch, delete]
+  # For each deployment's token and last good version. Setting an owner reference can need `delete`.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, create, patch, delete]
@@ -40,13 +50,16 @@ rules:
     verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
+  {{- with .Values.watchNamespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
   name: {{ include "quartet.name" . }}
   labels: {{- include "quartet.labels" . | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
+  kind: {{ $kind }}
   name: {{ include "quartet.name" . }}
 subjects:
   - kind: ServiceAccount

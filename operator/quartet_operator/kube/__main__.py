@@ -13,6 +13,7 @@ from quartet_operator.kube.api import API_VERSIONS, Api, plural
 from quartet_operator.kube.children import LISTED_KINDS
 from quartet_operator.kube.names import DEPLOYMENT_LABEL, MANAGED_BY_LABEL, MANAGER
 from quartet_operator.kube.pods import Images
+from quartet_operator.kube.policies import Network
 from quartet_operator.kube.queue import KeyedQueue
 from quartet_operator.kube.reconciler import Reconciler
 from quartet_operator.spec.resource import KIND
@@ -29,13 +30,18 @@ def main() -> None:
     parser.add_argument("--cuda-image", default=Images.cuda)
     parser.add_argument("--pull-policy", default=Images.pull_policy)
     parser.add_argument("--pull-secret", action="append", default=[])
+    parser.add_argument("--watch-namespace", help="default: all")
+    parser.add_argument("--own-namespace", help="with this, workers get a NetworkPolicy that lets the operator in")
+    parser.add_argument("--scraper-namespace", action="append", default=[], help="that policy lets these in too")
     given = parser.parse_args()
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    kopf.configure(quiet=True, log_format=kopf.LogFormat.JSON)
     logging.getLogger("quartet_operator").setLevel(logging.INFO)
-    asyncio.run(_operate(Images(given.cpu_image, given.cuda_image, given.pull_policy, tuple(given.pull_secret))))
+    images = Images(given.cpu_image, given.cuda_image, given.pull_policy, tuple(given.pull_secret))
+    network = Network(given.own_namespace, tuple(given.scraper_namespace)) if given.own_namespace else None
+    asyncio.run(_operate(images, network, given.watch_namespace))
 
 
-async def _operate(images: Images) -> None:
+async def _operate(images: Images, network: Network | None, namespace: str | None) -> None:
     configuration = client.Configuration()
     config.load_incluster_config(configuration)
     async with (
@@ -44,14 +50,15 @@ async def _operate(images: Images) -> None:
         asyncio.TaskGroup() as tasks,
     ):
         api = Api(api_client)
-        await api.find(KIND, None, {})  # without the CRD, kopf would idle for good; this fails, and the pod restarts
-        queue: Queue = KeyedQueue(tasks, lambda key: Reconciler(api, http, images, *key))
+        await api.find(KIND, namespace, {})  # without the CRD, kopf would idle; this fails, and the pod restarts
+        queue: Queue = KeyedQueue(tasks, lambda key: Reconciler(api, http, images, network, *key))
         try:
             await kopf.operator(
                 registry=_handlers(queue),
                 settings=_settings(),
                 standalone=True,
-                clusterwide=True,
+                clusterwide=namespace is None,
+                namespaces=[namespace] if namespace else [],
                 liveness_endpoint=f"http://0.0.0.0:{HEALTH_PORT}/healthz",
             )
         finally:

@@ -15,14 +15,16 @@ API_VERSIONS = {
     "ConfigMap": "v1",
     "Deployment": "apps/v1",
     "Event": "v1",
+    "NetworkPolicy": "networking.k8s.io/v1",
     "Pod": "v1",
+    "PodDisruptionBudget": "policy/v1",
     "Secret": "v1",
     "Service": "v1",
 }
 
 
 def plural(kind: str) -> str:
-    return f"{kind.lower()}s"
+    return "networkpolicies" if kind == "NetworkPolicy" else f"{kind.lower()}s"
 
 
 class ApiError(Exception):

@@ -12,6 +12,8 @@ MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"
 MANAGER = "quartet-operator"
 DEPLOYMENT_LABEL = f"{GROUP}/deployment"
 ROLE_LABEL = f"{GROUP}/role"
+CHECKSUM_ANNOTATION = f"{GROUP}/settings-checksum"
+VERSION_ANNOTATION = f"{GROUP}/template-version"
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,12 @@ class Owner:
         return any(it["uid"] == self.uid for it in child["metadata"].get("ownerReferences", []))
 
     def owns(self, child: Object) -> bool:
-        """Also what an earlier resource of this name left behind, and what a backup restored."""
-        return self.controls(child) or self.mark.items() <= child["metadata"].get("labels", {}).items()
+        """Also what we made for an earlier resource of this name, and what a backup restored. Labels are not enough."""
+        metadata = child["metadata"]
+        if owners := metadata.get("ownerReferences"):
+            return any((it["kind"], it["name"]) == (KIND, self.name) for it in owners)
+        ours = any(it["manager"] == MANAGER for it in metadata.get("managedFields", []))
+        return ours and self.mark.items() <= metadata.get("labels", {}).items()
 
     def labels(self, role: str | None = None) -> dict[str, str]:
         labels = {"app.kubernetes.io/name": "quartet", "app.kubernetes.io/instance": self.name} | self.mark

@@ -5,15 +5,22 @@ from dataclasses import dataclass
 
 from quartet_operator.kube.merge import merge
 from quartet_operator.kube.names import Object, Owner
-from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, hub_variables
+from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, hub_variables, tracing_variables
 from quartet_operator.spec.resource import LOCAL_ONLY, Hub, Pods, Spec
 from quartet_operator.spec.rules import SpecError
-from quartet_server.contract.settings import CPU_LIMIT_VARIABLE, MEMORY_LIMIT_VARIABLE, PORT, TOKEN_VARIABLE
+from quartet_server.contract.settings import (
+    CPU_LIMIT_VARIABLE,
+    LOG_FORMAT_VARIABLE,
+    MEMORY_LIMIT_VARIABLE,
+    PORT,
+    TOKEN_VARIABLE,
+)
 
 CONTAINER = "main"
 PORT_NAME = "http"
 SETTINGS_FILE = "settings.json"
 TOKEN_KEY = "token"
+API_KEY_FOLDER = "/etc/quartet-keys"
 
 _SETTINGS_FOLDER = "/etc/quartet"
 _HUB_CACHE = "/var/cache/huggingface"
@@ -36,14 +43,19 @@ def find_folder(uri: str) -> str:
     return f"{_CLAIMS_FOLDER}/{uri.removeprefix('pvc://')}"
 
 
-def gateway_pod(owner: Owner, spec: Spec, images: Images) -> Object:
-    pod = _pod(owner, GATEWAY, GATEWAY_MODULE, spec.gateway, images, images.cpu)
+def gateway_pod(owner: Owner, spec: Spec, images: Images, settings_key: str) -> Object:
+    pod = _pod(owner, spec, GATEWAY, spec.gateway, images, images.cpu, settings_key)
+    if spec.gateway.api_key_secret:
+        pod["spec"]["volumes"].append({"name": "api-keys", "secret": {"secretName": spec.gateway.api_key_secret}})
+        pod["spec"]["containers"][0]["volumeMounts"].append(
+            {"name": "api-keys", "mountPath": API_KEY_FOLDER, "readOnly": True}
+        )
     return _overridden(pod, owner, spec, GATEWAY, spec.gateway)
 
 
-def worker_pod(owner: Owner, spec: Spec, group: WorkerGroup, images: Images) -> Object:
+def worker_pod(owner: Owner, spec: Spec, group: WorkerGroup, images: Images, settings_key: str) -> Object:
     role = group.settings.role
-    pod = _pod(owner, role, WORKER_MODULE, group.pods, images, images.cuda if group.gpus else images.cpu)
+    pod = _pod(owner, spec, role, group.pods, images, images.cuda if group.gpus else images.cpu, settings_key)
     [container] = pod["spec"]["containers"]
     container["env"] += [
         # Under gVisor and rootless runtimes the cgroup does not show the limits.
@@ -65,14 +77,20 @@ def worker_pod(owner: Owner, spec: Spec, group: WorkerGroup, images: Images) -> 
     return _overridden(pod, owner, spec, role, group.pods)
 
 
-def _pod(owner: Owner, role: str, module: str, pods: Pods, images: Images, image: str) -> Object:
+def _pod(owner: Owner, resource: Spec, role: str, pods: Pods, images: Images, image: str, settings_key: str) -> Object:
+    module = GATEWAY_MODULE if role == GATEWAY else WORKER_MODULE
+    variables = {LOG_FORMAT_VARIABLE: "json"} | tracing_variables(resource)
+    settings = {"name": owner.group(role), "items": [{"key": settings_key, "path": SETTINGS_FILE}]}
     container = {
         "name": CONTAINER,
         "image": image,
         "imagePullPolicy": images.pull_policy,
         "command": ["python", "-m", module, "--settings", f"{_SETTINGS_FOLDER}/{SETTINGS_FILE}"],
         "ports": [{"name": PORT_NAME, "containerPort": PORT}],
-        "env": [_from_secret(TOKEN_VARIABLE, owner.secret)],
+        "env": [
+            _from_secret(TOKEN_VARIABLE, owner.secret),
+            *({"name": name, "value": it} for name, it in variables.items()),
+        ],
         "resources": pods.resources.model_dump(exclude_defaults=True),
         # /healthz answers during a load, so these bound only the start of the process and a real hang.
         "startupProbe": _probe("/healthz", period=2, failures=300),
@@ -96,7 +114,7 @@ def _pod(owner: Owner, role: str, module: str, pods: Pods, images: Images, image
         # No user id: the image has one, and OpenShift assigns its own.
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [container],
-        "volumes": [{"name": "settings", "configMap": {"name": owner.group(role)}}, {"name": "tmp", "emptyDir": {}}],
+        "volumes": [{"name": "settings", "configMap": settings}, {"name": "tmp", "emptyDir": {}}],
     }
     if images.pull_secrets:
         spec["imagePullSecrets"] = [{"name": name} for name in images.pull_secrets]

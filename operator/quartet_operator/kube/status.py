@@ -1,12 +1,20 @@
 """From what was observed to the resource's status, and to the Events that a change of it deserves."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from quartet_operator.health import GatewayView, load_failures, model_statuses
 from quartet_operator.kube.names import Object, Owner
 from quartet_operator.kube.pods import gpu_limit
-from quartet_operator.kube.troubles import Trouble, deployment_trouble, is_current, is_ready, pod_trouble, role_of
+from quartet_operator.kube.troubles import (
+    Trouble,
+    deployment_trouble,
+    is_current,
+    is_ready,
+    is_rolled_out,
+    pod_trouble,
+    role_of,
+)
 from quartet_operator.notice import Notice
 from quartet_operator.plan import GATEWAY
 from quartet_operator.spec.quantity import whole
@@ -36,6 +44,8 @@ class Observation:
     pods: list[Object]
     reports: list[WorkerReport | GatewayView]
     """Of the pods that are current."""
+    commits: Mapping[str, str] = field(default_factory=dict)
+    """By model."""
 
 
 def next_status(seen: Observation, previous: Status, now: str) -> Status:
@@ -49,11 +59,13 @@ def next_status(seen: Observation, previous: Status, now: str) -> Status:
         [report for report in seen.reports if isinstance(report, WorkerReport)],
         [report for report in seen.reports if isinstance(report, GatewayView)],
     )
+    models = [it.model_copy(update={"commit": seen.commits.get(it.name)}) for it in models]
+    sleepers = [str(role) for role, it in seen.spec.roles.items() if it.may_sleep] if seen.spec else []
     found = [seen.refusal, *map(deployment_trouble, deployments.values()), *map(pod_trouble, pods)]
     found += [Trouble("ModelFailed", failure) for failure in load_failures(models)]
     troubles = list(dict.fromkeys(filter(None, found)))
     verdicts = {
-        "Ready": _ready(roles, models, troubles, previous.holds("Ready")),
+        "Ready": _ready(roles, sleepers, models, troubles, previous.holds("Ready")),
         "Progressing": _progressing(deployments, models),
         "Degraded": (True, *_summary(troubles)) if troubles else (False, "AsExpected", ""),
     }
@@ -103,10 +115,13 @@ def _role_status(
     )
 
 
-def _ready(roles: list[RoleStatus], models: list[ModelStatus], troubles: list[Trouble], was_ready: bool) -> _Verdict:
+def _ready(
+    roles: list[RoleStatus], sleepers: list[str], models: list[ModelStatus], troubles: list[Trouble], was_ready: bool
+) -> _Verdict:
     """Decode stands in for a prefill that is lost, but a resource is first ready only once all of its roles are."""
     spare = Role.PREFILL if was_ready and any(role.name == Role.DECODE for role in roles) else None
-    absent = [role.name for role in roles if not role.ready_replicas and role.name != spare]
+    waking = [name for name in sleepers if not any(it.message.startswith(f"{name}: ") for it in troubles)]
+    absent = [role.name for role in roles if not role.ready_replicas and role.name not in (spare, *waking)]
     serving = [model.name for model in models if model.state == "Ready"]
     if serving and not absent:
         return True, "Serving", f"Serving {', '.join(serving)}."
@@ -118,17 +133,11 @@ def _ready(roles: list[RoleStatus], models: list[ModelStatus], troubles: list[Tr
 
 
 def _progressing(deployments: dict[str, Object], models: list[ModelStatus]) -> _Verdict:
-    if changing := [name for name, deployment in deployments.items() if not _rolled_out(deployment)]:
+    if changing := [name for name, deployment in deployments.items() if not is_rolled_out(deployment)]:
         return True, "RollingOut", f"The pods of {', '.join(changing)} are changing."
     if deployments and (loading := [model.name for model in models if model.state == "Pending"]):
         return True, "Loading", f"Waiting for {', '.join(loading)}."
     return False, "Settled", ""
-
-
-def _rolled_out(deployment: Object) -> bool:
-    status, wanted = deployment.get("status", {}), deployment["spec"]["replicas"]
-    counts = (status.get(count, 0) for count in ("replicas", "updatedReplicas", "readyReplicas"))
-    return status.get("observedGeneration") == deployment["metadata"]["generation"] and set(counts) == {wanted}
 
 
 def _summary(troubles: list[Trouble]) -> tuple[str, str]:

@@ -29,6 +29,17 @@ def is_ready(pod: Object) -> bool:
     return _condition(pod, "Ready").get("status") == "True"
 
 
+def is_rolled_out(deployment: Object) -> bool:
+    status, wanted = deployment.get("status", {}), deployment["spec"]["replicas"]
+    counts = (status.get(count, 0) for count in ("replicas", "updatedReplicas", "readyReplicas"))
+    return status.get("observedGeneration") == deployment["metadata"]["generation"] and set(counts) == {wanted}
+
+
+def is_overdue(deployment: Object) -> bool:
+    current = deployment.get("status", {}).get("observedGeneration") == deployment["metadata"]["generation"]
+    return current and _condition(deployment, "Progressing").get("reason") == "ProgressDeadlineExceeded"
+
+
 def deployment_trouble(deployment: Object) -> Trouble | None:
     """A quota or an admission policy keeps its pods from being created."""
     failure = _condition(deployment, "ReplicaFailure")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from quartet_operator.plan import GATEWAY, hub_variables
+from quartet_operator.plan import GATEWAY, hub_variables, tracing_variables
 from quartet_operator.spec.manifest import validate
 from quartet_operator.spec.quantity import whole
 from quartet_operator.spec.resource import API_VERSION, KIND, Pods, Spec
@@ -12,8 +12,15 @@ from quartet_server.contract.settings import CPU_LIMIT_VARIABLE, MEMORY_LIMIT_VA
 
 _LIMIT_VARIABLES = {"memory": MEMORY_LIMIT_VARIABLE, "cpu": CPU_LIMIT_VARIABLE}
 
-_CLUSTER_FIELDS = ("gpuResourceName", "podTemplate", "hub.cacheClaim", "hub.tokenSecret", "gateway.service")
-_CLUSTER_POD_FIELDS = ("podTemplate", "resources.requests", "resources.limits.ephemeral-storage")
+_CLUSTER_FIELDS = (
+    "gpuResourceName",
+    "podTemplate",
+    "hub.cacheClaim",
+    "hub.tokenSecret",
+    "gateway.service",
+    "rolloutTimeout",
+)
+_CLUSTER_POD_FIELDS = ("podTemplate", "autoscaling", "resources.requests", "resources.limits.ephemeral-storage")
 _GATEWAY_LIMITS = ("gateway.resources.limits.cpu", "gateway.resources.limits.memory")  # only a cgroup enforces them
 
 
@@ -42,7 +49,7 @@ def find_folder(uri: str) -> str:
 def worker_variables(spec: Spec, pods: Pods) -> dict[str, str]:
     limits = pods.resources.limits
     sizes = {name: whole(limits.get(resource, 0)) for resource, name in _LIMIT_VARIABLES.items()}
-    return hub_variables(spec.hub) | {name: str(size) for name, size in sizes.items() if size}
+    return hub_variables(spec.hub) | tracing_variables(spec) | {name: str(size) for name, size in sizes.items() if size}
 
 
 def cluster_only_fields(spec: Spec) -> list[str]:

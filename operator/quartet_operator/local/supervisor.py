@@ -17,14 +17,22 @@ from pydantic import BaseModel
 from quartet_operator.health import GATEWAY_STATUS_PATH, GatewayView, load_failures, model_statuses
 from quartet_operator.local.adapt import worker_variables
 from quartet_operator.local.pod import LocalPod, describe_exit
-from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, gateway_settings, memory_policy
+from quartet_operator.plan import (
+    GATEWAY,
+    GATEWAY_MODULE,
+    WORKER_MODULE,
+    WorkerGroup,
+    gateway_settings,
+    memory_policy,
+    tracing_variables,
+)
 from quartet_operator.reports import http_url, read_report, send_order
 from quartet_operator.spec.resource import Spec
 from quartet_operator.spec.status import ModelStatus
 from quartet_operator.steward import Steward
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import REFUSED_EXIT_CODE, TOKEN_VARIABLE, MemoryPolicy
+from quartet_server.contract.settings import API_KEY_VARIABLE, REFUSED_EXIT_CODE, TOKEN_VARIABLE, MemoryPolicy
 
 LOOPBACK = "127.0.0.1"
 PROBE_SECONDS = 0.1
@@ -38,6 +46,8 @@ class ServeError(Exception):
 
 def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> None:
     """Returns after SIGTERM, once open requests have ended. Ctrl-C does not wait for them."""
+    if spec.gateway.api_key_secret and not os.environ.get(API_KEY_VARIABLE, "").strip():
+        raise ServeError(f"gateway.apiKeySecret cannot be read without a cluster. Put the key in {API_KEY_VARIABLE}.")
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(32)
     with contextlib.ExitStack() as stack:
         front = stack.enter_context(_listen(host, port))
@@ -61,9 +71,12 @@ def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> 
             for role, group in groups.items()
         }
         addresses = {role: [f"{LOOPBACK}:{it.listener.getsockname()[1]}" for it in workers[role]] for role in workers}
-        settings = gateway_settings(spec, addresses)
+        settings = gateway_settings(spec, addresses).model_copy(update={"sleepers": []})
         # Gateways accept from one socket, as they would stand behind one Service.
-        gateways = [pod(f"{GATEWAY}-{i}", GATEWAY_MODULE, settings, {}, front) for i in range(spec.gateway.replicas)]
+        gateways = [
+            pod(f"{GATEWAY}-{i}", GATEWAY_MODULE, settings, tracing_variables(spec), front)
+            for i in range(spec.gateway.replicas)
+        ]
         supervisor = _Supervisor([it for pods in workers.values() for it in pods], gateways, token, memory_policy(spec))
         asyncio.run(supervisor.run(*front.getsockname()[:2]))
 

@@ -27,17 +27,23 @@ def generated_files() -> dict[Path, str]:
 def _reference(schemas: dict[str, Schema]) -> str:
     spec = schemas["spec"]["properties"]
     own_section = {name: spec[name] for name in ("models", "visual", "audio", "prefill", "decode", "gateway", "hub")}
-    role = spec["visual"]["properties"]
+    role = spec["prefill"]["properties"]
+
+    def own(name: str) -> str:
+        return _table({key: it for key, it in spec[name]["properties"].items() if key not in role}, closed=())
+
     sections = {
         "`spec`": _table(spec, closed=(*own_section, "podTemplate")),
         "`spec.models[]`": _table(spec["models"]["items"]["properties"], closed=()) + _rules(spec["models"]),
         "`spec.visual`, `spec.audio`, `spec.prefill`, `spec.decode`": _table(role, closed=("podTemplate",))
-        + "\nOnly `visual` and `audio` have `dtype`. A bare `visual:` counts as left out; `visual: {}` does not.\n"
-        + _rules(role["resources"], role["resources"]["properties"]["limits"]),
+        + "\nA bare `visual:` counts as left out; `visual: {}` does not.\n"
+        + _rules(role["resources"], role["resources"]["properties"]["limits"], role["autoscaling"], spec["prefill"]),
+        "Also in `spec.visual` and `spec.audio`": own("visual"),
+        "Also in `spec.decode`": own("decode"),
         "`spec.gateway`": _table(spec["gateway"]["properties"], closed=("podTemplate", "resources")),
         "`spec.hub`": _table(spec["hub"]["properties"], closed=()),
         "`podTemplate`": _table(spec["podTemplate"]["properties"], closed=())
-        + "\nSee [Overriding pods](kubernetes.md#overriding-pods).\n",
+        + "\nSee [Changing the pods](kubernetes.md#changing-the-pods).\n",
         "`status`": _table(schemas["status"]["properties"], closed=())
         + "\nSee [Status](kubernetes.md#status) for the reasons.\n",
     }

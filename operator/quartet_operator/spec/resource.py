@@ -13,6 +13,7 @@ from quartet_operator.spec.rules import Rule, matching
 from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import (
+    HOLD_SECONDS,
     MAX_WAITING,
     SEGMENT_TOKENS,
     STALL_SECONDS,
@@ -46,6 +47,7 @@ _REPO_PART = "[A-Za-z0-9_][-A-Za-z0-9_.]*"
 ObjectName = Annotated[
     str, Field(max_length=253), matching(_OBJECT_NAME, "must be the name of an object in the same namespace")
 ]
+Url = Annotated[str, Field(max_length=512), matching("https?://[^ /]+(/[^ ]*)?", "must be an http or https URL")]
 ModelName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -215,7 +217,38 @@ class Pods(Fields):
     """Merged over these pods as `kubectl patch` would, after `spec.podTemplate`."""
 
 
+class Autoscaling(Fields):
+    min_replicas: Annotated[int, Field(ge=0, le=1000)] = 1
+    """The fewest pods. At 0, the gateway holds a request while its role is woken."""
+    max_replicas: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """The most pods."""
+    target_queue: Count = 4
+    """The files or requests that one pod should have in hand. Decode also scales to keep its KV under 80% full."""
+    scale_down_delay: Duration = "5m"
+    """How long fewer pods must have been enough before any is stopped."""
+    external: bool = False
+    """Leave the Deployment's replicas to an HPA or KEDA."""
+
+
+Scaling = Annotated[
+    Autoscaling,
+    Rule(
+        "needs either a maxReplicas that is at least minReplicas, or external: true and nothing else",
+        "self.external ? !has(self.maxReplicas) && self.minReplicas == 1 && self.targetQueue == 4"
+        " && self.scaleDownDelay == '5m' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas",
+        lambda it: it == Autoscaling(external=True) if it.external else it.min_replicas <= (it.max_replicas or -1),
+    ),
+]
+_ONE_COUNT = Rule(
+    "takes either replicas or autoscaling",
+    "!has(self.autoscaling) || self.replicas == 1",
+    lambda pods: pods.autoscaling is None or pods.replicas == 1,
+)
+
+
 class Workers(Pods):
+    autoscaling: Scaling | None = None
+    """In place of `replicas`."""
     data_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     """Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs."""
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
@@ -230,6 +263,10 @@ class Workers(Pods):
     """The most requests, or files, that wait for one model in one pod. More get a 429."""
     stall_timeout: Duration = f"{STALL_SECONDS}s"
     """Ranks that finish no step for this long are taken to hang, and are restarted. Loads get more time."""
+
+    @property
+    def may_sleep(self) -> bool:
+        return self.autoscaling is not None and (self.autoscaling.external or not self.autoscaling.min_replicas)
 
 
 class Encoders(Workers):
@@ -301,6 +338,10 @@ MediaHost = Annotated[
 
 
 class Gateway(Pods):
+    api_key_secret: ObjectName | None = None
+    """A Secret in which each line of each value is an API key. Default: no key is asked for."""
+    hold_timeout: Duration = f"{HOLD_SECONDS // 60}m"
+    """How long a request waits for a role that has no pod, or for a model's first load."""
     limits: RequestLimits = RequestLimits()
     """The most that one request may ask for."""
     fetch_media: bool = True
@@ -349,11 +390,15 @@ class Hub(Fields):
     """Use only what is in the cache, and mount it read-only."""
     token_secret: ObjectName | None = None
     """A Secret whose key `token` holds a Hugging Face token, for gated and private models."""
-    endpoint: (
-        Annotated[str, Field(max_length=512), matching("https?://[^ /]+(/[^ ]*)?", "must be an http or https URL")]
-        | None
-    ) = None
+    endpoint: Url | None = None
     """The URL of a mirror of the hub."""
+
+
+class Tracing(Fields):
+    endpoint: Url
+    """The base URL of a collector that takes OTLP over HTTP, such as `http://collector.monitoring:4318`."""
+    sample_percent: Annotated[int, Field(ge=0, le=100)] = 100
+    """Of the requests whose callers have not decided, how many are traced."""
 
 
 class Spec(Fields):
@@ -367,14 +412,14 @@ class Spec(Fields):
     """The resource that GPUs are counted in."""
     models: Models
     """The models to serve. Every worker loads its own part of those that fit, and of the others on demand. Pods follow
-    a change without restarting, unless it needs another claim."""
-    visual: Encoders | None = None
+    a change without restarting, except that of a listed model's `uri`, or one that needs another claim."""
+    visual: Annotated[Encoders, _ONE_COUNT] | None = None
     """Pods that encode images. Left out, prefill does, or else decode."""
-    audio: Encoders | None = None
+    audio: Annotated[Encoders, _ONE_COUNT] | None = None
     """Pods that encode sound. Left out, prefill does, or else decode."""
-    prefill: Workers | None = None
+    prefill: Annotated[Workers, _ONE_COUNT] | None = None
     """Pods that read prompts. Left out, decode does."""
-    decode: Decoders | None = None
+    decode: Annotated[Decoders, _ONE_COUNT] | None = None
     """Pods that generate tokens. Left out, the last listed role does. With no role listed, one decode pod runs all."""
     gateway: Gateway = Gateway()
     """Pods that take requests and route them to the workers."""
@@ -382,6 +427,10 @@ class Spec(Fields):
     """When models are evicted and reloaded. Pods follow a change without restarting."""
     hub: Hub = Hub()
     """How workers reach the Hugging Face hub, for `hf://` models."""
+    tracing: Tracing | None = None
+    """Where the pods send OpenTelemetry traces. Default: nowhere."""
+    rollout_timeout: Duration = "30m"
+    """A new version is rolled back if this long passes without another of its pods becoming ready."""
     pod_template: PodTemplate = PodTemplate()
     """Merged over every pod, the gateway's too, as `kubectl patch` would."""
 

@@ -46,8 +46,10 @@ class ModelStatus(_Observed):
     """`Ready` when a gateway can answer for it, perhaps after loading it."""
     resident: bool = False
     """Whether each of its parts is in some pod's memory."""
+    commit: str | None = None
+    """That all pods use, for an `hf://` model."""
     message: str | None = None
-    """The role on which it failed and why, or what it waits for."""
+    """The role on which it failed and why, or what it waits for, such as a download."""
     notes: list[str] | None = None
     """What works, but not as the spec asks: such as a `tensorParallel` that the model cannot be cut for."""
 

@@ -12,6 +12,9 @@ from quartet_server.contract.roles import Role
 REPORT_PATH = "/report"
 MEMORY_PATH = "/memory"
 
+WIRE_VERSION = 1
+"""Of the messages between pods. Raise it when a pod could misread, or wrongly ignore, one from another release."""
+
 ModelState = Literal["loading", "ready", "draining", "evicted", "reloading", "failed"]
 """`loading` is the first time, or after the ranks have restarted. In the next four, the pod takes requests."""
 
@@ -24,12 +27,19 @@ class ModelReport(BaseModel):
     state: ModelState
     error: str | None = None
     """Why it cannot be loaded. The worker tries again, ever less often."""
+    on_trial: bool = False
+    """If it fails, the operator will bring back the version before, so its requests had better wait."""
     parts: list[Role] = []
     """The stages that this pod runs for the model. A ready model may have none here."""
     home: Role = Role.DECODE
     """The stage whose pods give its card."""
     fingerprint: str | None = None
     """Equal on two pods when they read the same checkpoint with the same settings."""
+    origin: str = ""
+    commit: str | None = None
+    """The hub's repository and revision, and what that was found to be."""
+    downloaded: float | None = None
+    """The share of its files, while they are being fetched."""
     notes: list[str] = []
     """What works, but not as the spec asks."""
     pinned: bool = False
@@ -45,6 +55,8 @@ class ModelReport(BaseModel):
     """A request has it. One that waits for it to load does not."""
     running: int = 0
     waiting: int = 0
+    kv_use: float = 0.0
+    """The share of its pool that requests hold."""
     idle_seconds: float = 0.0
     """Since its last use, or since it was listed."""
     resident_seconds: float = 0.0
@@ -71,6 +83,7 @@ class WorkerReport(BaseModel):
     pod: str
     role: Role
     stages: list[Role]
+    wire: int = WIRE_VERSION
     draining: bool = False
     """The pod finishes what it has, and should be given nothing new."""
     devices: list[DeviceReport]

@@ -14,7 +14,7 @@ from quartet_server.contract.roles import Role
 
 PORT = 8000
 
-LIVE_FIELDS = {"models", "memory"}
+LIVE_FIELDS = {"models", "memory", "required"}
 """A pod follows changes of these in its file. A change of any other needs a new pod."""
 
 TOKEN_VARIABLE = "QUARTET_TOKEN"
@@ -23,6 +23,12 @@ MEMORY_LIMIT_VARIABLE = "QUARTET_MEMORY_LIMIT"
 """In bytes. Optional."""
 CPU_LIMIT_VARIABLE = "QUARTET_CPU_LIMIT"
 """In whole cores, rounded up. Optional."""
+
+API_KEY_VARIABLE = "QUARTET_API_KEY"
+"""Keys that the gateway wants of its clients, besides those in its `api_key_folder`. Optional."""
+
+LOG_FORMAT_VARIABLE = "QUARTET_LOG_FORMAT"
+"""`json`, or else text."""
 
 REFUSED_EXIT_CODE = 78
 """A pod that cannot run with its settings prints one line that says why, as its last, and exits with this code."""
@@ -37,6 +43,7 @@ Admission = Literal["forecast", "worstCase"]
 MAX_WAITING = 512
 SEGMENT_TOKENS = 2048
 STALL_SECONDS = 120
+HOLD_SECONDS = 300
 
 
 class _Settings(BaseModel):
@@ -49,6 +56,10 @@ class HubSource(_Settings):
     path: str = ""
     """Of a folder in the repository, or of a Piper voice's file."""
 
+    @property
+    def origin(self) -> str:
+        return f"{self.repo}@{self.revision or 'main'}"
+
 
 class FolderSource(_Settings):
     path: str
@@ -57,6 +68,8 @@ class FolderSource(_Settings):
 class WorkerModel(_Settings):
     name: str
     source: HubSource | FolderSource
+    commit: str | None = None
+    """That the source's revision stands for in all pods, once one has found it."""
     task: Task | None = None
     pinned: bool = False
     priority: int = 0
@@ -102,6 +115,8 @@ class WorkerSettings(_Settings):
     stall_seconds: float = STALL_SECONDS
     memory: MemoryPolicy = MemoryPolicy()
     models: list[WorkerModel]
+    required: list[str] = []
+    """During a rollout: a new pod on which one of these models fails does not become ready."""
 
 
 class GatewayModel(_Settings):
@@ -118,5 +133,9 @@ class GatewaySettings(_Settings):
     workers: dict[Role, list[str]]
     """For each role that has pods, `host:port` entries. Every address that a host resolves to is one pod."""
     limits: Limits = DEFAULT_LIMITS
+    sleepers: list[Role] = []
+    """The stages that may have no pod until a request wants one."""
+    hold_seconds: float = HOLD_SECONDS
+    api_key_folder: str | None = None
     fetch_media: bool = True
     allowed_media_hosts: list[str] = []

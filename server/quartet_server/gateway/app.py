@@ -10,8 +10,10 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewaySettings
 from quartet_server.gateway import openapi, page, score_routes
+from quartet_server.gateway.access import Guard
 from quartet_server.gateway.catalog import Catalog
 from quartet_server.gateway.chat_route import complete_chat
 from quartet_server.gateway.completion_route import complete
@@ -26,6 +28,7 @@ from quartet_server.gateway.profile_route import profile
 from quartet_server.gateway.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest
 from quartet_server.gateway.speech_route import create_speech, list_voices
 from quartet_server.gateway.transcription_route import create_transcription
+from quartet_server.wire import tracing
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.process import Service
@@ -42,17 +45,25 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
         draining.set()
         await asyncio.sleep(DRAIN_SECONDS)
 
-    async with WorkerClient(token) as client, asyncio.TaskGroup() as background:
-        fleet = Fleet(settings.workers, client, metrics)
-        catalog = Catalog(settings.models, fleet, client)
-        watchers = [background.create_task(fleet.watch()), background.create_task(catalog.watch())]
-        try:
-            app = _app(Dispatcher(catalog, fleet, client, metrics, settings.limits), Fetcher(settings), fleet, draining)
-            app.add_route("/admin/profile", partial(profile, token=token, fleet=fleet, client=client), ["POST"])
-            yield Service(app, drain, lambda changed: catalog.configure(changed.models))
-        finally:
-            for watcher in watchers:
-                watcher.cancel()
+    def configure(changed: GatewaySettings) -> None:
+        catalog.configure(changed.models)
+        metrics.expect(catalog.names)
+
+    with tracing.exporting("gateway"):
+        async with WorkerClient(token) as client, asyncio.TaskGroup() as background:
+            fleet = Fleet(settings, client, metrics)
+            catalog = Catalog(settings.models, fleet, client)
+            metrics.expect(catalog.names)
+            watchers = [background.create_task(fleet.watch()), background.create_task(catalog.watch())]
+            try:
+                app = _app(
+                    Dispatcher(catalog, fleet, client, metrics, settings.limits), Fetcher(settings), fleet, draining
+                )
+                app.add_route("/admin/profile", partial(profile, token=token, fleet=fleet, client=client), ["POST"])
+                yield Service(Guard(app, settings.api_key_folder, token), drain, configure)
+            finally:
+                for watcher in watchers:
+                    watcher.cancel()
 
 
 def _app(dispatcher: Dispatcher, fetcher: Fetcher, fleet: Fleet, draining: asyncio.Event) -> FastAPI:
@@ -129,10 +140,12 @@ def _app(dispatcher: Dispatcher, fetcher: Fetcher, fleet: Fleet, draining: async
             for pod in fleet.pods
         ]
         states = {name: catalog.availability(name)._asdict() for name in catalog.names}
-        return JSONResponse({"ready": is_ready(), "pods": pods, "models": states})
+        return JSONResponse({"ready": is_ready(), "pods": pods, "models": states, "wanted": fleet.wanted})
 
     @app.get("/metrics")
     async def scrape() -> Response:
+        for stage in Role:
+            metrics.wanted.labels(stage).set(stage in fleet.wanted)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app

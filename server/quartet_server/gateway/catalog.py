@@ -57,7 +57,7 @@ class Catalog:
 
     async def model(self, name: str, stages: Collection[Role]) -> Model:
         """Held until the model can be answered. Of two versions, one that has pods for `stages` is preferred."""
-        version = await self._fleet.hold(name, None, lambda: self._version(self.settings(name).name, stages))
+        version = await self._fleet.hold(name, stages, lambda: self._version(self.settings(name).name, stages))
         if isinstance(version, ValueError):
             raise load_failure(name, str(version))
         return version
@@ -67,7 +67,7 @@ class Catalog:
 
     def abilities(self, name: str) -> dict[str, object]:
         """Nothing, until its card is known."""
-        if not isinstance(model := self._version(name, list(Role)), Model):
+        if not isinstance(model := self._version(name, list(Role)) or self._last(name), Model):
             return {}
         card, settings = model.card, self._settings[name]
         if card.task != "chat":
@@ -84,10 +84,14 @@ class Catalog:
         version = self._version(name, list(Role))
         if isinstance(version, ValueError):
             return Availability("failed", str(version))
-        if version is not None:
-            return routing.availability(self._fleet.pods, name, _stages(version.card))
-        found = routing.availability(self._fleet.pods, name, [routing.home(self._fleet.pods, name)])
-        return Availability("loading") if found.state in ANSWERABLE else found
+        pods, known = self._fleet.pods, version or self._last(name)
+        stages = _stages(known.card) if isinstance(known, Model) else [routing.home(pods, name)]
+        found = routing.availability(pods, name, stages)
+        if version is None and found.state in ANSWERABLE:  # its card is on its way
+            return Availability("asleep" if routing.home(pods, name) in self._fleet.sleepers else "loading")
+        if found.state in ("unavailable", "loading") and routing.is_asleep(pods, name, stages, self._fleet.sleepers):
+            return Availability("asleep")
+        return found
 
     async def watch(self) -> None:
         """Fetches each card as soon as a pod has it, so that no request pays for building a tokenizer."""
@@ -101,8 +105,14 @@ class Catalog:
                             pod = random.choice(routing.able(pods, routing.home(pods, name), name, fingerprint))
                             tasks.create_task(self._fetch(pod, name, fingerprint))
                 if not self.has_been_ready:
-                    self.has_been_ready = any(self.availability(name).state in ANSWERABLE for name in self.names)
+                    self.has_been_ready = any(
+                        self.availability(name).state in (*ANSWERABLE, "asleep") for name in self.names
+                    )
                 await self._fleet.changed()
+
+    def _last(self, name: str) -> Model | ValueError | None:
+        """For when no pod has it now."""
+        return next(reversed(self._versions[name].values()), None)
 
     def _version(self, name: str, stages: Collection[Role]) -> Model | ValueError | None:
         pods, known = self._fleet.pods, self._versions[name]

@@ -58,7 +58,10 @@ class Chat:
     async def _draft(self, begun: Model | None, leases: AsyncExitStack) -> tuple[Model, Generation]:
         request, dispatcher = self._request, self._dispatcher
         stages = [stage for stage, parts in ((Role.VISUAL, self._images), (Role.AUDIO, self._sounds)) if parts]
-        model = begun or await dispatcher.catalog.model(request.model, stages)
+        dispatcher.expect_prompt()
+        if self._spoken or "audio" in request.modalities:
+            dispatcher.expect_sound()
+        model = begun or await dispatcher.catalog.model(request.model, [*stages, Role.DECODE])
         self._check_abilities(model)
         if not begun and (self._tools or request.response_format.wanted is not None):
             await asyncio.to_thread(self._plan_format, model)

@@ -55,6 +55,7 @@ async def complete(dispatcher: Dispatcher, exchange: Exchange) -> None:
     request = await asyncio.to_thread(exchange.parse, CompletionRequest)
     exchange.model = dispatcher.catalog.settings(request.model).name
     check_choices(exchange, request.n * len(request.prompt))
+    dispatcher.expect_prompt()
     model = await dispatcher.catalog.model(request.model, [])
     require_task(model, "chat")
 

@@ -85,6 +85,14 @@ class Dispatcher:
         self._client = client
         self._stopped: defaultdict[str, deque[int]] = defaultdict(lambda: deque(maxlen=MOST_STOPPED))
 
+    def expect_prompt(self) -> None:
+        """Wakes prefill. No request is held for it, since decode can stand in."""
+        self._fleet.want(Role.PREFILL)
+
+    def expect_sound(self) -> None:
+        """Wakes audio, for another model that the request will come to need."""
+        self._fleet.want(Role.AUDIO)
+
     def note_stopped(self, model: str, length: int) -> None:
         """A stop string ended an answer. The next decode pod is told, for its forecast."""
         self._stopped[model].append(length)

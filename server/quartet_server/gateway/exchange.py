@@ -3,7 +3,7 @@
 import logging
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -16,6 +16,7 @@ from quartet_server.gateway.body import read_body, take_json
 from quartet_server.gateway.fields import Fields
 from quartet_server.gateway.intake import Intake
 from quartet_server.gateway.metrics import Metrics
+from quartet_server.wire import logs, tracing
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.responses import LeasedResponse
 
@@ -47,6 +48,7 @@ class Exchange:
         self.model = ""
         """The label for the metrics. Set it only to a name that the catalog has."""
         self.status = CLIENT_LEFT
+        self._id = (logs.REQUEST_ID_HEADER.encode(), logs.adopt_request_id(request.headers).encode())
         self._send = send
         self._streaming: str | None = None
         """The media type."""
@@ -61,13 +63,15 @@ class Exchange:
 
     async def respond(self, response: Response) -> None:
         self.status = response.status_code
-        await self._send({"type": "http.response.start", "status": self.status, "headers": response.raw_headers})
+        await self._send(
+            {"type": "http.response.start", "status": self.status, "headers": [*response.raw_headers, self._id]}
+        )
         await self._send({"type": "http.response.body", "body": response.body})
 
     async def stream(self, data: bytes, media_type: str = EVENTS) -> None:
         if not self._streaming:
             self._streaming = media_type
-            headers = [(b"content-type", media_type.encode()), *_STREAM_HEADERS]
+            headers = [(b"content-type", media_type.encode()), *_STREAM_HEADERS, self._id]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         if data:
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
@@ -103,10 +107,20 @@ class ExchangeResponse(Response):
         request = Request(scope, receive)
         exchange = Exchange(request, send, self._metrics, self._intake.limits)
         timeline.current.set(exchange.timeline)
+        fields: dict[str, Any] = {"route": self._route}
+        with tracing.serving(self._route, request.headers, fields):
+            try:
+                await self._answer(request, exchange, send)
+            finally:
+                fields |= {"model": exchange.model, "status": exchange.status}
+                self._count(exchange)
+        logs.requests.info("A request ended.", extra={"fields": fields | {"seconds": round(exchange.seconds, 3)}})
+
+    async def _answer(self, request: Request, exchange: Exchange, send: Send) -> None:
         try:
             with self._intake.request() as exchange.count, self._metrics.open.track_inprogress():
                 exchange.body = await read_body(request, exchange.count, exchange.limits.body_bytes)
-                await LeasedResponse(lambda _: self._handle(exchange))(scope, receive, send)
+                await LeasedResponse(lambda _: self._handle(exchange))(request.scope, request.receive, send)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -114,10 +128,15 @@ class ExchangeResponse(Response):
                 _log.exception("A %s request failed", self._route)
             traceback.clear_frames(error.__traceback__)  # they hold the request's files, in a cycle with the error
             await exchange.fail(error)
-        finally:
-            self._metrics.requests.labels(self._route, exchange.model, exchange.status).inc()
-            if exchange.status == 200:
-                self._metrics.duration.labels(self._route, exchange.model).observe(exchange.seconds)
+
+    def _count(self, exchange: Exchange) -> None:
+        self._metrics.requests.labels(self._route, exchange.model, exchange.status).inc()
+        if exchange.status == 200:
+            self._metrics.duration.labels(self._route, exchange.model).observe(exchange.seconds)
+            for span in exchange.timeline.spans:
+                self._metrics.stages.labels(span["model"] or exchange.model, span["stage"]).observe(
+                    span["end"] - span["start"]
+                )
 
 
 def event(content: object) -> bytes:

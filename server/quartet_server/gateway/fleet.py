@@ -5,12 +5,15 @@ import contextlib
 import itertools
 import logging
 import socket
-from collections.abc import Callable, Collection, Iterator, Mapping
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
 from quartet_server.contract.roles import Role
+from quartet_server.contract.settings import GatewaySettings
 from quartet_server.gateway.metrics import Metrics
-from quartet_server.gateway.routing import Availability, Pod, availability, home
+from quartet_server.gateway.routing import Availability, Pod, availability, known_home
 from quartet_server.wire.affinity import History
 from quartet_server.wire.client import WorkerClient, WorkerLostError
 from quartet_server.wire.errors import ServingError
@@ -19,24 +22,37 @@ T = TypeVar("T")
 
 REPORT_INTERVAL = 1.0
 HURRIED_INTERVAL = 0.1
-HOLD_SECONDS = 60.0
+WANTED_SECONDS = 10  # the operator reads the gateway more often than this
 
 _log = logging.getLogger(__name__)
 
 
 class Fleet:
-    def __init__(self, workers: Mapping[Role, list[str]], client: WorkerClient, metrics: Metrics) -> None:
+    def __init__(self, settings: GatewaySettings, client: WorkerClient, metrics: Metrics) -> None:
+        self.sleepers = settings.sleepers
+        self.hold_seconds = settings.hold_seconds
         self._client = client
         self._metrics = metrics
-        self._listed: dict[str, set[str]] = {entry: set() for entries in workers.values() for entry in entries}
+        self._listed: dict[str, set[str]] = {entry: set() for entries in settings.workers.values() for entry in entries}
         self._pods: dict[str, Pod] = {}
         self._turn = itertools.count(1)
         self._changed = asyncio.Event()
         self._hurry = asyncio.Event()
+        self._holds: Counter[Role] = Counter()
+        self._wanted_at: dict[Role, float] = {}
 
     @property
     def pods(self) -> Collection[Pod]:
         return self._pods.values()
+
+    @property
+    def wanted(self) -> list[Role]:
+        """The stages that requests are held for, or have just asked for. The operator wakes them."""
+        recent = {stage for stage, at in self._wanted_at.items() if time.monotonic() - at < WANTED_SECONDS}
+        return [stage for stage in Role if self._holds[stage] or stage in recent]
+
+    def want(self, *stages: Role) -> None:
+        self._wanted_at.update(dict.fromkeys(stages, time.monotonic()))
 
     async def watch(self) -> None:
         """Each name and each pod has its own task, so that one that hangs delays no other."""
@@ -51,19 +67,22 @@ class Fleet:
         """Has those who wait look again."""
         _pulse(self._changed)
 
-    async def hold(self, model: str, stages: Collection[Role] | None, find: Callable[[], T | None]) -> T:
+    async def hold(self, model: str, stages: Collection[Role], find: Callable[[], T | None]) -> T:
         """What `find` gives, as soon as it gives anything. A 503 if the model has failed, or at the deadline.
 
-        With no stages, it is the model's home that is waited for.
+        The model's home is waited for too, once a pod has said which that is.
         """
 
         def state() -> Availability:
-            return availability(self.pods, model, stages or [home(self.pods, model)])
+            needed = [*stages, *filter(None, [known_home(self.pods, model)])] or [Role.DECODE]
+            self.want(*needed)
+            return availability(self.pods, model, needed)
 
+        self.want(*stages)
         if (found := find()) is not None:
             return found
-        with self._metrics.held.track_inprogress(), contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(HOLD_SECONDS):
+        with self._holding(stages or [Role.DECODE]), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.hold_seconds):
                 _pulse(self._hurry)
                 while (found := find()) is None:
                     if (now := state()).state == "failed":
@@ -71,8 +90,17 @@ class Fleet:
                     await self.changed()
                 return found
         reason = state().error or "It is still loading."
-        message = f'Model "{model}" was not ready within {HOLD_SECONDS:g} seconds. {reason}'
+        message = f'Model "{model}" was not ready within {self.hold_seconds:g} seconds. {reason}'
         raise ServingError(503, message, code="model_not_ready")
+
+    @contextlib.contextmanager
+    def _holding(self, stages: Collection[Role]) -> Iterator[None]:
+        self._holds.update(stages)
+        try:
+            with self._metrics.held.track_inprogress():
+                yield
+        finally:
+            self._holds.subtract(stages)
 
     @contextlib.contextmanager
     def using(self, pod: Pod) -> Iterator[None]:
@@ -116,7 +144,7 @@ class Fleet:
     async def _pause(self, hurried: bool = False) -> None:
         """However many requests ask for a fresh report, a pod is asked once in a hurried interval."""
         spacing = asyncio.get_running_loop().time() + HURRIED_INTERVAL
-        if not hurried and any(pod.report for pod in self.pods):
+        if not hurried and (any(pod.report for pod in self.pods) or (self.sleepers and not self._holds.total())):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(REPORT_INTERVAL):
                     await self._hurry.wait()

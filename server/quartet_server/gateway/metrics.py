@@ -1,5 +1,7 @@
 """What the gateway counts. A `model` label is always a configured name, or empty."""
 
+from collections.abc import Iterable
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -17,6 +19,16 @@ class Metrics:
         )
         self.open = Gauge("quartet_gateway_open_requests", "Requests being answered.", registry=registry)
         self.held = Gauge("quartet_gateway_held_requests", "Waits for a pod or a model.", registry=registry)
+        self.wanted = Gauge(
+            "quartet_gateway_wanted", "1 while requests want the stage, or did just now.", ["stage"], registry=registry
+        )
+        self.stages = Histogram(
+            "quartet_gateway_stage_seconds",
+            "The time of each call to a stage, its wait there included.",
+            ["model", "stage"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
         self.retries = Counter(
             "quartet_gateway_retries_total", "Attempts made again because a pod failed.", ["model"], registry=registry
         )
@@ -49,3 +61,10 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
+
+    def expect(self, models: Iterable[str]) -> None:
+        """A counter that first appears at 1 has no rate, so the rare ones begin at 0."""
+        for model in models:
+            self.retries.labels(model)
+            for reason in ("full", "draining", "lost"):
+                self.moves.labels(model, reason)

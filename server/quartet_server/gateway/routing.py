@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from quartet_server.contract.report import ANSWERABLE, ModelReport, WorkerReport
+from quartet_server.contract.report import ANSWERABLE, WIRE_VERSION, ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
 from quartet_server.wire.affinity import History, Marks
 
@@ -48,11 +48,12 @@ class Pod:
     def offers(self, stage: Role, model: str) -> ModelReport | None:
         if self.report is None or self.doubted or self.report.draining or stage not in self.report.stages:
             return None
-        return self.report.models.get(model)
+        offer = self.report.models.get(model) if self.report.wire == WIRE_VERSION else None
+        return None if offer and offer.state == "failed" and offer.on_trial else offer
 
 
 class Availability(NamedTuple):
-    state: Literal["ready", "evicted", "reloading", "loading", "failed", "unavailable"]
+    state: Literal["ready", "evicted", "reloading", "asleep", "loading", "failed", "unavailable"]
     error: str | None = None
 
 
@@ -70,9 +71,13 @@ def best(pods: Collection[Pod], model: str, marks: Marks) -> Pod:
 
 
 def home(pods: Collection[Pod], model: str) -> Role:
+    return known_home(pods, model) or Role.DECODE
+
+
+def known_home(pods: Collection[Pod], model: str) -> Role | None:
     """The stage that gives its card and its answer."""
     known = (it for pod in pods if pod.report and (it := pod.report.models.get(model)) and it.state in ANSWERABLE)
-    return next((it.home for it in known), Role.DECODE)
+    return next((it.home for it in known), None)
 
 
 def fingerprints(pods: Collection[Pod], model: str) -> list[str]:
@@ -107,6 +112,12 @@ def availability(pods: Collection[Pod], model: str, stages: Collection[Role]) ->
     if any("loading" in found for found in states.values()):
         return Availability("loading")
     return Availability("unavailable", "Its pods have loaded different weights or settings.")
+
+
+def is_asleep(pods: Collection[Pod], model: str, stages: Collection[Role], sleepers: Collection[Role]) -> bool:
+    """Whether all that it lacks are stages that a request would wake, or has woken."""
+    lacking = {stage for stage in stages if not any(_ready_with(pod, stage, model) for pod in pods)}
+    return bool(lacking) and lacking <= set(sleepers)
 
 
 def _ready_with(pod: Pod, stage: Role, model: str) -> str | None:

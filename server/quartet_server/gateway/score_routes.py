@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import Task
 from quartet_server.gateway.dispatch import Dispatcher
 from quartet_server.gateway.exchange import Exchange, json_response
@@ -39,7 +40,7 @@ async def answer(kind: type[R], dispatcher: Dispatcher, exchange: Exchange) -> N
     exchange.model = dispatcher.catalog.settings(request.model).name
 
     async def attempt() -> tuple[Inputs, ScoringCard, list[bytes]]:
-        model = await dispatcher.catalog.model(request.model, [])
+        model = await dispatcher.catalog.model(request.model, [Role.PREFILL])
         require_task(model, route.task)
         inputs, card = Inputs(model, request.truncate, route.param), model.card.scoring or ScoringCard()
         await asyncio.to_thread(route.fill, request, card, inputs)

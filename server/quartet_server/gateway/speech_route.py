@@ -5,6 +5,7 @@ import base64
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
+from quartet_server.contract.roles import Role
 from quartet_server.gateway.catalog import Catalog
 from quartet_server.gateway.dispatch import Dispatcher
 from quartet_server.gateway.exchange import Exchange, event
@@ -44,7 +45,7 @@ async def create_speech(dispatcher: Dispatcher, exchange: Exchange) -> None:
 
 async def list_voices(catalog: Catalog, name: str | None) -> dict[str, object]:
     """Of one model, or of all whose cards are known."""
-    models = [await catalog.model(name, [])] if name else catalog.known()
+    models = [await catalog.model(name, [Role.AUDIO])] if name else catalog.known()
     if name:
         require_task(models[0], "speak")
     data = [

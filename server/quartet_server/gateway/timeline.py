@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from quartet_server.contract.roles import Role
 
@@ -12,7 +13,7 @@ from quartet_server.contract.roles import Role
 @dataclass
 class Timeline:
     began: float = field(default_factory=time.monotonic)
-    spans: list[dict[str, float | str | None]] = field(default_factory=list)
+    spans: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:

@@ -99,7 +99,7 @@ class Transcription:
         dispatcher, options = self._dispatcher, self._options
 
         async def attempt() -> tuple[_Clip, Encoding]:
-            model = await dispatcher.catalog.model(self._name, [Role.AUDIO])
+            model = await dispatcher.catalog.model(self._name, [Role.AUDIO, Role.DECODE])
             require_task(model, "transcribe")
             await asyncio.to_thread(self._prompt, model)  # a wrong option is refused before any work
             leases.enter_context(dispatcher.warming(model))

@@ -13,6 +13,7 @@ from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.frames import KEEPALIVE_SECONDS, read_frame
 from quartet_server.wire.messages import Failure, Reply, Request, Warm, Warmed
+from quartet_server.wire.tracing import onward_headers
 
 R = TypeVar("R", bound=Reply)
 
@@ -70,7 +71,7 @@ class WorkerClient:
         """Leaving the block closes the connection, which ends the work behind it."""
         body = aiohttp.BytesIOPayload(io.BytesIO(msgspec.msgpack.encode(request)))
         try:
-            response = await self._session.post(f"http://{pod}{request.PATH}", data=body)
+            response = await self._session.post(f"http://{pod}{request.PATH}", data=body, headers=onward_headers())
         except (aiohttp.ClientError, OSError) as error:
             raise WorkerLostError(pod) from error
         try:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from quartet_server.contract.settings import WorkerSettings
-from quartet_server.wire import heap
+from quartet_server.wire import heap, tracing
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.process import Service, run
 from quartet_server.worker.pod import Pod
@@ -14,11 +14,12 @@ from quartet_server.worker.routes import create_app
 
 @contextlib.asynccontextmanager
 async def start(settings: WorkerSettings, token: str) -> AsyncIterator[Service[WorkerSettings]]:
-    async with WorkerClient(token) as client, asyncio.TaskGroup() as background:
-        pod = Pod(settings, client, background)
-        yield Service(create_app(pod, token), pod.drain, pod.configure)
-        for task in pod.tasks:
-            task.cancel()
+    with tracing.exporting(settings.role):
+        async with WorkerClient(token) as client, asyncio.TaskGroup() as background:
+            pod = Pod(settings, client, background)
+            yield Service(create_app(pod, token), pod.drain, pod.configure)
+            for task in pod.tasks:
+                task.cancel()
 
 
 if __name__ == "__main__":

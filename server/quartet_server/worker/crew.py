@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from msgspec.structs import replace
 
 from quartet_server.contract.eviction import CEILING
 from quartet_server.contract.report import DeviceReport
-from quartet_server.contract.settings import WorkerSettings
+from quartet_server.contract.settings import HubSource, WorkerSettings
 from quartet_server.wire import heap
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Failure
@@ -18,7 +19,7 @@ from quartet_server.worker.commands import Command, Done, Facts, Loaded, Pool
 from quartet_server.worker.embeddings import EmbeddingCache
 from quartet_server.worker.model import Model
 from quartet_server.worker.sizing import Room
-from quartet_server.worker.sources import fetch
+from quartet_server.worker.sources import commit_of, fetch
 from quartet_server.worker.supervisor import Group
 
 LOAD_SECONDS = 300
@@ -68,8 +69,21 @@ class Crew:
             touched = min(pool, sum(tally.kv_pages_touched for tally in tallies) * facts.kv.group_page_bytes)
         return touched + sum(cache.idle_of(model.name) for cache in self._caches), pool - touched
 
+    def kv_use(self, model: str) -> float:
+        tallies = [tally for group in self.groups for tally in group.tallies.get(model, {}).values()]
+        return sum(it.kv_pages_used for it in tallies) / max(1, sum(it.kv_pages for it in tallies))
+
     async def inspect(self, model: Model) -> Facts:
-        folder = model.folder = await asyncio.to_thread(fetch, model.settings.source)
+        source = model.settings.source
+        if isinstance(source, HubSource) and model.settings.commit:
+            source = source.model_copy(update={"revision": model.settings.commit})
+        try:
+            folder = model.folder = await asyncio.to_thread(fetch, source, partial(setattr, model, "downloaded"))
+        finally:
+            model.downloaded = None
+        model.commit = commit_of(source, folder)
+        if model.commit and model.settings.commit not in (None, model.commit, getattr(source, "revision", None)):
+            return await self.inspect(model)  # the branch has moved, and another pod fetched it first
         model.reading = True
         try:
             return await self._inspect(model, str(folder))

@@ -43,6 +43,8 @@ _BETWEEN_MODULES = (commands.StartGeneration, commands.Feed, commands.Close, com
 
 def serve(setup: Setup, group: int, rank: int, parent: Channel) -> None:
     transformers.logging.disable_progress_bar()
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()
     settings = WorkerSettings.model_validate_json(setup.settings)
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
     if on_gpu and (reason := _missing_gpus(settings)):

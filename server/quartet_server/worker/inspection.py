@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from quartet_server.contract.report import WIRE_VERSION
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import Dtype, WorkerModel, WorkerSettings
 from quartet_server.kernels.backend import Backend
@@ -59,7 +60,7 @@ class Blueprint:
             if not any(matches(pattern, name) for name in checkpoint.names("")):
                 raise LoadError(f'unquantizedLayers has "{pattern}", which matches none of the checkpoint\'s tensors.')
         options = f"{checkpoint.fingerprint()} {model.task} {model.dtype} {model.kv_cache_dtype} {model.max_context}"
-        options += f" {model.quantization} {model.unquantized_layers}"
+        options += f" {WIRE_VERSION} {model.quantization} {model.unquantized_layers}"
         digest = hashlib.sha256(options.encode())
         if family.vocoder and family.vocoder.checkpoint:
             digest.update(family.vocoder.checkpoint.fingerprint().encode())

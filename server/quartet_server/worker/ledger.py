@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from quartet_server.contract.eviction import CEILING, size_text
 from quartet_server.contract.report import ModelReport, ModelState
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import MemoryPolicy
+from quartet_server.contract.settings import HubSource, MemoryPolicy
 from quartet_server.worker import sizing
 from quartet_server.worker.commands import Facts, Pool
 from quartet_server.worker.model import Model, Ranks, State
@@ -92,7 +92,7 @@ class Ledger:
     def _report(self, model: Model, error: str | None) -> ModelReport:
         facts, now, state = model.facts, asyncio.get_running_loop().time(), self._state(model)
         if error or facts is None:
-            return ModelReport(state="failed" if error else "loading", error=error)
+            return ModelReport(state="failed" if error else "loading", error=error, downloaded=model.downloaded)
         resident = model.state is State.RESIDENT
         releasable, reserved = self._ranks.optional_bytes(model) if resident else (0, 0)
         return ModelReport(
@@ -100,6 +100,8 @@ class Ledger:
             parts=facts.stages,
             home=facts.home,
             fingerprint=facts.fingerprint,
+            origin=source.origin if isinstance(source := model.settings.source, HubSource) else "",
+            commit=model.commit,
             notes=notes(model),
             pinned=model.settings.pinned,
             priority=model.settings.priority,

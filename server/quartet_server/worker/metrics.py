@@ -1,12 +1,14 @@
 """A worker's Prometheus metrics, read from its state when they are scraped."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from quartet_server.contract.report import ANSWERABLE
 from quartet_server.worker.pod import Pod
+from quartet_server.worker.residency import Reason
 
 _DECODER_COUNTERS = {
     "prefill_tokens": "Prompt tokens computed here.",
@@ -80,7 +82,7 @@ class PodCollector(Collector):
             yield _family(GaugeMetricFamily, f"model_{field}", text, ["model"], values)
         values = {(name,): model.loads for name, model in self._pod.residency.models.items()}
         yield _family(CounterMetricFamily, "model_loads", "Loads that succeeded.", ["model"], values)
-        values = {tuple(labels): count for labels, count in self._pod.residency.evictions.items()}
+        values = {(m, why): self._pod.residency.evictions[m, why] for m in report.models for why in get_args(Reason)}
         yield _family(CounterMetricFamily, "model_evictions", "Unloads.", ["model", "reason"], values)
         for state in ("running", "waiting"):
             values = {(name,): getattr(model, state) for name, model in report.models.items()}

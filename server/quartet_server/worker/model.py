@@ -39,6 +39,8 @@ class Model:
     state: State = State.PREPARING
     folder: Path | None = None
     """Kept until it fails, so that a moving branch gives every later load the same weights."""
+    commit: str | None = None
+    downloaded: float | None = None
     reading: bool = False
     """Its files are here, so its facts will soon be."""
     facts: Facts | None = None

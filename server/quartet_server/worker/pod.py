@@ -37,13 +37,16 @@ class Pod:
 
     def configure(self, settings: WorkerSettings) -> None:
         """Takes what may change while the pod runs."""
+        self._required = settings.required
         self.crew.gpu_budget = settings.memory.gpu_budget
         self.residency.configure(settings.models, settings.memory)
 
     @property
     def ready(self) -> bool:
         """Once each of its first models has been tried. One that is added later does not take the pod out."""
-        self._has_settled |= all(model.tried for model in self.residency.models.values())
+        if not self._has_settled and all(model.tried for model in self.residency.models.values()):
+            reports = self.residency.ledger.reports()
+            self._has_settled = not any(reports[name].error for name in self._required if name in reports)
         return self._has_settled and any(self.crew.up) and not self._draining
 
     def report(self) -> WorkerReport:
@@ -55,6 +58,8 @@ class Pod:
             devices=self.crew.devices(),
             models=self.residency.ledger.reports(),
         )
+        for name, model in report.models.items():
+            model.kv_use, model.on_trial = self.crew.kv_use(name), name in self._required
         report.device.reserved_bytes = self.residency.ledger.reserved()
         return report
 

@@ -52,7 +52,7 @@ class Residency:
         self.ledger.policy, old = policy, dict(self.models)
         self.models.clear()
         for entry in entries:
-            if entry.name in old and _same_weights(old[entry.name].settings, entry):
+            if entry.name in old and _same_weights(old[entry.name], entry):
                 self.models[entry.name] = old.pop(entry.name)
                 self.models[entry.name].settings = entry
             else:
@@ -377,5 +377,8 @@ def _turn(model: Model) -> float:
     return model.waiters[0].since - HEAD_START_SECONDS * min(len(model.waiters), MOST_HEAD_STARTS)
 
 
-def _same_weights(old: WorkerModel, new: WorkerModel) -> bool:
-    return old.model_copy(update={"pinned": new.pinned, "priority": new.priority}) == new
+def _same_weights(model: Model, new: WorkerModel) -> bool:
+    """One that is still being fetched is checked against the commit when that has ended."""
+    moved = bool(new.commit and model.commit and new.commit != model.commit)
+    same = {"pinned": new.pinned, "priority": new.priority, "commit": new.commit}
+    return not moved and model.settings.model_copy(update=same) == new

@@ -1,8 +1,10 @@
 """A worker's HTTP routes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import msgspec
 import prometheus_client
@@ -12,7 +14,7 @@ from starlette.types import Send
 
 from quartet_server.contract.report import MEMORY_PATH, REPORT_PATH, MemoryOrder
 from quartet_server.engine.events import failure
-from quartet_server.wire import messages
+from quartet_server.wire import logs, messages, tracing
 from quartet_server.wire.bearer import bears
 from quartet_server.wire.frames import KEEPALIVE, KEEPALIVE_SECONDS, frame
 from quartet_server.wire.responses import LeasedResponse
@@ -88,16 +90,31 @@ def _add_call(router: APIRouter, pod: Pod, kind: type[R], answer: Callable[[R, s
                     await asyncio.sleep(KEEPALIVE_SECONDS)
                     await write(KEEPALIVE)
 
-            with pod.call():
+            with pod.call(), _recorded(kind.__name__.lower(), request, message) as fields:
                 headers = [(b"content-type", b"application/octet-stream")]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 alive = asyncio.create_task(keep_alive())
                 try:
                     await answer(message, lambda reply: write(frame(reply)))
                 except Exception as error:
-                    await write(frame(failure(error)))
+                    fields["status"] = (failed := failure(error)).status
+                    await write(frame(failed))
                 finally:
                     alive.cancel()
                 await send({"type": "http.response.body"})
 
         return LeasedResponse(respond)
+
+
+@contextmanager
+def _recorded(name: str, request: Request, message: object) -> Iterator[dict[str, Any]]:
+    """A caller that leaves is no failure: that is how a lease on embeddings ends, and a stream at its stop string."""
+    logs.adopt_request_id(request.headers)
+    inner = getattr(message, "generate", message)
+    fields = {"call": name, "model": getattr(getattr(inner, "generation", inner), "model", ""), "status": 200}
+    began = time.monotonic()
+    try:
+        with tracing.serving(name, request.headers, fields):
+            yield fields
+    finally:
+        logs.requests.info("A call ended.", extra={"fields": fields | {"seconds": round(time.monotonic() - began, 3)}})

@@ -11,7 +11,7 @@ import openai
 import uvicorn
 from aiohttp import web
 
-from quartet_server.contract.report import REPORT_PATH, ModelReport, WorkerReport
+from quartet_server.contract.report import REPORT_PATH, WIRE_VERSION, ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel, GatewaySettings
 from quartet_server.gateway.app import start
@@ -51,6 +51,7 @@ class Worker:
         self.open = Counter()
         self.alive = True
         self.draining = False
+        self.wire = WIRE_VERSION
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
 
@@ -73,6 +74,7 @@ class Worker:
             role=self.stages[-1],
             stages=self.stages,
             draining=self.draining,
+            wire=self.wire,
             devices=[],
             models=self.models,
         )

@@ -215,10 +215,10 @@ async def test_a_request_is_held_while_its_model_loads(worker):
         assert (await gateway.get("/readyz"))[0] == 200
 
 
-async def test_a_stage_with_no_pod_refuses_at_the_deadline_and_only_those_who_need_it(monkeypatch):
-    async with gateway_before(Worker(Role.PREFILL, Role.DECODE)) as gateway:
+async def test_a_stage_with_no_pod_refuses_at_the_deadline_and_only_those_who_need_it():
+    async with gateway_before(Worker(Role.PREFILL, Role.DECODE), hold_seconds=0.05) as gateway:
+        await gateway.shows("/v1/models/org/chat", "task")
         assert await said(ask(gateway)) == ANSWER
-        monkeypatch.setattr(fleet, "HOLD_SECONDS", 0.05)
         with pytest.raises(openai.InternalServerError, match="No pod runs the visual stage"):
             await ask(gateway, image())
 

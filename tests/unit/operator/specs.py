@@ -109,6 +109,16 @@ BAD_SPECS = {
     "watermark in percent": Bad(resource(memory={"highWatermark": 90}), "spec.memory.highWatermark", "0.95"),
     "duration with no unit": Bad(resource(memory={"minResidency": "30"}), "spec.memory.minResidency", "such as 90s"),
     "duration of zero": Bad(resource(decode={"stallTimeout": "0s"}), "spec.decode.stallTimeout", "above zero"),
+    "autoscaling with no limit": Bad(
+        resource(decode={"autoscaling": {"minReplicas": 0}}), "spec.decode.autoscaling", "maxReplicas"
+    ),
+    "external with a limit": Bad(
+        resource(audio={"autoscaling": {"external": True, "maxReplicas": 2}}), "spec.audio.autoscaling", "nothing else"
+    ),
+    "replicas and autoscaling": Bad(
+        resource(decode={"replicas": 2, "autoscaling": {"maxReplicas": 3}}), "spec.decode", "either replicas or"
+    ),
+    "unknown quantization": Bad(with_model(quantization="int4"), "spec.models[0].quantization", "int8"),
     "unknown task": Bad(with_model(task="embedding"), "spec.models[0].task", "rerank"),
     "segments outside decode": Bad(
         resource(prefill={"segmentTokens": 9}), "spec.prefill.segmentTokens", "unknown field"

@@ -46,7 +46,14 @@ def test_a_source_that_cannot_be_reached_from_there_is_refused(command, uri, rea
 def test_an_example_renders_with_no_extra_installed(example):
     result = without(["aiohttp", "kopf", "kubernetes", "torch"], "render", "-f", example)
     assert result.returncode == 0, result.stderr
-    assert {it["kind"] for it in yaml.safe_load_all(result.stdout)} == {"ConfigMap", "Deployment", "Secret", "Service"}
+    assert {it["kind"] for it in yaml.safe_load_all(result.stdout)} == {
+        "ConfigMap",
+        "Deployment",
+        "NetworkPolicy",
+        "PodDisruptionBudget",
+        "Secret",
+        "Service",
+    }
 
 
 def test_serve_says_what_to_install():

@@ -29,7 +29,8 @@ def main(objects, role="decode"):
 
 def settings(objects, role):
     kind = GatewaySettings if role == "gateway" else WorkerSettings
-    return kind.model_validate_json(objects[f"ConfigMap/demo-{role}"]["data"]["settings.json"])
+    [item] = template(objects, role)["spec"]["volumes"][0]["configMap"]["items"]
+    return kind.model_validate_json(objects[f"ConfigMap/demo-{role}"]["data"][item["key"]])
 
 
 def patching_main(**fields):
@@ -145,7 +146,7 @@ def test_a_claim_is_one_volume_however_often_it_is_used():
     }
     assert {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hf", "key": "token"}}} in main(objects)["env"]
     assert [it["name"] for it in template(objects, "gateway")["spec"]["volumes"]] == ["settings", "tmp"]
-    assert [it["name"] for it in main(objects, "gateway")["env"]] == ["QUARTET_TOKEN"]
+    assert [it["name"] for it in main(objects, "gateway")["env"]] == ["QUARTET_TOKEN", "QUARTET_LOG_FORMAT"]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +180,8 @@ def test_an_override_keeps_every_other_default():
     expected["spec"]["securityContext"]["runAsUser"] = 7
     expected["spec"]["containers"][0]["env"].append({"name": "A", "value": "1"})
     expected["spec"]["containers"][0]["readinessProbe"]["periodSeconds"] = 9
-    assert template(objects) == expected
+    assert template(objects)["spec"] == expected["spec"]
+    assert template(objects)["metadata"]["labels"] == expected["metadata"]["labels"]
     assert template(objects, "gateway")["metadata"]["labels"]["team"] == "a"
 
 
@@ -221,3 +223,20 @@ def test_an_override_that_cannot_work_is_refused(override, problem):
     with pytest.raises(SpecError) as refusal:
         render(decode={"podTemplate": override})
     assert str(refusal.value).startswith(f"spec.decode.podTemplate{problem}")
+
+
+def test_workers_take_calls_only_from_their_own_pods_and_the_operator():
+    policy = render()["NetworkPolicy/demo-workers"]["spec"]
+    [rule], [chosen] = policy["ingress"], policy["podSelector"]["matchExpressions"]
+    assert chosen["values"] == list(ALL_ROLES)
+    assert [it["podSelector"]["matchLabels"] for it in rule["from"]] == [
+        {"quartet.dev/deployment": "demo"},
+        {"app.kubernetes.io/name": "quartet-operator"},
+    ]
+    assert ["namespaceSelector" in it for it in rule["from"]] == [False, True]
+
+
+def test_a_role_at_zero_is_known_to_the_gateway_with_the_stages_that_it_runs():
+    objects = render(prefill={"autoscaling": {"minReplicas": 0, "maxReplicas": 1}}, decode={})
+    assert objects["Deployment/demo-prefill"]["spec"]["replicas"] == 0
+    assert settings(objects, "gateway").sleepers == ["visual", "audio", "prefill"]

@@ -178,3 +178,8 @@ def test_a_ready_resource_stays_so_without_prefill_but_does_not_begin_so(lost, r
     whole = healthy(spec=spec, deployments=deployments, pods=[pod(role) for role in ("prefill", "decode", "gateway")])
     without = replace(whole, pods=[it for it in whole.pods if it["metadata"]["name"] != lost])
     assert (judge(without).holds("Ready"), judge(without, judge(whole)).holds("Ready")) == (False, ready)
+
+
+def test_a_download_shows_in_tenths():
+    fetching = report("audio", ModelReport(state="loading", downloaded=0.47))
+    assert judge(healthy(reports=[fetching, gateway("loading")])).models[1].message == "audio: Downloading, 40% done."

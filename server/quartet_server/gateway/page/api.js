@@ -1,6 +1,11 @@
+import { byId } from "./elements.js";
+
 // Paths are relative, so the page also works under an ingress's prefix.
 async function call(path, options = {}) {
-  const response = await fetch(path, options);
+  const key = byId("key").value.trim();
+  const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { ...options, headers });
+  if (response.status === 401) byId("locked").hidden = false;
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   throw new Error(body?.error?.message ?? `The gateway answered with HTTP ${response.status}.`);

@@ -12,7 +12,7 @@ let attachments = [];
 let asking, speech, endRecording;
 
 const chosen = () => models.find((model) => model.id === byId("model").value);
-const can = (side, kind) => chosen()?.[`${side}_modalities`].includes(kind) ?? false;
+const can = (side, kind) => chosen()?.[`${side}_modalities`]?.includes(kind) ?? false;
 
 function on(target, name, handle) {
   (typeof target === "string" ? byId(target) : target).addEventListener(name, async (event) => {
@@ -118,7 +118,7 @@ async function watch() {
     const [status, list] = await Promise.all([get("status"), get("v1/models")]);
     byId("pods").replaceChildren(...podCards(status.pods));
     const [before, choice] = [models.map((model) => model.id).join(), byId("model").value];
-    models = list.data.filter((model) => model.task === "chat");
+    models = list.data.filter((model) => (model.task ?? "chat") === "chat"); // unknown, until a pod has had it;
     if (models.map((model) => model.id).join() !== before) {
       byId("model").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === choice)));
     }

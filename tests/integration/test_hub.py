@@ -1,0 +1,91 @@
+"""Fetching a model, from a mirror that this test runs."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.chat import check
+from tests.support.deployment import eventually, serve
+
+COMMIT = "c" * 40
+
+
+@pytest.fixture
+def mirror(zoo):
+    assert zoo["llama"]
+    files = {it.name: it.read_bytes() for it in (zoo.root / "llama").iterdir()} | {
+        "run.py": b"exit()",
+        "model.bin": b"x",
+    }
+    listed = [
+        {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+        for name, data in files.items()
+    ]
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            server.keys.add(self.headers["Authorization"])
+            about = (
+                listed
+                if "/tree/" in self.path
+                else {"id": "org/tiny", "sha": COMMIT, "siblings": [{"rfilename": it} for it in files]}
+            )
+            data = json.dumps(about).encode() if self.path.startswith("/api/") else files[self.path.rpartition("/")[2]]
+            self.send_response(200)
+            for name, value in {
+                "Content-Length": len(data),
+                "ETag": hashlib.sha1(data).hexdigest(),
+                "X-Repo-Commit": COMMIT,
+            }.items():
+                self.send_header(name, value)
+            self.end_headers()
+            return data
+
+        def do_GET(self):
+            server.sent.append(self.path.rpartition("/")[2])
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.keys, server.sent = set(), []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_two_pods_fetch_the_weights_once_and_no_code_and_log_no_secret(zoo, mirror, tmp_path):
+    spec = {
+        "models": [{"name": "tiny", "uri": "hf://org/tiny", "kvCache": {"dtype": "float32"}}],
+        "prefill": {},
+        "decode": {},
+    }
+    spec["hub"] = {"endpoint": f"http://127.0.0.1:{mirror.server_port}"}
+    variables = {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_TOKEN": "hf_secret", "QUARTET_LOG_FORMAT": "json"}
+    with serve(tmp_path, spec, variables) as pods:
+        reply = check(pods, "tiny", zoo["llama"], ["A secret question."])
+        reports = [pod["report"]["models"]["tiny"] for pod in pods.status()["pods"]]
+        eventually(lambda: (tmp_path / "serve.log").read_text().count(reply._request_id) == 3)
+    assert {(it["origin"], it["commit"]) for it in reports} == {("org/tiny@main", COMMIT)}
+    assert [mirror.sent.count(name) for name in ("model.safetensors", "run.py", "model.bin")] == [1, 0, 0]
+    assert mirror.keys == {"Bearer hf_secret"}
+    log = (tmp_path / "serve.log").read_text()
+    lines = [json.loads(line) for line in log.splitlines() if reply._request_id in line]
+    assert {it.get("route") or it["call"] for it in lines} == {"chat", "generate", "prefill"}
+    assert "secret" not in log and "a-token-for-tests" not in log
+
+
+def test_a_download_tells_its_progress(mirror, tmp_path, monkeypatch):
+    from huggingface_hub import snapshot_download
+
+    from quartet_server.contract.settings import HubSource
+    from quartet_server.worker import sources
+
+    here = {"endpoint": f"http://127.0.0.1:{mirror.server_port}", "cache_dir": tmp_path}
+    monkeypatch.setattr(sources, "snapshot_download", lambda *given, **more: snapshot_download(*given, **more, **here))
+    sources.fetch(HubSource(repo="org/tiny"), (shares := []).append)
+    assert shares[-1] == 1 and all(0 <= share <= 1 for share in shares)
