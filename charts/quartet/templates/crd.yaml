@@ -63,6 +63,45 @@ spec:
               audio:
                 description: Pods that encode sound. Left out, prefill does, or else decode.
                 properties:
+                  autoscaling:
+                    description: In place of `replicas`.
+                    properties:
+                      external:
+                        default: false
+                        description: Leave the Deployment's replicas to an HPA or KEDA.
+                        type: boolean
+                      maxReplicas:
+                        description: The most pods.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      minReplicas:
+                        default: 1
+                        description: The fewest pods. At 0, the gateway holds a request while its role is woken.
+                        maximum: 1000
+                        minimum: 0
+                        type: integer
+                      scaleDownDelay:
+                        default: 5m
+                        description: How long fewer pods must have been enough before any is stopped.
+                        maxLength: 20
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero, such as 90s or 1m30s
+                          rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+                      targetQueue:
+                        default: 4
+                        description: The files or requests that one pod should have in hand. Decode also scales to keep
+                          its KV under 80% full.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'needs either a maxReplicas that is at least minReplicas, or external: true and nothing
+                        else'
+                      rule: 'self.external ? !has(self.maxReplicas) && self.minReplicas == 1 && self.targetQueue == 4
+                        && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
                   dataParallel:
                     default: 1
                     description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
@@ -189,6 +228,9 @@ spec:
                     minimum: 1
                     type: integer
                 type: object
+                x-kubernetes-validations:
+                - message: takes either replicas or autoscaling
+                  rule: '!has(self.autoscaling) || self.replicas == 1'
               decode:
                 description: Pods that generate tokens. Left out, the last listed role does. With no role listed, one
                   decode pod runs all.
@@ -201,6 +243,45 @@ spec:
                     - forecast
                     - worstCase
                     type: string
+                  autoscaling:
+                    description: In place of `replicas`.
+                    properties:
+                      external:
+                        default: false
+                        description: Leave the Deployment's replicas to an HPA or KEDA.
+                        type: boolean
+                      maxReplicas:
+                        description: The most pods.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      minReplicas:
+                        default: 1
+                        description: The fewest pods. At 0, the gateway holds a request while its role is woken.
+                        maximum: 1000
+                        minimum: 0
+                        type: integer
+                      scaleDownDelay:
+                        default: 5m
+                        description: How long fewer pods must have been enough before any is stopped.
+                        maxLength: 20
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero, such as 90s or 1m30s
+                          rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+                      targetQueue:
+                        default: 4
+                        description: The files or requests that one pod should have in hand. Decode also scales to keep
+                          its KV under 80% full.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'needs either a maxReplicas that is at least minReplicas, or external: true and nothing
+                        else'
+                      rule: 'self.external ? !has(self.maxReplicas) && self.minReplicas == 1 && self.targetQueue == 4
+                        && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
                   dataParallel:
                     default: 1
                     description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
@@ -312,6 +393,9 @@ spec:
                     minimum: 1
                     type: integer
                 type: object
+                x-kubernetes-validations:
+                - message: takes either replicas or autoscaling
+                  rule: '!has(self.autoscaling) || self.replicas == 1'
               device:
                 default: cuda
                 description: Where the workers compute. It also chooses their image.
@@ -336,10 +420,25 @@ spec:
                           || isIP(self) || isCIDR(self)
                     maxItems: 64
                     type: array
+                  apiKeySecret:
+                    description: 'A Secret in which each line of each value is an API key. Default: no key is asked for.'
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be the name of an object in the same namespace
+                      rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
                   fetchMedia:
                     default: true
                     description: Fetch the images and recordings that requests name by an http or https URL.
                     type: boolean
+                  holdTimeout:
+                    default: 5m
+                    description: How long a request waits for a role that has no pod, or for a model's first load.
+                    maxLength: 20
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 90s or 1m30s
+                      rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   limits:
                     description: The most that one request may ask for.
                     properties:
@@ -576,7 +675,8 @@ spec:
                   rule: self.lowWatermark < self.highWatermark
               models:
                 description: The models to serve. Every worker loads its own part of those that fit, and of the others
-                  on demand. Pods follow a change without restarting, unless it needs another claim.
+                  on demand. Pods follow a change without restarting, except that of a listed model's `uri`, or one that
+                  needs another claim.
                 items:
                   properties:
                     chatTemplate:
@@ -761,6 +861,45 @@ spec:
               prefill:
                 description: Pods that read prompts. Left out, decode does.
                 properties:
+                  autoscaling:
+                    description: In place of `replicas`.
+                    properties:
+                      external:
+                        default: false
+                        description: Leave the Deployment's replicas to an HPA or KEDA.
+                        type: boolean
+                      maxReplicas:
+                        description: The most pods.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      minReplicas:
+                        default: 1
+                        description: The fewest pods. At 0, the gateway holds a request while its role is woken.
+                        maximum: 1000
+                        minimum: 0
+                        type: integer
+                      scaleDownDelay:
+                        default: 5m
+                        description: How long fewer pods must have been enough before any is stopped.
+                        maxLength: 20
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero, such as 90s or 1m30s
+                          rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+                      targetQueue:
+                        default: 4
+                        description: The files or requests that one pod should have in hand. Decode also scales to keep
+                          its KV under 80% full.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'needs either a maxReplicas that is at least minReplicas, or external: true and nothing
+                        else'
+                      rule: 'self.external ? !has(self.maxReplicas) && self.minReplicas == 1 && self.targetQueue == 4
+                        && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
                   dataParallel:
                     default: 1
                     description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
@@ -866,9 +1005,78 @@ spec:
                     minimum: 1
                     type: integer
                 type: object
+                x-kubernetes-validations:
+                - message: takes either replicas or autoscaling
+                  rule: '!has(self.autoscaling) || self.replicas == 1'
+              rolloutTimeout:
+                default: 30m
+                description: A new version is rolled back if this long passes without another of its pods becoming ready.
+                maxLength: 20
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration above zero, such as 90s or 1m30s
+                  rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+              tracing:
+                description: 'Where the pods send OpenTelemetry traces. Default: nowhere.'
+                properties:
+                  endpoint:
+                    description: The base URL of a collector that takes OTLP over HTTP, such as `http://collector.monitoring:4318`.
+                    maxLength: 512
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an http or https URL
+                      rule: self.matches(r'^(https?://[^ /]+(/[^ ]*)?)$')
+                  samplePercent:
+                    default: 100
+                    description: Of the requests whose callers have not decided, how many are traced.
+                    maximum: 100
+                    minimum: 0
+                    type: integer
+                required:
+                - endpoint
+                type: object
               visual:
                 description: Pods that encode images. Left out, prefill does, or else decode.
                 properties:
+                  autoscaling:
+                    description: In place of `replicas`.
+                    properties:
+                      external:
+                        default: false
+                        description: Leave the Deployment's replicas to an HPA or KEDA.
+                        type: boolean
+                      maxReplicas:
+                        description: The most pods.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      minReplicas:
+                        default: 1
+                        description: The fewest pods. At 0, the gateway holds a request while its role is woken.
+                        maximum: 1000
+                        minimum: 0
+                        type: integer
+                      scaleDownDelay:
+                        default: 5m
+                        description: How long fewer pods must have been enough before any is stopped.
+                        maxLength: 20
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero, such as 90s or 1m30s
+                          rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+                      targetQueue:
+                        default: 4
+                        description: The files or requests that one pod should have in hand. Decode also scales to keep
+                          its KV under 80% full.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'needs either a maxReplicas that is at least minReplicas, or external: true and nothing
+                        else'
+                      rule: 'self.external ? !has(self.maxReplicas) && self.minReplicas == 1 && self.targetQueue == 4
+                        && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
                   dataParallel:
                     default: 1
                     description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
@@ -995,6 +1203,9 @@ spec:
                     minimum: 1
                     type: integer
                 type: object
+                x-kubernetes-validations:
+                - message: takes either replicas or autoscaling
+                  rule: '!has(self.autoscaling) || self.replicas == 1'
             required:
             - models
             type: object
@@ -1043,8 +1254,11 @@ spec:
                 description: Each model.
                 items:
                   properties:
+                    commit:
+                      description: That all pods use, for an `hf://` model.
+                      type: string
                     message:
-                      description: The role on which it failed and why, or what it waits for.
+                      description: The role on which it failed and why, or what it waits for, such as a download.
                       type: string
                     name:
                       description: What requests call the model.
