@@ -107,7 +107,8 @@ def memory_policy(spec: Spec) -> MemoryPolicy:
 
 
 def hub_variables(hub: Hub) -> dict[str, str]:
-    return ({"HF_HUB_OFFLINE": "1"} if hub.offline else {}) | ({"HF_ENDPOINT": hub.endpoint} if hub.endpoint else {})
+    given = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": hub.offline and "1", "HF_ENDPOINT": hub.endpoint}
+    return {name: value for name, value in given.items() if value}
 
 
 def tracing_variables(spec: Spec) -> dict[str, str]:

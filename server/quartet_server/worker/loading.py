@@ -37,12 +37,14 @@ class Resident:
     end_tokens: frozenset[int]
     paged: PagedDecoder | None = None
 
-    def release(self) -> None:
-        """The graphs hold the pool's address, so they go with it."""
-        self.paged = None
+    def release(self) -> bool:
+        """Whether anything was held. The graphs hold the pool's address, so they go with it."""
+        held, self.paged = self.paged is not None, None
         for placed in self.blueprint.parts.values():
-            if placed.backend.graphs:
-                placed.backend.graphs.drop()
+            if graphs := placed.backend.graphs:
+                held |= graphs.nbytes > 0
+                graphs.drop()
+        return held
 
 
 class Loader(Mirrored):
@@ -88,8 +90,7 @@ class Loader(Mirrored):
 
     @mirrored
     def release(self, name: str) -> None:
-        if resident := self.models.get(name):
-            resident.release()
+        if (resident := self.models.get(name)) and resident.release():
             self._return_freed_memory()
         self.team.share(None)  # so that the leader's answer speaks for every rank
 

@@ -7,7 +7,7 @@ import pytest
 
 from quartet_server.contract.report import ModelReport
 from quartet_server.contract.roles import Role
-from quartet_server.gateway import fleet, intake
+from quartet_server.gateway import intake
 from quartet_server.gateway.profile_route import is_loopback
 from quartet_server.wire import client
 from quartet_server.wire.affinity import History, Marks
@@ -84,11 +84,10 @@ async def test_a_stream_leaves_a_draining_pod_once_another_can_take_it(pair, oth
     assert [len(call.generation.generated) for call in second.seen["generate"]] == [3] * other_is_ready
 
 
-async def test_a_stream_waits_for_a_pod_longer_than_a_new_request_does(monkeypatch):
-    async with gateway_before(worker := Worker()) as gateway:
+async def test_a_stream_waits_for_a_pod_longer_than_a_new_request_does():
+    async with gateway_before(worker := Worker(), hold_seconds=0.05) as gateway:
         worker.cues["token 3"] = "die"
         await gateway.shows("/readyz", "ok")
-        monkeypatch.setattr(fleet, "HOLD_SECONDS", 0.05)
         answer = asyncio.ensure_future(text_of(ask(gateway, stream=True)))
         await until(lambda: not worker.alive)
         with pytest.raises(openai.InternalServerError, match="not ready within"):

@@ -58,6 +58,7 @@ def test_a_role_that_is_left_out_runs_in_the_next(listed, stages):
 def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     fields = {"dtype": "float32", "maxContext": 99, "kvCache": {"size": "2Mi", "dtype": "bfloat16"}}
     fields |= {"task": "chat", "pinned": True, "priority": -2}
+    fields |= {"quantization": "int8", "unquantizedLayers": ["lm_head"], "speculation": "promptLookup"}
     fields["kvCache"] |= {"prefixSize": 0, "hostSize": "1Gi"}
     fields |= {"imageDetail": "low", "maxImagePixels": 7, "transcribeWith": "ears", "chatTemplate": "{{ messages }}"}
     objects = render(
@@ -69,9 +70,13 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     assert visual.models[0].model_dump() == {
         "name": "org/chat/small/",
         "source": {"repo": "org/chat", "revision": "v2", "path": "small"},
+        "commit": None,
         "task": "chat",
         "pinned": True,
         "priority": -2,
+        "quantization": "int8",
+        "unquantized_layers": ["lm_head"],
+        "speculation": "promptLookup",
         "dtype": "float32",
         "max_context": 99,
         "kv_cache_bytes": 2 << 20,
@@ -90,7 +95,8 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     assert (decode.stages["decode"].segment_tokens, decode.stages["decode"].admission) == (16, "worstCase")
     assert (visual.stall_seconds, decode.stall_seconds) == (120, 90)
     assert settings(objects, "gateway").models[0].model_dump() == {
-        "name": "org/chat",
+        "name": "org/chat/small/",
+        "speak_with": None,
         "image_detail": "low",
         "max_image_pixels": 7,
         "transcribe_with": "ears",
@@ -203,7 +209,8 @@ def test_an_override_can_add_replace_and_remove():
     assert [it["name"] for it in spec["containers"]] == ["main", "proxy"]
     assert [key for key in main(objects) if key.endswith("Probe")] == ["readinessProbe"]
     assert main(objects)["readinessProbe"] == {"tcpSocket": {"port": 8000}}
-    assert main(objects)["env"][-1] == {"name": "QUARTET_CPU_LIMIT", "value": "2"}
+    assert {"name": "QUARTET_CPU_LIMIT", "value": "2"} in main(objects)["env"]
+    assert "HF_HUB_CACHE" not in [it["name"] for it in main(objects)["env"]]
     assert spec["volumes"][-1] == pod["volumes"][0]
     assert spec["imagePullSecrets"] == [{"name": "mine"}]
 
