@@ -134,6 +134,19 @@ def test_paged_attention_equals_torchs(native, dtype, heads, kv_heads, size, att
     close(*outputs)
 
 
+@pytest.mark.parametrize("attention", [Attention(0.1), Attention(0.1, window=500)], ids=["causal", "window"])
+def test_attention_in_tall_tasks_over_several_runs_is_right_and_is_that_of_one_row_alone(native, attention):
+    (keys, values), queries, outputs = torch.randn(2, 901, 2, 128), torch.randn(901, 4, 128), []
+    for backend in (REFERENCE, native):
+        pool, tables = scattered(backend, KvShape(1, 2, 128), torch.float32, [901])
+        pool.write(0, whole := batch(backend, tables, [901], [901]), keys, values)
+        outputs.append(pool.attend(0, whole, queries, attention))
+    close(*outputs)
+    for end in (1, 256, 257, 700, 901):
+        alone = pool.attend(0, batch(native, tables, [1], [end]), queries[end - 1 : end], attention)
+        assert torch.equal(alone[0], outputs[1][end - 1])
+
+
 def test_what_another_request_left_in_a_page_is_never_read(native):
     pool, size = native.pool(KvShape(1, 1, 8), 1, torch.float32), native.page_size
     pool.write(0, batch(native, [[0]], [size], [size]), *torch.full((2, size, 1, 8), torch.nan))

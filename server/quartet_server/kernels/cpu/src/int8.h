@@ -41,22 +41,28 @@ INLINE Ints dot_pairs(Pairs a, Pairs b) {
 #endif
 }
 
+INLINE Ints add_in_order(Ints sum, Ints more) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(more));  // or GCC regroups the sums, and runs out of registers
+  return sum;
+#else
+  return sum + more;
+#endif
+}
+
 // Adds one group to `sums`, which is [Rows][kPanel].
 template <int Rows>
-INLINE void add_group(const float* inputs, const Int8Group& group, Prefetch& ahead, float* sums) {
+INLINE void add_group(const float* inputs, const Int8Group& group, Prefetch ahead, float* sums) {
   Ints exact[Rows][2] = {};
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int pair = 0; pair < kGroup / 2; ++pair) {
-    ahead.fetch();
+    __builtin_prefetch(ahead.next + pair * (sizeof group / (kGroup / 2)), 0, 2);
     const Pairs low = widen_pairs(group.weights[pair][0]), high = widen_pairs(group.weights[pair][kLanes]);
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
       const Pairs x = (Pairs)(read<int32_t>(inputs + row * kGroupWords + pair) - Ints{});
-      exact[row][0] += dot_pairs(x, low);
-      exact[row][1] += dot_pairs(x, high);
-#if defined(__AVX2__) && !defined(__AVX512F__)
-      asm("" : "+x"(exact[row][0]), "+x"(exact[row][1]));  // or GCC regroups the sums, and runs out of registers
-#endif
+      exact[row][0] = add_in_order(exact[row][0], dot_pairs(x, low));
+      exact[row][1] = add_in_order(exact[row][1], dot_pairs(x, high));
     }
   }
   Vec scales[2];

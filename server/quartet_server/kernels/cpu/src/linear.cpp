@@ -14,52 +14,55 @@ constexpr int kStreams = 4, kStreamAheadBytes = 512;
 // A format takes the depth in units, and says how a unit's inputs and weights are laid out.
 template <class T>
 struct Floats {
-  static constexpr int kUnit = kPanel, kUnitWords = kPanel, kFetches = kPanel, kFetchBytes = kPanel * sizeof(T);
-  static size_t bytes(int depth) { return size_t(depth) * kFetchBytes; }
+  static constexpr int kUnit = kPanel, kUnitWords = kPanel;
+  static constexpr size_t bytes(int depth) { return size_t(depth) * kPanel * sizeof(T); }
   static void pack(const float* row, int depth, float* tile, int rows) { pack_row(row, depth, tile, rows); }
-  template <int Rows>
-  static INLINE void add(const float* inputs, const char* panel, int depth, Prefetch& ahead, float* sums) {
-    Tile<Rows> tile;
-    tile.resume(sums);
-    tile.add(inputs, reinterpret_cast<const T*>(panel), depth, ahead);
-    tile.save(sums);
+  template <int Rows, bool Resume>
+  static INLINE void add(const float* inputs, const char* panel, int depth, Prefetch ahead, float* sums) {
+    product<Rows, Resume>(inputs, reinterpret_cast<const T*>(panel), depth, ahead, sums);
   }
 };
 
 struct Int8s {
-  static constexpr int kUnit = kGroup, kUnitWords = kGroupWords, kFetches = kGroup / 2;
-  static constexpr int kFetchBytes = sizeof(Int8Group) / kFetches;
-  static size_t bytes(int depth) { return divide_up(depth, kGroup) * sizeof(Int8Group); }
+  static constexpr int kUnit = kGroup, kUnitWords = kGroupWords;
+  static constexpr size_t bytes(int depth) { return divide_up(depth, kGroup) * sizeof(Int8Group); }
   static void pack(const float* row, int depth, float* tile, int rows) { pack_groups(row, depth, tile, rows); }
-  template <int Rows>
-  static INLINE void add(const float* inputs, const char* panel, int depth, Prefetch& ahead, float* sums) {
-    for (int group = 0; group < divide_up(depth, kGroup); ++group)
+  template <int Rows, bool Resume>
+  static INLINE void add(const float* inputs, const char* panel, int depth, Prefetch ahead, float* sums) {
+    if (!Resume)
+      for (int i = 0; i < 2 * Rows; ++i) store(sums + i * kLanes, Vec{});
+    for (int group = 0; group < divide_up(depth, kGroup); ++group, ahead.next += ahead.step)
       add_group<Rows>(inputs + group * Rows * kGroupWords, reinterpret_cast<const Int8Group*>(panel)[group], ahead, sums);
   }
 };
 
-using Sums = float[kTileRows * kPanel];
+using Sums = float[divide_up(kTileRows, 4) * 4 * kPanel];
 
 template <int Rows, class Format>
 __attribute__((noinline)) void multiply(const float* inputs, const char* panel, int depth, Prefetch ahead, float* sums) {
-  std::fill_n(sums, Rows * kPanel, 0.f);
-  Format::template add<Rows>(inputs, panel, depth, ahead, sums);
+  Format::template add<Rows, false>(inputs, panel, depth, ahead, sums);
 }
 
-// The panels are `stride` bytes apart, and take turns unit by unit.
+// Adds to `sums`. The panels are `stride` bytes apart, and take turns unit by unit.
 template <int Rows, class Format>
 __attribute__((noinline)) void stream(const float* inputs, const char* panel, size_t stride, int panels, int depth,
                                       Sums* sums) {
-  for (int i = 0; i < panels; ++i) std::fill_n(sums[i], Rows * kPanel, 0.f);
   for (; depth > 0; depth -= Format::kUnit, inputs += Rows * Format::kUnitWords, panel += Format::bytes(Format::kUnit))
     for (int i = 0; i < panels; ++i) {
-      Prefetch ahead{panel + i * stride + std::max<int>(kStreamAheadBytes, Format::bytes(Format::kUnit)), Format::kFetchBytes};
-      if (depth >= Format::kUnit) Format::template add<Rows>(inputs, panel + i * stride, Format::kUnit, ahead, sums[i]);
-      else Format::template add<Rows>(inputs, panel + i * stride, depth, ahead, sums[i]);
+      const Prefetch ahead{panel + i * stride + kStreamAheadBytes, 0};
+      if (depth >= Format::kUnit) Format::template add<Rows, true>(inputs, panel + i * stride, Format::kUnit, ahead, sums[i]);
+      else Format::template add<Rows, true>(inputs, panel + i * stride, depth, ahead, sums[i]);
     }
 }
 
-INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.f + exp(-of)); }
+// Multiplies each x by the sigmoid of its `of`.
+template <int N, class Of>
+INLINE void times_sigmoid(Vec (&x)[N], Of of) {
+  Vec powers[N];
+  for (int i = 0; i < N; ++i) powers[i] = -of(x[i]);
+  exp_each(powers);
+  for (int i = 0; i < N; ++i) x[i] /= 1.f + powers[i];
+}
 
 // erfc is formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
 INLINE Vec gelu(Vec x) {
@@ -70,25 +73,38 @@ INLINE Vec gelu(Vec x) {
   return x * (x < 0.f ? tail : 1.f - tail);
 }
 
-__attribute__((noinline)) void finish(const Matrix& matrix, const Fused& fused, int panel, const float* sums, int rows,
+// Changes every `Stride`th vector of a tile's sums, four at a time. Sums has room for that.
+template <int Stride, class Change>
+INLINE void change_sums(float* sums, int rows, Change change) {
+  for (float* at = sums; at < sums + rows * kPanel; at += 4 * Stride * kLanes) {
+    Vec x[4];
+    for (int i = 0; i < 4; ++i) x[i] = load(at + i * Stride * kLanes);
+    change(x);
+    for (int i = 0; i < 4; ++i) store(at + i * Stride * kLanes, x[i]);
+  }
+}
+
+__attribute__((noinline)) void finish(const Matrix& matrix, const Fused& fused, int panel, float* sums, int rows,
                                       float* output) {
+  if (matrix.bias)
+    for (int i = 0; i < 2 * rows; ++i)
+      store(sums + i * kLanes, load(sums + i * kLanes) + load(matrix.bias + panel * kPanel + i % 2 * kLanes));
+  if (matrix.gated) change_sums<2>(sums, rows, [](auto& x) { times_sigmoid(x, [](Vec it) { return it; }); });
+  if (fused.activation == kGelu) change_sums<1>(sums, rows, [](auto& x) { for (Vec& it : x) it = gelu(it); });
+  if (fused.activation == kGeluTanh)
+    change_sums<1>(sums, rows, [](auto& x) {
+      times_sigmoid(x, [](Vec it) { return it * (1.59576912f + 0.0713548163f * it * it); });
+    });
+
   const int width = matrix.gated ? kLanes : kPanel, first = panel * width;
   const int columns = std::min(width, matrix.outputs - first);
   output += first;
   for (int row = 0; row < rows; ++row, sums += kPanel, output += matrix.outputs) {
-    Vec halves[2] = {load(sums), load(sums + kLanes)};
-    if (matrix.bias)
-      for (int i : {0, 1}) halves[i] += load(matrix.bias + panel * kPanel + i * kLanes);
-    if (matrix.gated) halves[0] = times_sigmoid(halves[0], halves[0]) * halves[1];
-    if (fused.activation == kGelu)
-      for (Vec& x : halves) x = gelu(x);
-    if (fused.activation == kGeluTanh)
-      for (Vec& x : halves) x = times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x));
+    if (matrix.gated) store(sums, load(sums) * load(sums + kLanes));
     int column = 0;
     for (; column + kLanes <= columns; column += kLanes)
-      store(output + column, fused.add ? load(output + column) + halves[column / kLanes] : halves[column / kLanes]);
-    for (; column < columns; ++column)
-      output[column] = (fused.add ? output[column] : 0.f) + halves[column / kLanes][column % kLanes];
+      store(output + column, fused.add ? load(output + column) + load(sums + column) : load(sums + column));
+    for (; column < columns; ++column) output[column] = (fused.add ? output[column] : 0.f) + sums[column];
   }
 }
 
@@ -132,7 +148,7 @@ void slab(const Matrix& matrix, const float* input, int rows, float* output, con
     const int threads = thread_count();
     const int tasks = std::min(panels, divide_up(panels, kStreams * threads) * threads);
     return parallel(tasks, [&](int task) {
-      alignas(Vec) Sums sums[kStreams];
+      alignas(Vec) Sums sums[kStreams] = {};
       const int count = divide_up(panels - task, tasks);
       with_rows(rows, [&](auto n) {
         stream<n, Format>(packed, weights + task * panel_bytes, tasks * panel_bytes, count, depth, sums);
@@ -147,10 +163,10 @@ void slab(const Matrix& matrix, const float* input, int rows, float* output, con
     const int first = tiles * block / blocks, count = tiles * (block + 1) / blocks - first;
     const char* const panel = weights + index * panel_bytes;
     // Each tile fetches its share of the next panel, so that memory is read while they compute.
-    const int step = divide_up(Format::kFetchBytes, count);
-    alignas(Vec) Sums sums;
+    const int step = divide_up(Format::bytes(Format::kUnit), count);
+    alignas(Vec) Sums sums = {};
     for (int tile = first; tile < first + count; ++tile) {
-      const Prefetch ahead{panel + panel_bytes + (tile - first) * units * Format::kFetches * step, step};
+      const Prefetch ahead{panel + panel_bytes + (tile - first) * units * step, step};
       with_rows(rows_of(tile), [&](auto n) { multiply<n, Format>(packed + tile * tile_words, panel, depth, ahead, sums); });
       finish(matrix, fused, index, sums, rows_of(tile), output + size_t(tile) * height * matrix.outputs);
     }

@@ -41,11 +41,17 @@ INLINE To read(const void* from) {
   std::memcpy(&value, from, sizeof value);
   return value;
 }
-INLINE Vec load(const float* from) { return read<Vec>(from); }
-INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
+using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+INLINE Vec load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
+INLINE void store(float* to, Vec value) { *reinterpret_cast<Unaligned*>(to) = value; }
 INLINE Vec splat(float value) { return value - Vec{}; }
+#if defined(__AVX2__) && !defined(__AVX512F__)  // against a constant, GCC would compare and blend
+INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 
 INLINE float sum(Vec v) {
   for (int half = kLanes / 2; half; half /= 2)
@@ -59,16 +65,31 @@ INLINE float largest(Vec v) {
   return v[0];
 }
 
-// e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r from its series. Results under e^-60 are 0: they would add nothing to
-// a float32 sum, and the subnormal products that they lead to are very slow.
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r from a polynomial that is within 1e-7. Results under e^-60 are 0:
+// they would add nothing to a float32 sum, and the subnormal products that they lead to are very slow.
+// Several vectors go step by step together, since one alone would wait for each result.
+template <int N>
+INLINE void exp_each(Vec (&x)[N]) {
+  Vec r[N], power[N], series[N];
+#pragma GCC unroll 8
+  for (int i = 0; i < N; ++i) {
+    const Vec clamped = min(max(x[i], splat(-60.f)), splat(88.f));
+    const Vec shifted = clamped * 1.44269504f + 12583039.f;  // 1.5 * 2^23 rounds, and 127 more is the exponent's bias
+    const Vec n = shifted - 12583039.f;
+    r[i] = clamped - n * 0.693145752f - n * 1.42860677e-6f;  // ln(2) in two parts
+    power[i] = x[i] < -60.f ? Vec{} : (Vec)((Bits)shifted << 23);
+    series[i] = splat(0.00829023452f);
+  }
+#pragma GCC unroll 8
+  for (float term : {0.0418984113f, 0.166676401f, 0.49999146f, 0.999999705f, 1.f})
+    for (int i = 0; i < N; ++i) series[i] = series[i] * r[i] + term;
+  for (int i = 0; i < N; ++i) x[i] = series[i] * power[i];
+}
+
 INLINE Vec exp(Vec x) {
-  const Vec clamped = min(max(x, splat(-60.f)), splat(88.f));
-  const Vec shifted = clamped * 1.44269504f + 12582912.f;  // adding 1.5 * 2^23 rounds to a whole number
-  const Vec n = shifted - 12582912.f;
-  const Vec r = clamped - n * 0.693145752f - n * 1.42860677e-6f;  // ln(2) in two parts
-  Vec series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
-  return x < -60.f ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
+  Vec one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 struct Float32 {
@@ -132,9 +153,10 @@ struct Bfloat16 {
     const uint32_t wide = read<uint32_t>(&value);
     return {uint16_t((wide + 0x7fff + (wide >> 16 & 1)) >> 16)};
   }
-  static INLINE void widen(const Bfloat16* row, Vec& low, Vec& high) {
+  // Where the element before the row may be read, a load from there takes the place of the shift.
+  static INLINE void widen(const Bfloat16* row, Vec& low, Vec& high, bool follows = false) {
     const Bits pairs = read<Bits>(row);
-    low = (Vec)(pairs << 16);
+    low = (Vec)(follows && kLanes == 8 ? read<Bits>(row - 1) & 0xffff0000 : pairs << 16);
     high = (Vec)(pairs & 0xffff0000);
   }
 };

@@ -8,38 +8,56 @@
 
 #include "simd.h"
 
-// Memory to ask for while the loop runs: `step` bytes further on for each row of the panel.
+// On a core that is shared with another thread, every instruction counts, and AVX2's tile has the fewest FMAs to hide
+// the loop's own behind. More would only slow the build.
+constexpr int kUnroll = kLanes == 8 ? 16 : kLanes == 16 ? 2 : 4;
+
+// Memory to ask for while the loop runs: as much as each block of the panel holds, from `step` bytes further on each time.
 struct Prefetch {
   const char* next;
   int step;
 
-  INLINE void fetch() {
-    __builtin_prefetch(next, 0, 2);
-    next += step;
+  // The lines that begin in this stretch of a block.
+  INLINE void fetch(int offset, int size) const {
+    for (int line = divide_up(offset, 64) * 64; line < offset + size; line += 64) __builtin_prefetch(next + line, 0, 2);
   }
 };
+
+INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));  // left to itself, GCC runs out of registers
+#else
+  sum += a * b;
+#endif
+  return sum;
+}
 
 template <int Rows>
 struct Tile {
   Vec sums[Rows][2] = {};
 
+  // kPanel of the depth.
   template <class T>
-  INLINE void add(const float* inputs, const T* panel, int depth, Prefetch& ahead) {
-    for (; depth > 0; depth -= kPanel, inputs += Rows * kPanel) {
-      const float* const end = inputs + std::min(depth, kPanel);
-#pragma GCC unroll 2
-      for (const float* input = inputs; input != end; ++input, panel += kPanel) {
-        if constexpr (kPanel * sizeof(T) > 64) __builtin_prefetch(ahead.next + 64, 0, 2);
-        ahead.fetch();
-        Vec low, high;
-        T::widen(panel, low, high);
+  INLINE void add_block(const float* inputs, const T* panel, Prefetch ahead) {
+    constexpr int kRowBytes = kPanel * sizeof(T);
+#pragma GCC unroll 1
+    for (int first = 0; first < kPanel; first += kUnroll, ahead.next += kUnroll * kRowBytes)
 #pragma GCC unroll 16
-        for (int row = 0; row < Rows; ++row) {
-          const Vec x = splat(input[row * kPanel]);
-          sums[row][0] += x * low;
-          sums[row][1] += x * high;
-        }
+      for (int k = 0; k < kUnroll; ++k) {
+        ahead.fetch(k * kRowBytes, kRowBytes);
+        Vec low, high;
+        if constexpr (std::is_same_v<T, Bfloat16>) T::widen(panel + (first + k) * kPanel, low, high, k > 0);
+        else T::widen(panel + (first + k) * kPanel, low, high);
+        add_one(inputs + first + k, low, high);
       }
+  }
+
+  INLINE void add_one(const float* input, Vec low, Vec high) {
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) {
+      const Vec x = splat(input[row * kPanel]);
+      sums[row][0] = multiply_add(sums[row][0], x, low);
+      sums[row][1] = multiply_add(sums[row][1], x, high);
     }
   }
 
@@ -59,6 +77,30 @@ struct Tile {
     }
   }
 };
+
+// Adds what is left of the depth after its whole blocks to saved sums. It stands apart to keep their loop in registers.
+template <int Rows, class T>
+__attribute__((noinline)) void add_rest(const float* inputs, const T* panel, int depth, float* sums) {
+  Tile<Rows> tile;
+  tile.resume(sums);
+  for (int k = 0; k < depth; ++k) {
+    Vec low, high;
+    T::widen(panel + k * kPanel, low, high);
+    tile.add_one(inputs + k, low, high);
+  }
+  tile.save(sums);
+}
+
+// A whole product, which goes on from `sums` or replaces them.
+template <int Rows, bool Resume, class T>
+INLINE void product(const float* inputs, const T* panel, int depth, Prefetch ahead, float* sums) {
+  Tile<Rows> tile;
+  if (Resume) tile.resume(sums);
+  for (; depth >= kPanel; depth -= kPanel, inputs += Rows * kPanel, panel += kPanel * kPanel, ahead.next += ahead.step)
+    tile.add_block(inputs, panel, ahead);
+  tile.save(sums);
+  if (depth) add_rest<Rows>(inputs, panel, depth, sums);
+}
 
 // Calls `body` with the number of rows as a compile-time constant.
 template <int Rows = kTileRows, class Body>
