@@ -36,5 +36,5 @@ jobs:
           path: ~/.cache/huggingface/hub
           key: models-${{ matrix.targets }}-${{ hashFiles('scripts/download_test_models.py') }}
       - if: matrix.targets == 'test-kind'
-        run: sudo apt-get update && sudo apt-get install -y prometheus promtool
+        run: sudo apt-get update && sudo apt-get install -y prometheus promtool lua5.1
       - run: make ${{ matrix.targets }}

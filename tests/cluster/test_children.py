@@ -79,9 +79,16 @@ def test_an_object_of_someone_else_is_left_alone(team, create):
     assert until(lambda: team.get("service", "taken"))["spec"]["ports"][0]["port"] == 80
 
 
-def test_a_role_that_is_left_to_another_scaler_is_not_fought_over(team, create):
-    name = settled(team, create(parked("external", decode={"autoscaling": {"external": True}})))
+def test_a_role_that_is_left_to_another_scaler_keeps_its_count_and_is_not_fought_over(team, create):
+    def replicas():
+        return team.get("deployment", f"{settled(team, name)}-decode")["spec"]["replicas"]
+
+    name = settled(team, create(parked("external", decode={"replicas": 2})))
+    team.change(name, decode={"replicas": None, "autoscaling": {"external": True}})
+    assert replicas() == 2
     team.kubectl("scale", "deployment/external-decode", "--replicas=3")
     team.change(name, decode={"maxBatchSize": 2})
     until(lambda: "max_batch_size" in str(team.get("configmap", "external-decode")["data"]))
-    assert team.get("deployment", f"{settled(team, name)}-decode")["spec"]["replicas"] == 3
+    assert replicas() == 3
+    team.change(name, decode={"replicas": 1, "autoscaling": None})
+    assert replicas() == 1

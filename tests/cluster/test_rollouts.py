@@ -25,12 +25,18 @@ def test_every_role_the_gateway_and_the_operator_are_replaced(release, team, ass
     before = pods(team, assistant)
     with toolbox.streams(assistant, [image(drawing()), {"type": "text", "text": "Describe this."}]):
         release.namespace.kubectl("delete", "pods", "-l", "app.kubernetes.io/name=quartet-operator")
-        team.change(assistant, podTemplate={"metadata": {"annotations": {"example.com/build": "2"}}})
+        team.change(assistant, decode={"dataParallel": 2})
         until(lambda: pods(team, assistant) - before)
-        release.install(values="operator.podAnnotations.build=two")  # in the middle of the rollout
+        release.install(values="images.pullPolicy=Never")  # in the middle of that rollout, and for every pod
         until(lambda: not pods(team, assistant) & before, seconds=300)
         settled(team, assistant)
+        until(lambda: len(pods(team, assistant)) == len(before))
     assert team.condition(assistant, "Degraded")["status"] == "False"
+    assert {it["spec"]["containers"][0]["imagePullPolicy"] for it in team.find("pods", assistant)} == {"Never"}
+    assert {it.labels["group"] for it in team.samples(assistant, "decode") if it.name == "quartet_weight_bytes"} == {
+        "0",
+        "1",
+    }
 
 
 def test_with_no_spare_gpu_a_bad_version_gives_way_and_a_good_one_finishes(team, create, toolbox):

@@ -37,8 +37,8 @@ def test_a_deployment_of_many_ranks_gives_the_same_answers(team, create, assista
     )
 
 
-@pytest.mark.parametrize("grace", [[], ["--grace-period=1"]], ids=["drained", "killed"])
-def test_deleting_the_decode_pod_during_a_stream_costs_no_token(team, assistant, grace):
+@pytest.mark.parametrize("killed", [False, True], ids=["drained", "killed"])
+def test_losing_the_decode_pod_during_a_stream_costs_no_token(team, assistant, killed):
     request = {
         "model": "chat",
         "messages": [{"role": "user", "content": "Tell a story."}],
@@ -50,14 +50,20 @@ def test_deleting_the_decode_pod_during_a_stream_costs_no_token(team, assistant,
     with team.client(assistant) as client:
         with client.chat.completions.create(stream=True, **request) as stream:
             chunks = [next(stream) for _ in range(10)]
-            if grace:  # or a fast machine would finish the stream in the pod's last second
-                team.python(f"{assistant}-decode", "import psutil; psutil.Process(1).children()[0].suspend()")
-            team.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false", *grace)
+            if killed:  # or a fast machine would finish the stream in the pod's last second
+                team.python(
+                    f"{assistant}-decode", "import psutil; [it.suspend() for it in psutil.Process(1).children()]"
+                )
+                team.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false", "--grace-period=1")
+            else:  # by eviction, which the PodDisruptionBudget must allow
+                selector = f"quartet.dev/deployment={assistant},quartet.dev/role=decode"
+                team.kubectl("drain", pod["spec"]["nodeName"], "--pod-selector", selector, "--delete-emptydir-data")
+                team.kubectl("uncordon", pod["spec"]["nodeName"])
             chunks += stream
         until(lambda: team.get("pod", pod["metadata"]["name"]) is None)
         expected = client.chat.completions.create(**request).choices[0].token_ids
     assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == expected
     assert len(expected) == 300
-    if grace:
+    if killed:
         assert any(it.name == "quartet_gateway_moves_total" and it.value for it in team.samples(assistant, "gateway"))
     team.wait_ready(assistant)

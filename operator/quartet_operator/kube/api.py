@@ -9,6 +9,7 @@ from quartet_operator.kube.names import MANAGER, Object
 from quartet_operator.spec.resource import API_VERSION, KIND
 
 TIMEOUT_SECONDS = 20
+_APPLY = "application/apply-patch+yaml"
 
 API_VERSIONS = {
     KIND: API_VERSION,
@@ -59,9 +60,19 @@ class Api:
         """Server-side, taking back any of our fields that someone else has set."""
         query = {"fieldManager": MANAGER, "force": "true", "fieldValidation": "Strict"}
         path = _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"], subresource)
-        return await self._call(
-            "PATCH", path, body, query | ({"dryRun": "All"} if dry_run else {}), "application/apply-patch+yaml"
-        )
+        return await self._call("PATCH", path, body, query | ({"dryRun": "All"} if dry_run else {}), _APPLY)
+
+    async def share_replicas(self, deployment: Object) -> None:
+        """Gives the count a second owner, so that it stays when we stop applying it. Else it would be reset to 1."""
+        metadata = {key: deployment["metadata"][key] for key in ("name", "namespace", "uid")}
+        body: Object = {"apiVersion": API_VERSIONS["Deployment"], "kind": "Deployment", "metadata": metadata}
+        body["spec"] = {"replicas": deployment["spec"]["replicas"]}
+        path = _path("Deployment", metadata["namespace"], metadata["name"])
+        try:
+            await self._call("PATCH", path, body, {"fieldManager": f"{MANAGER}-handover"}, _APPLY)
+        except ApiError as error:
+            if error.status != 409:  # another scaler has changed it since, and so owns it
+                raise
 
     async def annotate(self, body: Object, annotations: dict[str, str]) -> None:
         path = _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"])

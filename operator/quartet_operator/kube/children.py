@@ -8,7 +8,7 @@ import secrets
 from pydantic import ValidationError
 
 from quartet_operator.kube.api import Api, ApiError
-from quartet_operator.kube.names import CHECKSUM_ANNOTATION, Object, Owner
+from quartet_operator.kube.names import CHECKSUM_ANNOTATION, MANAGER, Object, Owner
 from quartet_operator.kube.objects import RECORD_KEY
 from quartet_operator.kube.pods import TOKEN_KEY
 from quartet_operator.kube.rollout import Record
@@ -74,6 +74,8 @@ class Children:
         changes: dict[str, list[str]] = {"Created": [], "Updated": [], "Deleted": []}
         for key, child in stale.items():
             before = self._live.get(key)
+            if before and _sets_replicas(before) and "replicas" not in child["spec"]:
+                await self._api.share_replicas(before)
             self._live[key] = after = await self._apply(key, child)
             self._applied[key] = (child, _state(after))
             if before is None or (_revision(before) != _revision(after) and child["kind"] != "Secret"):
@@ -118,6 +120,12 @@ class Children:
 
 def _key(child: Object) -> str:
     return f"{child['kind']}/{child['metadata']['name']}"
+
+
+def _sets_replicas(child: Object) -> bool:
+    """Whether that field is the operator's."""
+    entries = (it for it in child["metadata"].get("managedFields", []) if it["manager"] == MANAGER)
+    return any("f:replicas" in it.get("fieldsV1", {}).get("f:spec", {}) for it in entries)
 
 
 def _state(child: Object) -> str:
