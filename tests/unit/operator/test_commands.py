@@ -111,6 +111,7 @@ def test_a_local_run_uses_each_field_or_names_it():
     assert worker_variables(spec, spec.decode) == {
         "QUARTET_CPU_LIMIT": "2",
         "QUARTET_MEMORY_LIMIT": str(1 << 30),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_OFFLINE": "1",
         "HF_ENDPOINT": "https://example.com",
     }
