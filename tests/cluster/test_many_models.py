@@ -138,17 +138,18 @@ def test_the_operator_releases_evicts_and_reloads_as_its_watermarks_move(team, c
 
     assert is_right(client, "chat")
     team.change(NAME, memory={"highWatermark": 0.3, "lowWatermark": 0.2, "minResidency": "2s"})
+    # The Event comes first, since the status may still be from before "chat" was loaded.
+    until(lambda: any(re.match(r'Evicted model "chat" from decode, freeing 2\d\d MiB', it) for it in seen("Evicted")))
     until(lambda: resident() == ["embed"])
     assert re.match(
         r'Released \d+ MiB that model ".*" could spare on decode, since decode was using', seen("Released")[-1]
     )
-    assert any(re.match(r'Evicted model "chat" from decode, freeing 2\d\d MiB', it) for it in seen("Evicted"))
     assert team.condition(NAME, "Ready")["status"] == "True"
-    assert {model.id: model.state for model in client.models.list()}["chat"] == "evicted"
+    until(lambda: {model.id: model.state for model in client.models.list()}["chat"] == "evicted")
 
     team.change(NAME, memory={"highWatermark": 0.8, "lowWatermark": 0.7})
     until(lambda: "chat" in resident())
-    assert any(it.startswith('Reloading model "chat"') for it in seen("Reloading"))
+    until(lambda: any(it.startswith('Reloading model "chat"') for it in seen("Reloading")))
 
 
 def test_models_are_added_and_removed_in_the_running_pods(team, client):

@@ -39,6 +39,7 @@ def mirror(zoo):
                 "Content-Length": len(data),
                 "ETag": hashlib.sha1(data).hexdigest(),
                 "X-Repo-Commit": COMMIT,
+                "X-HF-Warning": "load; The mirror is busy.",
             }.items():
                 self.send_header(name, value)
             self.end_headers()
@@ -76,6 +77,7 @@ def test_two_pods_fetch_the_weights_once_and_no_code_and_log_no_secret(zoo, mirr
     log = (tmp_path / "serve.log").read_text()
     lines = [json.loads(line) for line in log.splitlines() if reply._request_id in line]
     assert {it.get("route") or it["call"] for it in lines} == {"chat", "generate", "prefill"}
+    assert {json.loads(line)["level"] for line in log.splitlines() if "The mirror is busy." in line} == {"warning"}
     assert "secret" not in log and "a-token-for-tests" not in log
 
 

@@ -14,6 +14,7 @@ from quartet_server.models.companions import codec_source
 from quartet_server.wire.errors import ServingError
 
 log = logging.getLogger(__name__)
+logging.getLogger("huggingface_hub").handlers.clear()  # its own would repeat each warning, and not as JSON
 
 WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
 # The same weights for other runtimes, but neither sentence-transformers' modules nor a talker's voices.
