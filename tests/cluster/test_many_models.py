@@ -103,6 +103,7 @@ def wrong_answers(client, count):
         ]
 
 
+@pytest.mark.long
 def test_200_shuffled_requests_are_answered_within_the_limit_and_with_few_loads(team, client):
     folders = (
         snapshot_download(it["uri"].removeprefix("hf://"), allow_patterns="model.safetensors", local_files_only=True)

@@ -9,6 +9,7 @@ from tests.support.media import sample
 from tests.unit.operator.specs import REPOSITORY
 
 
+@pytest.mark.long
 def test_a_deployment_of_many_ranks_gives_the_same_answers(team, create, assistant):
     resource = yaml.safe_load((REPOSITORY / "examples/parallel.yaml").read_text())
     resource["spec"]["hub"] = {"cacheClaim": "models", "offline": True}

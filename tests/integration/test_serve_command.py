@@ -90,6 +90,7 @@ def ask(client, model="chat", **options):
     return client.chat.completions.create(model=model, messages=messages, temperature=0, **{"max_tokens": 12} | options)
 
 
+@pytest.mark.long
 def test_the_demo_answers_a_spoken_question_and_ctrl_c_leaves_no_process(start):
     demo = start(sys.executable, REPOSITORY / "scripts/demo.py", "--port", "0")
     printed = "".join(itertools.takewhile(lambda line: "Still serving" not in line, demo.process.stdout)).lower()
@@ -110,6 +111,7 @@ def test_the_shorthand_answers_and_sigkill_leaves_no_process(start):
     eventually(lambda: not command.survivors())
 
 
+@pytest.mark.long
 def test_sigterm_lets_a_stream_finish_and_leaves_no_process(serve):
     command = serve()
     options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
@@ -131,6 +133,7 @@ def test_ctrl_c_during_the_start_leaves_no_process(serve):
     assert "Traceback" not in command.stderr
 
 
+@pytest.mark.long
 def test_a_dead_process_is_restarted_and_a_failed_model_is_reported(serve, tmp_path):
     absent = {"name": "absent", "uri": f"file://{tmp_path}/nothing"}
     command = serve(models=[CHAT, absent], gateway={"replicas": 2, "service": {"type": "NodePort"}})
