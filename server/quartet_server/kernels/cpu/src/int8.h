@@ -56,7 +56,7 @@ INLINE void add_group(const float* inputs, const Int8Group& group, Prefetch ahea
   Ints exact[Rows][2] = {};
 #pragma GCC unroll 4
   for (int pair = 0; pair < kGroup / 2; ++pair) {
-    __builtin_prefetch(ahead.next + pair * (sizeof group / (kGroup / 2)), 0, 2);
+    __builtin_prefetch(ahead.next + pair * (sizeof group / (kGroup / 2)), 0, kLanes == 16 ? 3 : 2);
     const Pairs low = widen_pairs(group.weights[pair][0]), high = widen_pairs(group.weights[pair][kLanes]);
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {

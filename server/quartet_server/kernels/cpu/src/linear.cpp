@@ -8,8 +8,9 @@ namespace {
 constexpr int kSlabRows = 64 * kTileRows;  // packed at one time, which bounds the working memory
 constexpr int kBlockBytes = 256 << 10;     // of packed inputs, to stay in the L2 cache while the panels pass
 
-// A product of one tile waits for memory, and a core reads half as fast again from four places as from one.
-constexpr int kStreams = 4, kStreamAheadBytes = 512;
+// A product of one tile waits for memory. Zen 3 (AVX2) reads half as fast again from four places as from one. Zen 4
+// (AVX-512) does the opposite.
+constexpr int kStreams = kLanes == 16 ? 1 : 4, kStreamAheadBytes = kLanes == 16 ? 8192 : 512;
 
 // A format takes the depth in units, and says how a unit's inputs and weights are laid out.
 template <class T>
