@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import os
+import secrets
 import statistics
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
-import psutil
+import aiohttp
 from servers import LAYOUTS, TEXT_MODEL, quartet
 
 from quartet_operator.bench.client import Server
@@ -14,31 +17,61 @@ from quartet_operator.bench.load import compare
 from quartet_operator.bench.measures import Limits
 from quartet_operator.bench.report import Result
 from quartet_operator.bench.workloads import WORKLOADS
+from quartet_server.contract.settings import TOKEN_VARIABLE
+from quartet_server.wire import messages
+from quartet_server.wire.client import WorkerClient
 
 PROMPT_ROUNDS = {130: 60, 2000: 16}
+PROMPT, TOKENS, STREAM_ROUNDS = list(range(1000, 1130)), 32, 200
 
 
-def gateway_share(server: Server, pid: int) -> float:
-    """Its processor time over the wall time of one stream. That is an upper bound, since it works beside the step."""
-    [gateway] = [it for it in psutil.Process(pid).children() if "quartet_server.gateway" in it.cmdline()]
-    before, start = sum(gateway.cpu_times()[:2]), time.perf_counter()
-    asyncio.run(compare([server], [WORKLOADS["single"]], 8))
-    return float(sum(gateway.cpu_times()[:2]) - before) / (time.perf_counter() - start)
+def report(label: str, pairs: Iterable[tuple[float, float]]) -> None:
+    """Each pair is the seconds without, and with."""
+    low, median, high = statistics.quantiles(more / less - 1 for less, more in pairs)
+    print(f"{label}: {median:+.1%}, with quartiles of {low:+.1%} and {high:+.1%}.", flush=True)
+
+
+async def streams(url: str) -> list[tuple[float, float]]:
+    """The seconds from a stream's first token to its end: read from the worker itself, and through the gateway."""
+    async with (
+        aiohttp.ClientSession(url, raise_for_status=True) as http,
+        WorkerClient(os.environ[TOKEN_VARIABLE]) as wire,
+    ):
+        [pod] = (await (await http.get("/status")).json())["pods"]
+        async with wire.call(pod["address"], messages.CardRequest("chat")) as replies:
+            fingerprint = (await replies.next(messages.Card)).fingerprint
+        greedy = messages.Sampling(temperature=0)
+        generation = messages.Generation("chat", fingerprint, PROMPT, TOKENS, greedy, ignore_eos=True)
+        body = {"model": "chat", "prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+
+        async def direct() -> float:
+            async with wire.call(pod["address"], messages.Generate(generation)) as replies:
+                await replies.next(messages.Tokens)
+                start = time.perf_counter()
+                while not (await replies.next(messages.Tokens)).finish:
+                    pass
+                return time.perf_counter() - start
+
+        async def relayed() -> float:
+            async with http.post("/v1/completions", json=body | {"stream": True}) as response:
+                times = [time.perf_counter() async for line in response.content if line.startswith(b"data:")]
+                return times[-1] - times[0]
+
+        return [(await direct(), await relayed()) for _ in range(STREAM_ROUNDS)]
 
 
 def main() -> None:
+    os.environ[TOKEN_VARIABLE] = secrets.token_hex()
+    model = {"name": "chat", "uri": f"hf://{TEXT_MODEL}"}
     with contextlib.ExitStack() as stack:
-        started = {
-            name: stack.enter_context(quartet(it, {"uri": f"hf://{TEXT_MODEL}"})) for name, it in LAYOUTS.items()
-        }
-        servers = [Server(name, f"{url}/v1") for name, (url, _) in started.items()]
+        urls = {name: stack.enter_context(quartet(roles, model))[0] for name, roles in LAYOUTS.items()}
+        report("The gateway, for a token", asyncio.run(streams(urls["one pod"])))
+        servers = [Server(name, f"{url}/v1") for name, url in urls.items()]
         for tokens, rounds in PROMPT_ROUNDS.items():
             workload = replace(WORKLOADS["prompt"], prompt_tokens=tokens)
             result = Result(workload, asyncio.run(compare(servers, [workload] * 2, rounds)), Limits())
             pairs = zip(*map(result.rounds, LAYOUTS), strict=True)
-            low, median, high = statistics.quantiles(split.seconds / whole.seconds - 1 for whole, split in pairs)
-            print(f"A hand-off of {tokens} tokens: {median:+.1%}, with quartiles of {low:+.1%} and {high:+.1%}.")
-        print(f"The gateway: {gateway_share(servers[0], started['one pod'][1]):.1%} of a stream's time.")
+            report(f"A hand-off of {tokens} tokens", ((whole.seconds, split.seconds) for whole, split in pairs))
 
 
 if __name__ == "__main__":
