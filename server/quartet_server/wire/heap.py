@@ -12,10 +12,13 @@ _is_glibc = hasattr(_libc, "malloc_trim")
 
 
 def keep_small() -> None:
-    """By default each thread grows a heap of its own, and one large upload teaches glibc to keep the next ones."""
+    """By default each thread grows a heap of its own, and one large upload teaches glibc to keep the next ones.
+
+    Enough is kept for a hand-off's chunks, each of which would otherwise be faulted in anew.
+    """
     if _is_glibc:
         _libc.mallopt(_M_ARENA_MAX, 1)
-        _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    _set_thresholds(4 << 20, 12 << 20)
 
 
 @contextmanager
