@@ -79,7 +79,7 @@ class _Utterance:
 
 
 class VoiceQueue:
-    """Requests take turns at a pass."""
+    """Requests take turns at a pass. `feed` may be called from inside one, between two of its modules."""
 
     def __init__(self, vocoder: Codec | Reader, emit: Emit) -> None:
         self._vocoder = vocoder
@@ -110,12 +110,14 @@ class VoiceQueue:
     def step(self) -> bool:
         if (request_id := next((key for key, it in self._requests.items() if it.ready), None)) is None:
             return False
-        request = self._requests.pop(request_id)
+        request = self._requests[request_id]
         try:
             event = request.run()
         except Exception as error:  # a pass changes its utterance's state, so it cannot be tried again
             self._emit(request_id, failure(out_of_memory() if is_out_of_memory(error) else error))
             return True
+        finally:
+            del self._requests[request_id]
         self.tally.steps += 1
         if event is None or (isinstance(event, Tokens) and not event.finish):
             self._requests[request_id] = request

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from torch.nn.modules.module import register_module_forward_hook
 
 from quartet_server.engine.talking import FrameChooser
 from quartet_server.engine.team import Team
@@ -97,6 +98,22 @@ def test_cancelling_one_changes_no_other(studio, alone):
     assert 0 < len(together[2]) < len(alone[2])
     for number in set(range(8)) - {2}:
         np.testing.assert_allclose(together[number], alone[number], atol=1e-5)
+
+
+@torch.inference_mode()
+def test_frames_that_arrive_during_a_pass_are_kept(studio, alone):
+    """A pod takes commands between the modules of a slow pass."""
+    engine, replies = Engine(studio.talker, chooser=FrameChooser(studio.talker)), []
+    engine.start(0, studio.request(4))
+    engine.run()
+    first, *later = (it for it in engine.events[0] if isinstance(it, Tokens))
+    voices = VoiceQueue(studio.codec, lambda _, event: replies.append(event))
+    voices.start(0, [])
+    voices.feed(0, first)
+    with register_module_forward_hook(lambda *_: voices.feed(0, later.pop(0)) if later else None):
+        while voices.step():
+            pass
+    np.testing.assert_allclose(np.frombuffer(b"".join(it.sound for it in replies[1:]), "<f4"), alone[4], atol=1e-5)
 
 
 def test_sound_starts_with_the_first_frame(studio):
