@@ -1,7 +1,8 @@
-"""Time and memory at ten times the streams, the prompt and the images. Each figure is from a new one-pod server."""
+"""Time and memory at ten times the streams, prompt, images and models. Each figure is from a new one-pod server."""
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 import psutil
@@ -28,14 +29,16 @@ def memory(pid: int, word: str) -> int:
     return total
 
 
-async def watched(url: str, pid: int, workload: Workload) -> str:
-    running, peaks = asyncio.ensure_future(compare([Server.at(url)], [workload], 1)), {"worker": 0, "gateway": 0}
+async def watched(url: str, pid: int, workload: Workload, names: Sequence[str | None] = (None,)) -> str:
+    """The named models run the workload in turn."""
+    running = asyncio.ensure_future(compare([Server.at(url, it) for it in names], [workload] * len(names), 1))
+    peaks = {"worker": 0, "gateway": 0}
     while not (await asyncio.wait([running], timeout=0.5))[0]:
         peaks = {name: max(peak, memory(pid, f"quartet_server.{name}")) for name, peak in peaks.items()}
-    found = measure(running.result()[url][0], Limits())
-    if found.failed:
-        raise RuntimeError(f"{found.failed} requests failed.")
-    return f"{found.seconds:.1f} s | {peaks['worker'] / 1e6:.0f} MB | {peaks['gateway'] / 1e6:.0f} MB"
+    found = [measure(run, Limits()) for run in running.result()[url]]
+    if failed := sum(it.failed for it in found):
+        raise RuntimeError(f"{failed} requests failed.")
+    return f"{sum(it.seconds for it in found):.1f} s | {peaks['worker'] / 1e6:.0f} MB | {peaks['gateway'] / 1e6:.0f} MB"
 
 
 def main() -> None:
@@ -45,6 +48,10 @@ def main() -> None:
             with quartet(["decode"], {"uri": f"hf://{model}"}) as (url, pid):
                 workload = replace(WORKLOADS[name], **{field: size})  # type: ignore[arg-type]
                 print(f"| {name} | {size} | {asyncio.run(watched(url, pid, workload))} |", flush=True)
+    for size in (1, 10):
+        names = [f"model-{number}" for number in range(size)]
+        with quartet(["decode"], *({"name": it, "uri": f"hf://{TEXT_MODEL}"} for it in names)) as (url, pid):
+            print(f"| models | {size} | {asyncio.run(watched(url, pid, WORKLOADS['single'], names))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""100 ModelDeployments at zero replicas, on the throwaway cluster of KUBECONFIG, where the chart is installed.
+"""Many ModelDeployments at zero replicas, on the throwaway cluster of KUBECONFIG, where the chart is installed.
 
 Their gateways are kept from being scheduled, so that one node will do.
 """
@@ -9,7 +9,7 @@ import re
 import subprocess
 import time
 
-COUNT, QUIET_SECONDS, NAMESPACE = 100, 65, "quartet-scale"
+QUIET_SECONDS, NAMESPACE = 65, "quartet-scale"
 KINDS = "modeldeployments|deployments|services|configmaps|secrets|poddisruptionbudgets|networkpolicies|pods"
 
 
@@ -24,32 +24,34 @@ def writes() -> int:
     return sum(int(float(line.split()[-1])) for line in lines if re.match(wanted, line))
 
 
-def settled() -> bool:
+def settled(count: int) -> bool:
     """The status names the last thing that happens to a resource here."""
     reasons = '{.items[*].status.conditions[?(@.type=="Degraded")].reason}'
     return (
-        kubectl("-n", NAMESPACE, "get", "modeldeployments", "-o", f"jsonpath={reasons}").count("Unschedulable") == COUNT
+        kubectl("-n", NAMESPACE, "get", "modeldeployments", "-o", f"jsonpath={reasons}").count("Unschedulable") == count
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--operator", default="quartet/quartet-operator", help="its Deployment, as NAMESPACE/NAME")
-    namespace, name = parser.parse_args().operator.split("/")
+    parser.add_argument("--count", type=int, default=100, help="how many ModelDeployments")
+    options = parser.parse_args()
+    namespace, name = options.operator.split("/")
     spec = {
         "models": [{"uri": "hf://org/model"}],
         "decode": {"autoscaling": {"minReplicas": 0, "maxReplicas": 2}},
         "podTemplate": {"spec": {"nodeSelector": {"quartet.dev/no-such-node": "true"}}},
     }
     head = {"apiVersion": "quartet.dev/v1alpha1", "kind": "ModelDeployment", "spec": spec}
-    items = [{**head, "metadata": {"name": f"model-{number}"}} for number in range(COUNT)]
+    items = [{**head, "metadata": {"name": f"model-{number}"}} for number in range(options.count)]
     kubectl("create", "namespace", NAMESPACE)
     try:
         start = time.monotonic()
         kubectl(
             "-n", NAMESPACE, "create", "-f", "-", given=json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
         )
-        while not settled():
+        while not settled(options.count):
             time.sleep(2)
         print(f"Settled in {time.monotonic() - start:.0f} s.", flush=True)
         time.sleep(5)
