@@ -1,5 +1,7 @@
 """Under steady streams, nothing that replaces a pod fails a request or changes an answer."""
 
+import pytest
+
 from scripts.demo import drawing
 from tests.cluster.kubectl import KIND, run, until
 from tests.cluster.test_answers import image
@@ -20,6 +22,7 @@ def settled(team, name):
     until(lambda: team.condition(name, "Progressing").get("status") == "False", seconds=300)
 
 
+@pytest.mark.long
 def test_every_role_the_gateway_and_the_operator_are_replaced(release, team, assistant, toolbox):
     settled(team, assistant)
     before = pods(team, assistant)
