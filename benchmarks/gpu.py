@@ -10,18 +10,18 @@ import torch
 import transformers
 from torch import Tensor
 
-from quartet_server.engine.choosing import TokenChooser
+from quartet_server.distributed.group import Team
 from quartet_server.engine.decoder import Decoder
-from quartet_server.engine.events import Event, Route
-from quartet_server.engine.generator import Generator, Record
-from quartet_server.engine.paged import PagedDecoder
-from quartet_server.engine.scheduler import Policy
-from quartet_server.engine.team import Team
+from quartet_server.engine.generation.generator import Generator, Record
+from quartet_server.engine.generation.sampler import TokenChooser
+from quartet_server.engine.generation.scheduler import Policy
+from quartet_server.engine.model_runner import PagedDecoder
 from quartet_server.kernels.choice import select_backend
 from quartet_server.kernels.int8 import Int8
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.llama import LlamaDecoder
-from quartet_server.models.modules import Weights
+from quartet_server.models.weights import Weights
+from quartet_server.wire.engine_events import Event, Route
 from quartet_server.wire.messages import Failure, Generation, Sampling, Tokens
 
 FIELDS = (

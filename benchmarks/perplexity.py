@@ -8,16 +8,16 @@ import torch
 from servers import TEXT_MODEL
 
 from quartet_server.contract.settings import HubSource
+from quartet_server.distributed.group import Team
 from quartet_server.engine.decoder import Decoder, Step
-from quartet_server.engine.team import Team
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.choice import select_backend
 from quartet_server.kernels.int8 import Int8
 from quartet_server.models.cards import load_tokenizer
-from quartet_server.models.catalogue import family_of
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.modules import Weights
-from quartet_server.worker.sources import fetch
+from quartet_server.models.registry import family_of
+from quartet_server.models.weights import Weights
+from quartet_server.storage.download import fetch
 
 TOKENS, TEXTS = 512, 32
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from quartet_server.contract.settings import HubSource
-from quartet_server.worker.sources import fetch
+from quartet_server.storage.download import fetch
 
 for example in ("many-models", "voice"):
     for path in re.findall(r'hf://([^"\s]+)', (Path(__file__).parents[1] / f"examples/{example}.yaml").read_text()):

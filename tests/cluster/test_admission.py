@@ -6,7 +6,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from quartet_operator.cli import app
+from quartet_operator.cli.main import app
 from tests.unit.operator.specs import BAD_SPECS, EXAMPLES, GOOD_SPECS, with_model
 
 DRY_RUN = ["--dry-run=server"]

@@ -5,8 +5,8 @@ import gc
 import pytest
 import torch
 
-from quartet_server.engine.choosing import TokenChooser
-from quartet_server.engine.sampling import Draw, sample
+from quartet_server.engine.generation.sampler import TokenChooser
+from quartet_server.engine.generation.sampling import Draw, sample
 from quartet_server.kernels.choice import select_backend
 from quartet_server.kernels.transfer import download, upload
 from quartet_server.wire.messages import Sampling

@@ -12,7 +12,7 @@ import transformers
 from quartet_server.contract.settings import HubSource
 from quartet_server.kernels.choice import select_backend
 from quartet_server.media.audio import decode_audio
-from quartet_server.worker.sources import fetch
+from quartet_server.storage.download import fetch
 from tests.support.deployment import FOUR_ROLES, ONE_POD, SMOLLM, SMOLVLM, WHISPER, serve
 from tests.support.engine import Engine, generation, load_decoder, reference_logits
 from tests.support.media import sample

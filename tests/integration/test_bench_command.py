@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from quartet_operator.cli import app
+from quartet_operator.cli.main import app
 from tests.unit.operator.specs import REPOSITORY
 
 

@@ -85,9 +85,9 @@ def test_a_download_tells_its_progress(mirror, tmp_path, monkeypatch):
     from huggingface_hub import snapshot_download
 
     from quartet_server.contract.settings import HubSource
-    from quartet_server.worker import sources
+    from quartet_server.storage import download
 
     here = {"endpoint": f"http://127.0.0.1:{mirror.server_port}", "cache_dir": tmp_path}
-    monkeypatch.setattr(sources, "snapshot_download", lambda *given, **more: snapshot_download(*given, **more, **here))
-    sources.fetch(HubSource(repo="org/tiny"), (shares := []).append)
+    monkeypatch.setattr(download, "snapshot_download", lambda *given, **more: snapshot_download(*given, **more, **here))
+    download.fetch(HubSource(repo="org/tiny"), (shares := []).append)
     assert shares[-1] == 1 and all(0 <= share <= 1 for share in shares)

@@ -128,5 +128,5 @@ def test_only_the_ranks_have_loaded_torch(pods):
     def has_torch(*words):
         return {any("libtorch" in region.path for region in p.memory_maps()) for p in pods.processes(*words)}
 
-    assert has_torch("quartet_server.worker.rank") == {True}
+    assert has_torch("quartet_server.rank") == {True}
     assert has_torch("quartet_server.worker") == has_torch("quartet_server.gateway") == {False}

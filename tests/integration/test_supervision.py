@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from quartet_server.contract.settings import REFUSED_EXIT_CODE, WorkerSettings
-from quartet_server.wire.process import CrashedError
-from quartet_server.worker import supervisor
+from quartet_server.runtime.process import CrashedError
+from quartet_server.worker.ranks import group as supervisor
 from tests.support.deployment import TOKEN, eventually
 
 SETTINGS = {"role": "decode", "stages": {"decode": {}}, "device": "cpu", "models": []}

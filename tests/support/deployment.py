@@ -105,7 +105,7 @@ class Deployment:
         )
 
     def ranks(self, role, *words):
-        return self.processes("quartet_server.worker.rank", role, *words)
+        return self.processes("quartet_server.rank", role, *words)
 
     @contextlib.contextmanager
     def suspended(self, role):

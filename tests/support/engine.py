@@ -6,16 +6,16 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from quartet_server.engine.choosing import TokenChooser
-from quartet_server.engine.events import Route
-from quartet_server.engine.generator import Generator, Record
-from quartet_server.engine.paged import PagedDecoder
-from quartet_server.engine.scheduler import Policy
-from quartet_server.engine.team import Team
+from quartet_server.distributed.group import Team
+from quartet_server.engine.generation.generator import Generator, Record
+from quartet_server.engine.generation.sampler import TokenChooser
+from quartet_server.engine.generation.scheduler import Policy
+from quartet_server.engine.model_runner import PagedDecoder
 from quartet_server.kernels.reference import TorchBackend
-from quartet_server.models.catalogue import family_of
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.modules import Weights
+from quartet_server.models.registry import family_of
+from quartet_server.models.weights import Weights
+from quartet_server.wire.engine_events import Route
 from quartet_server.wire.messages import Failure, Generation, Paused, Sampling, Tokens
 
 GREEDY = Sampling(temperature=0)

@@ -5,11 +5,11 @@ import torch
 import transformers
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.handoff import pack_embedding
-from quartet_server.engine.team import Team
-from quartet_server.models.catalogue import family_of
+from quartet_server.distributed.group import Team
+from quartet_server.engine.kvcache.transfer import pack_embedding
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.modules import Weights
+from quartet_server.models.registry import family_of
+from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import MediaRef
 from tests.support.engine import Engine, generation, load_decoder, save_tiny, tiny_config
 

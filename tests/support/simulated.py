@@ -9,10 +9,10 @@ from quartet_server.contract.report import DeviceReport, MemoryResult, WorkerRep
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import FolderSource, MemoryPolicy, WorkerModel
 from quartet_server.wire.errors import ServingError
-from quartet_server.worker.commands import Facts, KvFacts
-from quartet_server.worker.ledger import Ledger
-from quartet_server.worker.residency import Residency
-from quartet_server.worker.sizing import Room
+from quartet_server.wire.rank_messages import Facts, KvFacts
+from quartet_server.worker.residency.accounting import Ledger
+from quartet_server.worker.residency.controller import Residency
+from quartet_server.worker.residency.kv_sizing import Room
 
 BUDGET, BASE, POOL = 1000, 100, 40
 LOAD_SECONDS = 2

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from quartet_server.engine.talking import noise
+from quartet_server.engine.generation.talker import noise
 from tests.support.engine import save_tiny
 
 LATENT = 8

@@ -50,7 +50,12 @@ def bench(
             f"This needs {', '.join(missing)}. In Quartet's source folder, run: pip install '.[bench]'", file=sys.stderr
         )
         raise typer.Exit(1)
-    from quartet_operator.bench import client, load, measures, report  # need the extra
+    from quartet_operator.bench import (
+        client,  # need the extra
+        load,  # need the extra
+        measures,  # need the extra
+        report,  # need the extra
+    )
 
     names, models = [name.strip() for it in workload for name in it.split(",")], model or []
     for problem, option, message in [

@@ -20,6 +20,7 @@ from quartet_operator.kube.pods import Images
 from quartet_operator.kube.policies import Network
 from quartet_operator.kube.status import Observation, next_status, notices
 from quartet_operator.kube.troubles import Trouble, is_current, is_ready, role_of
+from quartet_operator.memory.controller import Steward
 from quartet_operator.notice import Notice
 from quartet_operator.plan import GATEWAY, hub_source, memory_policy
 from quartet_operator.reports import http_url, read_report, send_order
@@ -28,7 +29,6 @@ from quartet_operator.spec.manifest import validate
 from quartet_operator.spec.resource import API_VERSION, KIND, Spec
 from quartet_operator.spec.rules import SpecError
 from quartet_operator.spec.status import Status
-from quartet_operator.steward import Steward
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.contract.roles import Role, placement
 from quartet_server.contract.settings import PORT

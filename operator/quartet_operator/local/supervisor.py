@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from quartet_operator.health import GATEWAY_STATUS_PATH, GatewayView, load_failures, model_statuses
 from quartet_operator.local.adapt import worker_variables
 from quartet_operator.local.pod import LocalPod, describe_exit
+from quartet_operator.memory.controller import Steward
 from quartet_operator.plan import (
     GATEWAY,
     GATEWAY_MODULE,
@@ -29,7 +30,6 @@ from quartet_operator.plan import (
 from quartet_operator.reports import http_url, read_report, send_order
 from quartet_operator.spec.resource import Spec
 from quartet_operator.spec.status import ModelStatus
-from quartet_operator.steward import Steward
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import API_KEY_VARIABLE, REFUSED_EXIT_CODE, TOKEN_VARIABLE, MemoryPolicy

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from quartet_server.engine.team import Mirrored, Team, mirrored
+from quartet_server.distributed.group import Mirrored, Team, mirrored
 from quartet_server.wire.messages import Encode
 
 Piece = dict[str, Tensor]

@@ -2,8 +2,8 @@ import os
 
 from quartet_server.contract.settings import GatewaySettings
 from quartet_server.gateway.app import start
-from quartet_server.wire import heap
-from quartet_server.wire.process import run
+from quartet_server.runtime import heap
+from quartet_server.runtime.process import run
 
 if __name__ == "__main__":
     # Each prompt is tokenised alone, so the library's pool, a thread for each of the node's cores, would only idle.

@@ -12,26 +12,27 @@ from starlette.exceptions import HTTPException
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewaySettings
-from quartet_server.gateway import openapi, page, score_routes
-from quartet_server.gateway.access import Guard
-from quartet_server.gateway.catalog import Catalog
-from quartet_server.gateway.chat_route import complete_chat
-from quartet_server.gateway.completion_route import complete
-from quartet_server.gateway.dispatch import Dispatcher
-from quartet_server.gateway.encode_route import encode
-from quartet_server.gateway.exchange import Exchange, ExchangeResponse, error_response
-from quartet_server.gateway.fetching import Fetcher
-from quartet_server.gateway.fleet import Fleet
-from quartet_server.gateway.intake import Intake
+from quartet_server.gateway import page
+from quartet_server.gateway.admin import profile
+from quartet_server.gateway.http.auth import Guard
+from quartet_server.gateway.http.exchange import Exchange, ExchangeResponse, error_response
+from quartet_server.gateway.http.fetch import Fetcher
+from quartet_server.gateway.http.limits import Intake
 from quartet_server.gateway.metrics import Metrics
-from quartet_server.gateway.profile_route import profile
-from quartet_server.gateway.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest
-from quartet_server.gateway.speech_route import create_speech, list_voices
-from quartet_server.gateway.transcription_route import create_transcription
-from quartet_server.wire import tracing
+from quartet_server.gateway.openai import openapi, score_routes
+from quartet_server.gateway.openai.chat_route import complete_chat
+from quartet_server.gateway.openai.completion_route import complete
+from quartet_server.gateway.openai.encode_route import encode
+from quartet_server.gateway.openai.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest
+from quartet_server.gateway.openai.speech_route import create_speech, list_voices
+from quartet_server.gateway.openai.transcription_route import create_transcription
+from quartet_server.gateway.routing.catalog import Catalog
+from quartet_server.gateway.routing.discovery import Fleet
+from quartet_server.gateway.routing.dispatch import Dispatcher
+from quartet_server.runtime import tracing
+from quartet_server.runtime.process import Service
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.process import Service
 
 DRAIN_SECONDS = 5  # a Service keeps sending connections until every node has heard that the pod is leaving
 

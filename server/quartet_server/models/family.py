@@ -8,11 +8,11 @@ from typing import Generic, TypeVar
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder
 from quartet_server.engine.encoder import Encoder
-from quartet_server.engine.scoring import Scorer
-from quartet_server.engine.voicing import Codec, Reader
+from quartet_server.engine.pooling_runner import Scorer
+from quartet_server.engine.vocoder_runner import Codec, Reader
 from quartet_server.kernels.backend import KvShape
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.modules import Weights
+from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import Card
 
 T_co = TypeVar("T_co", covariant=True)

@@ -16,8 +16,8 @@ from quartet_server.kernels.batch import Batch
 from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.models.family import DecoderPart
 from quartet_server.models.llama import context_of, kv_shape_of
-from quartet_server.models.modules import Weights, use_backend_matrices
 from quartet_server.models.sharding import Maker, Sharder, working_sizes
+from quartet_server.models.weights import Weights, use_backend_matrices
 
 PAGED_ATTENTION = "quartet_paged"
 

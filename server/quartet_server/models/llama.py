@@ -19,8 +19,8 @@ from quartet_server.kernels.backend import (
 )
 from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.models.family import DecoderPart
-from quartet_server.models.modules import Weights
 from quartet_server.models.sharding import inputs, outputs, working_sizes
+from quartet_server.models.weights import Weights
 
 _ROTARY_CLASSES = {
     "llama": "LlamaRotaryEmbedding",

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from quartet_server.engine.team import Team
+from quartet_server.distributed.group import Team
 from quartet_server.kernels.backend import Backend, Matrix, Projection, joined
 
 Maker = Callable[[Projection], Matrix]

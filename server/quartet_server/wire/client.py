@@ -10,10 +10,10 @@ import aiohttp
 import msgspec
 
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
+from quartet_server.runtime.tracing import onward_headers
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.frames import KEEPALIVE_SECONDS, read_frame
 from quartet_server.wire.messages import Failure, Reply, Request, Warm, Warmed
-from quartet_server.wire.tracing import onward_headers
 
 R = TypeVar("R", bound=Reply)
 

@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from quartet_server.contract.settings import WorkerSettings
-from quartet_server.wire import heap, tracing
+from quartet_server.runtime import heap, tracing
+from quartet_server.runtime.process import Service, run
 from quartet_server.wire.client import WorkerClient
-from quartet_server.wire.process import Service, run
 from quartet_server.worker.pod import Pod
 from quartet_server.worker.routes import create_app
 

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from quartet_server.contract.report import ANSWERABLE
 from quartet_server.worker.pod import Pod
-from quartet_server.worker.residency import Reason
+from quartet_server.worker.residency.controller import Reason
 
 _DECODER_COUNTERS = {
     "prefill_tokens": "Prompt tokens computed here.",

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from quartet_server.contract.report import MemoryOrder, MemoryResult, WorkerReport
 from quartet_server.contract.settings import WorkerSettings
+from quartet_server.runtime import resources
 from quartet_server.wire.client import WorkerClient
-from quartet_server.worker import resources
-from quartet_server.worker.crew import Crew
-from quartet_server.worker.embeddings import embedding_caches
-from quartet_server.worker.ledger import Ledger
-from quartet_server.worker.registry import Registry
-from quartet_server.worker.residency import Residency
-from quartet_server.worker.stages import Stages
+from quartet_server.worker.admission import Registry
+from quartet_server.worker.embedding_cache import embedding_caches
+from quartet_server.worker.handlers import Stages
+from quartet_server.worker.ranks.data_parallel import Crew
+from quartet_server.worker.residency.accounting import Ledger
+from quartet_server.worker.residency.controller import Residency
 
 NOTICE_SECONDS = 2  # gateways read each report once a second
 

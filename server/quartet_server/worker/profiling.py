@@ -6,9 +6,9 @@ import socket
 
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Profile, Traces
-from quartet_server.worker.commands import Done, StartProfile, StopProfile
-from quartet_server.worker.stages import Send
-from quartet_server.worker.supervisor import Group
+from quartet_server.wire.rank_messages import Done, StartProfile, StopProfile
+from quartet_server.worker.handlers import Send
+from quartet_server.worker.ranks.group import Group
 
 EXPORT_SECONDS = 300
 

@@ -13,12 +13,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from quartet_server.contract.report import MEMORY_PATH, REPORT_PATH, MemoryOrder
-from quartet_server.engine.events import failure
-from quartet_server.wire import logs, messages, tracing
-from quartet_server.wire.bearer import bears
+from quartet_server.runtime import logs, tracing
+from quartet_server.runtime.bearer import bears
+from quartet_server.runtime.responses import LeasedResponse
+from quartet_server.wire import messages
+from quartet_server.wire.engine_events import failure
 from quartet_server.wire.frames import KEEPALIVE, KEEPALIVE_SECONDS, frame
-from quartet_server.wire.responses import LeasedResponse
-from quartet_server.worker import stages
+from quartet_server.worker import handlers
 from quartet_server.worker.metrics import PodCollector
 from quartet_server.worker.pod import Pod
 from quartet_server.worker.profiling import Profiler
@@ -71,7 +72,9 @@ def create_app(pod: Pod, token: str) -> FastAPI:
     return app
 
 
-def _add_call(router: APIRouter, pod: Pod, kind: type[R], answer: Callable[[R, stages.Send], Awaitable[None]]) -> None:
+def _add_call(
+    router: APIRouter, pod: Pod, kind: type[R], answer: Callable[[R, handlers.Send], Awaitable[None]]
+) -> None:
     decoder = msgspec.msgpack.Decoder(kind)
 
     @router.post(kind.PATH)

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-if "quartet_server.worker.rank" in sys.orig_argv:
+if "quartet_server.rank" in sys.orig_argv:
     import torch
 
     from quartet_server.kernels.cpu.matrix import PackedMatrix

@@ -8,15 +8,15 @@ import torch
 from msgspec.structs import replace
 from torch.nn.modules.module import register_module_forward_hook
 
-from quartet_server.engine.talking import FrameChooser
-from quartet_server.engine.team import Team
-from quartet_server.engine.voicing import VoiceQueue
-from quartet_server.gateway.prompts import Model
-from quartet_server.gateway.speech import talker_generation
+from quartet_server.distributed.group import Team
+from quartet_server.engine.generation.talker import FrameChooser
+from quartet_server.engine.vocoder_runner import VoiceQueue
+from quartet_server.gateway.pipelines.speech import talker_generation
+from quartet_server.gateway.text.prompts import Model
 from quartet_server.kernels.choice import select_backend
-from quartet_server.models.catalogue import family_of
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.modules import Weights
+from quartet_server.models.registry import family_of
+from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import Tokens
 from tests.support.engine import Engine
 from tests.support.talkers import SENTENCES

@@ -11,9 +11,10 @@ from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.contract.report import ModelReport
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
-from quartet_server.gateway import app, fleet
-from quartet_server.gateway.relay import ATTEMPTS
-from quartet_server.gateway.transcription import WINDOWS_AT_ONCE
+from quartet_server.gateway import app
+from quartet_server.gateway.pipelines.transcription import WINDOWS_AT_ONCE
+from quartet_server.gateway.routing import discovery
+from quartet_server.gateway.routing.failover import ATTEMPTS
 from quartet_server.wire.messages import Failure, MediaRef
 from tests.unit.gateway.scripted import ANSWER, END, MODELS, TOKENIZER, Worker, gateway_before, until
 
@@ -43,8 +44,8 @@ def transcribe(gateway, words=b"hello", **options):
 
 @pytest.fixture(autouse=True)
 def quick_reports(monkeypatch):
-    monkeypatch.setattr(fleet, "REPORT_INTERVAL", 0.05)
-    monkeypatch.setattr(fleet, "HURRIED_INTERVAL", 0.01)
+    monkeypatch.setattr(discovery, "REPORT_INTERVAL", 0.05)
+    monkeypatch.setattr(discovery, "HURRIED_INTERVAL", 0.01)
 
 
 @pytest.fixture

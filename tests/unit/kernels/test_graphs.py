@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import FolderSource, Stage, WorkerModel, WorkerSettings
-from quartet_server.engine.team import Team
+from quartet_server.distributed.group import Team
 from quartet_server.kernels.graphs import bucket
-from quartet_server.worker.commands import Load
-from quartet_server.worker.loading import Loader
-from quartet_server.worker.runners import Outlets, Runners
+from quartet_server.rank.loader import Loader
+from quartet_server.rank.runners import Outlets, Runners
+from quartet_server.wire.rank_messages import Load
 from tests.support.graphs import Reruns
 
 CPU = torch.device("cpu")

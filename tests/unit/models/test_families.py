@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from quartet_server.kernels.choice import select_backend
-from quartet_server.models.catalogue import family_of
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.generic import GenericDecoder
 from quartet_server.models.llama import LlamaDecoder
+from quartet_server.models.registry import family_of
 from tests.support.engine import TINY, largest_error, load_decoder, save_tiny, torch_backend
 from tests.support.families import FUSED, GENERIC, check_whisper, save_family
 

@@ -16,7 +16,7 @@ from quartet_server.kernels.cpu.matrix import PackedMatrix
 from quartet_server.kernels.cpu.pool import PanelPool, attention_struct
 from quartet_server.kernels.graphs import Graphs
 from quartet_server.kernels.int8 import Int8
-from quartet_server.wire import heap
+from quartet_server.runtime import heap
 
 
 class NativeBackend:

@@ -1,0 +1,160 @@
+"""The `quartet` command."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from http.client import HTTPException
+from importlib import metadata, util
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+import yaml
+from pydantic import ValidationError
+from rich.console import Console
+
+from quartet_operator.bench.command import bench
+from quartet_operator.cli import status as overview
+from quartet_operator.kube.names import Owner
+from quartet_operator.kube.objects import Circumstances, desired_objects
+from quartet_operator.kube.pods import Images
+from quartet_operator.kube.policies import Network
+from quartet_operator.local import adapt
+from quartet_operator.plan import worker_groups
+from quartet_operator.spec.manifest import read_manifest
+from quartet_operator.spec.resource import KIND, ModelDeployment, Spec
+from quartet_operator.spec.rules import SpecError
+
+BAD_INPUT = 2
+
+_SERVER_MODULES = ("aiohttp", "av", "fastapi", "torch", "transformers", "uvloop")
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def main() -> None:
+    app(prog_name="quartet")
+
+
+@app.callback(invoke_without_command=True)
+def quartet(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Serve multimodal models as visual, audio, prefill and decode pods."""
+    if version:
+        print(metadata.version("quartet"))
+        raise typer.Exit
+
+
+@app.command()
+def serve(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="Repository ids, folders or URIs, to serve from one worker."),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", help="A ModelDeployment, or - for standard input.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+) -> None:
+    """Run a ModelDeployment, or some models, as processes on this machine."""
+    if bool(models) == bool(file):
+        _fail("Name either models, as in `quartet serve HuggingFaceTB/SmolLM2-135M-Instruct`, or a file with -f.")
+    with _reporting_problems(file):
+        spec = _only_spec(file) if file else adapt.shorthand_spec(models or [])
+        groups = worker_groups(spec, adapt.find_folder)
+    if not file:
+        groups = {
+            role: replace(group, settings=group.settings.model_copy(update={"device": "auto"}))
+            for role, group in groups.items()
+        }
+    if unused := adapt.cluster_only_fields(spec):
+        _note(f"These fields apply only on a cluster: {', '.join(unused)}.")
+    if missing := [module for module in _SERVER_MODULES if not util.find_spec(module)]:
+        _fail(f"Serving needs {', '.join(missing)}. In Quartet's source folder, run: pip install '.[server]'", 1)
+
+    from quartet_operator.local import supervisor  # needs the extra
+
+    try:
+        supervisor.serve(spec, groups, host, port)
+    except supervisor.ServeError as error:
+        _fail(str(error), 1)
+
+
+@app.command()
+def render(
+    file: Annotated[Path, typer.Option("--file", "-f", help="ModelDeployments, or - for standard input.")],
+    namespace: Annotated[str, typer.Option("--namespace", "-n", help="For resources that name none.")] = "default",
+    cpu_image: Annotated[str, typer.Option(help="Of the gateway and of workers on the CPU.")] = Images.cpu,
+    cuda_image: Annotated[str, typer.Option(help="Of workers on CUDA.")] = Images.cuda,
+    operator_namespace: Annotated[str, typer.Option(help="For the NetworkPolicy.")] = Network.operator_namespace,
+) -> None:
+    """Print the objects that the operator would apply."""
+    with _reporting_problems(file):
+        objects = [
+            child
+            for it in _read(file)
+            for child in desired_objects(
+                Owner(it.metadata.name, it.metadata.namespace or namespace, it.metadata.uid),
+                it.spec,
+                Images(cpu_image, cuda_image),
+                token="generated-by-the-operator",
+                given=Circumstances(Network(operator_namespace)),
+            )
+        ]
+    yaml.dump_all(objects, sys.stdout, _Dumper, sort_keys=False)
+
+
+@app.command()
+def status(
+    url: Annotated[str, typer.Argument(help="Of a gateway.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, typer.Option(envvar="QUARTET_API_KEY", help="If it wants one.")] = None,
+) -> None:
+    """Show a deployment's pods and models, with their memory."""
+    try:
+        view = overview.read_status(url, api_key)
+    except (OSError, ValueError, HTTPException) as error:
+        cause = "it is not a Quartet gateway" if isinstance(error, ValidationError) else getattr(error, "reason", error)
+        _fail(f"Cannot read the status of {url}: {cause}.", 1)
+    Console(width=None if sys.stdout.isatty() else 200).print(*overview.tables(view), sep="\n")
+
+
+app.command()(bench)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def _read(file: Path) -> list[ModelDeployment]:
+    manifest = read_manifest(sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes())
+    if manifest.other_kinds:
+        _note(f"Skipping what is not a {KIND}: {', '.join(manifest.other_kinds)}.")
+    return manifest.deployments
+
+
+def _only_spec(file: Path) -> Spec:
+    first, *others = _read(file)
+    if others:
+        raise SpecError([f"there are {1 + len(others)} {KIND}s in the file, and `quartet serve` runs one"])
+    return first.spec
+
+
+@contextlib.contextmanager
+def _reporting_problems(file: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        _fail("\n".join(f"{file}: {problem}" if file else problem for problem in error.problems))
+    except OSError as error:
+        _fail(f"Cannot read {error.filename or file}: {error.strerror}.")
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def _fail(message: str, code: int = BAD_INPUT) -> NoReturn:
+    _note(message)
+    raise typer.Exit(code)

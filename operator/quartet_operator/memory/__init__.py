@@ -1,0 +1,1 @@
+"""Releasing, evicting and reloading models by the memory that the pods report."""

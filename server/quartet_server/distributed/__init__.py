@@ -1,0 +1,1 @@
+"""Tensor parallelism between the ranks of one replica."""

@@ -1,0 +1,1 @@
+"""Continuous batching: scheduling, batching and sampling for models that generate."""

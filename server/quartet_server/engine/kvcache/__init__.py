@@ -1,0 +1,1 @@
+"""The paged KV cache: its shape, its pages, and its way between pods."""

@@ -1,0 +1,68 @@
+"""The fields that chat and completion requests share."""
+
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from quartet_server.gateway.http.validation import Fields, Integer, Seed, usable_temperature
+from quartet_server.wire.messages import Sampling
+
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 1000
+MAX_BIASES = 4096
+
+Stops = list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]]
+
+
+class StreamOptions(Fields):
+    HARMLESS = frozenset({"include_obfuscation", "continuous_usage_stats"})
+
+    include_usage: bool = False
+
+
+class GenerationRequest(Fields):
+    model: str
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Integer = Field(default=1, ge=1)
+    stop: Stops = Field([], max_length=MAX_STOPS, fail_fast=True)
+    seed: Seed
+    temperature: float = Field(default=1.0, ge=0, le=2)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    top_k: Integer = Field(default=0, ge=-1, lt=2**31)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
+    ignore_eos: bool = False
+    disable_prompt_cache: bool = False
+    return_token_ids: bool = False
+    return_timings: bool = False
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | Stops)
+    @classmethod
+    def _allow_one_stop(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _need_ids(cls, biases: dict[str, float]) -> dict[str, float]:
+        if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in biases):
+            raise ValueError('its keys must be token ids, such as "1234"')
+        return biases
+
+    @property
+    def sampling(self) -> Sampling:
+        only_the_likeliest = self.top_p == 0
+        return Sampling(
+            seed=self.seed,
+            temperature=0.0 if only_the_likeliest else usable_temperature(self.temperature),
+            top_p=self.top_p or 1.0,
+            top_k=max(self.top_k, 0),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+        )

@@ -1,0 +1,77 @@
+"""The bodies of `POST /v1/embeddings`, `/v1/rerank` and `/v1/classify`."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from quartet_server.contract.limits import MAX_SCORE_INPUTS
+from quartet_server.gateway.http.validation import Fields, Integer
+
+MAX_LABELS = 256
+
+
+def _texts(value: object) -> object:
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, int) or (isinstance(first, list) and first and isinstance(first[0], int)):
+        raise ValueError(
+            "token ids are not taken, since they may be another model's. Send text; "
+            "in LangChain, set check_embedding_ctx_length=False"
+        )
+    return [value] if isinstance(value, str) else value
+
+
+Texts = Annotated[
+    list[str],
+    Field(min_length=1, max_length=MAX_SCORE_INPUTS, fail_fast=True),
+    BeforeValidator(_texts, json_schema_input_type=str | list[str]),
+]
+
+
+class ScoreRequest(Fields):
+    HARMLESS = frozenset({"user", "disable_prompt_cache"})
+
+    model: str
+    truncate: bool = False
+
+
+class EmbeddingRequest(ScoreRequest):
+    input: Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Integer | None = Field(default=None, ge=1)
+
+
+class RerankRequest(ScoreRequest):
+    query: str
+    documents: Texts
+    top_n: Integer | None = Field(default=None, ge=1)
+    return_documents: bool = True
+
+    @field_validator("documents", mode="before")
+    @classmethod
+    def _allow_objects(cls, value: object) -> object:
+        if not isinstance(value, list):
+            return value
+        return [item["text"] if isinstance(item, dict) and item.keys() == {"text"} else item for item in value]
+
+
+class ClassifyRequest(ScoreRequest):
+    input: Texts
+    labels: list[Annotated[str, Field(min_length=1, max_length=1000)]] = Field(
+        [], max_length=MAX_LABELS, fail_fast=True
+    )
+    multi_label: bool | None = None
+    hypothesis_template: Annotated[str, Field(max_length=1000)] | None = None
+
+    @field_validator("labels")
+    @classmethod
+    def _refuse_repeats(cls, labels: list[str]) -> list[str]:
+        if len(set(labels)) < len(labels):
+            raise ValueError("a label is given twice")
+        return labels
+
+    @field_validator("hypothesis_template")
+    @classmethod
+    def _need_a_place(cls, template: str) -> str:
+        if template.count("{}") != 1:
+            raise ValueError("it needs one {} for the label")
+        return template

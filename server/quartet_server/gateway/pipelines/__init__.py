@@ -1,0 +1,1 @@
+"""The steps of each kind of request, in no API's shape."""

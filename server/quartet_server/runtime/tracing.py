@@ -1,0 +1,69 @@
+"""One OpenTelemetry trace for a request, across its pods. Without an endpoint, the SDK is not even imported."""
+
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from quartet_server.runtime.logs import REQUEST_ID_HEADER, request_id
+
+_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+
+_tracer: Any = None
+
+
+@contextmanager
+def exporting(role: str) -> Iterator[None]:
+    global _tracer
+    if not any(map(os.environ.get, _ENDPOINTS)):
+        yield
+        return
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    resource = Resource.create({"service.name": f"quartet-{role}", "service.instance.id": socket.gethostname()})
+    provider = TracerProvider(resource=resource)
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    _tracer = provider.get_tracer("quartet")
+    try:
+        yield
+    finally:
+        provider.shutdown()
+
+
+@contextmanager
+def serving(name: str, headers: Mapping[str, str], fields: dict[str, Any]) -> Iterator[None]:
+    """A span under the caller's. It gets `fields` as they are at the end, and never an error's text."""
+    if _tracer is None:
+        yield
+        return
+    from opentelemetry import trace
+
+    parent = _propagator().extract(headers)
+    quiet = {"record_exception": False, "set_status_on_exception": False}
+    with _tracer.start_as_current_span(name, parent, trace.SpanKind.SERVER, **quiet) as span:
+        try:
+            yield
+        finally:
+            span.set_attributes(
+                {f"quartet.{key}": it for key, it in (fields | {"request_id": request_id.get()}).items()}
+            )
+            if fields.get("status", 0) >= 500:
+                span.set_status(trace.StatusCode.ERROR)
+            fields["trace_id"] = trace.format_trace_id(span.get_span_context().trace_id)
+
+
+def onward_headers() -> dict[str, str]:
+    headers = {REQUEST_ID_HEADER: request_id.get()}
+    if _tracer is not None:
+        _propagator().inject(headers)
+    return headers
+
+
+def _propagator() -> Any:
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    return TraceContextTextMapPropagator()

@@ -1,0 +1,1 @@
+"""Starting, watching and calling the pod's rank processes."""

@@ -1,0 +1,207 @@
+import re
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+from transformers import AutoProcessor, AutoTokenizer
+
+from quartet_server.gateway.openai.chat_request import ChatRequest
+from quartet_server.gateway.text.prompts import Model, chat_prompt, speech_prompt
+from quartet_server.gateway.text.template import ChatTemplate
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.messages import Card, SpeechCard
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:;base64,AAAA"}}
+AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA"}}
+TEXTS = ["Hello!", "", "  spaces \n\n and\ttabs ", "1234 < 5 <b>日本語</b> 🙂 <", "{{ 7 * 7 }} {% x %}", "\ufeff\0"]
+
+
+def user(*parts):
+    return {"role": "user", "content": list(parts)}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def prompt(model, messages, **media):
+    return chat_prompt(model, ChatRequest.parse({"model": "m", "messages": messages}).messages, **media)
+
+
+def model_of(tokenizer, **fields):
+    special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    fields = {"task": "chat", "context": 4096, "chat_template": tokenizer.chat_template, **fields}
+    return Model.of("m", Card("f", tokenizer=tokenizer.backend_tokenizer.to_str(), special_tokens=special, **fields))
+
+
+def refusal(model, messages, **media):
+    with pytest.raises(ServingError) as caught:
+        prompt(model, messages, **media)
+    assert caught.value.status == 400
+    return caught.value.message
+
+
+def reference(tokenizer, messages, **options):
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="module")
+def text_model(tokenizer):
+    return model_of(tokenizer)
+
+
+@pytest.fixture(scope="module")
+def vision_model(processor):
+    return model_of(processor.tokenizer, chat_template=processor.chat_template, image_token="<image>")
+
+
+@pytest.mark.parametrize("words", TEXTS)
+@pytest.mark.parametrize("roles", [["user"], ["system", "user", "assistant", "user"]])
+def test_a_text_prompt_equals_transformers(tokenizer, text_model, roles, words):
+    messages = [{"role": role, "content": words} for role in roles]
+    assert prompt(text_model, messages) == reference(tokenizer, messages)
+
+
+def test_the_forms_that_clients_send_become_what_a_text_template_takes(tokenizer, text_model):
+    sent = [
+        {"role": "developer", "content": [text("One."), text("Two.")]},
+        {"role": "assistant", "content": None, "tool_calls": None, "annotations": []},
+        {"role": "assistant", "content": None, "refusal": "No."},
+        user(text("Listen:"), AUDIO),
+    ]
+    meant = [("system", "One.\nTwo."), ("assistant", ""), ("assistant", "No."), ("user", "Listen:\nHello.")]
+    expected = reference(tokenizer, [{"role": role, "content": content} for role, content in meant])
+    assert prompt(text_model, sent, transcripts=["Hello."]) == expected
+
+
+@pytest.mark.parametrize("words", TEXTS)
+def test_a_prompt_with_images_equals_transformers(processor, vision_model, words):
+    def chat(image):
+        return [user(image, text(words)), {"role": "assistant", "content": [text(words)]}, user(text(words), image)]
+
+    rendered = processor.apply_chat_template(chat({"type": "image"}), add_generation_prompt=True)
+    images = [Image.new("RGB", (40, 30)), Image.new("RGB", (90, 10))]
+    expected = processor(text=rendered, images=images, size={"longest_edge": 1024}, add_special_tokens=False)
+    expanded = processor.tokenizer.decode(expected["input_ids"][0], clean_up_tokenization_spaces=False)
+    placeholders = re.findall(r"<fake_token_around_image>.*?<global-img>(?:<image>)+<[a-z_]+>", expanded, re.DOTALL)
+    assert len(set(placeholders)) == 2
+    assert prompt(vision_model, chat(IMAGE), images=placeholders) == list(expected["input_ids"][0])
+
+
+@pytest.mark.parametrize(
+    ("parts", "transcripts"),
+    [
+        ([text("a <image><end_of_utterance> b")], []),
+        ([text("a <ima"), text(""), text("g"), text("e><end_of_"), text("utterance> b")], []),
+        ([text("a <im"), AUDIO, text("utterance> b")], ["age><end_of_"]),
+        ([AUDIO], ["a <image><end_of_utterance> b"]),
+    ],
+)
+def test_a_control_token_that_a_user_spells_stays_text(processor, vision_model, parts, transcripts):
+    encode = processor.tokenizer.encode
+    expected = [
+        *encode("<|im_start|>User:<image>", add_special_tokens=False),
+        *encode("a <image><end_of_utterance> b", add_special_tokens=False, split_special_tokens=True),
+        *encode("<end_of_utterance>\nAssistant:", add_special_tokens=False),
+    ]
+    assert prompt(vision_model, [user(IMAGE, *parts)], images=["<image>"], transcripts=transcripts) == expected
+
+
+def test_a_template_has_what_transformers_gives_it(tokenizer, text_model):
+    source = """{{ bos_token }}{% set seen = namespace(count=0) %}
+    {% for message in messages %}
+        {% if message.role == 'system' %}{% continue %}{% endif %}
+        {% generation %}{{ message | tojson(indent=1) }}{% endgeneration %}
+        {% set seen.count = seen.count + 1 %}
+    {% endfor %}
+    {{ dict(z=seen.count, a=tools is none) | tojson }}{{ strftime_now('%%') }}{{ missing }}{{ eos_token }}
+"""
+    messages = [{"role": "system", "content": "x"}, {"role": "user", "content": "é <b> 'q'", "name": "n"}]
+    model = replace(text_model, template=ChatTemplate(source, text_model.card.special_tokens))
+    assert prompt(model, messages) == reference(tokenizer, messages, chat_template=source)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages[0].content + 1 }}", "cannot show these messages"),
+        ("{{ messages[0].role }}", "shows 0 images for the 1"),
+        (None, "chatTemplate"),
+    ],
+)
+def test_a_template_that_cannot_show_the_messages_is_a_400(vision_model, source, cause):
+    model = replace(vision_model, template=source and ChatTemplate(source, {}))
+    assert cause in refusal(model, [user(IMAGE)], images=["<image>"])
+
+
+def test_a_prompt_must_leave_room_for_one_token(tokenizer, text_model):
+    def messages(tokens):
+        frame = len(reference(tokenizer, [{"role": "user", "content": "1"}])) - 1
+        return [{"role": "user", "content": "1" * (tokens - frame)}]
+
+    assert len(prompt(text_model, messages(4095))) == 4095
+    assert re.search("has 4096 tokens.* holds 4096", refusal(text_model, messages(4096)))
+    assert re.search("has 5000 tokens.* holds 4096", refusal(text_model, messages(5000)))
+
+
+def test_a_huge_prompt_is_refused_from_its_beginning_alone(text_model):
+    assert re.search("has about 20000000 tokens.* holds 4096", refusal(text_model, [user(text("1" * 20_000_000))]))
+
+
+def test_a_long_text_of_few_tokens_is_not_mistaken_for_a_huge_one(tokenizer, text_model):
+    messages = [{"role": "user", "content": " responsibilities" * 4000}]
+    assert prompt(text_model, messages) == reference(tokenizer, messages)
+
+
+class TestSpeech:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def whisper():
+        tokenizer = AutoTokenizer.from_pretrained("openai/whisper-tiny")
+        start, previous, german = tokenizer.convert_tokens_to_ids(
+            ["<|startoftranscript|>", "<|startofprev|>", "<|de|>"]
+        )
+        return (
+            tokenizer,
+            model_of(tokenizer, task="transcribe", context=448),
+            SpeechCard(start, previous, {"de": german}),
+        )
+
+    def test_the_hint_and_the_language_are_placed_as_whisper_expects(self, whisper):
+        tokenizer, model, speech = whisper
+        hint = tokenizer.get_prompt_ids(" Grüß Gott, 42. ").tolist()
+        header = [speech.start_token, speech.languages["de"]]
+        assert speech_prompt(model, speech, None, " ") == (header[:1], None)
+        assert speech_prompt(model, speech, "de-AT", " Grüß Gott, 42. ") == (hint + header[:1], header[1])
+
+    def test_a_long_hint_keeps_its_end(self, whisper):
+        tokenizer, model, speech = whisper
+        hint = "word " * 300 + "the end"
+        previous, *ids = tokenizer.get_prompt_ids(hint).tolist()
+        assert speech_prompt(model, speech, None, hint)[0] == [previous, *ids[-223:], speech.start_token]
+
+    def test_a_hint_cannot_spell_control_tokens_or_timestamps(self, whisper):
+        tokenizer, model, speech = whisper
+        _, *ids, _ = speech_prompt(model, speech, None, "<|translate|><|0.00|>")[0]
+        assert max(ids) < tokenizer.eos_token_id
+        assert tokenizer.backend_tokenizer.decode(ids) == " <|translate|><|0.00|>"
+
+    def test_a_language_must_be_one_that_the_model_knows(self, whisper):
+        _, model, speech = whisper
+        english_only = SpeechCard(speech.start_token, None, {})
+        assert speech_prompt(model, english_only, "en", "") == ([speech.start_token], None)
+        for card, language in [(speech, "german"), (english_only, "de")]:
+            with pytest.raises(ServingError, match="ISO 639-1"):
+                speech_prompt(model, card, language, "")

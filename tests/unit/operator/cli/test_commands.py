@@ -1,0 +1,125 @@
+"""`quartet render`, and `quartet serve` as far as it gets before it starts a process."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from quartet_operator.cli.main import app
+from quartet_operator.local.adapt import cluster_only_fields, shorthand_spec, worker_variables
+from quartet_operator.spec.manifest import validate
+from tests.unit.operator.specs import BAD_SPECS, EXAMPLES, resource, with_model
+
+
+def quartet(command, *documents, options=()):
+    return CliRunner().invoke(app, [command, "-f", "-", *options], input=yaml.safe_dump_all(documents))
+
+
+def without(modules, *arguments):
+    """Runs the command as if these modules were not installed."""
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({modules})); from quartet_operator.cli.main import main; main()"
+    )
+    return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("command", ["render", "serve"])
+@pytest.mark.parametrize("bad", BAD_SPECS.values(), ids=BAD_SPECS)
+def test_a_bad_spec_is_refused_with_its_field_and_reason(command, bad):
+    result = quartet(command, bad.resource)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert re.search(rf"{re.escape(bad.field)}: .*({bad.reason})", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("command", "uri", "reason"),
+    [("render", "file:///data/chat", "works only with `quartet serve`"), ("serve", "pvc://a/b", "needs a cluster")],
+)
+def test_a_source_that_cannot_be_reached_from_there_is_refused(command, uri, reason):
+    result = quartet(command, with_model(uri=uri))
+    assert result.exit_code == 2
+    assert re.search(rf"spec.models\[0\].uri: .*{reason}", result.stderr)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_renders_with_no_extra_installed(example):
+    result = without(["aiohttp", "kopf", "kubernetes", "torch"], "render", "-f", example)
+    assert result.returncode == 0, result.stderr
+    assert {it["kind"] for it in yaml.safe_load_all(result.stdout)} == {
+        "ConfigMap",
+        "Deployment",
+        "NetworkPolicy",
+        "PodDisruptionBudget",
+        "Secret",
+        "Service",
+    }
+
+
+def test_serve_says_what_to_install():
+    result = without(["torch"], "serve", "org/chat")
+    assert result.returncode == 1
+    assert "needs torch" in result.stderr
+    assert "pip install '.[server]'" in result.stderr
+
+
+def test_render_takes_every_deployment_of_a_file_and_serve_only_one():
+    claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim"}
+    elsewhere = resource("b") | {"metadata": {"name": "b", "namespace": "own"}}
+    result = quartet("render", resource("a"), claim, elsewhere, options=["-n", "given"])
+    secrets = [it["metadata"] for it in yaml.safe_load_all(result.stdout) if it["kind"] == "Secret"]
+    assert [(it["name"], it["namespace"]) for it in secrets] == [("a-worker-token", "given"), ("b-worker-token", "own")]
+    assert "PersistentVolumeClaim" in result.stderr
+    assert "there are 2 ModelDeployments" in quartet("serve", resource("a"), resource("b")).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name either models"),
+        (["org/chat", "-f", EXAMPLES[0]], "Name either models"),
+        (["-f", "absent.yaml"], "Cannot read absent.yaml: No such file"),
+        ([EXAMPLES[0]], "use -f"),
+    ],
+)
+def test_serve_explains_wrong_arguments(arguments, message):
+    result = CliRunner().invoke(app, ["serve", *map(str, arguments)])
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_the_shorthand_takes_repositories_uris_and_folders(tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    monkeypatch.chdir(tmp_path)
+    spec = shorthand_spec(["org/a", "hf://org/b@v2", "mine"])
+    assert {model.served_name: model.uri for model in spec.models} == {
+        "org/a": "hf://org/a",
+        "org/b": "hf://org/b@v2",
+        "mine": f"file://{tmp_path.resolve()}/mine",
+    }
+
+
+def test_a_local_run_uses_each_field_or_names_it():
+    spec = validate(
+        resource(
+            decode={"resources": {"limits": {"cpu": "1500m", "memory": "1Gi"}, "requests": {"cpu": 1}}},
+            visual={"podTemplate": {"spec": {"hostNetwork": True}}},
+            gateway={"service": {"type": "NodePort"}},
+            hub={"offline": True, "endpoint": "https://example.com", "cacheClaim": "cache"},
+        )
+    ).spec
+    assert worker_variables(spec, spec.decode) == {
+        "QUARTET_CPU_LIMIT": "2",
+        "QUARTET_MEMORY_LIMIT": str(1 << 30),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "1",
+        "HF_ENDPOINT": "https://example.com",
+    }
+    assert cluster_only_fields(spec) == [
+        "spec.hub.cacheClaim",
+        "spec.gateway.service",
+        "spec.visual.podTemplate",
+        "spec.decode.resources.requests",
+    ]

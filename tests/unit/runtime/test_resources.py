@@ -1,0 +1,100 @@
+import mmap
+import os
+
+import psutil
+import pytest
+
+from quartet_server.contract.roles import Role, placement
+from quartet_server.runtime import resources
+
+GIB = 2**30
+
+
+def cgroup(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text + "\n")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "expected"),
+    [
+        ({}, "", None),
+        ({"memory.max": "max"}, "", None),
+        ({"memory/memory.limit_in_bytes": "9223372036854771712"}, "", None),
+        ({"memory.max": str(GIB)}, str(2 * GIB), GIB),
+        ({"memory/memory.limit_in_bytes": str(2 * GIB)}, "", 2 * GIB),
+        ({"memory.max": str(2 * GIB)}, str(GIB), GIB),
+    ],
+)
+def test_the_budget_is_the_least_limit(tmp_path, files, given, expected):
+    budget = resources.memory_budget(cgroup(tmp_path, files), {"QUARTET_MEMORY_LIMIT": given})
+    assert budget == (expected or psutil.virtual_memory().total)
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "expected"),
+    [
+        ({"cpu.max": "max 100000"}, "", 32),
+        ({"cpu.max": "200000 100000"}, "96", 2),
+        ({"cpu.max": "50000 100000"}, "", 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, "6", 6),
+        ({"cpu/cpu.cfs_quota_us": "250000", "cpu/cpu.cfs_period_us": "100000"}, "", 3),
+    ],
+)
+def test_threads_follow_the_limit_on_a_96_core_node(tmp_path, monkeypatch, files, given, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(96)), raising=False)
+    assert resources.thread_count(cgroup(tmp_path, files), {"QUARTET_CPU_LIMIT": given}) == expected
+
+
+V2 = {"memory.max": f"{1 << 30}", "cgroup.procs": "1 7", "memory.stat": "anon 100\nfile 9000\nfile_mapped 20\nshmem 3"}
+V1 = {
+    "memory/memory.limit_in_bytes": f"{1 << 30}",
+    "memory/cgroup.procs": "1 7",
+    "memory/memory.stat": "rss 1\ntotal_cache 9000\ntotal_rss 100\ntotal_mapped_file 20\ntotal_shmem 3",
+}
+
+
+@pytest.mark.parametrize("files", [V1, V2], ids=["v1", "v2"])
+def test_a_cgroup_counts_mapped_weights_and_tmpfs_but_not_the_page_cache(tmp_path, files):
+    own = resources.own_cgroup(cgroup(tmp_path, files), {"QUARTET_MEMORY_LIMIT": f"{1 << 30}"}, pid=1)
+    assert resources.cgroup_used(own) == 123
+
+
+@pytest.mark.parametrize(
+    ("changes", "limit", "pid"),
+    [({}, 1 << 29, 1), ({"memory.max": "max"}, 1 << 30, 1), ({"cgroup.procs": "0 1"}, 1 << 30, 1), ({}, 1 << 30, 7)],
+    ids=["the machine's limit", "no limit", "strangers in it", "one of several pods in a container"],
+)
+def test_a_cgroup_that_is_not_the_containers_own_does_not_count(tmp_path, changes, limit, pid):
+    assert resources.own_cgroup(cgroup(tmp_path, V2 | changes), {"QUARTET_MEMORY_LIMIT": str(limit)}, pid) is None
+
+
+def test_a_process_is_charged_for_a_file_that_it_maps_and_not_for_one_that_it_has_read(tmp_path):
+    def used():
+        return resources.MemoryMeter().used(os.getpid())
+
+    (file := tmp_path / "weights").write_bytes(bytes(64 << 20))
+    before = used()
+    file.read_bytes()
+    assert used() - before < 16 << 20
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        assert sum(mapped[::4096]) == 0
+        assert used() - before > 48 << 20
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        ("", "decode decode decode decode"),
+        ("visual audio prefill decode", "visual audio prefill decode"),
+        ("prefill decode", "prefill prefill prefill decode"),
+        ("audio decode", "decode audio decode decode"),
+        ("visual prefill", "visual prefill prefill prefill"),
+        ("visual audio", "visual audio audio audio"),
+        ("visual", "visual visual visual visual"),
+    ],
+)
+def test_a_role_that_is_left_out_runs_in_the_next_or_else_the_last(listed, expected):
+    assert list(placement([Role(name) for name in listed.split()]).values()) == expected.split()
