@@ -10,18 +10,18 @@ import torch
 import transformers
 from torch import Tensor
 
-from quartet_server.distributed.group import Team
+from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.decoder import Decoder
-from quartet_server.engine.generation.generator import Generator, Record
-from quartet_server.engine.generation.sampler import TokenChooser
-from quartet_server.engine.generation.scheduler import Policy
-from quartet_server.engine.model_runner import PagedDecoder
+from quartet_server.engine.generation.generator import Generator, ModelHistory
+from quartet_server.engine.generation.sampler import TokenSampler
+from quartet_server.engine.generation.scheduler import SchedulerConfig
+from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.kernels.choice import select_backend
 from quartet_server.kernels.int8 import Int8
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.llama import LlamaDecoder
 from quartet_server.models.weights import Weights
-from quartet_server.wire.engine_events import Event, Route
+from quartet_server.wire.engine_events import Event, Handoff
 from quartet_server.wire.messages import Failure, Generation, Sampling, Tokens
 
 FIELDS = (
@@ -72,13 +72,13 @@ def engine(decoder: Decoder) -> Callable[[int, int, int], None]:
         if isinstance(event, Tokens) and event.finish:
             ended.append(event)
 
-    paged = PagedDecoder(Team(), "model", decoder, backend.kv_dtype, 32_768 // backend.page_size)
-    generator = Generator(paged, Policy(64, 0), TokenChooser(decoder, set()), emit, Record())
+    paged = ModelRunner(TensorParallelGroup(), "model", decoder, backend.kv_dtype, 32_768 // backend.page_size)
+    generator = Generator(paged, SchedulerConfig(64, 0), TokenSampler(decoder, set()), emit, ModelHistory())
 
     def run(streams: int, prompt: int, answer: int) -> None:
         ended.clear()
         for number, ids in enumerate(torch.randint(decoder.vocabulary, (streams, prompt)).tolist()):
-            generator.start(number, Generation("model", "", ids, answer, Sampling(temperature=0)), Route.WHOLE)
+            generator.start(number, Generation("model", "", ids, answer, Sampling(temperature=0)), Handoff.NONE)
         while len(ended) < streams:
             generator.admit()
             generator.step()
@@ -120,7 +120,7 @@ def main() -> None:
     print(f"{name} copies {bandwidth / 1e9:.0f} GB/s.\n")
     print("| Tokens a second | 1 stream | 16 | 64 | Prompt | 1 stream, of the bandwidth |\n" + "|---" * 6 + "|")
     for name, int8 in (("Quartet", None), ("Quartet, int8", Int8())):
-        weights = Weights(InMemory(model), select_backend(device, None, torch.bfloat16, int8), Team())
+        weights = Weights(InMemory(model), select_backend(device, None, torch.bfloat16, int8), TensorParallelGroup())
         decoder = LlamaDecoder(weights, config, "model.", "lm_head", 0)
         report(name, device, engine(decoder), read * decoder.weight_bytes, bandwidth)
         del decoder, weights

@@ -8,7 +8,7 @@ import torch
 from servers import TEXT_MODEL
 
 from quartet_server.contract.settings import HubSource
-from quartet_server.distributed.group import Team
+from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.choice import select_backend
@@ -42,7 +42,9 @@ def main() -> None:
     found = []
     for int8 in (None, Int8()):
         decoder = part.load(
-            Weights(checkpoint, select_backend(torch.device("cpu"), None, checkpoint.dtype, int8), Team())
+            Weights(
+                checkpoint, select_backend(torch.device("cpu"), None, checkpoint.dtype, int8), TensorParallelGroup()
+            )
         )
         found.append(math.exp(sum(loss(decoder, ids) for ids in texts) / len(texts)))
     print(

@@ -5,8 +5,8 @@ import gc
 import pytest
 import torch
 
-from quartet_server.engine.generation.sampler import TokenChooser
-from quartet_server.engine.generation.sampling import Draw, sample
+from quartet_server.engine.generation.sampler import TokenSampler
+from quartet_server.engine.generation.sampling import SamplingRow, sample
 from quartet_server.kernels.choice import select_backend
 from quartet_server.kernels.transfer import download, upload
 from quartet_server.wire.messages import Sampling
@@ -52,7 +52,7 @@ def test_graphs_give_back_their_memory_and_are_recorded_again(tmp_path):
 def test_a_step_ahead_is_queued_without_waiting_for_the_device(tmp_path):
     save_family(tmp_path, "llama")
     engine = Engine(load_decoder(tmp_path, backend()))
-    engine.generator._chooser = TokenChooser(engine.generator._decoder, set())  # the tests' own reads every logit
+    engine.generator._chooser = TokenSampler(engine.generator._decoder, set())  # the tests' own reads every logit
     engine.start(0, generation([3, 4], 30, Sampling(1, 0.8, 0.9, 40, 0.01, 1.2, 0.1, 0.1)))
     engine.run(steps=5)
     torch.cuda.set_sync_debug_mode("error")
@@ -76,7 +76,7 @@ def test_whisper_equals_transformers(tmp_path):
 def test_sampling_draws_what_it_draws_on_the_cpu():
     logits = 3 * torch.randn(8, 500, generator=torch.Generator().manual_seed(0))
     options = [Sampling(seed, seed / 4, 0.9, 40 * (seed % 2), 0.01, 1.2, 0.1, 0.1) for seed in range(8)]
-    draws = [Draw(one, [1, 2, 3, 3], 2) for one in options]
+    draws = [SamplingRow(one, [1, 2, 3, 3], 2) for one in options]
     assert sample(logits.cuda(), draws).tolist() == sample(logits, draws).tolist()
 
 

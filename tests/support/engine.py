@@ -6,16 +6,16 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from quartet_server.distributed.group import Team
-from quartet_server.engine.generation.generator import Generator, Record
-from quartet_server.engine.generation.sampler import TokenChooser
-from quartet_server.engine.generation.scheduler import Policy
-from quartet_server.engine.model_runner import PagedDecoder
+from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.engine.generation.generator import Generator, ModelHistory
+from quartet_server.engine.generation.sampler import TokenSampler
+from quartet_server.engine.generation.scheduler import SchedulerConfig
+from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.kernels.reference import TorchBackend
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.registry import family_of
 from quartet_server.models.weights import Weights
-from quartet_server.wire.engine_events import Route
+from quartet_server.wire.engine_events import Handoff
 from quartet_server.wire.messages import Failure, Generation, Paused, Sampling, Tokens
 
 GREEDY = Sampling(temperature=0)
@@ -72,7 +72,7 @@ def reference_logits(model, prompt, answer, **inputs):
 def load_decoder(folder, backend):
     checkpoint = Checkpoint(folder)
     with torch.inference_mode():
-        return family_of(checkpoint).decoder.load(Weights(checkpoint, backend, Team()))
+        return family_of(checkpoint).decoder.load(Weights(checkpoint, backend, TensorParallelGroup()))
 
 
 class Engine:
@@ -92,9 +92,9 @@ class Engine:
         self.logits = defaultdict(list)
         self._rows, self._requests = {}, {}
         pages, host_pages = (-(-count // decoder.backend.page_size) for count in (tokens, host_tokens))
-        model = PagedDecoder(Team(), "model", decoder, kv_dtype, pages, host_pages)
-        policy = Policy(**{"max_running": 64, "cached_pages": pages, **policy})
-        chooser, self.passes = chooser or TokenChooser(decoder, end_tokens), 0
+        model = ModelRunner(TensorParallelGroup(), "model", decoder, kv_dtype, pages, host_pages)
+        policy = SchedulerConfig(**{"max_running": 64, "cached_pages": pages, **policy})
+        chooser, self.passes = chooser or TokenSampler(decoder, end_tokens), 0
         forward, choose = model.forward, chooser.choose
 
         def counted(step):
@@ -108,7 +108,7 @@ class Engine:
             return choose(sequences, outputs)
 
         model.forward, chooser.choose = counted, watched
-        self.generator = Generator(model, policy, chooser, self._emit, Record())
+        self.generator = Generator(model, policy, chooser, self._emit, ModelHistory())
 
     def _emit(self, request_id, event):
         self.events[request_id].append(event)
@@ -116,9 +116,9 @@ class Engine:
             self.logits[request_id].append(self._rows.pop(request_id))
 
     @torch.inference_mode()
-    def start(self, request_id, request, route=Route.WHOLE, feed=(), skip=0):
+    def start(self, request_id, request, handoff=Handoff.NONE, feed=(), skip=0):
         self._requests[request_id] = request
-        self.generator.start(request_id, request, route, skip)
+        self.generator.start(request_id, request, handoff, skip)
         self.generator.admit()
         self.feed(request_id, feed)
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from quartet_server.contract.roles import Role
-from quartet_server.distributed.group import Team
+from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.kvcache.transfer import pack_embedding
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.registry import family_of
@@ -70,7 +70,7 @@ def save_whisper(folder):
 def load_encoder(folder, stage: Role, backend):
     checkpoint = Checkpoint(folder)
     with torch.inference_mode():
-        return family_of(checkpoint).encoders[stage].load(Weights(checkpoint, backend, Team()))
+        return family_of(checkpoint).encoders[stage].load(Weights(checkpoint, backend, TensorParallelGroup()))
 
 
 @torch.inference_mode()

@@ -9,9 +9,9 @@ from quartet_server.contract.report import DeviceReport, MemoryResult, WorkerRep
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import FolderSource, MemoryPolicy, WorkerModel
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.rank_messages import Facts, KvFacts
-from quartet_server.worker.residency.accounting import Ledger
-from quartet_server.worker.residency.controller import Residency
+from quartet_server.wire.rank_messages import KvProfile, ModelProfile
+from quartet_server.worker.residency.accounting import MemoryAccounting
+from quartet_server.worker.residency.controller import ResidencyController
 from quartet_server.worker.residency.kv_sizing import Room
 
 BUDGET, BASE, POOL = 1000, 100, 40
@@ -51,9 +51,9 @@ class CountingRanks:
         return POOL * (model.pool is not None), 0
 
     async def inspect(self, model):
-        kv = KvFacts(256, POOL, POOL, 256, 0, 1, False) if model.name.startswith("kv") else None
+        kv = KvProfile(256, POOL, POOL, 256, 0, 1, False) if model.name.startswith("kv") else None
         size = int(model.settings.source.path)
-        return Facts(str(size), [self.role], Role.DECODE, False, size, size, 0, 0, kv, [], None)
+        return ModelProfile(str(size), [self.role], Role.DECODE, False, size, size, 0, 0, kv, [], None)
 
     async def apply(self, model):
         if model.name not in self.weights:
@@ -61,7 +61,7 @@ class CountingRanks:
             await asyncio.sleep(LOAD_SECONDS)
             if model.name in self.broken:
                 raise ServingError(503, "The checkpoint has no tensor x.")
-            self.weights[model.name] = model.weight_bytes = model.facts.weight_bytes
+            self.weights[model.name] = model.weight_bytes = model.profile.weight_bytes
         if model.pool and self.starving:
             self.starving -= 1
             raise ServingError(503, "No room.", code="out_of_memory")
@@ -87,7 +87,7 @@ class CountingRanks:
 class SimulatedPod:
     def __init__(self, role, entries, policy, tasks):
         self.ranks = CountingRanks(role)
-        self.residency = Residency(Ledger(role, self.ranks, policy), self.ranks, tasks)
+        self.residency = ResidencyController(MemoryAccounting(role, self.ranks, policy), self.ranks, tasks)
         self.residency.configure(entries, policy)
         self.models = self.residency.models
 

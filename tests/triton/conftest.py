@@ -20,7 +20,7 @@ def cuda():
     def make(dtype=torch.float32, **options):
         device = torch.device("cuda:0" if ON_GPU else "cpu")
         graphs = (Graphs if ON_GPU else Reruns)(device)
-        return CudaBackend(device, dtype, dtype, 64, 100, queued=True, graphs=graphs, **options)
+        return CudaBackend(device, dtype, dtype, 64, 100, asynchronous=True, graphs=graphs, **options)
 
     torch.manual_seed(0)
     with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -1,8 +1,8 @@
 """The ranks that share one copy of each model.
 
-Rank 0 leads: it alone schedules, and each call that it makes on a `Mirrored` object is made on the other ranks too, in
-the same order. Those calls travel over sockets, on which an idle rank sleeps. `torch.distributed` moves only what the
-ranks compute.
+Rank 0 leads: it alone schedules, and each call that it makes on a `GroupMember` is made on the other ranks too, in the
+same order. Those calls travel over sockets, on which an idle rank sleeps. `torch.distributed` moves only what the ranks
+compute.
 """
 
 import functools
@@ -20,7 +20,7 @@ from quartet_server.wire.channel import Channel
 from quartet_server.wire.frames import frame
 
 T = TypeVar("T")
-M = TypeVar("M", bound="Mirrored")
+M = TypeVar("M", bound="GroupMember")
 P = ParamSpec("P")
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=lambda tensor: safetensors.torch.save({"": tensor.contiguous()}))
@@ -30,12 +30,12 @@ class OutOfStepError(BaseException):
     """A call failed on one rank, so the others may wait for ever. No handler may go on after it: the group restarts."""
 
 
-class Team:
+class TensorParallelGroup:
     def __init__(self, rank: int = 0, size: int = 1, peers: Sequence[Channel] = ()) -> None:
         """The leader's `peers` are all other ranks, in order. A follower's is the leader."""
         self.rank = rank
         self.size = size
-        self.members: weakref.WeakValueDictionary[str, Mirrored] = weakref.WeakValueDictionary()
+        self.members: weakref.WeakValueDictionary[str, GroupMember] = weakref.WeakValueDictionary()
         self._peers = peers
 
     @property
@@ -97,26 +97,26 @@ class Team:
             del member
 
 
-class Mirrored:
+class GroupMember:
     """Has a twin of the same name on each rank of its team."""
 
-    def __init__(self, team: Team, name: str) -> None:
-        self.team = team
+    def __init__(self, tp_group: TensorParallelGroup, name: str) -> None:
+        self.tp_group = tp_group
         self.name = name
-        team.members[name] = self
+        tp_group.members[name] = self
 
 
-def mirrored(method: Callable[Concatenate[M, P], T]) -> Callable[Concatenate[M, P], T]:
+def broadcast_to_followers(method: Callable[Concatenate[M, P], T]) -> Callable[Concatenate[M, P], T]:
     """The followers get the positional arguments, with their tensors on the CPU. Keywords stay with the leader."""
 
     @functools.wraps(method)
     def call(self: M, /, *arguments: P.args, **keywords: P.kwargs) -> T:
         try:
-            self.team.tell((self.name, method.__name__, arguments))
+            self.tp_group.tell((self.name, method.__name__, arguments))
             with torch.profiler.record_function(f"{self.name}.{method.__name__}"):
                 return method(self, *arguments, **keywords)
         except Exception as error:
-            if self.team.size > 1:
+            if self.tp_group.size > 1:
                 raise OutOfStepError from error
             raise
 

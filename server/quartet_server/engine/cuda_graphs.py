@@ -27,7 +27,10 @@ def replay(graphs: Graphs, decoder: Decoder, step: Step, pool: KvPool) -> Tensor
         return decoder.forward(Step(ids, positions, own, starts[:-1], None, *memory), pool)
 
     tables = [
-        tensor for batch in (step.batch, step.memory) if batch for tensor in _padded(batch, rows, batch is step.batch)
+        tensor
+        for batch in (step.batch, step.cross_attention)
+        if batch
+        for tensor in _padded(batch, rows, batch is step.batch)
     ]
     return graphs.run(pool, forward, padded(step.ids, rows), padded(step.positions, rows, dim=-1), *tables)[
         : len(step.ids)

@@ -9,7 +9,7 @@ from torch import Tensor
 from quartet_server.kernels.backend import Backend, KvPool, KvShape
 from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.transfer import upload
-from quartet_server.wire.messages import Listening
+from quartet_server.wire.messages import TranscriptionOptions
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Step:
     """The rows whose logits are wanted."""
     media: tuple[Tensor, Tensor] | None = None
     """Rows, and the embeddings that replace their tokens'."""
-    memory: Batch | None = None
+    cross_attention: Batch | None = None
     """The same rows, over the pages that they cross-attend to."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Step":
@@ -32,7 +32,7 @@ class Step:
             return self
         ids, positions, keep = (upload(tensor, device) for tensor in (self.ids, self.positions, self.keep))
         media = self.media and (upload(self.media[0], device), upload(self.media[1], device).to(dtype))
-        return Step(ids, positions, self.batch, keep, media, self.memory)
+        return Step(ids, positions, self.batch, keep, media, self.cross_attention)
 
 
 class Decoder(ABC):
@@ -46,7 +46,7 @@ class Decoder(ABC):
     """Of the embeddings that it takes from an encoder."""
     weight_bytes: int
     """On this rank."""
-    memory_tokens: int = 0
+    cross_attention_tokens: int = 0
     """The encoder rows that each sequence cross-attends to."""
     replayable: bool = False
     """Its `forward` never waits for the device, so it can be a CUDA graph."""
@@ -55,9 +55,9 @@ class Decoder(ABC):
     def forward(self, step: Step, pool: KvPool) -> Tensor:
         """Store the step's KV, and return the logits of the rows to keep."""
 
-    def remember(self, embedding: Tensor, pool: KvPool, batch: Batch) -> None:
-        """Store the cross-attention KV of `memory_tokens` encoder rows."""
+    def store_cross_attention_kv(self, embedding: Tensor, pool: KvPool, batch: Batch) -> None:
+        """Store the cross-attention KV of `cross_attention_tokens` encoder rows."""
         raise NotImplementedError
 
-    def constrain(self, tokens: list[int], logits: Tensor, listening: Listening) -> None:  # noqa: B027
+    def constrain(self, tokens: list[int], logits: Tensor, listening: TranscriptionOptions) -> None:  # noqa: B027
         """Rule out, in place, the tokens that may not come next."""

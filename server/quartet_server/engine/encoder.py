@@ -5,10 +5,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from quartet_server.distributed.group import Mirrored, Team, mirrored
+from quartet_server.distributed.group import GroupMember, TensorParallelGroup, broadcast_to_followers
 from quartet_server.wire.messages import Encode
 
-Piece = dict[str, Tensor]
+Tile = dict[str, Tensor]
 """What a pass takes several of: a tile, a whole image, or a window of sound."""
 
 
@@ -16,7 +16,7 @@ Piece = dict[str, Tensor]
 class Unit:
     """The pieces that make one embedding."""
 
-    pieces: list[Piece]
+    pieces: list[Tile]
     rows: int
     grid: tuple[int, int] | None = None
     places: int = 1
@@ -24,7 +24,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class EncoderInputs:
     units: list[Unit]
     token: int | None = None
     """In a chat's prompt, the token that each row replaces."""
@@ -39,24 +39,24 @@ class Encoder(Protocol):
     weight_bytes: int
     """On this rank."""
 
-    def prepare(self, request: Encode) -> Inputs:
+    def prepare(self, request: Encode) -> EncoderInputs:
         """Runs beside the inference thread, and uses no device."""
 
-    def encode(self, pieces: list[Piece]) -> list[Tensor]:
+    def encode(self, pieces: list[Tile]) -> list[Tensor]:
         """[rows, width] for each piece."""
 
 
-class SharedEncoder(Mirrored):
+class ShardedEncoder(GroupMember):
     """An encoder on every rank of a team."""
 
-    def __init__(self, team: Team, name: str, encoder: Encoder) -> None:
-        super().__init__(team, name)
+    def __init__(self, tp_group: TensorParallelGroup, name: str, encoder: Encoder) -> None:
+        super().__init__(tp_group, name)
         self._encoder = encoder
         self.weight_bytes = encoder.weight_bytes
 
-    def prepare(self, request: Encode) -> Inputs:
+    def prepare(self, request: Encode) -> EncoderInputs:
         return self._encoder.prepare(request)
 
-    @mirrored
-    def encode(self, pieces: list[Piece]) -> list[Tensor]:
+    @broadcast_to_followers
+    def encode(self, pieces: list[Tile]) -> list[Tensor]:
         return self._encoder.encode(pieces)

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from quartet_server.engine.encoder import Encoder, Piece
+from quartet_server.engine.encoder import Encoder, Tile
 from quartet_server.engine.kvcache import transfer
-from quartet_server.engine.oom import StarvedError, Throttle, is_out_of_memory, out_of_memory
-from quartet_server.wire.engine_events import Emit, Tally, failure
+from quartet_server.engine.oom import StepOutOfMemoryError, Throttle, is_out_of_memory, out_of_memory
+from quartet_server.wire.engine_events import Emit, RunnerStats, failure
 from quartet_server.wire.messages import Encode, MediaRef, Prepared
 
 PREPARED_BATCHES = 2  # prepared inputs are far larger than their files, so only this many are made ahead
@@ -26,7 +26,7 @@ class _Item:
     id: int
     request: Encode
     key: str
-    pieces: deque[Piece] = field(default_factory=deque)
+    pieces: deque[Tile] = field(default_factory=deque)
     """Prepared, and not yet encoded."""
     places: int = 1
     unit_sizes: deque[int] = field(default_factory=deque)
@@ -34,7 +34,7 @@ class _Item:
     outputs: list[Tensor] = field(default_factory=list)
 
 
-class EncoderQueue:
+class EncoderRunner:
     """Emits `Prepared` for a request, then one `Embedding` for each of its media. A pass mixes requests.
 
     `step` belongs to the inference thread. Any thread may call the rest, and `emit` and `wake` are called from several.
@@ -55,7 +55,7 @@ class EncoderQueue:
         self._storing: deque[float] = deque()
         self._throttle = Throttle()
         self._starved: list[_Item] = []
-        self.tally = Tally()
+        self.stats = RunnerStats()
 
     def start(self, request_id: int, request: Encode, key: str) -> None:
         with self._lock:
@@ -79,13 +79,13 @@ class EncoderQueue:
             return False
         try:
             outputs = self._encoder.encode([piece for _, piece in batch])
-            self.tally.steps += 1
+            self.stats.steps += 1
             for (item, _), output in zip(batch, outputs, strict=True):
                 self._take_output(item, output)
         except Exception as error:
             if is_out_of_memory(error):
                 self._put_back(batch)
-                raise StarvedError from None
+                raise StepOutOfMemoryError from None
             self._fail(error, *{item for item, _ in batch})
         else:
             self._throttle.succeeded()
@@ -98,7 +98,7 @@ class EncoderQueue:
             self._fail(out_of_memory(), items[0])
         return len(items) > 1
 
-    def _put_back(self, batch: list[tuple[_Item, Piece]]) -> None:
+    def _put_back(self, batch: list[tuple[_Item, Tile]]) -> None:
         with self._lock:
             self._starved = [item for item, _ in batch]
             for item, piece in reversed(batch):
@@ -136,8 +136,8 @@ class EncoderQueue:
             self._prepare_more()
         self._wake()
 
-    def _take_batch(self) -> list[tuple[_Item, Piece]]:
-        batch: list[tuple[_Item, Piece]] = []
+    def _take_batch(self) -> list[tuple[_Item, Tile]]:
+        batch: list[tuple[_Item, Tile]] = []
         with self._lock:
             coming = any(len(item.request.data) <= QUICK_BYTES for item in self._preparing)
             if coming and self._ready_pieces() < self._max_batch:
@@ -159,7 +159,7 @@ class EncoderQueue:
             self._storing.append(time.monotonic())
             if not item.unit_sizes and item.id in self._begun:
                 del self._begun[item.id]
-                self.tally.encoded_items += 1
+                self.stats.encoded_items += 1
         self._storer.submit(self._store, item, item.outputs)
         item.outputs = []
 

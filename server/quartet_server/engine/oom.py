@@ -7,7 +7,7 @@ from quartet_server.wire.errors import ServingError
 CALM_STEPS = 32
 
 
-class StarvedError(Exception):
+class StepOutOfMemoryError(Exception):
     """A step ran out of memory, and left its requests as they were."""
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from quartet_server.engine.oom import StarvedError, Throttle, is_out_of_memory, out_of_memory
+from quartet_server.engine.oom import StepOutOfMemoryError, Throttle, is_out_of_memory, out_of_memory
 from quartet_server.kernels.backend import Backend
-from quartet_server.wire.engine_events import Admitted, Emit, Route, Tally, failure
+from quartet_server.wire.engine_events import Admitted, Emit, Handoff, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Score, Scores
 
@@ -44,7 +44,7 @@ class _Input(NamedTuple):
     length: int
 
 
-class ScoreQueue:
+class PoolingRunner:
     """Requests take turns to lead a pass, which is filled from any of them with inputs of about the same length."""
 
     def __init__(self, scorer: Scorer, max_batch: int, emit: Emit) -> None:
@@ -53,7 +53,7 @@ class ScoreQueue:
         self._emit = emit
         self._requests: dict[int, _Request] = {}
         self._throttle = Throttle()
-        self.tally = Tally()
+        self.stats = RunnerStats()
 
     def start(self, request_id: int, score: Score) -> None:
         if not score.ids or not all(ids and 0 <= min(ids) <= max(ids) < self._scorer.vocabulary for ids in score.ids):
@@ -63,7 +63,7 @@ class ScoreQueue:
             return
         order = sorted(range(len(score.ids)), key=lambda number: -len(score.ids[number]))
         self._requests[request_id] = _Request(request_id, score, deque(order))
-        self._emit(request_id, Admitted(Route.WHOLE, 0, []))
+        self._emit(request_id, Admitted(Handoff.NONE, 0, []))
 
     def cancel(self, request_id: int) -> None:
         self._requests.pop(request_id, None)
@@ -75,13 +75,13 @@ class ScoreQueue:
             rows = self._run(batch)
         except Exception as error:
             if is_out_of_memory(error):
-                raise StarvedError from None
+                raise StepOutOfMemoryError from None
             if len({it.request for it in batch}) == 1 or not self._throttle.halve(len(batch)):  # find whose it is
                 self._fail(error, batch[0].request)
             return True
         self._throttle.succeeded()
-        self.tally.steps += 1
-        self.tally.prefill_tokens += sum(it.length for it in batch)
+        self.stats.steps += 1
+        self.stats.prefill_tokens += sum(it.length for it in batch)
         self._requests[batch[0].request.id] = self._requests.pop(batch[0].request.id)
         for (request, number, _), row in zip(batch, rows, strict=True):
             request.pending.remove(number)

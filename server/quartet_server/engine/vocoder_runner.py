@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quartet_server.engine.generation.talker import unpack_latents
 from quartet_server.engine.oom import is_out_of_memory, out_of_memory
-from quartet_server.wire.engine_events import Admitted, Emit, Route, Tally, failure
+from quartet_server.wire.engine_events import Admitted, Emit, Handoff, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Paused, Read, Tokens
 
@@ -78,14 +78,14 @@ class _Utterance:
         return self.decode(unpack_latents(latents, self.size))
 
 
-class VoiceQueue:
+class VocoderRunner:
     """Requests take turns at a pass. `feed` may be called from inside one, between two of its modules."""
 
     def __init__(self, vocoder: Codec | Reader, emit: Emit) -> None:
         self._vocoder = vocoder
         self._emit = emit
         self._requests: dict[int, _Reading | _Utterance] = {}
-        self.tally = Tally()
+        self.stats = RunnerStats()
 
     def start(self, request_id: int, source: Read | list[bytes]) -> None:
         """With a text, or with the latents of the frames that have been heard already."""
@@ -95,7 +95,7 @@ class VoiceQueue:
             self._requests[request_id] = _Utterance(self._vocoder.latent_size, self._vocoder.stream(), list(source))
         else:
             return self._emit(request_id, failure(ServingError(400, "The model does not speak in this way.")))
-        return self._emit(request_id, Admitted(Route.WHOLE, 0, []))
+        return self._emit(request_id, Admitted(Handoff.NONE, 0, []))
 
     def feed(self, request_id: int, item: object) -> None:
         if isinstance(utterance := self._requests.get(request_id), _Utterance):
@@ -118,7 +118,7 @@ class VoiceQueue:
             return True
         finally:
             del self._requests[request_id]
-        self.tally.steps += 1
+        self.stats.steps += 1
         if event is None or (isinstance(event, Tokens) and not event.finish):
             self._requests[request_id] = request
         if event is not None:

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from quartet_server.contract.roles import Role
 from quartet_server.gateway.concurrency import together
 from quartet_server.gateway.routing.discovery import Fleet
-from quartet_server.runtime.bearer import bears
+from quartet_server.runtime.bearer import has_bearer_token
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Profile, Traces
@@ -21,7 +21,7 @@ MOST_SECONDS = 60
 async def profile(request: Request, token: str, fleet: Fleet, client: WorkerClient) -> Response:
     if not (request.client and is_loopback(request.client.host)):
         raise ServingError(403, "This route is not served through the Service. Use kubectl port-forward.")
-    if not bears(request.headers, [token]):
+    if not has_bearer_token(request.headers, [token]):
         raise ServingError(401, "This route needs the deployment's token.", code="invalid_token")
     role, seconds = _arguments(request)
     pods = {pod.address: pod.report.pod for pod in fleet.pods if pod.report and role in pod.report.stages}

@@ -148,7 +148,7 @@ class Backend(Protocol):
     free_rows: int
     """A step of up to this many rows takes little longer than one of a single row, since it waits for memory."""
 
-    queued: bool
+    asynchronous: bool
     """Calls return before their work is done."""
 
     graphs: Graphs | None

@@ -30,7 +30,9 @@ def select_backend(
             return TorchBackend(device, dtype, dtype, page_size=64, step_tokens=4096, int8=int8)
         from quartet_server.kernels.cuda.backend import CudaBackend
 
-        return CudaBackend(device, dtype, dtype, 64, 4096, int8=int8, free_rows=64, queued=True, graphs=Graphs(device))
+        return CudaBackend(
+            device, dtype, dtype, 64, 4096, int8=int8, free_rows=64, asynchronous=True, graphs=Graphs(device)
+        )
     if instruction_set := library.best():
         return NativeBackend(instruction_set, asked, int8)
     return TorchBackend(

@@ -37,7 +37,7 @@ class TorchBackend:
     int8: Int8 | None = None
     shared_tokens: int = 1024
     free_rows: int = 4
-    queued: bool = False
+    asynchronous: bool = False
     graphs: Graphs | None = None
 
     @property

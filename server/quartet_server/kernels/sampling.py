@@ -12,7 +12,7 @@ from quartet_server.kernels.cpu import library
 from quartet_server.kernels.transfer import upload
 
 
-class Options(NamedTuple):
+class SamplingParams(NamedTuple):
     """`Draw` in api.h has the same fields."""
 
     temperature: float
@@ -24,21 +24,21 @@ class Options(NamedTuple):
     """From 0 up to 1: where the token lies, when the chances are laid end to end in the order of their ids."""
 
 
-def draw(logits: Tensor, options: Sequence[Options]) -> Tensor:
+def sample(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
     """A token for each row of float32 logits. It never waits for a GPU."""
     if logits.is_cpu and (instruction_set := library.best()):
-        return draw_natively(library.load(instruction_set), logits, options)
-    return draw_in_torch(logits, options)
+        return sample_natively(library.load(instruction_set), logits, options)
+    return sample_in_torch(logits, options)
 
 
-def draw_natively(kernels: ctypes.CDLL, logits: Tensor, options: Sequence[Options]) -> Tensor:
+def sample_natively(kernels: ctypes.CDLL, logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
     tokens, table = np.empty(len(options), np.int64), np.array(options, np.float64)
     logits, shape = logits.contiguous(), (len(options), logits.shape[1])
     kernels.qt_draw(library.address(logits, *shape), *shape, table.ctypes.data, tokens.ctypes.data)
     return torch.from_numpy(tokens)
 
 
-def draw_in_torch(logits: Tensor, options: Sequence[Options]) -> Tensor:
+def sample_in_torch(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
     best = logits.argmax(-1)
     if not any(it.temperature for it in options):
         return best
@@ -48,7 +48,7 @@ def draw_in_torch(logits: Tensor, options: Sequence[Options]) -> Tensor:
     return torch.where(temperature[:, 0] > 0, drawn[:, 0], best)
 
 
-def weights(logits: Tensor, options: Sequence[Options]) -> Tensor:
+def weights(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
     """Each token's chance, scaled so that the best one's is 1; zero for those that are filtered out."""
     temperature, top_k, top_p, least, _ = _columns(options, logits.device)
     chances: Tensor = ((logits - logits.amax(-1, keepdim=True)) / temperature.where(temperature > 0, 1).float()).exp_()
@@ -61,5 +61,5 @@ def weights(logits: Tensor, options: Sequence[Options]) -> Tensor:
     return chances.masked_fill_(chances < least.float(), 0)
 
 
-def _columns(options: Sequence[Options], device: torch.device) -> Tensor:
+def _columns(options: Sequence[SamplingParams], device: torch.device) -> Tensor:
     return upload(torch.tensor(options, dtype=torch.float64).T[..., None], device)

@@ -40,7 +40,7 @@ class DecoderPart(Part[Decoder]):
     shape: KvShape
     context: int
     vocabulary: int
-    memory_tokens: int = 0
+    cross_attention_tokens: int = 0
 
 
 @dataclass(frozen=True)

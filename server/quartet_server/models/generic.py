@@ -86,7 +86,7 @@ def generic_part(checkpoint: Checkpoint) -> DecoderPart:
 
 def _makers(model: Any, config: Any, sharder: Sharder) -> Iterator[tuple[str, Maker]]:
     kv_heads = kv_shape_of(config).heads
-    for name, module in model.named_modules() if sharder.team.size > 1 else ():
+    for name, module in model.named_modules() if sharder.tp_group.size > 1 else ():
         style = next((it for pattern, it in config.base_model_tp_plan.items() if fnmatch(name, f"*.{pattern}")), None)
         if module is model.get_output_embeddings():
             yield name, sharder.by_vocabulary

@@ -96,7 +96,7 @@ class LlamaDecoder(Decoder):
         self.context = context_of(config)
         self.vocabulary, self.media_width = config.vocab_size, config.hidden_size * (1 + deepstack)
         self._epsilon = config.rms_norm_eps
-        self._total = weights.team.sum if weights.team.size > 1 else None
+        self._total = weights.tp_group.sum if weights.tp_group.size > 1 else None
 
         table, embedding = (self.vocabulary, config.hidden_size), f"{prefix}embed_tokens"
         self._embedding = self._head = weights.table(embedding, *table)
@@ -111,7 +111,10 @@ class LlamaDecoder(Decoder):
         family = config.model_type.removesuffix("_text")
         module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         self._rotary = getattr(module, _ROTARY_CLASSES[config.model_type])(config).to(backend.device)
-        self.replayable = weights.team.size == 1 and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
+        self.replayable = weights.tp_group.size == 1 and config.rope_parameters["rope_type"] not in (
+            "dynamic",
+            "longrope",
+        )
         self.weight_bytes = self._layers.nbytes + tensor_bytes(self._embedding, self._head, self._norm)
 
     def forward(self, step: Step, pool: KvPool) -> Tensor:
@@ -127,10 +130,10 @@ class LlamaDecoder(Decoder):
     def _read_layer(self, weights: Weights, config: Any, prefix: str, index: int) -> LlamaWeights:
         layer, width, inner = f"{prefix}layers.{index}.", config.hidden_size, config.intermediate_size
         heads, kv_heads, size = config.num_attention_heads, self.kv_shape.heads, self.kv_shape.head_size
-        team, tensor, read = weights.team, weights.checkpoint.tensor, weights.checkpoint.projection
-        queries = outputs(read(f"{layer}self_attn.q_proj", heads * size, width), team.cut(heads * size))
+        tp_group, tensor, read = weights.tp_group, weights.checkpoint.tensor, weights.checkpoint.projection
+        queries = outputs(read(f"{layer}self_attn.q_proj", heads * size, width), tp_group.cut(heads * size))
         keys, values = (
-            outputs(read(f"{layer}self_attn.{name}_proj", kv_heads * size, width), team.kv_cut(kv_heads, size))
+            outputs(read(f"{layer}self_attn.{name}_proj", kv_heads * size, width), tp_group.kv_cut(kv_heads, size))
             for name in "kv"
         )
         normed = config.model_type.startswith("qwen3")
@@ -139,12 +142,12 @@ class LlamaDecoder(Decoder):
             qkv=joined([queries, keys, values]),
             query_norm=tensor(f"{layer}self_attn.q_norm.weight", size) if normed else None,
             key_norm=tensor(f"{layer}self_attn.k_norm.weight", size) if normed else None,
-            out=inputs(read(f"{layer}self_attn.o_proj", width, heads * size), team),
+            out=inputs(read(f"{layer}self_attn.o_proj", width, heads * size), tp_group),
             feed_forward_norm=tensor(f"{layer}post_attention_layernorm.weight", width),
-            gate=outputs(read(f"{layer}mlp.gate_proj", inner, width), team.cut(inner)),
-            up=outputs(read(f"{layer}mlp.up_proj", inner, width), team.cut(inner)),
-            down=inputs(read(f"{layer}mlp.down_proj", width, inner), team),
-            heads=heads // team.size,
+            gate=outputs(read(f"{layer}mlp.gate_proj", inner, width), tp_group.cut(inner)),
+            up=outputs(read(f"{layer}mlp.up_proj", inner, width), tp_group.cut(inner)),
+            down=inputs(read(f"{layer}mlp.down_proj", width, inner), tp_group),
+            heads=heads // tp_group.size,
             epsilon=config.rms_norm_eps,
             attention=Attention(size**-0.5, window=_window(config, index)),
         )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from quartet_server.distributed.group import Team
+from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.kernels.backend import Backend, Matrix, Projection, joined
 
 Maker = Callable[[Projection], Matrix]
@@ -43,10 +43,10 @@ def outputs(projection: Projection, part: slice) -> Projection:
     )
 
 
-def inputs(projection: Projection, team: Team) -> Projection:
+def inputs(projection: Projection, tp_group: TensorParallelGroup) -> Projection:
     """The bias must enter the sum once."""
-    weight = projection.weight[:, team.cut(projection.weight.shape[1])]
-    return Projection(weight, projection.bias if team.leads else None, projection.names)
+    weight = projection.weight[:, tp_group.cut(projection.weight.shape[1])]
+    return Projection(weight, projection.bias if tp_group.leads else None, projection.names)
 
 
 @dataclass(frozen=True)
@@ -54,31 +54,31 @@ class Sharder:
     """Each method makes this rank's part of a matrix."""
 
     backend: Backend
-    team: Team
+    tp_group: TensorParallelGroup
 
     def by_outputs(self, projection: Projection) -> Matrix:
-        return self.backend.matrix(outputs(projection, self.team.cut(len(projection.weight))))
+        return self.backend.matrix(outputs(projection, self.tp_group.cut(len(projection.weight))))
 
     def by_kv_heads(self, heads: int, projection: Projection) -> Matrix:
-        return self.backend.matrix(outputs(projection, self.team.kv_cut(heads, len(projection.weight) // heads)))
+        return self.backend.matrix(outputs(projection, self.tp_group.kv_cut(heads, len(projection.weight) // heads)))
 
     def by_thirds(self, projection: Projection) -> Matrix:
         """For queries, keys and values in one matrix."""
         third = len(projection.weight) // 3
         parts = [outputs(projection, slice(start, start + third)) for start in range(0, 3 * third, third)]
-        return self.backend.matrix(joined([outputs(part, self.team.cut(third)) for part in parts]))
+        return self.backend.matrix(joined([outputs(part, self.tp_group.cut(third)) for part in parts]))
 
     def by_inputs(self, projection: Projection) -> Matrix:
-        matrix = self.backend.matrix(inputs(projection, self.team))
-        return matrix if self.team.size == 1 else _Summed(matrix, self.team)
+        matrix = self.backend.matrix(inputs(projection, self.tp_group))
+        return matrix if self.tp_group.size == 1 else _Summed(matrix, self.tp_group)
 
     def by_vocabulary(self, projection: Projection) -> Matrix:
         matrix = self.by_outputs(projection)
-        return matrix if self.team.size == 1 else _Vocabulary(matrix, len(projection.weight), self.team)
+        return matrix if self.tp_group.size == 1 else _Vocabulary(matrix, len(projection.weight), self.tp_group)
 
     def blocks(self, model: nn.Module) -> Iterator[tuple[str, Maker]]:
         """How to make the matrices of an encoder's blocks, by name. Each attention is told its new count of heads."""
-        for path, module in model.named_modules() if self.team.size > 1 else ():
+        for path, module in model.named_modules() if self.tp_group.size > 1 else ():
             linears = {name for name, child in module.named_children() if type(child) is nn.Linear}
             prefix = f"{path}." if path else ""
             for first, last in _ATTENTIONS + _FEED_FORWARDS:
@@ -86,35 +86,38 @@ class Sharder:
                     yield from ((prefix + name, self.by_thirds if name == "qkv" else self.by_outputs) for name in first)
                     yield prefix + last, self.by_inputs
                     if (first, last) in _ATTENTIONS and hasattr(module, "num_heads"):
-                        module.num_heads //= self.team.size
+                        module.num_heads //= self.tp_group.size
 
 
 class _Summed(Matrix):
-    def __init__(self, part: Matrix, team: Team) -> None:
+    def __init__(self, part: Matrix, tp_group: TensorParallelGroup) -> None:
         super().__init__()
         self.part = part
-        self._team = team
+        self._tp_group = tp_group
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self._team.sum(self.part(rows))
+        return self._tp_group.sum(self.part(rows))
 
 
 class _Vocabulary(Matrix):
     """Only the leader's logits are right, since it alone samples."""
 
-    def __init__(self, part: Matrix, size: int, team: Team) -> None:
+    def __init__(self, part: Matrix, size: int, tp_group: TensorParallelGroup) -> None:
         super().__init__()
         self.part = part
-        self._team = team
-        self._own = team.cut(size)
-        self._counts = [(cut := Team(rank, team.size).cut(size)).stop - cut.start for rank in range(team.size)]
-        self._widest = math.ceil(size / team.size)
+        self._tp_group = tp_group
+        self._own = tp_group.cut(size)
+        self._counts = [
+            (cut := TensorParallelGroup(rank, tp_group.size).cut(size)).stop - cut.start
+            for rank in range(tp_group.size)
+        ]
+        self._widest = math.ceil(size / tp_group.size)
 
     def forward(self, rows: Tensor) -> Tensor:
         own = self.part(rows)
-        parts = self._team.gather(nn.functional.pad(own, (0, self._widest - own.shape[-1])))
+        parts = self._tp_group.gather(nn.functional.pad(own, (0, self._widest - own.shape[-1])))
         return torch.cat([part[..., :count] for part, count in zip(parts, self._counts, strict=True)], dim=-1)
 
     def rows(self, ids: Tensor) -> Tensor:
         nearest = ids.clamp(self._own.start, self._own.stop - 1)
-        return self._team.sum(self.part.rows(nearest - self._own.start) * (nearest == ids)[:, None])
+        return self._tp_group.sum(self.part.rows(nearest - self._own.start) * (nearest == ids)[:, None])

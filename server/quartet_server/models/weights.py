@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.pytorch_utils import Conv1D
 
-from quartet_server.distributed.group import Team
-from quartet_server.engine.encoder import Piece
+from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.engine.encoder import Tile
 from quartet_server.kernels.backend import Backend, Matrix, Projection
 from quartet_server.kernels.transfer import upload
 from quartet_server.models.checkpoint import Checkpoint
@@ -28,11 +28,11 @@ class Weights:
 
     checkpoint: Checkpoint
     backend: Backend
-    team: Team
+    tp_group: TensorParallelGroup
 
     @property
     def sharder(self) -> Sharder:
-        return Sharder(self.backend, self.team)
+        return Sharder(self.backend, self.tp_group)
 
     def table(self, name: str, vocabulary: int, width: int) -> Matrix:
         """An embedding, or an output head."""
@@ -86,7 +86,7 @@ def with_encoder_attention(config: Any) -> Any:
     return config
 
 
-def stacked(pieces: list[Piece], name: str, backend: Backend) -> Tensor:
+def stacked(pieces: list[Tile], name: str, backend: Backend) -> Tensor:
     return upload(torch.stack([piece[name] for piece in pieces]), backend.device).to(backend.dtype)
 
 

@@ -13,14 +13,13 @@ import torch
 import transformers
 from torch.nn.modules.module import register_module_forward_hook
 
-from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import WorkerSettings
-from quartet_server.distributed.group import Team
-from quartet_server.engine.encoder_runner import EncoderQueue
+from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.engine.encoder_runner import EncoderRunner
 from quartet_server.engine.generation.generator import Generator
-from quartet_server.engine.oom import StarvedError
-from quartet_server.engine.pooling_runner import ScoreQueue
-from quartet_server.engine.vocoder_runner import VoiceQueue
+from quartet_server.engine.oom import StepOutOfMemoryError
+from quartet_server.engine.pooling_runner import PoolingRunner
+from quartet_server.engine.vocoder_runner import VocoderRunner
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.plan import DECODER, SCORER, VOCODER
 from quartet_server.rank.profiling import Probe
@@ -30,7 +29,7 @@ from quartet_server.runtime import heap
 from quartet_server.wire import rank_messages
 from quartet_server.wire.channel import Channel
 from quartet_server.wire.frames import frame
-from quartet_server.wire.messages import KvChunk, Traces
+from quartet_server.wire.messages import ENCODER_STAGES, KvChunk, Traces
 from quartet_server.wire.rank_messages import Command, Done, Outcome, Pong, Refused, Setup, Update
 
 # The supervisor judges what hangs, since it knows when a load is under way.
@@ -53,20 +52,20 @@ def serve(setup: Setup, group: int, rank: int, parent: Channel) -> None:
     device = torch.device("cuda", group * settings.tensor_parallel + rank) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    team = Team(rank, settings.tensor_parallel, [Channel(fd) for fd in setup.peers])
-    if team.size > 1:
+    tp_group = TensorParallelGroup(rank, settings.tensor_parallel, [Channel(fd) for fd in setup.peers])
+    if tp_group.size > 1:
         torch.distributed.init_process_group(
             "nccl" if on_gpu else "gloo",
-            store=torch.distributed.FileStore(f"/proc/self/fd/{setup.rendezvous}", team.size),  # type: ignore[attr-defined]
+            store=torch.distributed.FileStore(f"/proc/self/fd/{setup.rendezvous}", tp_group.size),  # type: ignore[attr-defined]
             rank=rank,
-            world_size=team.size,
+            world_size=tp_group.size,
             timeout=_COLLECTIVE_TIMEOUT,
             device_id=device if on_gpu else None,
         )
-    loader, probe = Loader(team, settings, device), Probe(team, device)
+    loader, probe = Loader(tp_group, settings, device), Probe(tp_group, device)
     with torch.inference_mode():
-        if not team.leads:
-            team.follow()
+        if not tp_group.leads:
+            tp_group.follow()
         loop = _Loop(settings, loader, probe, parent, on_gpu)
         threading.Thread(target=vital()(loop.listen), name="listen", daemon=True).start()
         loop.run()
@@ -95,8 +94,8 @@ class _Loop:
         self._runners = Runners(
             loader, settings, Outlets(self._emit, self._emit_at_once, lambda: self._inbox.put(None))
         )
-        self._encoding: dict[int, EncoderQueue] = {}
-        self._owners: dict[int, Generator | ScoreQueue | VoiceQueue] = {}
+        self._encoding: dict[int, EncoderRunner] = {}
+        self._owners: dict[int, Generator | PoolingRunner | VocoderRunner] = {}
         self._profiling: int | None = None
         self._last_beat = self._last_turn = 0.0
         self._sharing = settings.tensor_parallel == 1 and not on_gpu
@@ -118,8 +117,8 @@ class _Loop:
     def _hear(self, command: Command) -> None:
         match command:
             case rank_messages.StartEncode(request_id, request, key):
-                queue = self._runners.find(request.model, Role.VISUAL if request.kind == "image" else Role.AUDIO)
-                if isinstance(queue, EncoderQueue):
+                queue = self._runners.find(request.model, ENCODER_STAGES[request.kind])
+                if isinstance(queue, EncoderRunner):
                     self._encoding[request_id] = queue
                     queue.start(request_id, request, key)
             case rank_messages.Close(request_id) if request_id in self._encoding:
@@ -159,11 +158,11 @@ class _Loop:
         try:
             with nullcontext() if isinstance(runner, Generator) else register_module_forward_hook(self._beat):
                 worked = runner.step()
-        except StarvedError:
+        except StepOutOfMemoryError:
             self._rungs[place] += 1
             if (rung := self._rungs[place]) <= len(_REMEDIES):
                 self._starved.add(place)
-                self._parent.send(frame(rank_messages.Starved(*place, _REMEDIES[rung - 1])))
+                self._parent.send(frame(rank_messages.OutOfMemory(*place, _REMEDIES[rung - 1])))
             elif not runner.shrink():
                 del self._rungs[place]
             return True
@@ -196,26 +195,26 @@ class _Loop:
 
     def _ends_a_pass(self, command: Command) -> bool:
         return isinstance(command, rank_messages.Close) and isinstance(
-            self._owners.get(command.id), ScoreQueue | VoiceQueue
+            self._owners.get(command.id), PoolingRunner | VocoderRunner
         )
 
     def _obey(self, command: Command | None) -> None:
         match command:
-            case rank_messages.StartGeneration(request_id, generation, route, skip, stopped):
+            case rank_messages.StartGeneration(request_id, generation, handoff, skip, stopped):
                 if isinstance(generator := self._runners.find(generation.model, DECODER), Generator):
                     self._owners[request_id] = generator
                     generator.observe(stopped)
-                    generator.start(request_id, generation, route, skip)
+                    generator.start(request_id, generation, handoff, skip)
             case rank_messages.StartScore(request_id, request):
-                if isinstance(queue := self._runners.find(request.model, SCORER), ScoreQueue):
+                if isinstance(queue := self._runners.find(request.model, SCORER), PoolingRunner):
                     self._owners[request_id] = queue
                     queue.start(request_id, request)
             case rank_messages.StartVoicing(request_id, model, source):
-                if isinstance(voices := self._runners.find(model, VOCODER), VoiceQueue):
+                if isinstance(voices := self._runners.find(model, VOCODER), VocoderRunner):
                     self._owners[request_id] = voices
                     voices.start(request_id, source)
             case rank_messages.Feed(request_id, item):
-                if isinstance(owner := self._owners.get(request_id), Generator | VoiceQueue):
+                if isinstance(owner := self._owners.get(request_id), Generator | VocoderRunner):
                     owner.feed(request_id, item)
             case rank_messages.Close(request_id) if request_id in self._owners:
                 self._owners.pop(request_id).cancel(request_id)
@@ -243,7 +242,7 @@ class _Loop:
                 self._emit(request_id, Traces({f"rank{rank}": trace for rank, trace in enumerate(traces)}))
             case rank_messages.Ping():
                 queues = (self._runners.find(*place) for place in self._runners.places())
-                if any(it.busy_seconds() > self._stall_seconds for it in queues if isinstance(it, EncoderQueue)):
+                if any(it.busy_seconds() > self._stall_seconds for it in queues if isinstance(it, EncoderRunner)):
                     raise TimeoutError(f"Preparing or storing a file has taken over {self._stall_seconds:g} seconds.")
                 self._parent.send(frame(Pong(self._probe.accelerators())))
 
@@ -262,5 +261,5 @@ class _Loop:
         self._parent.send(frame(Update([(request_id, event)])))
 
     def _flush(self) -> None:
-        self._parent.send(frame(Update(self._events, self._runners.tallies())))
+        self._parent.send(frame(Update(self._events, self._runners.runner_stats())))
         self._events = []

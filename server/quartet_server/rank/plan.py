@@ -18,7 +18,7 @@ from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.models.family import DecoderPart, Part
 from quartet_server.models.registry import family_of, open_checkpoint
 from quartet_server.runtime import resources
-from quartet_server.wire.rank_messages import Facts, KvFacts
+from quartet_server.wire.rank_messages import KvProfile, ModelProfile
 
 DECODER, SCORER, VOCODER = "decoder", "scorer", "vocoder"
 RUNNING_AT_ONCE = 64
@@ -49,7 +49,7 @@ class Placed:
     int8: Int8 | None
 
 
-class Blueprint:
+class LoadPlan:
     def __init__(self, settings: WorkerSettings, model: WorkerModel, folder: Path, device: torch.device) -> None:
         self.model = model
         self.checkpoint = checkpoint = open_checkpoint(folder)
@@ -89,13 +89,13 @@ class Blueprint:
                 batch = stage.max_batch_size or self._default_batch(name, part, backend)
                 self.parts[name] = Placed(part, stages, ranks, backend, 1 if name == VOCODER else batch, files, int8)
 
-    def facts(self) -> Facts:
+    def profile(self) -> ModelProfile:
         stages = [stage for placed in self.parts.values() for stage in placed.stages]
         home = self.family.home
         kv = self._kv(self.parts[DECODER]) if DECODER in self.parts else None
         context = kv.context if kv else self.model.max_context or 2**31
         files = {name: placed.checkpoint.size(*placed.part.tensors) for name, placed in self.parts.items()}
-        return Facts(
+        return ModelProfile(
             fingerprint=self.fingerprint,
             stages=stages,
             home=home,
@@ -157,17 +157,17 @@ class Blueprint:
             size += LIVE_LOGITS * placed.batch * part.vocabulary * 4
         return size if self._on_gpu else size * self._settings.data_parallel
 
-    def _kv(self, placed: Placed) -> KvFacts:
+    def _kv(self, placed: Placed) -> KvProfile:
         part, size = placed.part, placed.backend.page_size
         assert isinstance(part, DecoderPart)
         heads = max(1, part.shape.heads // placed.ranks)
         rank_bytes = 2 * part.shape.layers * heads * part.shape.head_size * size * self.kv_dtype().itemsize
-        return KvFacts(
+        return KvProfile(
             page_size=size,
             page_bytes=self._on_device(rank_bytes * placed.ranks, placed),
             group_page_bytes=rank_bytes * placed.ranks,
             context=min(part.context, self.model.max_context or part.context),
-            memory_tokens=part.memory_tokens,
+            cross_attention_tokens=part.cross_attention_tokens,
             running=placed.batch,
             on_gpu=self._on_gpu,
         )

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import torch
 
-from quartet_server.distributed.group import Mirrored, Team, mirrored
+from quartet_server.distributed.group import GroupMember, TensorParallelGroup, broadcast_to_followers
 from quartet_server.wire.rank_messages import Accelerator
 
 
-class Probe(Mirrored):
-    def __init__(self, team: Team, device: torch.device) -> None:
-        super().__init__(team, "probe")
+class Probe(GroupMember):
+    def __init__(self, tp_group: TensorParallelGroup, device: torch.device) -> None:
+        super().__init__(tp_group, "probe")
         self._device = device
         self._profiler: torch.profiler.profile | None = None
 
-    @mirrored
+    @broadcast_to_followers
     def accelerators(self) -> list[Accelerator]:
         """It returns only once every rank has answered."""
         own = None
@@ -23,14 +23,14 @@ class Probe(Mirrored):
             torch.cuda.synchronize(device)  # raises if the device has failed for good, which ends the rank
             free, total = torch.cuda.mem_get_info(device)
             own = Accelerator(str(device), total, total - free, torch.cuda.memory_reserved(device))
-        return [Accelerator(*fields) for fields in self.team.share(own) if fields]
+        return [Accelerator(*fields) for fields in self.tp_group.share(own) if fields]
 
-    @mirrored
+    @broadcast_to_followers
     def start_profile(self) -> None:
         self._profiler = torch.profiler.profile()
         self._profiler.start()
 
-    @mirrored
+    @broadcast_to_followers
     def stop_profile(self) -> list[bytes]:
         """Each rank's Chrome trace, gzipped."""
         profiler, self._profiler = self._profiler, None
@@ -39,4 +39,4 @@ class Probe(Mirrored):
         profiler.stop()
         with tempfile.TemporaryDirectory() as folder:
             profiler.export_chrome_trace(str(file := Path(folder, "trace.json.gz")))
-            return self.team.share(file.read_bytes())
+            return self.tp_group.share(file.read_bytes())

@@ -5,22 +5,22 @@ from dataclasses import dataclass
 
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.engine.decoder import Decoder
-from quartet_server.engine.encoder_runner import EncoderQueue
-from quartet_server.engine.generation.generator import Generator, Record
+from quartet_server.engine.encoder_runner import EncoderRunner
+from quartet_server.engine.generation.generator import Generator, ModelHistory
 from quartet_server.engine.generation.grammar import Grammars
-from quartet_server.engine.generation.sampler import Chooser, TokenChooser
-from quartet_server.engine.generation.scheduler import Policy
-from quartet_server.engine.generation.talker import FrameChooser, Talker
-from quartet_server.engine.pooling_runner import ScoreQueue
-from quartet_server.engine.vocoder_runner import VoiceQueue
+from quartet_server.engine.generation.sampler import Sampler, TokenSampler
+from quartet_server.engine.generation.scheduler import SchedulerConfig
+from quartet_server.engine.generation.talker import FrameSampler, Talker
+from quartet_server.engine.pooling_runner import PoolingRunner
+from quartet_server.engine.vocoder_runner import VocoderRunner
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.rank.loader import Loader, Resident
 from quartet_server.rank.plan import DECODER, SCORER, VOCODER
-from quartet_server.wire.engine_events import Emit, Tally
+from quartet_server.wire.engine_events import Emit, RunnerStats
 from quartet_server.wire.messages import Failure
 from quartet_server.wire.rank_messages import Done, Load, Loaded, Open
 
-Runner = EncoderQueue | Generator | ScoreQueue | VoiceQueue
+Runner = EncoderRunner | Generator | PoolingRunner | VocoderRunner
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Runners:
         self._loader = loader
         self._settings = settings
         self._outlets = outlets
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, ModelHistory] = {}
         """By fingerprint and name. They outlast a release and an eviction."""
 
     def places(self) -> list[tuple[str, str]]:
@@ -46,14 +46,14 @@ class Runners:
     def find(self, model: str, part: str) -> Runner | None:
         return self.by_model.get(model, {}).get(part)
 
-    def tallies(self) -> dict[str, dict[str, Tally]]:
-        found = {model: {name: it.tally for name, it in parts.items()} for model, parts in self.by_model.items()}
+    def runner_stats(self) -> dict[str, dict[str, RunnerStats]]:
+        found = {model: {name: it.stats for name, it in parts.items()} for model, parts in self.by_model.items()}
         for model, parts in found.items():
             if DECODER not in parts and DECODER in self._loader.models[model].parts:
                 parts[DECODER] = self._record(model).without_pool()
-            for name, tally in parts.items():
-                graphs = self._loader.models[model].blueprint.parts[name].backend.graphs
-                tally.graph_bytes = graphs.nbytes if graphs else 0
+            for name, stats in parts.items():
+                graphs = self._loader.models[model].plan.parts[name].backend.graphs
+                stats.graph_bytes = graphs.nbytes if graphs else 0
         return found
 
     def load(self, command: Load) -> Loaded | Failure:
@@ -63,13 +63,13 @@ class Runners:
             resident, outlets = self._loader.models[model], self._outlets
             runners: dict[str, Runner] = {}
             for name, part in resident.parts.items():
-                batch = resident.blueprint.parts[name].batch
+                batch = resident.plan.parts[name].batch
                 if name == SCORER:
-                    runners[name] = ScoreQueue(part, batch, outlets.emit)
+                    runners[name] = PoolingRunner(part, batch, outlets.emit)
                 elif name == VOCODER:
-                    runners[name] = VoiceQueue(part, outlets.emit)
+                    runners[name] = VocoderRunner(part, outlets.emit)
                 elif name != DECODER:
-                    runners[name] = EncoderQueue(part, batch, outlets.wake, outlets.emit_at_once)
+                    runners[name] = EncoderRunner(part, batch, outlets.wake, outlets.emit_at_once)
             self.by_model[model] = runners
         return loaded
 
@@ -79,10 +79,12 @@ class Runners:
             return problem
         resident = self._loader.models[command.model]
         if resident.paged:
-            placed, record = resident.blueprint.parts[DECODER], self._record(command.model)
+            placed, record = resident.plan.parts[DECODER], self._record(command.model)
             stage = self._settings.stages[placed.stages[-1]]
-            guessing = resident.blueprint.model.speculation == "promptLookup"
-            policy = Policy(placed.batch, command.pool.prefix_pages, stage.segment_tokens, stage.admission, guessing)
+            guessing = resident.plan.model.speculation == "promptLookup"
+            policy = SchedulerConfig(
+                placed.batch, command.pool.prefix_pages, stage.segment_tokens, stage.admission, guessing
+            )
             resident.paged.decoder.context = command.context
             self.by_model[command.model][DECODER] = Generator(
                 resident.paged, policy, self._chooser(resident, resident.paged.decoder), self._outlets.emit, record
@@ -99,14 +101,14 @@ class Runners:
         self._loader.unload(model)
         return Done()
 
-    def _chooser(self, resident: Resident, decoder: Decoder) -> Chooser:
+    def _chooser(self, resident: Resident, decoder: Decoder) -> Sampler:
         if isinstance(decoder, Talker):
-            return FrameChooser(decoder)
-        checkpoint, ends = resident.blueprint.checkpoint, resident.end_tokens
+            return FrameSampler(decoder)
+        checkpoint, ends = resident.plan.checkpoint, resident.end_tokens
         grammars = Grammars(
             lambda: load_tokenizer(checkpoint).backend_tokenizer.to_str(), decoder.vocabulary, ends, self._outlets.wake
         )
-        return TokenChooser(decoder, ends, grammars)
+        return TokenSampler(decoder, ends, grammars)
 
-    def _record(self, model: str) -> Record:
-        return self._records.setdefault(f"{self._loader.models[model].blueprint.fingerprint} {model}", Record())
+    def _record(self, model: str) -> ModelHistory:
+        return self._records.setdefault(f"{self._loader.models[model].plan.fingerprint} {model}", ModelHistory())

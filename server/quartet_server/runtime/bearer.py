@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Iterable, Mapping
 
 
-def bears(headers: Mapping[str, str], secrets: Iterable[str]) -> bool:
+def has_bearer_token(headers: Mapping[str, str], secrets: Iterable[str]) -> bool:
     scheme, _, given = headers.get("authorization", "").partition(" ")
     matches = [hmac.compare_digest(given.strip().encode(), secret.encode()) for secret in secrets]
     return scheme.lower() == "bearer" and any(matches)

@@ -19,7 +19,7 @@ MOST_MARKS = 16_384
 
 
 @dataclass(frozen=True)
-class Marks:
+class PrefixHashes:
     """What a piece of work leaves in a cache."""
 
     digests: Sequence[bytes] = ()
@@ -48,20 +48,20 @@ def content_digest(request: Encode) -> bytes:
     return digest.digest()
 
 
-class History:
+class AffinityIndex:
     """The marks that were sent to one place lately. It may have dropped them since, which costs only time."""
 
     def __init__(self) -> None:
         self._seen: OrderedDict[bytes, None] = OrderedDict()
 
-    def note(self, marks: Marks) -> None:
+    def note(self, marks: PrefixHashes) -> None:
         for digest in reversed(marks.digests):  # so that a prefix outlasts what follows it
             self._seen[digest] = None
             self._seen.move_to_end(digest)
         while len(self._seen) > MOST_MARKS:
             self._seen.popitem(last=False)
 
-    def cost(self, load: int, marks: Marks) -> tuple[float, int]:
+    def cost(self, load: int, marks: PrefixHashes) -> tuple[float, int]:
         """The place with the least should get the work."""
         found = next((at for at, digest in enumerate(marks.digests) if digest not in self._seen), len(marks.digests))
         return load - (min(found * marks.worth, marks.most) if found else 0), -found

@@ -12,8 +12,8 @@ from quartet_server.wire.messages import Embedding, Failure, KvChunk, Paused, Pr
 log = logging.getLogger(__name__)
 
 
-class Route(Enum):
-    WHOLE = auto()
+class Handoff(Enum):
+    NONE = auto()
     """The prompt and the answer are both computed here."""
     SEND = auto()
     """The prompt is computed here, for a decode pod."""
@@ -24,7 +24,7 @@ class Route(Enum):
 class Admitted(Struct, frozen=True, tag=True):
     """The request has its pages. Its embeddings or its hand-off can now be fetched."""
 
-    route: Route
+    handoff: Handoff
     cached: int
     """How many of its tokens' KV the prefix cache had."""
     wanted: list[int]
@@ -36,7 +36,7 @@ Emit = Callable[[int, Event], None]
 """Called with a request's id and what happened to it."""
 
 
-class Tally(Struct):
+class RunnerStats(Struct):
     """The work that one part of a model has done, and what it holds now."""
 
     steps: int = 0

@@ -19,14 +19,18 @@ encoder keeps an item's embeddings for as long as the reply to its `Encode` stay
 
 from typing import ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from quartet_server.contract.limits import DEFAULT_LIMITS
+from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import ImageDetail, Task
 from quartet_server.wire.errors import ServingError
 
 MediaKind = Literal["image", "audio"]
 FinishReason = Literal["stop", "length"]
+
+ENCODER_STAGES: dict[MediaKind, Role] = {"image": Role.VISUAL, "audio": Role.AUDIO}
+"""The stage that encodes each kind of media."""
 
 
 class Sampling(Struct, frozen=True):
@@ -42,7 +46,7 @@ class Sampling(Struct, frozen=True):
     logit_bias: dict[int, float] = {}
 
 
-class Listening(Struct, frozen=True):
+class TranscriptionOptions(Struct, frozen=True):
     """What a transcription's header is to say."""
 
     language: int | None = None
@@ -51,7 +55,7 @@ class Listening(Struct, frozen=True):
     timestamps: bool = False
 
 
-class Speaking(Struct, frozen=True):
+class SpeechOptions(Struct, frozen=True):
     """A talker generates frames of sound. Each has a latent, and an id that says whether speech has ended by then."""
 
     voice: str
@@ -94,8 +98,8 @@ class Generation(Struct, frozen=True):
     """What the answer must match, in llguidance's Lark."""
     reported: list[int] = []
     """Tokens whose log-probabilities are named after the likeliest ones'."""
-    listening: Listening = Listening()
-    speaking: Speaking | None = None
+    transcription: TranscriptionOptions = field(default=TranscriptionOptions(), name="listening")
+    speech: SpeechOptions | None = field(default=None, name="speaking")
     latents: list[bytes] = []
     """Of a talker, one for each id that it has generated: little-endian float32."""
 
@@ -196,7 +200,7 @@ class Profile(Struct, frozen=True):
 Request = CardRequest | Encode | Generate | Speak | Read | Prefill | Pull | Score | Warm | Profile
 
 
-class SpeechCard(Struct, frozen=True):
+class TranscriptionCard(Struct, frozen=True):
     """A transcription's prompt is `[previous_token, *hint]` if any, and `start_token`.
 
     The model generates the rest of its header as special tokens, the language first, and then the text.
@@ -232,7 +236,7 @@ class Voice(Struct, frozen=True):
     """It is stored as KV, so the template does not write its place."""
 
 
-class VoiceCard(Struct, frozen=True):
+class SpeechCard(Struct, frozen=True):
     rate: int
     voices: dict[str, Voice]
     """The first is the default."""
@@ -272,9 +276,9 @@ class Card(Struct, frozen=True, tag=True):
     audio_part: str = "audio"
     first_token: int | None = None
     """A prompt that does not begin with it is given it, as the model's processor would."""
-    speech: SpeechCard | None = None
+    transcription: TranscriptionCard | None = field(default=None, name="speech")
     scoring: ScoringCard | None = None
-    voice: VoiceCard | None = None
+    speech: SpeechCard | None = field(default=None, name="voice")
 
 
 class Prepared(Struct, frozen=True, tag=True):

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from quartet_server.contract.roles import Role
-from quartet_server.wire.engine_events import Event, Route, Tally
+from quartet_server.wire.engine_events import Event, Handoff, RunnerStats
 from quartet_server.wire.messages import (
     Card,
     Embedding,
@@ -25,7 +25,7 @@ class Setup(Struct, frozen=True):
 
     settings: str
     peers: list[int]
-    """Inherited sockets to the group's other ranks, as `Team` takes them."""
+    """Inherited sockets to the group's other ranks, as `TensorParallelGroup` takes them."""
     rendezvous: int
     """An inherited file, through which `torch.distributed` finds them."""
 
@@ -44,7 +44,7 @@ class Load(Struct, frozen=True, tag=True):
     fingerprint: str
 
 
-class Pool(Struct, frozen=True):
+class PoolSize(Struct, frozen=True):
     pages: int
     host_pages: int = 0
     prefix_pages: int = 0
@@ -55,7 +55,7 @@ class Open(Struct, frozen=True, tag=True):
 
     id: int
     model: str
-    pool: Pool
+    pool: PoolSize
     context: int
 
 
@@ -70,7 +70,7 @@ class Unload(Struct, frozen=True, tag=True):
 
 
 class Retry(Struct, frozen=True, tag=True):
-    """The answer to `Starved`."""
+    """The answer to `OutOfMemory`."""
 
     model: str
     part: str
@@ -90,7 +90,7 @@ class StartEncode(Struct, frozen=True, tag=True):
 class StartGeneration(Struct, frozen=True, tag=True):
     id: int
     generation: Generation
-    route: Route
+    handoff: Handoff
     skip: int = 0
     stopped: list[int] = []
 
@@ -131,18 +131,18 @@ Command = (
 )
 
 
-class KvFacts(Struct, frozen=True):
+class KvProfile(Struct, frozen=True):
     page_size: int
     page_bytes: int
     group_page_bytes: int
     """Over the ranks of one group, which is how the spec counts."""
     context: int
-    memory_tokens: int
+    cross_attention_tokens: int
     running: int
     on_gpu: bool
 
 
-class Facts(Struct, frozen=True, tag=True):
+class ModelProfile(Struct, frozen=True, tag=True):
     """Sizes are on the models' device: on one GPU, or over all groups in the host's memory."""
 
     fingerprint: str
@@ -154,7 +154,7 @@ class Facts(Struct, frozen=True, tag=True):
     loading_bytes: int
     """What a load takes beyond the weights while it runs, as `working_bytes` is for a step."""
     working_bytes: int
-    kv: KvFacts | None
+    kv: KvProfile | None
     notes: list[str]
     card: Card | None
     """Only where its home stage runs."""
@@ -169,7 +169,7 @@ class Done(Struct, frozen=True, tag=True):
     pass
 
 
-Outcome = Event | Facts | Loaded | Done | Traces
+Outcome = Event | ModelProfile | Loaded | Done | Traces
 
 
 class Accelerator(NamedTuple):
@@ -186,7 +186,7 @@ class Pong(Struct, frozen=True, tag=True):
     accelerators: list[Accelerator]
 
 
-class Starved(Struct, frozen=True, tag=True):
+class OutOfMemory(Struct, frozen=True, tag=True):
     """A step ran out of memory. That part waits for `Retry`, and the others go on."""
 
     model: str
@@ -202,8 +202,8 @@ class Update(Struct, frozen=True, tag=True):
     """All that has happened since the last one: a step's tokens travel together."""
 
     events: list[tuple[int, Outcome]]
-    tallies: dict[str, dict[str, Tally]] | None = None
+    runner_stats: dict[str, dict[str, RunnerStats]] | None = None
     """By model and part."""
 
 
-Notice = Pong | Starved | Refused | Update
+Notice = Pong | OutOfMemory | Refused | Update

@@ -8,7 +8,7 @@ from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime import heap, tracing
 from quartet_server.runtime.process import Service, run
 from quartet_server.wire.client import WorkerClient
-from quartet_server.worker.pod import Pod
+from quartet_server.worker.pod import Worker
 from quartet_server.worker.routes import create_app
 
 
@@ -16,7 +16,7 @@ from quartet_server.worker.routes import create_app
 async def start(settings: WorkerSettings, token: str) -> AsyncIterator[Service[WorkerSettings]]:
     with tracing.exporting(settings.role):
         async with WorkerClient(token) as client, asyncio.TaskGroup() as background:
-            pod = Pod(settings, client, background)
+            pod = Worker(settings, client, background)
             yield Service(create_app(pod, token), pod.drain, pod.configure)
             for task in pod.tasks:
                 task.cancel()

@@ -9,14 +9,14 @@ from typing import TypeVar
 from quartet_server.contract.limits import MAX_QUEUE_SECONDS
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import Stage, WorkerSettings
-from quartet_server.wire.affinity import Marks
+from quartet_server.wire.affinity import PrefixHashes
 from quartet_server.wire.errors import ServingError, overloaded
 from quartet_server.wire.rank_messages import Outcome
-from quartet_server.worker.ranks.data_parallel import Crew
-from quartet_server.worker.ranks.group import Group
+from quartet_server.worker.ranks.data_parallel import DataParallelGroup
+from quartet_server.worker.ranks.group import DataParallelReplica
 from quartet_server.worker.ranks.jobs import Job
-from quartet_server.worker.residency.controller import Residency
-from quartet_server.worker.residency.entry import Model
+from quartet_server.worker.residency.controller import ResidencyController
+from quartet_server.worker.residency.entry import ModelEntry
 
 E = TypeVar("E", bound=Outcome)
 
@@ -24,7 +24,7 @@ E = TypeVar("E", bound=Outcome)
 @dataclass
 class Ticket:
     job: Job
-    model: Model
+    model: ModelEntry
     stage: Role
     urgent: bool
     running: bool = False
@@ -43,7 +43,7 @@ class Ticket:
 
 
 class Registry:
-    def __init__(self, settings: WorkerSettings, crew: Crew, residency: Residency) -> None:
+    def __init__(self, settings: WorkerSettings, crew: DataParallelGroup, residency: ResidencyController) -> None:
         self.residency = residency
         self._settings = settings
         self._crew = crew
@@ -52,25 +52,25 @@ class Registry:
     def stage(self, role: Role) -> Stage:
         return self._settings.stages[role]
 
-    def model(self, name: str, stage: Role | None = None, fingerprint: str | None = None) -> Model:
+    def model(self, name: str, stage: Role | None = None, fingerprint: str | None = None) -> ModelEntry:
         """One whose facts are known."""
         role = self._settings.role
         if (model := self.residency.models.get(name)) is None:
             raise ServingError(503, f'The {role} pod has no model "{name}".', code="model_unavailable")
-        if model.facts is None:
+        if model.profile is None:
             raise ServingError(503, model.error or f'Model "{name}" is still loading.', code="model_unavailable")
-        if fingerprint not in (None, model.facts.fingerprint):
+        if fingerprint not in (None, model.profile.fingerprint):
             raise ServingError(503, f'The {role} pod has other weights for "{name}".', code="weights_differ")
-        if stage and stage not in model.facts.stages:
+        if stage and stage not in model.profile.stages:
             raise ServingError(400, f'Model "{name}" has no {stage} stage on the {role} pod.')
         return model
 
     @contextlib.asynccontextmanager
     async def use(
         self,
-        model: Model,
+        model: ModelEntry,
         stage: Role,
-        marks: Marks,
+        marks: PrefixHashes,
         *,
         urgent: bool = False,
         passing: bool = False,
@@ -92,7 +92,7 @@ class Registry:
             else:
                 model.waiting[stage] -= 1
 
-    def _group(self, model: Model, marks: Marks) -> Group:
+    def _group(self, model: ModelEntry, marks: PrefixHashes) -> DataParallelReplica:
         groups = [group for group, ready in zip(self._crew.groups, self._crew.ready(model), strict=True) if ready]
         if not groups:
             raise ServingError(503, "The pod's ranks are restarting.", code="worker_lost")

@@ -12,11 +12,12 @@ from functools import partial
 from msgspec.structs import replace
 
 from quartet_server.contract.roles import Role
-from quartet_server.wire.affinity import Marks, content_digest
+from quartet_server.wire.affinity import PrefixHashes, content_digest
 from quartet_server.wire.client import WorkerClient
-from quartet_server.wire.engine_events import Admitted, Route
+from quartet_server.wire.engine_events import Admitted, Handoff
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import (
+    ENCODER_STAGES,
     CardRequest,
     Embedding,
     Encode,
@@ -43,7 +44,7 @@ from quartet_server.worker.admission import Registry, Ticket
 from quartet_server.worker.embedding_cache import EmbeddingCache, Entry
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.residency import kv_sizing
-from quartet_server.worker.residency.entry import Model
+from quartet_server.worker.residency.entry import ModelEntry
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Stages:
         self._registry = registry
         self._client = client
         self._warned = -float("inf")
-        self._asking: dict[tuple[Model, str], asyncio.Task[None]] = {}
+        self._asking: dict[tuple[ModelEntry, str], asyncio.Task[None]] = {}
         self.caches = caches
         self.handoff_bytes: Counter[tuple[str, str]] = Counter()
         """By model and direction."""
@@ -65,29 +66,29 @@ class Stages:
 
     async def card(self, request: CardRequest, send: Send) -> None:
         model = self._registry.model(request.model)
-        if not (model.facts and (card := model.facts.card)):
+        if not (model.profile and (card := model.profile.card)):
             raise ServingError(400, f'This pod has no card of "{model.name}".')
-        kv, pool = model.facts.kv, model.least_pool
+        kv, pool = model.profile.kv, model.least_pool
         await send(replace(card, context=kv_sizing.context_of(kv, pool)) if kv and pool else card)
 
     async def warm(self, request: Warm, send: Send) -> None:
         """It holds nothing once the model is there, so it never keeps another waiting."""
         model = self._registry.model(request.model, fingerprint=request.fingerprint)
-        if model.facts and model.facts.stages:
+        if model.profile and model.profile.stages:
             async with self._registry.residency.hold(model, on_load=partial(self._warm, model, request.prefill_pod)):
                 pass
         await send(Warmed())
 
     async def score(self, request: Score, send: Send) -> None:
         model = self._registry.model(request.model, Role.PREFILL, request.fingerprint)
-        async with self._registry.use(model, Role.PREFILL, Marks()) as ticket:
+        async with self._registry.use(model, Role.PREFILL, PrefixHashes()) as ticket:
             ticket.job.send(StartScore(ticket.job.id, request))
             await ticket.turn(Admitted)
             scores = await ticket.job.next(Scores)
         await send(scores)
 
     async def encode(self, request: Encode, send: Send) -> None:
-        stage = Role.VISUAL if request.kind == "image" else Role.AUDIO
+        stage = ENCODER_STAGES[request.kind]
         model = self._registry.model(request.model, stage, request.fingerprint)
         key = secrets.token_hex()
         if request.cache:  # the stage's widths are not in the fingerprint, but change what other pods compute from this
@@ -95,7 +96,7 @@ class Stages:
             key = f"{(await asyncio.to_thread(content_digest, request)).hex()}{own.dtype or ''}{own.quantization}"
 
         async def run(entry: Entry) -> None:
-            async with self._registry.use(model, stage, Marks()) as ticket:
+            async with self._registry.use(model, stage, PrefixHashes()) as ticket:
                 ticket.job.send(StartEncode(ticket.job.id, request, key))
                 entry.prepared.set_result(prepared := await ticket.turn(Prepared))
                 for ref in prepared.media:
@@ -117,7 +118,7 @@ class Stages:
     async def prefill(self, request: Prefill, send: Send) -> None:
         generation = request.generation
         async with self._use(generation, Role.PREFILL) as ticket:
-            (job := ticket.job).send(StartGeneration(job.id, generation, Route.SEND, request.skip))
+            (job := ticket.job).send(StartGeneration(job.id, generation, Handoff.SEND, request.skip))
             with job.beside(self._feed(job, generation, await ticket.turn(Admitted), None)):
                 reply: KvChunk | Tokens
                 while isinstance(reply := await job.next(KvChunk, Tokens), KvChunk):
@@ -126,9 +127,9 @@ class Stages:
                 await send(reply)
 
     async def generate(self, request: Generate, send: Send) -> None:
-        generation, route = request.generation, Route.RECEIVE if request.prefill_pod else Route.WHOLE
+        generation, handoff = request.generation, Handoff.RECEIVE if request.prefill_pod else Handoff.NONE
         async with self._use(generation, Role.DECODE, request.prefill_pod) as ticket:
-            (job := ticket.job).send(StartGeneration(job.id, generation, route, stopped=request.stopped))
+            (job := ticket.job).send(StartGeneration(job.id, generation, handoff, stopped=request.stopped))
             if request.fallback:
                 self._note_fallback(generation.model)
             with job.beside(self._feed(job, generation, await ticket.turn(Admitted), request.prefill_pod)):
@@ -139,7 +140,7 @@ class Stages:
         model = self._registry.model(generation.model, Role.AUDIO, generation.fingerprint)
         async with self._client.call(request.decode_pod, request.generate) as frames:
             first: Tokens | Paused = await frames.next(Tokens, Paused)  # holds are taken in one order: decode first
-            async with self._registry.use(model, Role.AUDIO, Marks(), urgent=True, passing=True) as ticket:
+            async with self._registry.use(model, Role.AUDIO, PrefixHashes(), urgent=True, passing=True) as ticket:
                 (job := ticket.job).send(StartVoicing(job.id, model.name, generation.latents))
                 await ticket.turn(Admitted)
 
@@ -151,7 +152,7 @@ class Stages:
 
     async def read(self, request: Read, send: Send) -> None:
         model = self._registry.model(request.model, Role.AUDIO, request.fingerprint)
-        async with self._registry.use(model, Role.AUDIO, Marks()) as ticket:
+        async with self._registry.use(model, Role.AUDIO, PrefixHashes()) as ticket:
             ticket.job.send(StartVoicing(ticket.job.id, model.name, request))
             await ticket.turn(Admitted)
             spoken = await ticket.job.next(Tokens)
@@ -162,15 +163,15 @@ class Stages:
     ) -> AbstractAsyncContextManager[Ticket]:
         model = self._registry.model(generation.model, stage, generation.fingerprint)
         # The group that has a paused generation's prefix is the one that was full.
-        marks = Marks() if generation.paused and stage is Role.DECODE else Marks.of_prompt(generation)
+        marks = PrefixHashes() if generation.paused and stage is Role.DECODE else PrefixHashes.of_prompt(generation)
         urgent = generation.resumed
         passing, on_load = urgent or stage is Role.PREFILL, partial(self._warm, model, prefill_pod)
         return self._registry.use(model, stage, marks, urgent=urgent, passing=passing, on_load=on_load)
 
-    def _warm(self, model: Model, pod: str | None) -> None:
+    def _warm(self, model: ModelEntry, pod: str | None) -> None:
         """Has that pod load it beside this one. Any sooner, and it might evict what this one has yet to finish with."""
-        if pod and model.facts and (model, pod) not in self._asking:
-            task = asyncio.create_task(self._client.warm(pod, Warm(model.name, model.facts.fingerprint)))
+        if pod and model.profile and (model, pod) not in self._asking:
+            task = asyncio.create_task(self._client.warm(pod, Warm(model.name, model.profile.fingerprint)))
             self._asking[model, pod] = task
             task.add_done_callback(lambda _: self._asking.pop((model, pod)))
 
@@ -183,7 +184,7 @@ class Stages:
     async def _feed(self, job: Job, generation: Generation, admitted: Admitted, prefill_pod: str | None) -> None:
         for ref in (generation.media[index] for index in admitted.wanted):
             job.send(Feed(job.id, self._embedding(ref.key) or await self._pull(ref)))
-        if admitted.route is Route.RECEIVE and prefill_pod:
+        if admitted.handoff is Handoff.RECEIVE and prefill_pod:
             async with self._client.call(prefill_pod, Prefill(generation, admitted.cached)) as replies:
                 reply: KvChunk | Tokens
                 while isinstance(reply := await replies.next(KvChunk, Tokens), KvChunk):

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from quartet_server.contract.report import ANSWERABLE
-from quartet_server.worker.pod import Pod
+from quartet_server.worker.pod import Worker
 from quartet_server.worker.residency.controller import Reason
 
 _DECODER_COUNTERS = {
@@ -34,7 +34,7 @@ _MODEL_GAUGES = {
 
 
 class PodCollector(Collector):
-    def __init__(self, pod: Pod) -> None:
+    def __init__(self, pod: Worker) -> None:
         self._pod = pod
 
     def collect(self) -> Iterator[Metric]:
@@ -43,20 +43,22 @@ class PodCollector(Collector):
 
     def _of_groups(self) -> Iterator[Metric]:
         groups = {str(group.index): group for group in self._pod.crew.groups}
-        tallies = [
-            (model, index, part, tally)
+        runner_stats = [
+            (model, index, part, stats)
             for index, group in groups.items()
-            for model, parts in group.tallies.items()
-            for part, tally in parts.items()
+            for model, parts in group.runner_stats.items()
+            for part, stats in parts.items()
         ]
         values: dict[tuple[str, ...], float]
         for kind, fields in ((CounterMetricFamily, _DECODER_COUNTERS), (GaugeMetricFamily, _DECODER_GAUGES)):
             for name, text in fields.items():
-                values = {(m, g): getattr(tally, name) for m, g, part, tally in tallies if part == "decoder"}
+                values = {(m, g): getattr(stats, name) for m, g, part, stats in runner_stats if part == "decoder"}
                 yield _family(kind, name, text, ["model", "group"], values)
-        values = {(m, g, part): tally.steps for m, g, part, tally in tallies}
+        values = {(m, g, part): stats.steps for m, g, part, stats in runner_stats}
         yield _family(CounterMetricFamily, "steps", "Forward passes.", ["model", "group", "part"], values)
-        values = {(m, g, part): tally.encoded_items for m, g, part, tally in tallies if part in ("visual", "audio")}
+        values = {
+            (m, g, part): stats.encoded_items for m, g, part, stats in runner_stats if part in ("visual", "audio")
+        }
         yield _family(CounterMetricFamily, "encoded_items", "Files encoded.", ["model", "group", "stage"], values)
         values = {
             (model, index, str(rank), part): size

@@ -12,18 +12,20 @@ from quartet_server.wire.client import WorkerClient
 from quartet_server.worker.admission import Registry
 from quartet_server.worker.embedding_cache import embedding_caches
 from quartet_server.worker.handlers import Stages
-from quartet_server.worker.ranks.data_parallel import Crew
-from quartet_server.worker.residency.accounting import Ledger
-from quartet_server.worker.residency.controller import Residency
+from quartet_server.worker.ranks.data_parallel import DataParallelGroup
+from quartet_server.worker.residency.accounting import MemoryAccounting
+from quartet_server.worker.residency.controller import ResidencyController
 
 NOTICE_SECONDS = 2  # gateways read each report once a second
 
 
-class Pod:
+class Worker:
     def __init__(self, settings: WorkerSettings, client: WorkerClient, tasks: asyncio.TaskGroup) -> None:
         caches = embedding_caches(settings, resources.memory_budget())
-        self.crew = Crew(settings, caches.values())
-        self.residency = Residency(Ledger(settings.role, self.crew, settings.memory), self.crew, tasks)
+        self.crew = DataParallelGroup(settings, caches.values())
+        self.residency = ResidencyController(
+            MemoryAccounting(settings.role, self.crew, settings.memory), self.crew, tasks
+        )
         self.stages = Stages(Registry(settings, self.crew, self.residency), client, caches)
         self._settings = settings
         self._has_settled = False

@@ -8,13 +8,13 @@ from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Profile, Traces
 from quartet_server.wire.rank_messages import Done, StartProfile, StopProfile
 from quartet_server.worker.handlers import Send
-from quartet_server.worker.ranks.group import Group
+from quartet_server.worker.ranks.group import DataParallelReplica
 
 EXPORT_SECONDS = 300
 
 
 class Profiler:
-    def __init__(self, groups: list[Group]) -> None:
+    def __init__(self, groups: list[DataParallelReplica]) -> None:
         self._groups = groups
         self._busy = asyncio.Lock()
 

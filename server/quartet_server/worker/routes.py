@@ -14,20 +14,20 @@ from starlette.types import Send
 
 from quartet_server.contract.report import MEMORY_PATH, REPORT_PATH, MemoryOrder
 from quartet_server.runtime import logs, tracing
-from quartet_server.runtime.bearer import bears
+from quartet_server.runtime.bearer import has_bearer_token
 from quartet_server.runtime.responses import LeasedResponse
 from quartet_server.wire import messages
 from quartet_server.wire.engine_events import failure
 from quartet_server.wire.frames import KEEPALIVE, KEEPALIVE_SECONDS, frame
 from quartet_server.worker import handlers
 from quartet_server.worker.metrics import PodCollector
-from quartet_server.worker.pod import Pod
+from quartet_server.worker.pod import Worker
 from quartet_server.worker.profiling import Profiler
 
 R = TypeVar("R", bound=messages.Request)
 
 
-def create_app(pod: Pod, token: str) -> FastAPI:
+def create_app(pod: Worker, token: str) -> FastAPI:
     app = FastAPI(openapi_url=None)
     metrics = prometheus_client.CollectorRegistry()
     metrics.register(PodCollector(pod))
@@ -45,7 +45,7 @@ def create_app(pod: Pod, token: str) -> FastAPI:
         return Response(prometheus_client.generate_latest(metrics), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def authorise(request: Request) -> None:
-        if not bears(request.headers, [token]):
+        if not has_bearer_token(request.headers, [token]):
             raise HTTPException(401, "This route needs the deployment's token.")
 
     private = APIRouter(dependencies=[Depends(authorise)])
@@ -73,7 +73,7 @@ def create_app(pod: Pod, token: str) -> FastAPI:
 
 
 def _add_call(
-    router: APIRouter, pod: Pod, kind: type[R], answer: Callable[[R, handlers.Send], Awaitable[None]]
+    router: APIRouter, pod: Worker, kind: type[R], answer: Callable[[R, handlers.Send], Awaitable[None]]
 ) -> None:
     decoder = msgspec.msgpack.Decoder(kind)
 

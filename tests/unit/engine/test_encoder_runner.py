@@ -6,10 +6,10 @@ from collections import defaultdict
 import pytest
 import torch
 
-from quartet_server.engine.encoder import Inputs, Unit
-from quartet_server.engine.encoder_runner import QUICK_BYTES, EncoderQueue
+from quartet_server.engine.encoder import EncoderInputs, Unit
+from quartet_server.engine.encoder_runner import QUICK_BYTES, EncoderRunner
 from quartet_server.engine.kvcache.transfer import unpack_embedding
-from quartet_server.engine.oom import StarvedError
+from quartet_server.engine.oom import StepOutOfMemoryError
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Encode
 from tests.support.deployment import eventually
@@ -27,7 +27,9 @@ class Doubler:
         if b"?" in request.data:
             self.go.wait()
         units = filter(None, request.data.decode().strip("? ").split(","))
-        return Inputs([Unit([{"x": torch.tensor([[float(digit)]])} for digit in unit], len(unit)) for unit in units])
+        return EncoderInputs(
+            [Unit([{"x": torch.tensor([[float(digit)]])} for digit in unit], len(unit)) for unit in units]
+        )
 
     def encode(self, pieces):
         self.passes.append(sorted(piece["x"].item() for piece in pieces))
@@ -38,7 +40,7 @@ class Doubler:
 class Rig:
     def __init__(self, *files, max_batch):
         self.encoder, self.events, self.count = Doubler(), defaultdict(list), 0
-        self.queue = EncoderQueue(self.encoder, max_batch, lambda: None, lambda n, event: self.events[n].append(event))
+        self.queue = EncoderRunner(self.encoder, max_batch, lambda: None, lambda n, event: self.events[n].append(event))
         self.start(*files)
 
     def start(self, *files):
@@ -121,7 +123,7 @@ def test_a_pass_that_runs_out_of_memory_is_halved_until_one_request_alone_fails(
 
     rig.encoder.during_a_pass = starve
     for _ in range(3):
-        with pytest.raises(StarvedError):
+        with pytest.raises(StepOutOfMemoryError):
             rig.finish()
         rig.queue.shrink()
     rig.finish()

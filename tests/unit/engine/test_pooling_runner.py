@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quartet_server.engine.oom import StarvedError
-from quartet_server.engine.pooling_runner import ScoreQueue
+from quartet_server.engine.oom import StepOutOfMemoryError
+from quartet_server.engine.pooling_runner import PoolingRunner
 from quartet_server.wire.messages import Score
 from tests.support.engine import torch_backend
 
@@ -36,13 +36,13 @@ inputs = st.lists(
 @given(st.lists(inputs, min_size=1, max_size=6), st.integers(1, 8))
 def test_each_request_gets_its_own_rows_or_its_own_failure(requests, max_batch):
     model, events = Summer(), defaultdict(list)
-    queue = ScoreQueue(model, max_batch, lambda number, event: events[number].append(event))
+    queue = PoolingRunner(model, max_batch, lambda number, event: events[number].append(event))
     for number, ids in enumerate(requests):
         queue.start(number, Score("m", "f", ids, [[0] * len(row) for row in ids]))
     for _ in range(200):
         try:
             queue.step()
-        except StarvedError:
+        except StepOutOfMemoryError:
             queue.shrink()
     for number, ids in enumerate(requests):
         (_, last), faults = events[number], {token for row in ids for token in row} & {13, 99}

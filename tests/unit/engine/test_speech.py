@@ -8,11 +8,11 @@ import torch
 from msgspec.structs import replace
 from torch.nn.modules.module import register_module_forward_hook
 
-from quartet_server.distributed.group import Team
-from quartet_server.engine.generation.talker import FrameChooser
-from quartet_server.engine.vocoder_runner import VoiceQueue
+from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.engine.generation.talker import FrameSampler
+from quartet_server.engine.vocoder_runner import VocoderRunner
 from quartet_server.gateway.pipelines.speech import talker_generation
-from quartet_server.gateway.text.prompts import Model
+from quartet_server.gateway.text.prompts import ServedModel
 from quartet_server.kernels.choice import select_backend
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.registry import family_of
@@ -29,9 +29,9 @@ class Studio:
     def __init__(self, folder):
         family = family_of(checkpoint := Checkpoint(folder))
         backend = select_backend(torch.device("cpu"), None, torch.float32)
-        self.model = Model.of("talker", family.card("f", 1000))
-        self.talker = family.decoder.load(Weights(checkpoint, backend, Team()))
-        self.codec = family.vocoder.load(Weights(family.vocoder.checkpoint, backend, Team()))
+        self.model = ServedModel.of("talker", family.card("f", 1000))
+        self.talker = family.decoder.load(Weights(checkpoint, backend, TensorParallelGroup()))
+        self.codec = family.vocoder.load(Weights(family.vocoder.checkpoint, backend, TensorParallelGroup()))
 
     def request(self, number, voice="anna"):
         return talker_generation(self.model, voice, SENTENCES[number], seed=number)[0]
@@ -39,8 +39,8 @@ class Studio:
     @torch.inference_mode()
     def run(self, requests, gap=0, cancel=None):
         """Each request joins `gap` steps after the one before. Gives the samples and the latents of each."""
-        engine, heard, fed = Engine(self.talker, chooser=FrameChooser(self.talker)), defaultdict(list), defaultdict(int)
-        voices = VoiceQueue(self.codec, lambda number, event: heard[number].append(event))
+        engine, heard, fed = Engine(self.talker, chooser=FrameSampler(self.talker)), defaultdict(list), defaultdict(int)
+        voices = VocoderRunner(self.codec, lambda number, event: heard[number].append(event))
         self.most_at_once = 0
         for step in range(1000):
             for number, request in enumerate(requests):
@@ -58,7 +58,7 @@ class Studio:
                 for frame in frames:
                     voices.feed(number, frame)
             voices.step()
-        assert engine.generator.tally.kv_pages_used == 0
+        assert engine.generator.stats.kv_pages_used == 0
         self.replies = [[it for it in heard[number] if isinstance(it, Tokens)] for number in range(len(requests))]
         return [np.frombuffer(b"".join(it.sound for it in replies), "<f4") for replies in self.replies]
 
@@ -103,11 +103,11 @@ def test_cancelling_one_changes_no_other(studio, alone):
 @torch.inference_mode()
 def test_frames_that_arrive_during_a_pass_are_kept(studio, alone):
     """A pod takes commands between the modules of a slow pass."""
-    engine, replies = Engine(studio.talker, chooser=FrameChooser(studio.talker)), []
+    engine, replies = Engine(studio.talker, chooser=FrameSampler(studio.talker)), []
     engine.start(0, studio.request(4))
     engine.run()
     first, *later = (it for it in engine.events[0] if isinstance(it, Tokens))
-    voices = VoiceQueue(studio.codec, lambda _, event: replies.append(event))
+    voices = VocoderRunner(studio.codec, lambda _, event: replies.append(event))
     voices.start(0, [])
     voices.feed(0, first)
     with register_module_forward_hook(lambda *_: voices.feed(0, later.pop(0)) if later else None):

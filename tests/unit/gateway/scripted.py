@@ -23,10 +23,10 @@ TOKENIZER = byte_level()
 ANSWER = "the cat sat 日本語 on the mat"
 END = TOKENIZER.token_to_id("<|end|>")
 TEMPLATE = "{% for part in messages[-1].content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
-SPEECH = wire.SpeechCard(TOKENIZER.token_to_id("<|start|>"), None, {})
+SPEECH = wire.TranscriptionCard(TOKENIZER.token_to_id("<|start|>"), None, {})
 CARDS = {
     "org/chat": wire.Card("f", "chat", 100, TOKENIZER.to_str(), TEMPLATE, image_token="<image>"),
-    "speech": wire.Card("f", "transcribe", 100, TOKENIZER.to_str(), speech=SPEECH),
+    "speech": wire.Card("f", "transcribe", 100, TOKENIZER.to_str(), transcription=SPEECH),
 }
 MODELS = [GatewayModel(name="org/chat", image_detail="low", transcribe_with="speech"), GatewayModel(name="speech")]
 

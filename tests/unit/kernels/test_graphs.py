@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import FolderSource, Stage, WorkerModel, WorkerSettings
-from quartet_server.distributed.group import Team
+from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.kernels.graphs import bucket
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.runners import Outlets, Runners
@@ -41,16 +41,14 @@ def test_a_models_graphs_are_counted_and_released_together(zoo):
     assert zoo["idefics3"]
     model = WorkerModel(name="m", source=FolderSource(path=(folder := str(zoo.root / "idefics3"))))
     settings = WorkerSettings(role=Role.DECODE, stages=dict.fromkeys(Role, Stage()), device="cpu", models=[model])
-    runners = Runners(loader := Loader(Team(), settings, CPU), settings, Outlets(print, print, print))
-    runners.load(
-        Load(0, model.model_dump_json(), folder, loader._blueprint(model.model_dump_json(), folder).fingerprint)
-    )
-    for placed in loader.models["m"].blueprint.parts.values():
+    runners = Runners(loader := Loader(TensorParallelGroup(), settings, CPU), settings, Outlets(print, print, print))
+    runners.load(Load(0, model.model_dump_json(), folder, loader._plan(model.model_dump_json(), folder).fingerprint))
+    for placed in loader.models["m"].plan.parts.values():
         placed.backend.graphs = Reruns(CPU)
         placed.backend.graphs.run("any", torch.neg, torch.ones(10))
 
     def sizes():
-        return {part: tally.graph_bytes for part, tally in runners.tallies()["m"].items()}
+        return {part: stats.graph_bytes for part, stats in runners.runner_stats()["m"].items()}
 
     assert sizes() == {"visual": 80, "decoder": 80}
     runners.release("m")

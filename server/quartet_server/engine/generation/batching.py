@@ -16,15 +16,16 @@ from quartet_server.kernels.batch import Batch, Span
 @dataclass(frozen=True)
 class Layout:
     page_size: int
-    memory_pages: int
-    memory_tokens: int
+    cross_attention_pages: int
+    cross_attention_tokens: int
 
     def tokens(self, sequence: Sequence, start: int, end: int) -> Batch:
-        return Batch([Span(sequence.pages[self.memory_pages :], end - start, end)], self.page_size)
+        return Batch([Span(sequence.pages[self.cross_attention_pages :], end - start, end)], self.page_size)
 
     def memory(self, chunks: list[Chunk]) -> Batch:
         return Batch(
-            [Span(s.pages[: self.memory_pages], rows, self.memory_tokens) for s, rows in chunks], self.page_size
+            [Span(s.pages[: self.cross_attention_pages], rows, self.cross_attention_tokens) for s, rows in chunks],
+            self.page_size,
         )
 
     def step(self, chunks: list[Chunk]) -> Step:
@@ -42,23 +43,23 @@ class Layout:
             for place in (place for place in sequence.inputs if start <= place < end):
                 media_rows.append(len(ids) + place - start)
                 embeddings.append(sequence.inputs[place][None])
-            ids += sequence.tokens[start:end] + sequence.guesses
+            ids += sequence.tokens[start:end] + sequence.draft_tokens
             if rows >= sequence.pending:
-                keep += range(len(ids) - len(sequence.guesses) - 1, len(ids))
-        spans = [Span(s.pages[self.memory_pages :], rows, s.computed + rows) for s, rows in chunks]
+                keep += range(len(ids) - len(sequence.draft_tokens) - 1, len(ids))
+        spans = [Span(s.pages[self.cross_attention_pages :], rows, s.computed + rows) for s, rows in chunks]
         return Step(
             ids=torch.from_numpy(np.array(ids, np.int64)),
             positions=_positions(chunks),
             batch=Batch(spans, self.page_size),
             keep=torch.from_numpy(np.array(keep, np.int64)),
             media=(torch.tensor(media_rows), torch.cat(embeddings)) if media_rows else None,
-            memory=self.memory(chunks) if self.memory_tokens else None,
+            cross_attention=self.memory(chunks) if self.cross_attention_tokens else None,
         )
 
     def following(self, chunks: list[Chunk], ids: Tensor) -> Step:
         """The step after one in which each sequence has one row, before the host knows the tokens that it gives."""
-        spans = [Span(s.pages[self.memory_pages :], 1, s.computed + 2) for s, _ in chunks]
-        memory = self.memory(chunks) if self.memory_tokens else None
+        spans = [Span(s.pages[self.cross_attention_pages :], 1, s.computed + 2) for s, _ in chunks]
+        memory = self.memory(chunks) if self.cross_attention_tokens else None
         return Step(
             ids, _positions(chunks, skip=1), Batch(spans, self.page_size), torch.arange(len(spans)), None, memory
         )

@@ -9,52 +9,54 @@ from torch import Tensor
 
 from quartet_server.engine.generation.batching import Layout
 from quartet_server.engine.generation.forecast import Lengths
-from quartet_server.engine.generation.prompt_lookup import Guesser
-from quartet_server.engine.generation.sampler import Chooser
-from quartet_server.engine.generation.scheduler import Chunk, Policy, Scheduler
+from quartet_server.engine.generation.prompt_lookup import NgramProposer
+from quartet_server.engine.generation.sampler import Sampler
+from quartet_server.engine.generation.scheduler import Chunk, Scheduler, SchedulerConfig
 from quartet_server.engine.generation.sequence import Sequence
 from quartet_server.engine.kvcache import transfer
 from quartet_server.engine.kvcache.transfer import BadHandoffError
-from quartet_server.engine.model_runner import PagedDecoder
-from quartet_server.engine.oom import StarvedError, Throttle, is_out_of_memory, out_of_memory
+from quartet_server.engine.model_runner import ModelRunner
+from quartet_server.engine.oom import StepOutOfMemoryError, Throttle, is_out_of_memory, out_of_memory
 from quartet_server.kernels.transfer import download
-from quartet_server.wire.engine_events import Admitted, Emit, Route, Tally, failure
+from quartet_server.wire.engine_events import Admitted, Emit, Handoff, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Embedding, FinishReason, Generation, KvChunk, Paused, Tokens
 
 
 @dataclass
-class Record:
+class ModelHistory:
     """What a model has done, which outlasts any one pool."""
 
-    tally: Tally = field(default_factory=Tally)
+    stats: RunnerStats = field(default_factory=RunnerStats)
     lengths: Lengths = field(default_factory=Lengths)
 
-    def without_pool(self) -> Tally:
+    def without_pool(self) -> RunnerStats:
         gauges = ("kv_pages", "kv_pages_used", "kv_pages_cached", "kv_host_pages_cached", "kv_pages_touched")
-        return replace(self.tally, **dict.fromkeys(gauges, 0))
+        return replace(self.stats, **dict.fromkeys(gauges, 0))
 
 
 class Generator:
     """All of its methods run on the inference thread. What goes wrong with a request is emitted, for it alone."""
 
-    def __init__(self, model: PagedDecoder, policy: Policy, chooser: Chooser, emit: Emit, record: Record) -> None:
+    def __init__(
+        self, model: ModelRunner, policy: SchedulerConfig, chooser: Sampler, emit: Emit, record: ModelHistory
+    ) -> None:
         self._model = model
         self._decoder = decoder = model.decoder
         self._chooser = chooser
         self._emit = emit
         self._step_tokens = decoder.backend.step_tokens
-        self._scheduler = Scheduler(model, policy, self._step_tokens, decoder.memory_tokens, record.lengths)
-        self._layout = Layout(model.page_size, self._scheduler.memory_pages, decoder.memory_tokens)
-        self._tally = record.tally
+        self._scheduler = Scheduler(model, policy, self._step_tokens, decoder.cross_attention_tokens, record.lengths)
+        self._layout = Layout(model.page_size, self._scheduler.cross_attention_pages, decoder.cross_attention_tokens)
+        self._stats = record.stats
         self._chunk_tokens = (
             self._step_tokens
-            if decoder.backend.queued
+            if decoder.backend.asynchronous
             else min(self._step_tokens, transfer.chunk_tokens(model.token_bytes))
         )
         self._throttle = Throttle()
         self._guessing = policy.guessing
-        self._queued = decoder.backend.queued and model.team.size == 1
+        self._asynchronous = decoder.backend.asynchronous and model.tp_group.size == 1
         self._ahead: tuple[list[Chunk], Tensor] | None = None
         """The next step, which the device has already been given, and its outputs."""
         self._leaving: list[tuple[int, int, list[Callable[[], Tensor]]]] = []
@@ -62,18 +64,18 @@ class Generator:
         self.context = min(decoder.context, self._scheduler.longest)
 
     @property
-    def tally(self) -> Tally:
-        tally, allocator = self._tally, self._scheduler.allocator
-        tally.kv_pages, tally.kv_pages_used, tally.kv_pages_touched = allocator.total, allocator.used, allocator.touched
-        tally.kv_pages_cached, tally.kv_host_pages_cached = allocator.cached
-        tally.forecast_tokens = self._scheduler.lengths.expected(0)
-        return tally
+    def stats(self) -> RunnerStats:
+        stats, allocator = self._stats, self._scheduler.allocator
+        stats.kv_pages, stats.kv_pages_used, stats.kv_pages_touched = allocator.total, allocator.used, allocator.touched
+        stats.kv_pages_cached, stats.kv_host_pages_cached = allocator.cached
+        stats.forecast_tokens = self._scheduler.lengths.expected(0)
+        return stats
 
-    def start(self, request_id: int, generation: Generation, route: Route, skip: int = 0) -> None:
+    def start(self, request_id: int, generation: Generation, handoff: Handoff, skip: int = 0) -> None:
         try:
             max_length = min(len(generation.prompt) + generation.max_tokens, self.context)
-            sequence = Sequence(request_id, generation, route, max_length, sent=skip)
-            sequence.guesser = Guesser() if self._guessing and not generation.speaking else None
+            sequence = Sequence(request_id, generation, handoff, max_length, sent=skip)
+            sequence.proposer = NgramProposer() if self._guessing and not generation.speech else None
             self._check(sequence)
             self._chooser.begin(sequence)
         except Exception as error:
@@ -93,9 +95,9 @@ class Generator:
         try:
             if isinstance(item, Embedding) and sequence.wanted:
                 self._take_embedding(sequence, item)
-            elif isinstance(item, KvChunk) and sequence.route is Route.RECEIVE:
+            elif isinstance(item, KvChunk) and sequence.handoff is Handoff.RECEIVE:
                 self._take_kv(sequence, item)
-            elif isinstance(item, Tokens) and sequence.route is Route.RECEIVE:
+            elif isinstance(item, Tokens) and sequence.handoff is Handoff.RECEIVE:
                 self._take_first_token(sequence, item)
             else:
                 raise BadHandoffError(f"{type(item).__name__} came out of turn")
@@ -108,14 +110,14 @@ class Generator:
 
     def admit(self) -> None:
         for sequence in self._scheduler.admit():
-            if sequence.route is Route.RECEIVE and sequence.produced and sequence.pending <= self._model.page_size:
-                sequence.route = Route.WHOLE  # it was paused here, and lacks only its last page
-            if sequence.route is not Route.RECEIVE:
+            if sequence.handoff is Handoff.RECEIVE and sequence.produced and sequence.pending <= self._model.page_size:
+                sequence.handoff = Handoff.NONE  # it was paused here, and lacks only its last page
+            if sequence.handoff is not Handoff.RECEIVE:
                 rows = enumerate(sequence.media_rows)
                 sequence.wanted = [index for index, places in rows if not places or places[-1] >= sequence.computed]
             self._take_preset(sequence)
-            self._tally.cached_tokens += sequence.cached
-            self._emit(sequence.id, Admitted(sequence.route, sequence.cached, list(sequence.wanted)))
+            self._stats.cached_tokens += sequence.cached
+            self._emit(sequence.id, Admitted(sequence.handoff, sequence.cached, list(sequence.wanted)))
 
     def step(self) -> bool:
         """Run one forward pass, if there is anything to run."""
@@ -132,19 +134,19 @@ class Generator:
         except Exception as error:
             self._ahead = None
             if is_out_of_memory(error):
-                raise StarvedError from None
+                raise StepOutOfMemoryError from None
             self._fail(error, *(sequence.id for sequence, _ in chunks))
             return True
         self._throttle.succeeded()
-        self._tally.steps += 1
+        self._stats.steps += 1
         for sequence, rows in chunks:
             try:
-                self._advance(sequence, rows - len(sequence.guesses))
+                self._advance(sequence, rows - len(sequence.draft_tokens))
             except Exception as error:
                 self._fail(error, sequence.id)
         for sequence, row, chosen in drawn:
             self._take(sequence, chosen)
-            if sequence.guesses:
+            if sequence.draft_tokens:
                 self._verify(sequence, outputs[row + 1 :])
         return True
 
@@ -165,7 +167,7 @@ class Generator:
         if min(tokens) < 0 or max(tokens) >= self._decoder.vocabulary:
             raise ServingError(400, "The prompt holds a token that the model has no embedding for.")
         windows = [ref.rows for ref in sequence.generation.media if ref.token is None]
-        if windows != ([self._decoder.memory_tokens] if self._decoder.memory_tokens else []):
+        if windows != ([self._decoder.cross_attention_tokens] if self._decoder.cross_attention_tokens else []):
             raise ServingError(400, "A transcription needs exactly one window of audio, and a chat none.")
 
     def _plan(self) -> list[Chunk]:
@@ -175,22 +177,22 @@ class Generator:
             return chunks
         free = min(self._decoder.backend.free_rows, self._throttle.limit) - sum(rows for _, rows in chunks)
         for number, (sequence, rows) in enumerate(chunks):
-            sequence.guesses = []
-            if sequence.guesser and sequence.route is Route.WHOLE and sequence.pending == 1:
+            sequence.draft_tokens = []
+            if sequence.proposer and sequence.handoff is Handoff.NONE and sequence.pending == 1:
                 most = min(free // (len(chunks) - number) or free, sequence.segment_end - len(sequence.tokens) - 1)
-                guesses = sequence.guesser.guess(sequence.tokens, most)
-                if guesses and self._scheduler.extend(sequence, len(guesses)):
-                    sequence.guesses, chunks[number] = guesses, Chunk(sequence, rows + len(guesses))
-                    free -= len(guesses)
+                draft_tokens = sequence.proposer.guess(sequence.tokens, most)
+                if draft_tokens and self._scheduler.extend(sequence, len(draft_tokens)):
+                    sequence.draft_tokens, chunks[number] = draft_tokens, Chunk(sequence, rows + len(draft_tokens))
+                    free -= len(draft_tokens)
         return chunks
 
     def _choose(self, chunks: list[Chunk], outputs: Tensor) -> list[tuple[Sequence, int, Tokens | ServingError]]:
         """The next token of each sequence that is due one, with its row of the outputs. It changes no sequence."""
         if not (due := [sequence for sequence, rows in chunks if rows >= sequence.pending]):
             return []
-        *rows, _ = accumulate((1 + len(sequence.guesses) for sequence in due), initial=0)
+        *rows, _ = accumulate((1 + len(sequence.draft_tokens) for sequence in due), initial=0)
         choice = self._chooser.choose(due, outputs if len(outputs) == len(due) else outputs[rows])
-        if self._queued and not self._guessing and choice.ids is not None and self._is_steady(chunks):
+        if self._asynchronous and not self._guessing and choice.ids is not None and self._is_steady(chunks):
             self._ahead = chunks, self._model.forward(self._layout.following(chunks, choice.ids))
         return list(zip(due, rows, choice.result(), strict=True))
 
@@ -198,7 +200,7 @@ class Generator:
         """Whether the next step will be these streams again, unless one of them ends."""
         return (
             len(chunks) == sum(sequence.fed for sequence in self._scheduler.running.values())
-            and all(it.route is Route.WHOLE and it.pending == 1 for it, _ in chunks)
+            and all(it.handoff is Handoff.NONE and it.pending == 1 for it, _ in chunks)
             and any(len(it.tokens) + 1 < it.max_length for it, _ in chunks)
             and all(self._scheduler.extend(it, 1) for it, _ in chunks)
         )
@@ -215,34 +217,34 @@ class Generator:
         if isinstance(chosen, ServingError):
             self._fail(chosen, sequence.id)
         elif sequence.id in self._scheduler.running:
-            self._tally.generated_tokens += 1
+            self._stats.generated_tokens += 1
             self._append(sequence, chosen)
 
     def _verify(self, sequence: Sequence, outputs: Tensor) -> None:
         """Each token is chosen as it would be without guesses. A right guess means only that its row is computed."""
-        guesses, sequence.guesses, right = sequence.guesses, [], 0
+        draft_tokens, sequence.draft_tokens, right = sequence.draft_tokens, [], 0
         try:
             while (
-                right < len(guesses)
+                right < len(draft_tokens)
                 and sequence.id in self._scheduler.running
-                and sequence.tokens[-1] == guesses[right]
+                and sequence.tokens[-1] == draft_tokens[right]
             ):
                 self._advance(sequence, 1)
                 self._take(sequence, *self._chooser.choose([sequence], outputs[right : right + 1]).result())
                 right += 1
         except Exception as error:
             self._fail(error, sequence.id)
-        self._tally.guessed_tokens += len(guesses)
-        self._tally.accepted_tokens += right
-        if sequence.guesser:
-            sequence.guesser.learn(len(guesses), right)
+        self._stats.guessed_tokens += len(draft_tokens)
+        self._stats.accepted_tokens += right
+        if sequence.proposer:
+            sequence.proposer.learn(len(draft_tokens), right)
 
     def _advance(self, sequence: Sequence, rows: int) -> None:
         if rows > 1 or sequence.computed < sequence.prompt_length:
-            self._tally.prefill_tokens += rows
+            self._stats.prefill_tokens += rows
         sequence.computed += rows
         self._scheduler.publish(sequence)
-        if sequence.route is Route.SEND:
+        if sequence.handoff is Handoff.SEND:
             self._send_kv(sequence)
 
     def _send_kv(self, sequence: Sequence) -> None:
@@ -250,7 +252,7 @@ class Generator:
             sequence.sent = min(sequence.computed, start + self._chunk_tokens)
             kv = self._model.export(self._layout.tokens(sequence, start, sequence.sent))
             self._leaving.append((sequence.id, start, [download(half) for half in kv]))
-            if not self._queued or sequence.sent < sequence.computed or not sequence.pending:
+            if not self._asynchronous or sequence.sent < sequence.computed or not sequence.pending:
                 self._hand_on()  # otherwise it is copied while the next chunk is computed
 
     def _hand_on(self) -> None:
@@ -267,7 +269,7 @@ class Generator:
         elif len(sequence.tokens) >= sequence.max_length:
             finish = "length"
         self._emit(sequence.id, replace(chosen, finish=finish, cached=sequence.cached))
-        if sequence.route is Route.SEND:
+        if sequence.handoff is Handoff.SEND:
             self._scheduler.remove(sequence.id)
         elif finish:
             self._scheduler.remove(sequence.id)
@@ -277,7 +279,7 @@ class Generator:
 
     def _pause(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence.id)
-        self._tally.paused += 1
+        self._stats.paused += 1
         self._emit(sequence.id, Paused())
 
     def _take_preset(self, sequence: Sequence) -> None:
@@ -293,7 +295,7 @@ class Generator:
         if len(embedding) != ref.rows:
             raise BadHandoffError(f"the prompt has places for {ref.rows} embedding rows, and {len(embedding)} came")
         if ref.token is None:
-            self._model.remember(embedding, self._layout.memory([Chunk(sequence, ref.rows)]))
+            self._model.store_cross_attention_kv(embedding, self._layout.memory([Chunk(sequence, ref.rows)]))
         else:
             sequence.embeddings[index] = embedding
 
@@ -310,7 +312,7 @@ class Generator:
             raise BadHandoffError(f"it ended after {sequence.computed} of {len(sequence.tokens)} tokens")
         if len(tokens.ids) != 1 or not 0 <= tokens.ids[0] < self._decoder.vocabulary:
             raise BadHandoffError("it did not end with one token")
-        sequence.route, sequence.cached = Route.WHOLE, tokens.cached
+        sequence.handoff, sequence.cached = Handoff.NONE, tokens.cached
         self._scheduler.publish(sequence)  # only now, so that nothing of a broken hand-off is ever read
         self._append(sequence, tokens)
 

@@ -6,7 +6,7 @@ LONGEST_MATCH, SHORTEST_MATCH = 4, 2
 MOST_GUESSED, LONGEST_REST = 8, 64
 
 
-class Guesser:
+class NgramProposer:
     """Of one sequence. Right guesses make the next longer, and each wholly wrong one doubles the rest that follows."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quartet_server.engine.decoder import Decoder
 from quartet_server.engine.generation.grammar import Grammars
-from quartet_server.engine.generation.sampling import Draw, add_bias, logprobs, sample
+from quartet_server.engine.generation.sampling import SamplingRow, add_bias, logprobs, sample
 from quartet_server.engine.generation.sequence import Sequence
 from quartet_server.kernels.transfer import download
 from quartet_server.wire.errors import ServingError
@@ -21,7 +21,7 @@ class Choice(NamedTuple):
     """The same tokens, on the device, if they are all that the next step needs."""
 
 
-class Chooser(Protocol):
+class Sampler(Protocol):
     def begin(self, sequence: Sequence) -> None:
         """Gives a new sequence what it needs. Raises `ServingError` if it cannot be generated."""
 
@@ -32,7 +32,7 @@ class Chooser(Protocol):
         """Called once the token is the sequence's last. Says whether it ends there."""
 
 
-class TokenChooser:
+class TokenSampler:
     def __init__(self, decoder: Decoder, end_tokens: Set[int], grammars: Grammars | None = None) -> None:
         self._decoder = decoder
         self._end_tokens = end_tokens
@@ -55,13 +55,13 @@ class TokenChooser:
             if generation.top_logprobs is not None:
                 unspoilt[sequence] = row.clone()
             add_bias(row, generation.sampling.logit_bias)
-            self._decoder.constrain(sequence.tokens, row, generation.listening)
+            self._decoder.constrain(sequence.tokens, row, generation.transcription)
             try:
                 if sequence.guide:
                     sequence.guide.result().constrain(sequence.tokens[sequence.prompt_length :], row)
             except ServingError as error:
                 failed[sequence] = error
-        tokens = sample(logits, [Draw(it.generation.sampling, it.tokens, it.prompt_length) for it in sequences])
+        tokens = sample(logits, [SamplingRow(it.generation.sampling, it.tokens, it.prompt_length) for it in sequences])
         arrived = download(tokens)
 
         def result() -> list[Tokens | ServingError]:

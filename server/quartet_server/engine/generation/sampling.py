@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quartet_server.kernels import sampling
+from quartet_server.kernels import sampling as sampling_kernels
 from quartet_server.kernels.transfer import upload
 from quartet_server.wire.messages import Logprobs, Sampling
 
 COLDEST = 1e-5  # a temperature under this is greedy
 
 
-class Draw(NamedTuple):
+class SamplingRow(NamedTuple):
     options: Sampling
     tokens: list[int]
     prompt_length: int
@@ -26,17 +26,17 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def sample(logits: Tensor, draws: list[Draw]) -> Tensor:
+def sample(logits: Tensor, draws: list[SamplingRow]) -> Tensor:
     """One token for each row of float32 `logits`, which it spoils. They stay on its device."""
     for row, draw in enumerate(draws):
         _penalise(logits, row, draw)
-    return sampling.draw(logits, [drawing_options(draw.options, len(draw.tokens)) for draw in draws])
+    return sampling_kernels.sample(logits, [sampling_params(draw.options, len(draw.tokens)) for draw in draws])
 
 
-def drawing_options(options: Sampling, position: int) -> sampling.Options:
+def sampling_params(options: Sampling, position: int) -> sampling_kernels.SamplingParams:
     if options.temperature < COLDEST:
-        return sampling.Options(0)
-    return sampling.Options(
+        return sampling_kernels.SamplingParams(0)
+    return sampling_kernels.SamplingParams(
         options.temperature, options.top_k, options.top_p, options.min_p, uniform(options.seed, position)
     )
 
@@ -57,7 +57,7 @@ def logprobs(logits: Tensor, token: int, top: int, reported: Sequence[int] = ())
     return Logprobs(float(scores[token]), named)
 
 
-def _penalise(logits: Tensor, row: int, draw: Draw) -> None:
+def _penalise(logits: Tensor, row: int, draw: SamplingRow) -> None:
     """The repetition penalty counts the prompt, as in transformers. The other two do not, as at OpenAI."""
     options = draw.options
     if options.repetition_penalty != 1:

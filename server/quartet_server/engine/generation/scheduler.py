@@ -8,7 +8,7 @@ from quartet_server.contract.settings import SEGMENT_TOKENS, Admission
 from quartet_server.engine.generation.forecast import CROWDED, Forecast, Lengths, peak_tokens
 from quartet_server.engine.generation.sequence import Sequence
 from quartet_server.engine.kvcache.allocator import PageAllocator, Storage
-from quartet_server.wire.engine_events import Route
+from quartet_server.wire.engine_events import Handoff
 
 
 class Chunk(NamedTuple):
@@ -17,7 +17,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Policy:
+class SchedulerConfig:
     max_running: int
     cached_pages: int
     """The most idle pages to keep for the prefix cache."""
@@ -34,24 +34,29 @@ class Scheduler:
     """
 
     def __init__(
-        self, storage: Storage, policy: Policy, step_tokens: int, memory_tokens: int = 0, lengths: Lengths | None = None
+        self,
+        storage: Storage,
+        policy: SchedulerConfig,
+        step_tokens: int,
+        cross_attention_tokens: int = 0,
+        lengths: Lengths | None = None,
     ) -> None:
         self.allocator = PageAllocator(storage, policy.cached_pages)
         self.lengths = lengths or Lengths()
         self.running: dict[int, Sequence] = {}
-        self.memory_pages = math.ceil(memory_tokens / storage.page_size)
+        self.cross_attention_pages = math.ceil(cross_attention_tokens / storage.page_size)
         """A sequence's first pages, which hold what it cross-attends to."""
         self._resumed: dict[int, Sequence] = {}
         self._new: dict[int, Sequence] = {}
         self._page_size = storage.page_size
         self._policy = policy
         self._step_tokens = step_tokens
-        self._caching = bool(policy.cached_pages or storage.host_pages) and not memory_tokens
+        self._caching = bool(policy.cached_pages or storage.host_pages) and not cross_attention_tokens
 
     @property
     def longest(self) -> int:
         """The longest sequence that fits, when it is alone."""
-        return (self.allocator.total - self.memory_pages) * self._page_size
+        return (self.allocator.total - self.cross_attention_pages) * self._page_size
 
     def add(self, sequence: Sequence) -> None:
         if sequence.max_length > self.longest:
@@ -91,7 +96,7 @@ class Scheduler:
         growing = [sequence for sequence in self.running.values() if self._pages(sequence) > len(sequence.pages)]
         preempted = []
         while len(growing) > self.allocator.total - self.allocator.used:
-            streams = (sequence for sequence in reversed(self.running.values()) if sequence.route is not Route.SEND)
+            streams = (sequence for sequence in reversed(self.running.values()) if sequence.handoff is not Handoff.SEND)
             preempted.append(victim := min(streams, key=lambda sequence: sequence.produced))
             growing = [sequence for sequence in growing if sequence is not victim]
             self.remove(victim.id)
@@ -133,10 +138,10 @@ class Scheduler:
         return sequence.digests(self._page_size)[: tokens // self._page_size] if caching else []
 
     def _pages(self, sequence: Sequence, more: int = 0) -> int:
-        return self.memory_pages + math.ceil((len(sequence.tokens) + more) / self._page_size)
+        return self.cross_attention_pages + math.ceil((len(sequence.tokens) + more) / self._page_size)
 
     def _begin_segment(self, sequence: Sequence) -> None:
-        more = 0 if sequence.route is Route.SEND else self._policy.segment_tokens
+        more = 0 if sequence.handoff is Handoff.SEND else self._policy.segment_tokens
         sequence.segment_end = min(sequence.max_length, len(sequence.tokens) + more)
 
     def _fits(self, *newcomers: Sequence) -> bool:
@@ -149,7 +154,7 @@ class Scheduler:
             if not worst:
                 end = min(end, sequence.prompt_length + self.lengths.expected(sequence.produced))
             unused = size - 1  # at most, of its last page
-            return Forecast(length + unused + (self.memory_pages - sequence.borrowed) * size, end - length)
+            return Forecast(length + unused + (self.cross_attention_pages - sequence.borrowed) * size, end - length)
 
         # Borrowed pages whose first user has gone.
         orphans = self.allocator.used - sum(len(it.pages) - it.borrowed for it in self.running.values())

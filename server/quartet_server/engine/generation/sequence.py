@@ -9,8 +9,8 @@ from torch import Tensor
 
 from quartet_server.engine.generation.grammar import Guide
 from quartet_server.engine.generation.mrope import grid_positions
-from quartet_server.engine.generation.prompt_lookup import Guesser
-from quartet_server.wire.engine_events import Route
+from quartet_server.engine.generation.prompt_lookup import NgramProposer
+from quartet_server.wire.engine_events import Handoff
 from quartet_server.wire.messages import Generation
 from quartet_server.wire.prefixes import extend_digests, media_rows, media_starts
 
@@ -19,7 +19,7 @@ from quartet_server.wire.prefixes import extend_digests, media_rows, media_start
 class Sequence:
     id: int
     generation: Generation
-    route: Route
+    handoff: Handoff
     max_length: int
     """The prompt and the answer together."""
     sent: int = 0
@@ -43,16 +43,16 @@ class Sequence:
     preset: tuple[Tensor, Tensor] | None = None
     """The keys and values of its first tokens, until it has pages for them."""
     guide: Future[Guide] | None = None
-    guesser: Guesser | None = None
-    guesses: list[int] = field(default_factory=list)
+    proposer: NgramProposer | None = None
+    draft_tokens: list[int] = field(default_factory=list)
     """The tokens that this step tries after its last."""
 
     def __post_init__(self) -> None:
         self.tokens = self.generation.prompt + self.generation.generated
         self.media_rows = media_rows(self.generation)
         self._media_starts = media_starts(self.generation, self.media_rows)
-        if self.generation.speaking:
-            self._media_starts[0] = self.generation.speaking.voice
+        if self.generation.speech:
+            self._media_starts[0] = self.generation.speech.voice
         self._digests: list[bytes] = []
         self._grid = grid_positions(self.prompt_length, self.generation.media, self.media_rows)
 
@@ -71,11 +71,11 @@ class Sequence:
     @property
     def fed(self) -> bool:
         """Whether all that it needs from other pods and threads has come."""
-        return self.route is not Route.RECEIVE and not self.wanted and (self.guide is None or self.guide.done())
+        return self.handoff is not Handoff.RECEIVE and not self.wanted and (self.guide is None or self.guide.done())
 
     def digests(self, page_size: int) -> list[bytes]:
         """Of its whole pages. A frame's id does not say what the frame is, so those have none."""
-        tokens = self.generation.prompt if self.generation.speaking else self.tokens
+        tokens = self.generation.prompt if self.generation.speech else self.tokens
         extend_digests(self._digests, tokens, self._media_starts, page_size)
         return self._digests
 

@@ -28,7 +28,7 @@ class Talker(Decoder):
         """The embeddings of its rows, or their keys and values as a pool exports them."""
 
     @abstractmethod
-    def draw(self, hidden: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def sample_latents(self, hidden: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """For each row: its next latent, and whether speech ends with it."""
 
     @abstractmethod
@@ -46,15 +46,15 @@ def unpack_latents(latents: list[bytes], size: int) -> Tensor:
     return torch.from_numpy(np.frombuffer(b"".join(latents), "<f4").astype(np.float32)).view(-1, size)
 
 
-class FrameChooser:
+class FrameSampler:
     def __init__(self, talker: Talker) -> None:
         self._talker = talker
 
     def begin(self, sequence: Sequence) -> None:
         generation, talker = sequence.generation, self._talker
-        if generation.speaking is None or len(generation.latents) != len(generation.generated):
+        if generation.speech is None or len(generation.latents) != len(generation.generated):
             raise ServingError(400, "Speech needs a voice, and a latent for each frame that it has.")
-        voice = talker.voice(generation.speaking.voice)
+        voice = talker.voice(generation.speech.voice)
         places = [place for place, token in enumerate(generation.prompt) if token == talker.voice_token]
         if len(places) != (rows := len(voice) if isinstance(voice, Tensor) else voice[0].shape[1]):
             raise ServingError(400, f"The prompt has places for {len(places)} rows of a voice that has {rows}.")
@@ -69,7 +69,7 @@ class FrameChooser:
     def choose(self, sequences: list[Sequence], outputs: Tensor) -> Choice:
         talker = self._talker
         noises = [noise(it.generation.sampling.seed, it.produced, talker.latent_size) for it in sequences]
-        latents, ends = talker.draw(outputs, torch.stack(noises))
+        latents, ends = talker.sample_latents(outputs, torch.stack(noises))
         rows = latents.float().cpu().numpy().astype("<f4")
         frames: list[Tokens | ServingError] = [
             Tokens([ENDED if end and it.produced >= talker.least_frames else SPEAKING], latents=[row.tobytes()])
@@ -80,7 +80,5 @@ class FrameChooser:
     def take(self, sequence: Sequence, chosen: Tokens) -> bool:
         (frame,) = self._talker.embed(unpack_latents(chosen.latents, self._talker.latent_size))
         sequence.inputs = {len(sequence.tokens) - 1: frame}
-        assert sequence.generation.speaking is not None
-        return (
-            ENDED in sequence.tokens[sequence.prompt_length : len(sequence.tokens) - sequence.generation.speaking.tail]
-        )
+        assert sequence.generation.speech is not None
+        return ENDED in sequence.tokens[sequence.prompt_length : len(sequence.tokens) - sequence.generation.speech.tail]

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from quartet_server.contract.settings import API_KEY_VARIABLE
 from quartet_server.gateway.http.exchange import error_response
-from quartet_server.runtime.bearer import bears
+from quartet_server.runtime.bearer import has_bearer_token
 from quartet_server.wire.errors import ServingError
 
 READ_SECONDS = 1
@@ -31,7 +31,7 @@ class Guard:
         if not (self._folder or self._fixed) or path in _OPEN or path.startswith("/page/"):
             return await self._app(scope, receive, send)
         own = [self._token] if path == "/status" or path.startswith("/admin/") else []
-        if bears(Headers(scope=scope), [*self._fixed, *self._mounted(), *own]):
+        if has_bearer_token(Headers(scope=scope), [*self._fixed, *self._mounted(), *own]):
             return await self._app(scope, receive, send)
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         response = error_response(ServingError(401, message, code="invalid_api_key"))

@@ -16,7 +16,7 @@ from quartet_server.gateway.openai.generation_request import GenerationRequest
 from quartet_server.gateway.openai.streaming import Json, Shapes, check_choices, send_answers
 from quartet_server.gateway.pipelines.choices import Choices, Piece
 from quartet_server.gateway.routing.dispatch import Dispatcher
-from quartet_server.gateway.text.prompts import Model, raw_prompt, require_task
+from quartet_server.gateway.text.prompts import ServedModel, raw_prompt, require_task
 from quartet_server.wire.messages import Generation
 
 Prompt = str | list[int]
@@ -59,12 +59,12 @@ async def complete(dispatcher: Dispatcher, exchange: Exchange) -> None:
     model = await dispatcher.catalog.model(request.model, [])
     require_task(model, "chat")
 
-    def tokenised(model: Model, texts: list[Prompt]) -> list[list[int]]:
+    def tokenised(model: ServedModel, texts: list[Prompt]) -> list[list[int]]:
         return [raw_prompt(model, text, request.allow_special_tokens) for text in texts]
 
     ids = await asyncio.to_thread(tokenised, model, request.prompt)  # all of them, before any stream's header
 
-    async def draft(number: int, begun: Model | None, _: AsyncExitStack) -> tuple[Model, Generation]:
+    async def draft(number: int, begun: ServedModel | None, _: AsyncExitStack) -> tuple[ServedModel, Generation]:
         now = begun or await dispatcher.catalog.model(request.model, [])
         prompt = ids[number] if now is model else (await asyncio.to_thread(tokenised, now, [request.prompt[number]]))[0]
         return now, Generation(

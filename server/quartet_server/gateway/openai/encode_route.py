@@ -36,7 +36,7 @@ async def encode(dispatcher: Dispatcher, fetcher: Fetcher, exchange: Exchange) -
     async def rows(part: MediaPart) -> int:
         stage = Role.VISUAL if isinstance(part, ImagePart) else Role.AUDIO
         card = (model := await dispatcher.catalog.model(request.model, [stage])).card
-        if not (card.image_token if stage is Role.VISUAL else card.audio_token or card.speech):
+        if not (card.image_token if stage is Role.VISUAL else card.audio_token or card.transcription):
             raise ServingError(400, f'Model "{model.name}" has no {stage} encoder.', param="content")
         async with dispatcher.encode(
             model, encode_request(dispatcher, model, part, not request.disable_prompt_cache)

@@ -51,6 +51,6 @@ async def list_voices(catalog: Catalog, name: str | None) -> dict[str, object]:
     data = [
         {"id": voice, "object": "audio.voice", "name": voice, "model": model.name, "default": not number}
         for model in models
-        for number, voice in enumerate(model.card.voice.voices if model.card.voice else ())
+        for number, voice in enumerate(model.card.speech.voices if model.card.speech else ())
     ]
     return {"object": "list", "data": data}

@@ -12,7 +12,7 @@ from quartet_server.gateway.pipelines.encoding import encode_request
 from quartet_server.gateway.pipelines.transcription import Options, Transcription
 from quartet_server.gateway.routing.dispatch import Dispatcher, Encoding
 from quartet_server.gateway.text.grammars import grammar_of
-from quartet_server.gateway.text.prompts import Model, chat_prompt, require_task, template_for
+from quartet_server.gateway.text.prompts import ServedModel, chat_prompt, require_task, template_for
 from quartet_server.gateway.text.tool_parser import PLAIN, CallReader
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Generation
@@ -55,7 +55,7 @@ class Chat:
                 yield piece
         yield piece
 
-    async def _draft(self, begun: Model | None, leases: AsyncExitStack) -> tuple[Model, Generation]:
+    async def _draft(self, begun: ServedModel | None, leases: AsyncExitStack) -> tuple[ServedModel, Generation]:
         request, dispatcher = self._request, self._dispatcher
         stages = [stage for stage, parts in ((Role.VISUAL, self._images), (Role.AUDIO, self._sounds)) if parts]
         dispatcher.expect_prompt()
@@ -98,7 +98,7 @@ class Chat:
             grammar=self._grammar,
         )
 
-    def _plan_format(self, model: Model) -> None:
+    def _plan_format(self, model: ServedModel) -> None:
         request = self._request
         template_for(model, request.messages, self._tools)
         if self._tools:
@@ -113,7 +113,7 @@ class Chat:
             self.choices.markers = {token: marker for token, marker in tokens.items() if token is not None}
         self._grammar = grammar_of(request, self._form, model.vocabulary)
 
-    def _check_abilities(self, model: Model) -> None:
+    def _check_abilities(self, model: ServedModel) -> None:
         require_task(model, "chat")
         if self._images and model.card.image_token is None:
             raise ServingError(400, f'Model "{model.name}" takes no images.', param="messages")

@@ -15,7 +15,7 @@ from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.routing.failover import Draft, relay
 from quartet_server.gateway.text.detokenizer import AnswerText
 from quartet_server.gateway.text.logprobs import Score, Scores
-from quartet_server.gateway.text.prompts import Model
+from quartet_server.gateway.text.prompts import ServedModel
 from quartet_server.gateway.text.tool_parser import Call
 from quartet_server.wire.messages import Generation
 
@@ -52,7 +52,7 @@ Pieces = AsyncGenerator[Piece, None]
 class Choices:
     """The `n` answers to one prompt. The others wait for the first one's first token, and find its KV in the cache."""
 
-    model: Model
+    model: ServedModel
     generation: Generation
     """Both are set before any piece comes."""
 
@@ -110,7 +110,9 @@ class Choices:
         piece.text, piece.scores = piece.text + text.rest(), scores.take(len(text.cut.encode()))
         yield piece
 
-    async def _draft_of(self, index: int, begun: Model | None, leases: AsyncExitStack) -> tuple[Model, Generation]:
+    async def _draft_of(
+        self, index: int, begun: ServedModel | None, leases: AsyncExitStack
+    ) -> tuple[ServedModel, Generation]:
         if index in self._undrafted:
             await self._begun.wait()
             self._undrafted.remove(index)

@@ -3,13 +3,13 @@
 from quartet_server.contract.settings import ImageDetail
 from quartet_server.gateway.openai.chat_messages import ImagePart, MediaPart
 from quartet_server.gateway.routing.dispatch import Dispatcher
-from quartet_server.gateway.text.prompts import Model
+from quartet_server.gateway.text.prompts import ServedModel
 from quartet_server.wire.messages import Encode
 
 _DETAILS: dict[str, ImageDetail] = {"low": "low", "high": "high", "original": "high"}
 
 
-def encode_request(dispatcher: Dispatcher, model: Model, part: MediaPart, cache: bool) -> Encode:
+def encode_request(dispatcher: Dispatcher, model: ServedModel, part: MediaPart, cache: bool) -> Encode:
     name, fingerprint, limits = model.name, model.card.fingerprint, dispatcher.limits
     if not isinstance(part, ImagePart):
         return Encode(name, fingerprint, "audio", part.file, cache=cache, seconds_limit=limits.audio_seconds)

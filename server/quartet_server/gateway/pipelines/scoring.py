@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from quartet_server.contract.limits import MAX_SCORE_INPUTS, MAX_SCORE_TOKENS
-from quartet_server.gateway.text.prompts import Model
+from quartet_server.gateway.text.prompts import ServedModel
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Score
 
@@ -13,7 +13,7 @@ _CHARACTERS_PER_TOKEN = 64  # more than any text has, so that a huge one need no
 
 @dataclass
 class Inputs:
-    model: Model
+    model: ServedModel
     truncate: bool
     param: str
     ids: list[list[int]] = field(default_factory=list)

@@ -13,10 +13,10 @@ from quartet_server.gateway.http.validation import derived_seed
 from quartet_server.gateway.pipelines.sentences import MOST_CHARACTERS, pieces_of
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.routing.failover import persist, relay
-from quartet_server.gateway.text.prompts import Model, require_task
+from quartet_server.gateway.text.prompts import ServedModel, require_task
 from quartet_server.gateway.timeline import timed
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Generation, Read, Sampling, Speaking, Tokens, VoiceCard
+from quartet_server.wire.messages import Generation, Read, Sampling, SpeechCard, SpeechOptions, Tokens
 
 if TYPE_CHECKING:
     from quartet_server.media.sound_files import SoundWriter
@@ -39,8 +39,8 @@ class Recital:
 @dataclass(frozen=True)
 class Speaker:
     dispatcher: Dispatcher
-    model: Model
-    card: VoiceCard
+    model: ServedModel
+    card: SpeechCard
     voice: str
 
     @classmethod
@@ -48,7 +48,7 @@ class Speaker:
         """OpenAI's names stand for the default voice, since its clients must name one."""
         model = await dispatcher.catalog.model(name, [Role.AUDIO])
         require_task(model, "speak")
-        card = model.card.voice
+        card = model.card.speech
         assert card is not None
         if voice not in (None, *card.voices, *OPENAI_VOICES):
             message = f'Model "{name}" has no such voice. It has: {", ".join(list(card.voices)[:50])}.'
@@ -91,7 +91,7 @@ class Speaker:
     async def _talk(self, text: str, seed: int, recital: Recital) -> AsyncGenerator[bytes, None]:
         name, words = self.model.name, 0
 
-        async def draft(begun: Model | None, leases: AsyncExitStack) -> tuple[Model, Generation]:
+        async def draft(begun: ServedModel | None, leases: AsyncExitStack) -> tuple[ServedModel, Generation]:
             nonlocal words
             model = begun or await self._current()
             leases.enter_context(self.dispatcher.warming(model))
@@ -108,17 +108,17 @@ class Speaker:
             self.dispatcher.metrics.capped.labels(name).inc()
             _log.warning('Model "%s" was cut off at the length that a text of %d tokens allows.', name, words)
 
-    async def _current(self) -> Model:
+    async def _current(self) -> ServedModel:
         """Between two pieces, a rollout may have replaced it."""
         model = await self.dispatcher.catalog.model(self.model.name, [Role.AUDIO])
-        if (card := model.card.voice) is None or card.rate != self.card.rate or self.voice not in card.voices:
+        if (card := model.card.speech) is None or card.rate != self.card.rate or self.voice not in card.voices:
             raise ServingError(503, f'Model "{model.name}" was replaced by one that speaks otherwise.')
         return model
 
 
-def talker_generation(model: Model, voice_name: str, text: str, seed: int) -> tuple[Generation, int]:
+def talker_generation(model: ServedModel, voice_name: str, text: str, seed: int) -> tuple[Generation, int]:
     """With the number of its text's tokens. It is capped as in transformers: a second for three, and two more."""
-    card = model.card.voice
+    card = model.card.speech
     assert card and card.talker and model.template
     talker, voice, vocabulary = card.talker, card.voices[voice_name], model.vocabulary
     content = [*([] if voice.computed else [{"type": "audio"}]), {"type": "text", "text": vocabulary.quote(text)}]
@@ -129,8 +129,8 @@ def talker_generation(model: Model, voice_name: str, text: str, seed: int) -> tu
     words = [token for token in written if token not in talker.placeholders]
     tail = talker.short_tail if len(vocabulary.decode(words).split()) <= talker.short_words else talker.tail
     frames = math.ceil((len(words) / 3 + 2) * talker.frame_rate)
-    speaking = Speaking(voice_name, tail)
-    return Generation(model.name, model.card.fingerprint, prompt, frames, Sampling(seed), speaking=speaking), len(words)
+    speaking = SpeechOptions(voice_name, tail)
+    return Generation(model.name, model.card.fingerprint, prompt, frames, Sampling(seed), speech=speaking), len(words)
 
 
 def _writer(form: str, rate: int, speed: float, whole: bool) -> "SoundWriter":

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quartet_server.wire.messages import SpeechCard
+from quartet_server.wire.messages import TranscriptionCard
 
 
 class Cut(NamedTuple):
@@ -28,7 +28,7 @@ class Segment:
     no_speech_prob: float
 
 
-def cuts(tokens: Sequence[int], speech: SpeechCard, start: float, end: float) -> tuple[list[Cut], float | None]:
+def cuts(tokens: Sequence[int], speech: TranscriptionCard, start: float, end: float) -> tuple[list[Cut], float | None]:
     """Of a window, without its header and end token. With the time from which it must be heard again, if any.
 
     Whisper ends a window on a single timestamp. If it ends on two, or on none, it has left a segment unfinished.

@@ -15,9 +15,9 @@ from quartet_server.gateway.pipelines.subtitles import Segment, cuts
 from quartet_server.gateway.routing.dispatch import Dispatcher, Encoding
 from quartet_server.gateway.routing.failover import persist, relay
 from quartet_server.gateway.text.detokenizer import AnswerText
-from quartet_server.gateway.text.prompts import Model, require_task, speech_prompt
+from quartet_server.gateway.text.prompts import ServedModel, require_task, speech_prompt
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Encode, Generation, Listening, Logprobs, Sampling, SpeechCard
+from quartet_server.wire.messages import Encode, Generation, Logprobs, Sampling, TranscriptionCard, TranscriptionOptions
 
 WINDOWS_AT_ONCE = 8  # enough to fill a batch, and few enough that a long recording leaves room for others
 # A stretch is as long as all before it, within these. The first is short so that text starts soon. The others are
@@ -43,7 +43,7 @@ class Options:
 class _Clip:
     """Its windows share one encoding, and one new one if that may be lost."""
 
-    def __init__(self, dispatcher: Dispatcher, model: Model, request: Encode, leases: AsyncExitStack) -> None:
+    def __init__(self, dispatcher: Dispatcher, model: ServedModel, request: Encode, leases: AsyncExitStack) -> None:
         self.model = model
         self._encode = partial(dispatcher.encode, model, request)
         self._leases = leases
@@ -116,20 +116,20 @@ class Transcription:
 
         return await persist(dispatcher, self._name, attempt)
 
-    def _prompt(self, model: Model) -> tuple[SpeechCard, list[int], Listening]:
-        options, speech = self._options, model.card.speech
+    def _prompt(self, model: ServedModel) -> tuple[TranscriptionCard, list[int], TranscriptionOptions]:
+        options, speech = self._options, model.card.transcription
         assert speech is not None
         if options.translate and not speech.languages:
             raise ServingError(400, f'Model "{model.name}" knows only English, and cannot translate.', param="model")
         prompt, language = speech_prompt(model, speech, options.language, options.hint)
-        return speech, prompt, Listening(language, options.translate, options.timed)
+        return speech, prompt, TranscriptionOptions(language, options.translate, options.timed)
 
     async def _window(self, clip: _Clip, number: int) -> Heard:
         model, timed, used = clip.model, self._options.timed, None
         speech, prompt, listening = await asyncio.to_thread(self._prompt, model)
         sampling = Sampling(seed=random_seed(), temperature=self._options.temperature)
 
-        async def draft(_: Model | None, __: AsyncExitStack) -> tuple[Model, Generation]:
+        async def draft(_: ServedModel | None, __: AsyncExitStack) -> tuple[ServedModel, Generation]:
             nonlocal used
             used = await clip.encoding(doubted=used)
             return model, Generation(
@@ -141,7 +141,7 @@ class Transcription:
                 [used.media[number]],
                 top_logprobs=0 if timed else None,
                 reported=[speech.no_speech_token] if timed and speech.no_speech_token else [],
-                listening=listening,
+                transcription=listening,
             )
 
         text, ids, scores = AnswerText(model.vocabulary, []), list[int](), list[Logprobs]()
@@ -168,7 +168,13 @@ class Transcription:
                             yield piece
 
     def _segments(
-        self, model: Model, speech: SpeechCard, ids: list[int], scores: list[Logprobs], start: float, end: float
+        self,
+        model: ServedModel,
+        speech: TranscriptionCard,
+        ids: list[int],
+        scores: list[Logprobs],
+        start: float,
+        end: float,
     ) -> tuple[list[Segment], float | None]:
         vocabulary = model.vocabulary
         written = [at for at, token in enumerate(ids) if token >= speech.first_timestamp or vocabulary.has_text(token)]

@@ -11,8 +11,8 @@ from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
 from quartet_server.gateway.routing import policy
 from quartet_server.gateway.routing.discovery import Fleet, load_failure
-from quartet_server.gateway.routing.policy import Availability, Pod
-from quartet_server.gateway.text.prompts import Model
+from quartet_server.gateway.routing.policy import Availability, WorkerPod
+from quartet_server.gateway.text.prompts import ServedModel
 from quartet_server.runtime import heap
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
@@ -28,7 +28,7 @@ class Catalog:
         self._settings: dict[str, GatewayModel] = {}
         self._fleet = fleet
         self._client = client
-        self._versions: dict[str, dict[str, Model | ValueError]] = {}
+        self._versions: dict[str, dict[str, ServedModel | ValueError]] = {}
         self._fetching: set[tuple[str, str]] = set()
         self.created = int(time.time())
         self.has_been_ready = False
@@ -55,19 +55,19 @@ class Catalog:
             raise ServingError(404, message, code="model_not_found", param="model")
         return self._settings[name]
 
-    async def model(self, name: str, stages: Collection[Role]) -> Model:
+    async def model(self, name: str, stages: Collection[Role]) -> ServedModel:
         """Held until the model can be answered. Of two versions, one that has pods for `stages` is preferred."""
         version = await self._fleet.hold(name, stages, lambda: self._version(self.settings(name).name, stages))
         if isinstance(version, ValueError):
             raise load_failure(name, str(version))
         return version
 
-    def known(self) -> list[Model]:
-        return [it for name in self.names if isinstance(it := self._version(name, list(Role)), Model)]
+    def known(self) -> list[ServedModel]:
+        return [it for name in self.names if isinstance(it := self._version(name, list(Role)), ServedModel)]
 
     def abilities(self, name: str) -> dict[str, object]:
         """Nothing, until its card is known."""
-        if not isinstance(model := self._version(name, list(Role)) or self._last(name), Model):
+        if not isinstance(model := self._version(name, list(Role)) or self._last(name), ServedModel):
             return {}
         card, settings = model.card, self._settings[name]
         if card.task != "chat":
@@ -85,7 +85,7 @@ class Catalog:
         if isinstance(version, ValueError):
             return Availability("failed", str(version))
         pods, known = self._fleet.pods, version or self._last(name)
-        stages = _stages(known.card) if isinstance(known, Model) else [policy.home(pods, name)]
+        stages = _stages(known.card) if isinstance(known, ServedModel) else [policy.home(pods, name)]
         found = policy.availability(pods, name, stages)
         if version is None and found.state in ANSWERABLE:  # its card is on its way
             return Availability("asleep" if policy.home(pods, name) in self._fleet.sleepers else "loading")
@@ -110,17 +110,17 @@ class Catalog:
                     )
                 await self._fleet.changed()
 
-    def _last(self, name: str) -> Model | ValueError | None:
+    def _last(self, name: str) -> ServedModel | ValueError | None:
         """For when no pod has it now."""
         return next(reversed(self._versions[name].values()), None)
 
-    def _version(self, name: str, stages: Collection[Role]) -> Model | ValueError | None:
+    def _version(self, name: str, stages: Collection[Role]) -> ServedModel | ValueError | None:
         pods, known = self._fleet.pods, self._versions[name]
         complete = [policy.complete_version(pods, name, wanted) for wanted in ([Role.PREFILL, *stages], stages)]
         in_order = [*complete, *policy.fingerprints(pods, name)]
         return next((known[fingerprint] for fingerprint in in_order if fingerprint in known), None)
 
-    async def _fetch(self, pod: Pod, name: str, fingerprint: str) -> None:
+    async def _fetch(self, pod: WorkerPod, name: str, fingerprint: str) -> None:
         try:
             async with asyncio.timeout(CARD_SECONDS), self._client.call(pod.address, CardRequest(name)) as replies:
                 card = await replies.next(Card)
@@ -138,9 +138,9 @@ class Catalog:
             self._fetching.discard((name, fingerprint))
 
 
-def _built(settings: GatewayModel, card: Card) -> Model | ValueError:
+def _built(settings: GatewayModel, card: Card) -> ServedModel | ValueError:
     try:
-        return Model.of(settings.name, card, settings.chat_template)
+        return ServedModel.of(settings.name, card, settings.chat_template)
     except ValueError as error:
         return ValueError(str(error))  # without the traceback, which holds the card
     finally:
@@ -151,7 +151,7 @@ def _stages(card: Card) -> list[Role]:
     """Those that it cannot do without. Decode can stand in for prefill."""
     if card.scoring:
         return [Role.PREFILL]
-    if card.voice:
-        return [Role.DECODE, Role.AUDIO] if card.voice.talker else [Role.AUDIO]
-    encoders = {Role.VISUAL: card.image_token, Role.AUDIO: card.audio_token or card.speech}
+    if card.speech:
+        return [Role.DECODE, Role.AUDIO] if card.speech.talker else [Role.AUDIO]
+    encoders = {Role.VISUAL: card.image_token, Role.AUDIO: card.audio_token or card.transcription}
     return [Role.DECODE, *(stage for stage, needed in encoders.items() if needed)]

@@ -13,8 +13,8 @@ from typing import TypeVar
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewaySettings
 from quartet_server.gateway.metrics import Metrics
-from quartet_server.gateway.routing.policy import Availability, Pod, availability, known_home
-from quartet_server.wire.affinity import History
+from quartet_server.gateway.routing.policy import Availability, WorkerPod, availability, known_home
+from quartet_server.wire.affinity import AffinityIndex
 from quartet_server.wire.client import WorkerClient, WorkerLostError
 from quartet_server.wire.errors import ServingError
 
@@ -34,7 +34,7 @@ class Fleet:
         self._client = client
         self._metrics = metrics
         self._listed: dict[str, set[str]] = {entry: set() for entries in settings.workers.values() for entry in entries}
-        self._pods: dict[str, Pod] = {}
+        self._pods: dict[str, WorkerPod] = {}
         self._turn = itertools.count(1)
         self._changed = asyncio.Event()
         self._hurry = asyncio.Event()
@@ -42,7 +42,7 @@ class Fleet:
         self._wanted_at: dict[Role, float] = {}
 
     @property
-    def pods(self) -> Collection[Pod]:
+    def pods(self) -> Collection[WorkerPod]:
         return self._pods.values()
 
     @property
@@ -103,7 +103,7 @@ class Fleet:
             self._holds.subtract(stages)
 
     @contextlib.contextmanager
-    def using(self, pod: Pod) -> Iterator[None]:
+    def using(self, pod: WorkerPod) -> Iterator[None]:
         """Counts a call from the moment that its pod is chosen, so that a burst spreads out."""
         pod.calls += 1
         pod.last_chosen = next(self._turn)
@@ -112,7 +112,7 @@ class Fleet:
         finally:
             pod.calls -= 1
 
-    def doubt(self, pod: Pod) -> None:
+    def doubt(self, pod: WorkerPod) -> None:
         """Sends the pod nothing more until it has reported again, which it is asked to do at once."""
         pod.doubts += 1
         _pulse(self._hurry)
@@ -121,11 +121,11 @@ class Fleet:
         while True:
             self._listed[entry] = await _resolve(entry)
             for address in self._listed[entry] - self._pods.keys():
-                self._pods[address] = Pod(address)
+                self._pods[address] = WorkerPod(address)
                 tasks.create_task(self._follow(self._pods[address]))
             await self._pause()
 
-    async def _follow(self, pod: Pod) -> None:
+    async def _follow(self, pod: WorkerPod) -> None:
         """A pod is forgotten only when it is both silent and unlisted, so an outage of DNS loses none."""
         while pod.report or any(pod.address in addresses for addresses in self._listed.values()):
             doubts = pod.doubts
@@ -135,7 +135,7 @@ class Fleet:
             except WorkerLostError:
                 if pod.report:
                     _log.warning("The %s pod at %s has stopped answering", pod.report.role, pod.address)
-                pod.report, pod.history = None, History()
+                pod.report, pod.history = None, AffinityIndex()
             pod.doubts -= doubts
             self.announce()
             await self._pause(hurried=pod.doubted)

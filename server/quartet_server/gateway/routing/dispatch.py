@@ -15,13 +15,14 @@ from quartet_server.gateway.metrics import Metrics
 from quartet_server.gateway.routing import policy
 from quartet_server.gateway.routing.catalog import Catalog
 from quartet_server.gateway.routing.discovery import Fleet
-from quartet_server.gateway.routing.policy import Pod
-from quartet_server.gateway.text.prompts import Model
+from quartet_server.gateway.routing.policy import WorkerPod
+from quartet_server.gateway.text.prompts import ServedModel
 from quartet_server.gateway.timeline import timed
-from quartet_server.wire.affinity import Marks
+from quartet_server.wire.affinity import PrefixHashes
 from quartet_server.wire.client import Replies, WorkerClient, WorkerLostError
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import (
+    ENCODER_STAGES,
     Encode,
     Encoded,
     Generate,
@@ -60,11 +61,11 @@ class Encoding:
 class Decoding:
     """One call to a decode pod."""
 
-    pod: Pod
+    pod: WorkerPod
     _first: Tokens | Paused | None
     _replies: Replies
     _fleet: Fleet
-    _pods: list[Pod]
+    _pods: list[WorkerPod]
     """The one that was called, which for speech is an audio pod, and then the decode pod behind that."""
 
     async def next(self) -> Tokens | Paused:
@@ -97,16 +98,16 @@ class Dispatcher:
         """A stop string ended an answer. The next decode pod is told, for its forecast."""
         self._stopped[model].append(length)
 
-    def can_leave(self, pod: Pod, model: Model) -> bool:
+    def can_leave(self, pod: WorkerPod, model: ServedModel) -> bool:
         """Whether the pod drains, and another could go on with its streams. Until one can, they stay."""
         draining = pod.report is not None and pod.report.draining
         return draining and bool(policy.able(self._fleet.pods, Role.DECODE, model.name, model.card.fingerprint))
 
     @asynccontextmanager
-    async def encode(self, model: Model, request: Encode) -> AsyncIterator[Encoding]:
+    async def encode(self, model: ServedModel, request: Encode) -> AsyncIterator[Encoding]:
         """Entered once the encoder has read the file. It keeps the embeddings until the block is left."""
-        marks = await asyncio.to_thread(Marks.of_file, request)
-        stage = Role.VISUAL if request.kind == "image" else Role.AUDIO
+        marks = await asyncio.to_thread(PrefixHashes.of_file, request)
+        stage = ENCODER_STAGES[request.kind]
         pod = await self._hold(model, stage, lambda able: policy.best(able, model.name, marks))
         pod.history.note(marks)
         pod.expect(model.name)
@@ -126,13 +127,13 @@ class Dispatcher:
 
     @asynccontextmanager
     async def generate(
-        self, model: Model, generation: Generation, full: Pod | None, split: bool
+        self, model: ServedModel, generation: Generation, full: WorkerPod | None, split: bool
     ) -> AsyncIterator[Decoding]:
         """Entered once the first reply has come. The pod that is `full` gets it only if there is no other."""
         chat, fleet = model.card.task == "chat", self._fleet
-        marks = Marks.of_prompt(generation) if chat else Marks()
+        marks = PrefixHashes.of_prompt(generation) if chat else PrefixHashes()
 
-        def choose(able: list[Pod]) -> tuple[Pod, Pod | None] | None:
+        def choose(able: list[WorkerPod]) -> tuple[WorkerPod, WorkerPod | None] | None:
             decode, prefill = self._pair(model, [pod for pod in able if pod is not full] or able, marks)
             if not split:
                 return decode, None
@@ -147,8 +148,8 @@ class Dispatcher:
         request = Generate(generation, prefill.address if prefill else None, fallback, stopped)
         decode.history.note(marks)
         pods, call = [decode], cast(Request, request)
-        if generation.speaking:
-            audio = await self._hold(model, Role.AUDIO, lambda able: policy.best(able, model.name, Marks()))
+        if generation.speech:
+            audio = await self._hold(model, Role.AUDIO, lambda able: policy.best(able, model.name, PrefixHashes()))
             audio.expect(model.name)
             pods, call = [audio, decode], Speak(request, decode.address)
         with ExitStack() as working, ExitStack() as opening:
@@ -166,30 +167,30 @@ class Dispatcher:
                 with timed(Role.DECODE, model.name):
                     yield Decoding(decode, first, replies, fleet, pods)
 
-    async def score(self, model: Model, request: Score) -> list[bytes]:
+    async def score(self, model: ServedModel, request: Score) -> list[bytes]:
         return (await self._ask(model, Role.PREFILL, request, Scores)).rows
 
-    async def read(self, model: Model, request: Read) -> Tokens:
+    async def read(self, model: ServedModel, request: Read) -> Tokens:
         return await self._ask(model, Role.AUDIO, request, Tokens)
 
-    async def _ask(self, model: Model, stage: Role, request: Request, reply: type[R]) -> R:
-        pod = await self._hold(model, stage, lambda able: policy.best(able, model.name, Marks()))
+    async def _ask(self, model: ServedModel, stage: Role, request: Request, reply: type[R]) -> R:
+        pod = await self._hold(model, stage, lambda able: policy.best(able, model.name, PrefixHashes()))
         pod.expect(model.name)
         with self._fleet.using(pod), _doubting(self._fleet, pod):
             async with self._client.call(pod.address, request) as replies:
                 return await replies.next(reply)
 
     @contextmanager
-    def warming(self, model: Model) -> Iterator[None]:
+    def warming(self, model: ServedModel) -> Iterator[None]:
         """Has an evicted decoder loaded while the request's media is encoded, and not only after that."""
 
-        def warm(pod: Pod, prefill_pod: str | None) -> asyncio.Task[None]:
+        def warm(pod: WorkerPod, prefill_pod: str | None) -> asyncio.Task[None]:
             request = Warm(model.name, model.card.fingerprint, prefill_pod)
             return asyncio.create_task(self._client.warm(pod.address, request))
 
         task = None
         if able := policy.able(self._fleet.pods, Role.DECODE, model.name, model.card.fingerprint):
-            decode, prefill = self._pair(model, able, Marks())
+            decode, prefill = self._pair(model, able, PrefixHashes())
             if decode.state(model.name) != "ready":  # it passes the word on when its own load begins
                 task = warm(decode, prefill.address if prefill else None)
             elif prefill and prefill.state(model.name) != "ready":
@@ -200,7 +201,9 @@ class Dispatcher:
             if task:
                 task.cancel()
 
-    def _pair(self, model: Model, decodes: list[Pod], marks: Marks) -> tuple[Pod, Pod | None]:
+    def _pair(
+        self, model: ServedModel, decodes: list[WorkerPod], marks: PrefixHashes
+    ) -> tuple[WorkerPod, WorkerPod | None]:
         """A decode pod, and a prefill pod if it needs one and there is one."""
         decode, prefill = policy.best(decodes, model.name, marks), None
         if model.card.task == "chat" and not decode.runs(Role.PREFILL):
@@ -210,7 +213,7 @@ class Dispatcher:
             pod.expect(model.name)
         return decode, prefill
 
-    async def _hold(self, model: Model, stage: Role, choose: Callable[[list[Pod]], T | None]) -> T:
+    async def _hold(self, model: ServedModel, stage: Role, choose: Callable[[list[WorkerPod]], T | None]) -> T:
         def find() -> T | None:
             pods, fingerprint = self._fleet.pods, model.card.fingerprint
             if able := policy.able(pods, stage, model.name, fingerprint):
@@ -224,7 +227,7 @@ class Dispatcher:
 
 
 @contextmanager
-def _doubting(fleet: Fleet, called: Pod, *behind: Pod) -> Iterator[None]:
+def _doubting(fleet: Fleet, called: WorkerPod, *behind: WorkerPod) -> Iterator[None]:
     """A pod that passes on a failure does not say whose it was, so all that took part must report again."""
     try:
         yield

@@ -13,7 +13,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from quartet_server.gateway.routing.dispatch import AttemptError, Dispatcher
-from quartet_server.gateway.text.prompts import Model
+from quartet_server.gateway.text.prompts import ServedModel
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Generation, Tokens
 
@@ -23,7 +23,7 @@ ATTEMPTS = 5  # in a row without a token; few, because the request itself may be
 RESUME_SECONDS = 600
 _PASSING = ("overloaded", "model_not_ready")
 
-Draft = Callable[[Model | None, AsyncExitStack], Awaitable[tuple[Model, Generation]]]
+Draft = Callable[[ServedModel | None, AsyncExitStack], Awaitable[tuple[ServedModel, Generation]]]
 """Makes the generation, for the version of the model that has begun it, if any. Its media's leases go on the stack."""
 
 

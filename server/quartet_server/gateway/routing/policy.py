@@ -6,14 +6,14 @@ from typing import Literal, NamedTuple
 
 from quartet_server.contract.report import ANSWERABLE, WIRE_VERSION, ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
-from quartet_server.wire.affinity import History, Marks
+from quartet_server.wire.affinity import AffinityIndex, PrefixHashes
 
 # What a load is worth, in requests: only a pod this much less busy is made to load a model that another has.
 _ABSENCE = {"reloading": 16, "draining": 32, "evicted": 32}
 
 
 @dataclass
-class Pod:
+class WorkerPod:
     address: str
     report: WorkerReport | None = None
     """None while it does not answer."""
@@ -23,7 +23,7 @@ class Pod:
     last_chosen: int = 0
     doubts: int = 0
     """The failures that it may have caused, and that no report asked for since has cleared."""
-    history: History = field(default_factory=History)
+    history: AffinityIndex = field(default_factory=AffinityIndex)
 
     @property
     def doubted(self) -> bool:
@@ -57,36 +57,36 @@ class Availability(NamedTuple):
     error: str | None = None
 
 
-def able(pods: Collection[Pod], stage: Role, model: str, fingerprint: str) -> list[Pod]:
+def able(pods: Collection[WorkerPod], stage: Role, model: str, fingerprint: str) -> list[WorkerPod]:
     return [pod for pod in pods if _ready_with(pod, stage, model) == fingerprint]
 
 
-def best(pods: Collection[Pod], model: str, marks: Marks) -> Pod:
+def best(pods: Collection[WorkerPod], model: str, marks: PrefixHashes) -> WorkerPod:
     """The least loaded, allowing for what each has in memory and may have cached. Equals take turns."""
 
-    def cost(pod: Pod) -> tuple[tuple[float, int], int]:
+    def cost(pod: WorkerPod) -> tuple[tuple[float, int], int]:
         return pod.history.cost(pod.load + _ABSENCE.get(pod.state(model) or "", 0), marks), pod.last_chosen
 
     return min(pods, key=cost)
 
 
-def home(pods: Collection[Pod], model: str) -> Role:
+def home(pods: Collection[WorkerPod], model: str) -> Role:
     return known_home(pods, model) or Role.DECODE
 
 
-def known_home(pods: Collection[Pod], model: str) -> Role | None:
+def known_home(pods: Collection[WorkerPod], model: str) -> Role | None:
     """The stage that gives its card and its answer."""
     known = (it for pod in pods if pod.report and (it := pod.report.models.get(model)) and it.state in ANSWERABLE)
     return next((it.home for it in known), None)
 
 
-def fingerprints(pods: Collection[Pod], model: str) -> list[str]:
+def fingerprints(pods: Collection[WorkerPod], model: str) -> list[str]:
     """The versions of a model whose cards can be had, that of the least loaded pod first. A rollout has two."""
     in_order, stage = sorted(pods, key=lambda pod: (pod.load, pod.last_chosen)), home(pods, model)
     return list(dict.fromkeys(filter(None, (_ready_with(pod, stage, model) for pod in in_order))))
 
 
-def complete_version(pods: Collection[Pod], model: str, stages: Collection[Role]) -> str | None:
+def complete_version(pods: Collection[WorkerPod], model: str, stages: Collection[Role]) -> str | None:
     """A fingerprint for which each of the stages has a pod."""
     for fingerprint in fingerprints(pods, model):
         if all(able(pods, stage, model, fingerprint) for stage in stages):
@@ -94,7 +94,7 @@ def complete_version(pods: Collection[Pod], model: str, stages: Collection[Role]
     return None
 
 
-def availability(pods: Collection[Pod], model: str, stages: Collection[Role]) -> Availability:
+def availability(pods: Collection[WorkerPod], model: str, stages: Collection[Role]) -> Availability:
     if fingerprint := complete_version(pods, model, stages):
         now = [{pod.state(model) for pod in able(pods, stage, model, fingerprint)} for stage in (*stages, Role.PREFILL)]
         absent = [states for states in now if states and not states & {"ready", "draining"}]
@@ -114,12 +114,12 @@ def availability(pods: Collection[Pod], model: str, stages: Collection[Role]) ->
     return Availability("unavailable", "Its pods have loaded different weights or settings.")
 
 
-def is_asleep(pods: Collection[Pod], model: str, stages: Collection[Role], sleepers: Collection[Role]) -> bool:
+def is_asleep(pods: Collection[WorkerPod], model: str, stages: Collection[Role], sleepers: Collection[Role]) -> bool:
     """Whether all that it lacks are stages that a request would wake, or has woken."""
     lacking = {stage for stage in stages if not any(_ready_with(pod, stage, model) for pod in pods)}
     return bool(lacking) and lacking <= set(sleepers)
 
 
-def _ready_with(pod: Pod, stage: Role, model: str) -> str | None:
+def _ready_with(pod: WorkerPod, stage: Role, model: str) -> str | None:
     offer = pod.offers(stage, model)
     return offer.fingerprint if offer and offer.state in ANSWERABLE else None

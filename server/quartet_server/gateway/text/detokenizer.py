@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from quartet_server.gateway.text.tokenizer import Vocabulary
+from quartet_server.gateway.text.tokenizer import ChatTokenizer
 
 
 class Detokenizer:
     """Decodes the newest tokens behind the ones before them, since a token's text depends on its neighbours."""
 
-    def __init__(self, vocabulary: Vocabulary, markers: Mapping[int, str] = {}, before: Sequence[int] = ()) -> None:
+    def __init__(self, vocabulary: ChatTokenizer, markers: Mapping[int, str] = {}, before: Sequence[int] = ()) -> None:
         """`markers` are the special tokens whose text is wanted. `before` is a prompt that the text continues."""
         self._vocabulary = vocabulary
         self._markers = markers
@@ -39,7 +39,11 @@ class AnswerText:
     """Ends before the first stop string, at the token that completes it."""
 
     def __init__(
-        self, vocabulary: Vocabulary, stops: Sequence[str], markers: Mapping[int, str] = {}, before: Sequence[int] = ()
+        self,
+        vocabulary: ChatTokenizer,
+        stops: Sequence[str],
+        markers: Mapping[int, str] = {},
+        before: Sequence[int] = (),
     ) -> None:
         self._detokenizer = Detokenizer(vocabulary, markers, before)
         self._stops = [stop for stop in stops if stop]

@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from quartet_server.gateway.openai.chat_request import ChatRequest
 from quartet_server.gateway.openai.tool_request import Function, Schema
-from quartet_server.gateway.text.tokenizer import Vocabulary
+from quartet_server.gateway.text.tokenizer import ChatTokenizer
 from quartet_server.gateway.text.tool_parser import HERMES, CallFormat
 from quartet_server.wire.errors import ServingError
 
@@ -16,7 +16,7 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _NO_ARGUMENTS: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def grammar_of(request: ChatRequest, form: CallFormat, vocabulary: Vocabulary) -> str | None:
+def grammar_of(request: ChatRequest, form: CallFormat, vocabulary: ChatTokenizer) -> str | None:
     """None where the model may write what it likes, so that its answer is the one that transformers gives."""
     functions, wanted, forced = request.functions, request.response_format.wanted, request.tool_choice.forced
     if wanted is None and not forced and not any(function.strict for function in functions):
@@ -35,7 +35,7 @@ def grammar_of(request: ChatRequest, form: CallFormat, vocabulary: Vocabulary) -
 
 
 class _Calls:
-    def __init__(self, form: CallFormat, vocabulary: Vocabulary) -> None:
+    def __init__(self, form: CallFormat, vocabulary: ChatTokenizer) -> None:
         self._form = form
         self._vocabulary = vocabulary
 

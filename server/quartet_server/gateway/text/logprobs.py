@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from quartet_server.gateway.text.tokenizer import Vocabulary
+from quartet_server.gateway.text.tokenizer import ChatTokenizer
 from quartet_server.wire.messages import Logprobs
 
 LEAST = -9999.0  # JSON has no infinity
@@ -13,7 +13,7 @@ Score = dict[str, Any]
 class Scores:
     """Keeps each token's score until its text can be sent."""
 
-    def __init__(self, vocabulary: Vocabulary, first: bool = True) -> None:
+    def __init__(self, vocabulary: ChatTokenizer, first: bool = True) -> None:
         self._vocabulary = vocabulary
         self._pending: list[tuple[bytes, Logprobs]] = []
         self._first = first

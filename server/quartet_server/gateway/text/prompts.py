@@ -16,11 +16,11 @@ from quartet_server.contract.settings import Task
 from quartet_server.gateway.openai.chat_messages import AudioPart, Message, TextPart
 from quartet_server.gateway.openai.tool_request import Tool
 from quartet_server.gateway.text.template import ChatTemplate
-from quartet_server.gateway.text.tokenizer import Vocabulary
+from quartet_server.gateway.text.tokenizer import ChatTokenizer
 from quartet_server.gateway.text.tool_detection import ToolSupport
 from quartet_server.gateway.text.tool_parser import MISTRAL, MISTRAL_NAMED, short_id
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Card, SpeechCard
+from quartet_server.wire.messages import Card, TranscriptionCard
 
 _SLICE = 1 << 16
 _DEEPEST = 200
@@ -33,22 +33,22 @@ _ROUTES: dict[Task, str] = {
     "classify": "/v1/classify",
 }
 
-_vocabularies: WeakValueDictionary[object, Vocabulary] = WeakValueDictionary()
+_vocabularies: WeakValueDictionary[object, ChatTokenizer] = WeakValueDictionary()
 _building = threading.Lock()  # one at a time, since each takes three times its own size meanwhile
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     """One version of a model's weights, as the gateway needs it."""
 
     name: str
     card: Card
-    _vocabulary: Vocabulary | None
+    _vocabulary: ChatTokenizer | None
     template: ChatTemplate | None
     tool_template: ChatTemplate | None
 
     @property
-    def vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> ChatTokenizer:
         assert self._vocabulary is not None, "A Piper voice has none."
         return self._vocabulary
 
@@ -71,23 +71,23 @@ class Model:
         )
 
 
-def _vocabulary(card: Card) -> Vocabulary:
+def _vocabulary(card: Card) -> ChatTokenizer:
     """The models of a family share one, which is most of what the gateway keeps for each."""
     marks = (card.image_token, card.audio_token, *((card.scoring and card.scoring.label_marks) or ()))
     key = hashlib.sha256(card.tokenizer.encode()).digest(), marks
     with _building:
-        vocabulary = _vocabularies[key] = _vocabularies.get(key) or Vocabulary(card.tokenizer, *marks)
+        vocabulary = _vocabularies[key] = _vocabularies.get(key) or ChatTokenizer(card.tokenizer, *marks)
     return vocabulary
 
 
-def require_task(model: Model, task: Task) -> None:
+def require_task(model: ServedModel, task: Task) -> None:
     if model.card.task != task:
         message = f'Model "{model.name}" does not {task}. Its route is {_ROUTES[model.card.task]}.'
         raise ServingError(400, message, code="wrong_task", param="model")
 
 
 def chat_prompt(
-    model: Model,
+    model: ServedModel,
     messages: Sequence[Message],
     images: Sequence[str] = (),
     transcripts: Sequence[str] | None = None,
@@ -107,7 +107,7 @@ def chat_prompt(
     return _fitting(model, ids, "messages")
 
 
-def template_for(model: Model, messages: Sequence[Message], tools: Sequence[Tool]) -> ChatTemplate:
+def template_for(model: ServedModel, messages: Sequence[Message], tools: Sequence[Tool]) -> ChatTemplate:
     """Most templates that know nothing of tools leave them out without a word."""
     calls, results = any(it.tool_calls for it in messages), any(it.role == "tool" for it in messages)
     if (template := model.tool_template if tools or calls or results else model.template) is None:
@@ -122,7 +122,7 @@ def template_for(model: Model, messages: Sequence[Message], tools: Sequence[Tool
     raise ServingError(400, message, code="unsupported_parameter", param=param)
 
 
-def raw_prompt(model: Model, prompt: str | list[int], special: bool) -> list[int]:
+def raw_prompt(model: ServedModel, prompt: str | list[int], special: bool) -> list[int]:
     """A text gets what the tokenizer puts around one. With `special`, it may spell control tokens."""
     if isinstance(prompt, str):
         vocabulary = model.vocabulary
@@ -131,7 +131,7 @@ def raw_prompt(model: Model, prompt: str | list[int], special: bool) -> list[int
     return _fitting(model, prompt, "prompt")
 
 
-def _fitting(model: Model, ids: list[int], param: str) -> list[int]:
+def _fitting(model: ServedModel, ids: list[int], param: str) -> list[int]:
     if len(ids) >= model.card.context:
         raise _too_long(model, str(len(ids)), param)
     if not ids:
@@ -139,7 +139,9 @@ def _fitting(model: Model, ids: list[int], param: str) -> list[int]:
     return ids
 
 
-def speech_prompt(model: Model, speech: SpeechCard, language: str | None, hint: str) -> tuple[list[int], int | None]:
+def speech_prompt(
+    model: ServedModel, speech: TranscriptionCard, language: str | None, hint: str
+) -> tuple[list[int], int | None]:
     """With the language's token, if it has one."""
     prompt, token = [speech.start_token], None
     if language is not None:
@@ -156,7 +158,7 @@ def speech_prompt(model: Model, speech: SpeechCard, language: str | None, hint: 
     return [speech.previous_token, *model.vocabulary.encode_words(" " + hint[-_SLICE:])[-room:], *prompt], token
 
 
-def _shown(model: Model, message: Message, transcripts: Iterator[str] | None) -> dict[str, Any]:
+def _shown(model: ServedModel, message: Message, transcripts: Iterator[str] | None) -> dict[str, Any]:
     quote, card = model.vocabulary.quote, model.card
     parts = []
     for part in message.parts:
@@ -185,11 +187,11 @@ def _shown(model: Model, message: Message, transcripts: Iterator[str] | None) ->
     }
 
 
-def _call_id(model: Model, call_id: str) -> str:
+def _call_id(model: ServedModel, call_id: str) -> str:
     return short_id(call_id) if model.tool_support.form in (MISTRAL, MISTRAL_NAMED) else call_id
 
 
-def _quoted(vocabulary: Vocabulary, value: Any, depth: int = 0) -> Any:
+def _quoted(vocabulary: ChatTokenizer, value: Any, depth: int = 0) -> Any:
     """Every text in a JSON value."""
     if depth > _DEEPEST:
         raise ServingError(
@@ -219,7 +221,7 @@ def _expanded(text: str, token: str | None, placeholders: Sequence[str], kind: s
     return first + "".join(placeholder + after for placeholder, after in zip(placeholders, others, strict=True))
 
 
-def _refuse_what_is_far_too_long(model: Model, texts: Sequence[str], param: str = "messages") -> None:
+def _refuse_what_is_far_too_long(model: ServedModel, texts: Sequence[str], param: str = "messages") -> None:
     """Tokenising takes a hundred times a text's size in memory, so a long text is first counted in slices."""
     if (length := sum(map(len, texts))) <= _SLICE:
         return
@@ -231,7 +233,7 @@ def _refuse_what_is_far_too_long(model: Model, texts: Sequence[str], param: str 
             raise _too_long(model, f"about {tokens * length // read}", param)
 
 
-def _too_long(model: Model, tokens: str, param: str) -> ServingError:
+def _too_long(model: ServedModel, tokens: str, param: str) -> ServingError:
     message = (
         f'The prompt has {tokens} tokens, and the context of model "{model.name}" holds {model.card.context}, '
         f"the answer included. Shorten the {param}."

@@ -23,7 +23,7 @@ _BYTES = {chr(byte): byte for byte in _VISIBLE} | {
 }
 
 
-class Vocabulary:
+class ChatTokenizer:
     def __init__(self, definition: str, *media_tokens: str | None) -> None:
         # Raw, because the merges would take several times the tokenizer's own memory as Python objects.
         sections: dict[str, Any] = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])

@@ -27,7 +27,7 @@ class NativeBackend:
     score_tokens = 4 * step_tokens
     shared_tokens = 72
     free_rows = 6
-    queued = False
+    asynchronous = False
     graphs: Graphs | None = None
 
     def __init__(self, instruction_set: str, weight_dtype: torch.dtype | None = None, int8: Int8 | None = None) -> None:

@@ -6,7 +6,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import Inputs, Piece, Unit
+from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.images import decode_image
 from quartet_server.models.blocks import fuse_blocks
@@ -36,7 +36,7 @@ class _Vision:
         self._tile_rows = (images.max_image_size["longest_edge"] // vision.patch_size // config.scale_factor) ** 2
         self._processor = Idefics3Processor(images, load_tokenizer(checkpoint), image_seq_len=self._tile_rows)
 
-    def prepare(self, request: Encode) -> Inputs:
+    def prepare(self, request: Encode) -> EncoderInputs:
         tiling = {"do_image_splitting": False} if request.detail == "low" else {}
         inputs = self._processor.image_processor(
             [[decode_image(request.data, request.max_pixels, limit=request.pixel_limit)]],
@@ -47,9 +47,9 @@ class _Vision:
         )
         tiles = [{"pixels": tile} for tile in inputs["pixel_values"][0]]
         placeholder = self._processor.replace_image_token(inputs, 0)
-        return Inputs([Unit(tiles, len(tiles) * self._tile_rows)], self._token, placeholder)
+        return EncoderInputs([Unit(tiles, len(tiles) * self._tile_rows)], self._token, placeholder)
 
-    def encode(self, pieces: list[Piece]) -> list[Tensor]:
+    def encode(self, pieces: list[Tile]) -> list[Tensor]:
         return list(self._connector(self._tower(stacked(pieces, "pixels", self._backend)).last_hidden_state))
 
 

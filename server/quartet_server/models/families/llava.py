@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import Inputs, Piece, Unit
+from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.images import decode_image
 from quartet_server.models.cards import ChatCard, load_tokenizer
@@ -40,12 +40,12 @@ class _Vision:
         self._rows = (vision.image_size // vision.patch_size) ** 2 + _CLASS_ROWS[vision.model_type] - self._skipped
         self._placeholder = load_tokenizer(checkpoint).convert_ids_to_tokens(self._token) * self._rows
 
-    def prepare(self, request: Encode) -> Inputs:
+    def prepare(self, request: Encode) -> EncoderInputs:
         image = decode_image(request.data, request.max_pixels, 200, request.pixel_limit)  # its short side is scaled up
         pixels = self._images(image, input_data_format="channels_last", return_tensors="pt")["pixel_values"][0]
-        return Inputs([Unit([{"pixels": pixels}], self._rows)], self._token, self._placeholder)
+        return EncoderInputs([Unit([{"pixels": pixels}], self._rows)], self._token, self._placeholder)
 
-    def encode(self, pieces: list[Piece]) -> list[Tensor]:
+    def encode(self, pieces: list[Tile]) -> list[Tensor]:
         states = self._tower(stacked(pieces, "pixels", self._backend), output_hidden_states=True).hidden_states
         return list(self._projector(torch.cat([states[layer][:, self._skipped :] for layer in self._layers], dim=-1)))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.models.family import Family, Part
 from quartet_server.models.weights import Weights
-from quartet_server.wire.messages import Card, Read, Voice, VoiceCard
+from quartet_server.wire.messages import Card, Read, SpeechCard, Voice
 
 # With these, `Part` foretells a pass over the longest piece that the gateway sends.
 _WIDTH, _ROWS = 32, 80_000
@@ -82,7 +82,7 @@ class _Reader:
 def _card(file: VoiceFile, fingerprint: str, context: int) -> Card:
     speakers = file.settings.get("speaker_id_map") or {file.settings.get("dataset") or file.file.stem: 0}
     voices = dict.fromkeys(sorted(speakers, key=speakers.__getitem__), Voice())
-    return Card(fingerprint, "speak", context, "", voice=VoiceCard(file.rate, voices))
+    return Card(fingerprint, "speak", context, "", speech=SpeechCard(file.rate, voices))
 
 
 def family(file: VoiceFile) -> Family:

@@ -24,7 +24,7 @@ from quartet_server.models.llama import context_of, kv_shape_of
 from quartet_server.models.sharding import working_sizes
 from quartet_server.models.weights import Weights, use_backend_matrices
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Card, TalkerCard, Voice, VoiceCard
+from quartet_server.wire.messages import Card, SpeechCard, TalkerCard, Voice
 
 
 def _voice_files(folder: Path) -> dict[str, Path]:
@@ -94,7 +94,7 @@ class _Talker(Talker):
         voice = _read_voice(self._voices[name], self._config)
         return self._body.audio_prompt_proj(self._placed(voice)) if isinstance(voice, Tensor) else voice
 
-    def draw(self, hidden: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def sample_latents(self, hidden: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         latents = self._model.sample_latent(hidden, self._placed(noise) * self._spread, self._flow_steps)
         return self._model.denormalize_latents(latents.float()), self._model.eos_head(hidden)[:, 0] > self._threshold
 
@@ -131,7 +131,7 @@ def _card(checkpoint: Checkpoint, processor: dict[str, Any], rate: int, fingerpr
         tokenizer.backend_tokenizer.to_str(),
         tokenizer.chat_template,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-        voice=VoiceCard(rate, voices, talker),
+        speech=SpeechCard(rate, voices, talker),
     )
 
 

@@ -6,7 +6,7 @@ from transformers import Qwen2AudioProcessor, WhisperFeatureExtractor
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder, Qwen2AudioMultiModalProjector
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import Inputs, Piece, Unit
+from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.audio import decode_audio, windows
 from quartet_server.models.cards import ChatCard, load_tokenizer
@@ -29,7 +29,7 @@ class Spectra:
         self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._token, self._marker = token, load_tokenizer(checkpoint).convert_ids_to_tokens(token)
 
-    def prepare(self, request: Encode) -> Inputs:
+    def prepare(self, request: Encode) -> EncoderInputs:
         rate, units = self._features.sampling_rate, []
         samples = decode_audio(request.data, rate, request.seconds_limit).samples
         for window in windows(samples, rate, self._features.chunk_length):
@@ -38,10 +38,10 @@ class Spectra:
             units.append(Unit([piece], rows_of(piece)))
         if not all(unit.rows for unit in units):
             raise ServingError(400, "The audio is too short to be heard.", code="invalid_audio")
-        return Inputs(units, self._token, self._marker * sum(unit.rows for unit in units), len(samples) / rate)
+        return EncoderInputs(units, self._token, self._marker * sum(unit.rows for unit in units), len(samples) / rate)
 
 
-def rows_of(piece: Piece) -> int:
+def rows_of(piece: Tile) -> int:
     """A strided convolution halves the frames, and then pairs are averaged."""
     return (int(piece["frames"]) + 1) // 4
 
@@ -56,7 +56,7 @@ class _Hearing(Spectra):
         self._projector = weights.module(lambda: Qwen2AudioMultiModalProjector(config), checkpoint.prefix(*_PROJECTORS))
         self.weight_bytes = tensor_bytes(self._tower, self._projector)
 
-    def encode(self, pieces: list[Piece]) -> list[Tensor]:
+    def encode(self, pieces: list[Tile]) -> list[Tensor]:
         lengths = (torch.stack([piece["frames"] for piece in pieces]) + 1) // 2
         hidden = self._tower(stacked(pieces, "spectrum", self._backend), attention_mask=lengths).last_hidden_state
         return [self._projector(rows[: rows_of(piece)]) for piece, rows in zip(pieces, hidden, strict=True)]

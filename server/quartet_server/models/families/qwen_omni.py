@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import Qwen2_5OmniAudioEncoder, Qwen2_5OmniVisionEncoder
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import Piece
+from quartet_server.engine.encoder import Tile
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.models.cards import ChatCard
 from quartet_server.models.checkpoint import Checkpoint
@@ -30,7 +30,7 @@ class _Hearing(Spectra):
         self._tower = weights.module(lambda: Qwen2_5OmniAudioEncoder(audio), weights.checkpoint.prefix(*_TOWERS))
         self.weight_bytes = tensor_bytes(self._tower)
 
-    def encode(self, pieces: list[Piece]) -> list[Tensor]:
+    def encode(self, pieces: list[Tile]) -> list[Tensor]:
         device, frames = self._backend.device, torch.stack([piece["frames"] for piece in pieces])
         spectra = torch.cat([piece["spectrum"][:, : int(piece["frames"])] for piece in pieces], dim=1)
         hidden = self._tower(spectra.to(device, self._backend.dtype), frames.to(device)).last_hidden_state

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import Encoder, Inputs, Piece, Unit
+from quartet_server.engine.encoder import Encoder, EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.images import decode_image
 from quartet_server.models.cards import ChatCard, load_tokenizer
@@ -38,16 +38,16 @@ class _Vision:
         self._images = with_native_resizing(Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder))
         self._marker = load_tokenizer(checkpoint).convert_ids_to_tokens(self._token)
 
-    def prepare(self, request: Encode) -> Inputs:
+    def prepare(self, request: Encode) -> EncoderInputs:
         limits = [request.max_pixels, LOW_DETAIL_PIXELS if request.detail == "low" else None]
         image = decode_image(request.data, min(filter(None, limits), default=None), 200, request.pixel_limit)
         inputs = self._images(image, input_data_format="channels_last", return_tensors="pt")
         piece = {"patches": inputs["pixel_values"], "grid": inputs["image_grid_thw"][0]}
         height, width = (side // self._merge for side in piece["grid"][1:].tolist())
         unit = Unit([piece], height * width, (height, width), math.ceil(len(piece["patches"]) / self._usual_patches))
-        return Inputs([unit], self._token, self._marker * unit.rows)
+        return EncoderInputs([unit], self._token, self._marker * unit.rows)
 
-    def encode(self, pieces: list[Piece]) -> list[Tensor]:
+    def encode(self, pieces: list[Tile]) -> list[Tensor]:
         """Qwen3-VL's deepstack features follow the embedding in each row."""
         patches = torch.cat([piece["patches"] for piece in pieces]).to(self._backend.device, self._backend.dtype)
         output = self._tower(patches, torch.stack([piece["grid"] for piece in pieces]).to(self._backend.device))

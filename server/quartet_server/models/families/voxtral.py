@@ -6,7 +6,7 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.voxtral.modeling_voxtral import VoxtralEncoder, VoxtralMultiModalProjector
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import Inputs, Piece, Unit
+from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.audio import decode_audio
 from quartet_server.models.blocks import fuse_blocks
@@ -34,7 +34,7 @@ class _Hearing:
         self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._window_rows = audio.max_source_positions * audio.hidden_size // audio.intermediate_size
 
-    def prepare(self, request: Encode) -> Inputs:
+    def prepare(self, request: Encode) -> EncoderInputs:
         """The spectrum is scaled over the whole recording, and only then cut."""
         features, rate = self._features, self._features.sampling_rate
         samples = decode_audio(request.data, rate, request.seconds_limit).samples
@@ -42,9 +42,9 @@ class _Hearing:
         spectrum = features(padded, sampling_rate=rate, padding=True, truncation=False, return_tensors="pt")
         pieces = [{"spectrum": window} for window in spectrum["input_features"][0].split(features.nb_max_frames, dim=1)]
         rows = len(pieces) * self._window_rows
-        return Inputs([Unit(pieces, rows)], self._token, "[BEGIN_AUDIO]" + "[AUDIO]" * rows, len(samples) / rate)
+        return EncoderInputs([Unit(pieces, rows)], self._token, "[BEGIN_AUDIO]" + "[AUDIO]" * rows, len(samples) / rate)
 
-    def encode(self, pieces: list[Piece]) -> list[Tensor]:
+    def encode(self, pieces: list[Tile]) -> list[Tensor]:
         hidden = self._tower(stacked(pieces, "spectrum", self._backend)).last_hidden_state
         return list(self._projector(hidden.reshape(len(pieces), self._window_rows, -1)))
 

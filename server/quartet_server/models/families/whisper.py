@@ -13,7 +13,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder, Step
-from quartet_server.engine.encoder import Inputs, Piece, Unit
+from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import Attention, KvPool, KvShape, Norm, tensor_bytes
 from quartet_server.kernels.batch import Batch
 from quartet_server.media.audio import decode_audio, is_silent, windows
@@ -24,7 +24,7 @@ from quartet_server.models.families.whisper_rules import Rules, languages
 from quartet_server.models.family import DecoderPart, Family, Part
 from quartet_server.models.sharding import working_sizes
 from quartet_server.models.weights import Weights, stacked, with_encoder_attention
-from quartet_server.wire.messages import Card, Encode, Listening, SpeechCard
+from quartet_server.wire.messages import Card, Encode, TranscriptionCard, TranscriptionOptions
 
 _ENCODER, _DECODER = "model.encoder.", "model.decoder."
 
@@ -38,7 +38,7 @@ class _Listener:
         self.weight_bytes = tensor_bytes(self._encoder)
         fuse_blocks(self._encoder, config.activation_function, weights.backend)
 
-    def prepare(self, request: Encode) -> Inputs:
+    def prepare(self, request: Encode) -> EncoderInputs:
         rate = self._features.sampling_rate
         start, end = request.clip or (0.0, math.inf)
         samples, seconds = decode_audio(request.data, rate, request.seconds_limit, (start, end))
@@ -52,9 +52,11 @@ class _Listener:
         heard = [at for at, piece in enumerate(pieces) if not is_silent(piece, rate)]  # or Whisper makes up words
         spectra = [self._features(pieces[at], sampling_rate=rate, return_tensors="pt") for at in heard]
         units = [Unit([{"spectrum": spectrum["input_features"][0]}], self._rows) for spectrum in spectra]
-        return Inputs(units, seconds=seconds, spans=tuple((bounds[at], bounds[at + 1]) for at in heard), rest=rest)
+        return EncoderInputs(
+            units, seconds=seconds, spans=tuple((bounds[at], bounds[at + 1]) for at in heard), rest=rest
+        )
 
-    def encode(self, pieces: list[Piece]) -> list[Tensor]:
+    def encode(self, pieces: list[Tile]) -> list[Tensor]:
         return list(self._encoder(stacked(pieces, "spectrum", self._backend)).last_hidden_state)
 
 
@@ -66,7 +68,7 @@ class _Writer(Decoder):
         self.backend = backend = weights.backend
         self.media_width = width = config.d_model
         self.vocabulary = config.vocab_size
-        self.context, self.memory_tokens = config.max_target_positions, config.max_source_positions
+        self.context, self.cross_attention_tokens = config.max_target_positions, config.max_source_positions
         heads = config.decoder_attention_heads
         self.kv_shape = KvShape(config.decoder_layers, heads, width // heads)
 
@@ -82,15 +84,15 @@ class _Writer(Decoder):
         ]
         self._norm = load("layer_norm", lambda: torch.nn.LayerNorm(width))
         self.weight_bytes = tensor_bytes(self._tokens, self._head, self._positions, *self._layers, self._norm)
-        self.replayable = weights.team.size == 1
+        self.replayable = weights.tp_group.size == 1
         self._rules = Rules(generation, backend.device)
 
-    def remember(self, embedding: Tensor, pool: KvPool, batch: Batch) -> None:
+    def store_cross_attention_kv(self, embedding: Tensor, pool: KvPool, batch: Batch) -> None:
         for index, layer in enumerate(self._layers):
             self._store(layer.encoder_attn, embedding, pool, index, batch)
 
     def forward(self, step: Step, pool: KvPool) -> Tensor:
-        if step.memory is None:
+        if step.cross_attention is None:
             raise ValueError("Whisper has nothing to listen to.")
         hidden = self._tokens.rows(step.ids) + self._positions(step.positions)
         for index, layer in enumerate(self._layers):
@@ -98,11 +100,11 @@ class _Writer(Decoder):
             self._store(layer.self_attn, hidden, pool, index, step.batch, norm)
             self._attend(layer.self_attn, hidden, norm, pool, index, step.batch, causal=True)
             norm = norm_of(layer.encoder_attn_layer_norm)
-            self._attend(layer.encoder_attn, hidden, norm, pool, index, step.memory, causal=False)
+            self._attend(layer.encoder_attn, hidden, norm, pool, index, step.cross_attention, causal=False)
             layer.fc2.fused(layer.activation_fn(layer.fc1.fused(hidden, norm_of(layer.final_layer_norm))), onto=hidden)
         return self._head.fused(hidden[step.keep], norm_of(self._norm))
 
-    def constrain(self, tokens: list[int], logits: Tensor, listening: Listening) -> None:
+    def constrain(self, tokens: list[int], logits: Tensor, listening: TranscriptionOptions) -> None:
         self._rules.constrain(tokens, logits, listening)
 
     def _by_head(self, rows: Tensor) -> Tensor:
@@ -126,7 +128,7 @@ class _Writer(Decoder):
 def _card(checkpoint: Checkpoint, fingerprint: str, context: int) -> Card:
     generation, tokenizer = checkpoint.generation_config, load_tokenizer(checkpoint).backend_tokenizer
     window, known = WhisperFeatureExtractor.from_pretrained(checkpoint.folder).chunk_length, languages(generation)
-    speech = SpeechCard(
+    speech = TranscriptionCard(
         generation.decoder_start_token_id,
         getattr(generation, "prev_sot_token_id", None),
         known,
@@ -135,7 +137,7 @@ def _card(checkpoint: Checkpoint, fingerprint: str, context: int) -> Card:
         tick=window / checkpoint.config.max_source_positions,
         no_speech_token=tokenizer.token_to_id("<|nospeech|>") or tokenizer.token_to_id("<|nocaptions|>"),
     )
-    return Card(fingerprint, "transcribe", context, tokenizer.to_str(), speech=speech)
+    return Card(fingerprint, "transcribe", context, tokenizer.to_str(), transcription=speech)
 
 
 def family(checkpoint: Checkpoint) -> Family:
@@ -151,7 +153,7 @@ def family(checkpoint: Checkpoint) -> Family:
             shape=KvShape(config.decoder_layers, heads, width // heads),
             context=config.max_target_positions,
             vocabulary=config.vocab_size,
-            memory_tokens=rows,
+            cross_attention_tokens=rows,
         ),
         partial(_card, checkpoint),
         decoder_stages=(Role.DECODE,),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quartet_server.models.checkpoint import LoadError
-from quartet_server.wire.messages import Listening
+from quartet_server.wire.messages import TranscriptionOptions
 
 
 def languages(generation: Any) -> dict[str, int]:
@@ -26,7 +26,7 @@ class Rules:
             for tokens in (generation.suppress_tokens, generation.begin_suppress_tokens)
         )
 
-    def constrain(self, tokens: list[int], logits: Tensor, listening: Listening) -> None:
+    def constrain(self, tokens: list[int], logits: Tensor, listening: TranscriptionOptions) -> None:
         start, header = self._generation.decoder_start_token_id, self._header(listening)
         written = tokens[len(tokens) - tokens[::-1].index(start) :] if start in tokens else tokens
         if len(written) < len(header):
@@ -40,7 +40,7 @@ class Rules:
         if listening.timestamps:
             self._order_timestamps(written[len(header) :], logits)
 
-    def _header(self, listening: Listening) -> list[list[int]]:
+    def _header(self, listening: TranscriptionOptions) -> list[list[int]]:
         """The choices for each of its places."""
         header = [] if listening.timestamps else [[self._generation.no_timestamps_token_id]]
         if not self._languages:

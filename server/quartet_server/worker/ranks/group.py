@@ -12,8 +12,8 @@ import msgspec
 
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime.process import CrashedError, RefusedError
-from quartet_server.wire.affinity import History
-from quartet_server.wire.engine_events import Tally
+from quartet_server.wire.affinity import AffinityIndex
+from quartet_server.wire.engine_events import RunnerStats
 from quartet_server.wire.frames import frame, read_frame
 from quartet_server.wire.messages import Failure
 from quartet_server.wire.rank_messages import (
@@ -22,12 +22,12 @@ from quartet_server.wire.rank_messages import (
     Command,
     Loaded,
     Notice,
+    OutOfMemory,
     Ping,
     Pong,
-    Pool,
+    PoolSize,
     Refused,
     Retry,
-    Starved,
 )
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.ranks.launch import Rank, launch
@@ -45,7 +45,7 @@ _decoder = msgspec.msgpack.Decoder(Notice)
 _RESTARTING = Failure(503, "A worker's rank ended while it had this request. Send it again.", "worker_lost")
 
 
-class Group:
+class DataParallelReplica:
     def __init__(self, index: int, settings: WorkerSettings) -> None:
         self.index = index
         self.restarts = 0
@@ -60,9 +60,9 @@ class Group:
     def _forget(self) -> None:
         self.up.clear()
         self.loaded: dict[str, Loaded] = {}
-        self.pools: dict[str, Pool] = {}
-        self.tallies: dict[str, dict[str, Tally]] = {}
-        self.history = History()
+        self.pools: dict[str, PoolSize] = {}
+        self.runner_stats: dict[str, dict[str, RunnerStats]] = {}
+        self.history = AffinityIndex()
         self._ranks: list[Rank] = []
         self._silent = 0.0
         self._pinged = False
@@ -76,7 +76,7 @@ class Group:
         return self.up.is_set()
 
     def graph_bytes(self, model: str) -> int:
-        return sum(tally.graph_bytes for tally in self.tallies.get(model, {}).values())
+        return sum(stats.graph_bytes for stats in self.runner_stats.get(model, {}).values())
 
     @contextlib.contextmanager
     def job(self) -> Iterator[Job]:
@@ -120,7 +120,7 @@ class Group:
             await asyncio.sleep(2 ** (min(failures, MOST_FAILURES) - 1) - 1)
 
     async def _watch(self, on_start: Callable[[], None], relieve: Relief) -> None:
-        starved: asyncio.Queue[Starved] = asyncio.Queue()
+        starved: asyncio.Queue[OutOfMemory] = asyncio.Queue()
         watchers = [self._ping(), self._listen(on_start, starved), self._feed(starved, relieve)]
         watchers += [*map(self._exit, range(len(self._ranks)))]
         tasks = [asyncio.create_task(watcher) for watcher in watchers]
@@ -151,7 +151,7 @@ class Group:
                 what = "has not answered for" if self.started else "has not started within"
                 raise CrashedError(f"{self._settings.role} group {self.index} {what} {limit:g} seconds.")
 
-    async def _feed(self, starved: asyncio.Queue[Starved], relieve: Relief) -> NoReturn:
+    async def _feed(self, starved: asyncio.Queue[OutOfMemory], relieve: Relief) -> NoReturn:
         send = self._sender()
         while True:
             notice = await starved.get()
@@ -161,7 +161,7 @@ class Group:
             await relieve(notice.remedy)
             send(Retry(notice.model, notice.part))
 
-    async def _listen(self, on_start: Callable[[], None], starved: asyncio.Queue[Starved]) -> None:
+    async def _listen(self, on_start: Callable[[], None], starved: asyncio.Queue[OutOfMemory]) -> None:
         reader = self._ranks[0].reader
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):  # `_exit` will say why
             while True:
@@ -174,11 +174,11 @@ class Group:
                         self.up.set()
                         on_start()
                     continue
-                if isinstance(notice, Starved):
+                if isinstance(notice, OutOfMemory):
                     starved.put_nowait(notice)
                     continue
-                if notice.tallies is not None:  # it comes from the inference thread, which is therefore not stuck
-                    self.tallies, self._silent = notice.tallies, 0
+                if notice.runner_stats is not None:  # it comes from the inference thread, which is therefore not stuck
+                    self.runner_stats, self._silent = notice.runner_stats, 0
                 for job_id, event in notice.events:
                     if job := self.jobs.get(job_id):
                         job.events.put_nowait(event)

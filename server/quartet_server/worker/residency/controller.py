@@ -17,8 +17,8 @@ from quartet_server.contract.limits import MAX_QUEUE_SECONDS
 from quartet_server.contract.report import MemoryOrder
 from quartet_server.contract.settings import MemoryPolicy, WorkerModel
 from quartet_server.wire.errors import ServingError
-from quartet_server.worker.residency.accounting import Ledger, notes
-from quartet_server.worker.residency.entry import Model, Ranks, State, Waiter
+from quartet_server.worker.residency.accounting import MemoryAccounting, notes
+from quartet_server.worker.residency.entry import ModelEntry, Ranks, State, Waiter
 from quartet_server.worker.residency.release import release
 
 log = logging.getLogger(__name__)
@@ -32,15 +32,15 @@ MOST_ERROR_CHARACTERS = 600
 Reason = Literal["request", "full", "out_of_memory", "operator", "spec"]
 
 
-class Residency:
-    def __init__(self, ledger: Ledger, ranks: Ranks, tasks: asyncio.TaskGroup) -> None:
+class ResidencyController:
+    def __init__(self, ledger: MemoryAccounting, ranks: Ranks, tasks: asyncio.TaskGroup) -> None:
         self.ledger = ledger
         self.models = ledger.models
         self.evictions: Counter[tuple[str, Reason]] = Counter()
         self._ranks = ranks
         self._tasks = tasks
-        self._preparing: dict[Model, asyncio.Task[None]] = {}
-        self._first: Model | None = None
+        self._preparing: dict[ModelEntry, asyncio.Task[None]] = {}
+        self._first: ModelEntry | None = None
         self._changed = asyncio.Event()
         self._now = asyncio.get_running_loop().time
 
@@ -56,7 +56,7 @@ class Residency:
                 self.models[entry.name] = old.pop(entry.name)
                 self.models[entry.name].settings = entry
             else:
-                self.models[entry.name] = model = Model(entry, self._now())
+                self.models[entry.name] = model = ModelEntry(entry, self._now())
                 self._preparing[model] = self._tasks.create_task(self._prepare(model))
         for model in old.values():
             self._preparing.pop(model).cancel()
@@ -66,7 +66,7 @@ class Residency:
 
     @contextlib.asynccontextmanager
     async def hold(
-        self, model: Model, *, passing: bool = False, on_load: Callable[[], object] | None = None
+        self, model: ModelEntry, *, passing: bool = False, on_load: Callable[[], object] | None = None
     ) -> AsyncIterator[None]:
         """Entered once the model can answer, which it then can until the block is left.
 
@@ -82,13 +82,13 @@ class Residency:
         finally:
             self._let_go(model)
 
-    async def release(self, model: Model) -> int:
+    async def release(self, model: ModelEntry) -> int:
         try:
             return await release(model, self._ranks)
         finally:
             self.wake()
 
-    async def evict(self, model: Model, reason: Reason) -> int | None:
+    async def evict(self, model: ModelEntry, reason: Reason) -> int | None:
         """The bytes that it had, or None if it may not go now."""
         if model.state is not State.RESIDENT or model.holds or model.releasing:
             return None
@@ -103,7 +103,7 @@ class Residency:
 
     async def obey(self, order: MemoryOrder) -> int | None:
         """The bytes that it concerned, or None if it was not carried out."""
-        if (model := self.models.get(order.model)) is None or model.facts is None:
+        if (model := self.models.get(order.model)) is None or model.profile is None:
             return None
         if order.action == "release":
             return await self.release(model) or None
@@ -113,9 +113,9 @@ class Residency:
             return None
         model.ahead = True
         self.wake()
-        return model.weight_bytes or model.facts.weight_bytes
+        return model.weight_bytes or model.profile.weight_bytes
 
-    async def relieve(self, remedy: Literal["release", "evict"], sparing: Model | None = None) -> None:
+    async def relieve(self, remedy: Literal["release", "evict"], sparing: ModelEntry | None = None) -> None:
         """For work that ran out of memory. A step's own model is busy, and so is left alone."""
         reports = {name: it for name, it in self.ledger.reports().items() if self.models[name] is not sparing}
         if remedy == "release":
@@ -187,7 +187,7 @@ class Residency:
             self._drain([])
         return first is not None and await self._make_room(first)
 
-    async def _make_room(self, model: Model) -> bool:
+    async def _make_room(self, model: ModelEntry) -> bool:
         reports = {name: report for name, report in self.ledger.reports().items() if name != model.name}
         if names := [name for name in release_order(reports, reservations=True) if not reports[name].releasing]:
             await self.release(self.models[names[0]])
@@ -234,14 +234,14 @@ class Residency:
             return False
         model = min(ahead, key=lambda it: -it.settings.priority)
         share = self.ledger.policy.low_watermark if self.ledger.in_memory() else CEILING
-        wanted = any(it.waiters and it.facts for it in self.models.values())
+        wanted = any(it.waiters and it.profile for it in self.models.values())
         if model.state is State.ABSENT and not wanted and self.ledger.shortfall(model, share) <= 0:
             await self._load(model)
         else:
             model.ahead, model.tried, model.error = False, True, None
         return True
 
-    async def _load(self, model: Model) -> None:
+    async def _load(self, model: ModelEntry) -> None:
         if model.state is State.ABSENT:
             for waiter in model.waiters:
                 if waiter.on_load:
@@ -251,14 +251,14 @@ class Residency:
                 return
             model.state, model.loaded_at, model.loads = State.RESIDENT, self._now(), model.loads + 1
             model.ahead, model.tried, model.error, model.failures = False, True, None, 0
-            stages = ", ".join(model.facts.stages if model.facts else ())
+            stages = ", ".join(model.profile.stages if model.profile else ())
             log.info('Model "%s" is ready for %s.', model.name, stages)
         if model.waiters:
             model.pool = model.pool or self.ledger.pool(model)
             if await self._apply(model):
                 self._grant(model)
 
-    async def _apply(self, model: Model) -> bool:
+    async def _apply(self, model: ModelEntry) -> bool:
         model.holds += 1  # so that nothing takes it away meanwhile
         try:
             await self._ranks.apply(model)
@@ -281,24 +281,24 @@ class Residency:
             await self.relieve("evict", sparing=model)
         return False
 
-    async def _unload(self, model: Model) -> None:
+    async def _unload(self, model: ModelEntry) -> None:
         await self._ranks.unload(model)
         model.state = State.ABSENT
         self.wake()
 
-    async def _prepare(self, model: Model) -> None:
+    async def _prepare(self, model: ModelEntry) -> None:
         """Tries until it works: a hub comes back, and a volume gets its files."""
         while True:
             try:
-                facts = await self._ranks.inspect(model)
+                profile = await self._ranks.inspect(model)
                 self.ledger.note_base()
-                model.least_pool = self.ledger.least_pool(model, facts)
+                model.least_pool = self.ledger.least_pool(model, profile)
             except (ServingError, ValueError) as error:
                 await self._fail(model, str(error))
             else:
-                model.facts, model.ahead = facts, bool(facts.stages)
-                model.state = State.ABSENT if facts.stages else State.PREPARING
-                if not facts.stages:
+                model.profile, model.ahead = profile, bool(profile.stages)
+                model.state = State.ABSENT if profile.stages else State.PREPARING
+                if not profile.stages:
                     model.tried, model.error = True, None
                 for note in notes(model):
                     log.warning('Model "%s" on %s: %s', model.name, self.ledger.role, note)
@@ -307,26 +307,26 @@ class Residency:
             model.broken.clear()
             await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2 ** min(model.failures - 1, 8), LAST_RETRY_SECONDS))
 
-    async def _fail(self, model: Model, message: str) -> None:
+    async def _fail(self, model: ModelEntry, message: str) -> None:
         model.error = " ".join(message.split())[:MOST_ERROR_CHARACTERS]
         log.error('Model "%s" cannot be loaded on %s: %s', model.name, self.ledger.role, model.error)
         self._refuse(model, model.error, "model_failed")
         if model.in_memory:
             model.state, model.pool = State.UNLOADING, None
             await self._ranks.unload(model)
-        model.state, model.facts, model.folder, model.ahead, model.tried = State.PREPARING, None, None, False, True
+        model.state, model.profile, model.folder, model.ahead, model.tried = State.PREPARING, None, None, False, True
         model.failures += 1
         model.broken.set()
 
-    def _replacing(self, model: Model) -> bool:
+    def _replacing(self, model: ModelEntry) -> bool:
         """The ranks know a model by its name, so the one before it must be gone."""
         return any(old.name == model.name for old in self.ledger.retired)
 
-    def _usable(self, model: Model) -> bool:
+    def _usable(self, model: ModelEntry) -> bool:
         whole = model.state is State.RESIDENT and (model.pool is not None or model.least_pool is None)
         return whole and any(self._ranks.ready(model))
 
-    async def _wait(self, model: Model, on_load: Callable[[], object] | None) -> None:
+    async def _wait(self, model: ModelEntry, on_load: Callable[[], object] | None) -> None:
         if self.models.get(model.name) is not model:
             raise ServingError(503, f'Model "{model.name}" was changed or removed.', code="model_unavailable")
         if model.error:
@@ -352,32 +352,32 @@ class Residency:
             raise ServingError(503, message, code="model_not_ready")
         waiter.granted.result()
 
-    def _grant(self, model: Model) -> None:
+    def _grant(self, model: ModelEntry) -> None:
         model.holds += len(model.waiters)
         for waiter in model.waiters:
             waiter.granted.set_result(None)
         model.waiters = []
 
-    def _refuse(self, model: Model, message: str, code: str) -> None:
+    def _refuse(self, model: ModelEntry, message: str, code: str) -> None:
         for waiter in model.waiters:
             waiter.granted.set_exception(ServingError(503, message, code=code))
         model.waiters = []
 
-    def _let_go(self, model: Model) -> None:
+    def _let_go(self, model: ModelEntry) -> None:
         model.holds -= 1
         model.last_used = self._now()
         if not model.holds:
             self.wake()
 
 
-def _turn(model: Model) -> float:
+def _turn(model: ModelEntry) -> float:
     """The longest wait goes first, so none starves. A crowd gets a head start, since one load then serves more."""
     if not model.waiters:
         return -math.inf
     return model.waiters[0].since - HEAD_START_SECONDS * min(len(model.waiters), MOST_HEAD_STARTS)
 
 
-def _same_weights(model: Model, new: WorkerModel) -> bool:
+def _same_weights(model: ModelEntry, new: WorkerModel) -> bool:
     """One that is still being fetched is checked against the commit when that has ended."""
     moved = bool(new.commit and model.commit and new.commit != model.commit)
     same = {"pinned": new.pinned, "priority": new.priority, "commit": new.commit}

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import WorkerModel
-from quartet_server.wire.rank_messages import Facts, Pool
+from quartet_server.wire.rank_messages import ModelProfile, PoolSize
 from quartet_server.worker.residency.kv_sizing import Room
 
 
@@ -33,7 +33,7 @@ class Waiter:
 
 
 @dataclass(eq=False)
-class Model:
+class ModelEntry:
     settings: WorkerModel
     last_used: float
     state: State = State.PREPARING
@@ -43,9 +43,9 @@ class Model:
     downloaded: float | None = None
     reading: bool = False
     """Its files are here, so its facts will soon be."""
-    facts: Facts | None = None
-    least_pool: Pool | None = None
-    pool: Pool | None = None
+    profile: ModelProfile | None = None
+    least_pool: PoolSize | None = None
+    pool: PoolSize | None = None
     """None until a request needs it, and again after a release."""
     weight_bytes: int = 0
     """As loaded last."""
@@ -91,17 +91,17 @@ class Ranks(Protocol):
     def room(self) -> Room:
         """As measured now, on the models' device."""
 
-    def ready(self, model: Model) -> list[bool]:
+    def ready(self, model: ModelEntry) -> list[bool]:
         """For each group, whether it has the model and its pool."""
 
-    def optional_bytes(self, model: Model) -> tuple[int, int]:
+    def optional_bytes(self, model: ModelEntry) -> tuple[int, int]:
         """What a release would free, and what it would no longer reserve."""
 
-    async def inspect(self, model: Model) -> Facts: ...
+    async def inspect(self, model: ModelEntry) -> ModelProfile: ...
 
-    async def apply(self, model: Model) -> None:
+    async def apply(self, model: ModelEntry) -> None:
         """Gives every group the model's weights, and its pool if it has one."""
 
-    async def release(self, model: Model) -> None: ...
+    async def release(self, model: ModelEntry) -> None: ...
 
-    async def unload(self, model: Model) -> None: ...
+    async def unload(self, model: ModelEntry) -> None: ...

@@ -3,14 +3,14 @@
 import asyncio
 import logging
 
-from quartet_server.worker.residency.entry import Model, Ranks, State
+from quartet_server.worker.residency.entry import ModelEntry, Ranks, State
 
 log = logging.getLogger(__name__)
 
 RELEASE_SECONDS = 5
 
 
-async def release(model: Model, ranks: Ranks) -> int:
+async def release(model: ModelEntry, ranks: Ranks) -> int:
     """The bytes that were seen to be freed. It never waits for a request, and never unloads the model."""
     if not model.releasing:
         if model.state is not State.RESIDENT or model.holds or not any(ranks.optional_bytes(model)):
@@ -27,6 +27,6 @@ async def release(model: Model, ranks: Ranks) -> int:
         return 0
 
 
-async def _run(model: Model, ranks: Ranks, size: int) -> int:
+async def _run(model: ModelEntry, ranks: Ranks, size: int) -> int:
     await ranks.release(model)
     return size

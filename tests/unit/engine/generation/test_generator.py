@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from quartet_server.engine.kvcache.transfer import pack_embedding, pack_kv
 from quartet_server.kernels.choice import select_backend
-from quartet_server.wire.engine_events import Admitted, Route
+from quartet_server.wire.engine_events import Admitted, Handoff
 from quartet_server.wire.messages import KvChunk, MediaRef, Sampling, Tokens
 from tests.support.engine import Engine, generation, load_decoder, random_prompt, save_tiny, tiny_config, torch_backend
 
@@ -26,9 +26,9 @@ def greedy(model, prompt, count=6):
 
 def hand_off(decoder, request):
     prefill = Engine(decoder)
-    prefill.start(0, request, Route.SEND)
+    prefill.start(0, request, Handoff.SEND)
     prefill.run()
-    assert prefill.generator.tally.kv_pages_used == 0
+    assert prefill.generator.stats.kv_pages_used == 0
     return [event for event in prefill.events[0] if not isinstance(event, Admitted)]
 
 
@@ -37,10 +37,10 @@ def hand_off(decoder, request):
 def test_a_hand_off_between_page_sizes_gives_transformers_answer(tiny, decoder, length, native_first):
     sender, receiver = [decoder, load_decoder(tiny[0], torch_backend())][:: 1 if native_first else -1]
     request, decode = generation(random_prompt(length)), Engine(receiver)
-    decode.start(0, request, Route.RECEIVE, hand_off(sender, request))
+    decode.start(0, request, Handoff.RECEIVE, hand_off(sender, request))
     decode.run()
     assert decode.answer(0) == greedy(tiny[1], request.prompt)
-    assert decode.generator.tally.prefill_tokens == 0
+    assert decode.generator.stats.prefill_tokens == 0
 
 
 def test_a_seeded_answer_is_the_same_alone_batched_and_handed_off(decoder):
@@ -51,7 +51,7 @@ def test_a_seeded_answer_is_the_same_alone_batched_and_handed_off(decoder):
     alone.run()
     crowd.start(0, generation(random_prompt(280), 30, replace(options, seed=6)))
     crowd.start(1, request)
-    crowd.start(2, request, Route.RECEIVE, hand_off(decoder, request))
+    crowd.start(2, request, Handoff.RECEIVE, hand_off(decoder, request))
     crowd.start(3, replace(request, sampling=replace(options, seed=6)))
     crowd.run()
     assert alone.answer(0) == crowd.answer(1) == crowd.answer(2) != crowd.answer(3)
@@ -71,13 +71,13 @@ def test_a_seeded_answer_is_the_same_alone_batched_and_handed_off(decoder):
 )
 def test_a_bad_hand_off_is_never_decoded_from(tiny, decoder, spoil):
     request, decode = generation(random_prompt(600)), Engine(decoder)
-    decode.start(0, request, Route.RECEIVE, spoil(hand_off(decoder, request)))
+    decode.start(0, request, Handoff.RECEIVE, spoil(hand_off(decoder, request)))
     decode.start(1, generation([5, 6]))
     decode.run()
     assert decode.failure(0).code == "bad_handoff"
     assert not any(isinstance(event, Tokens) for event in decode.events[0])
     assert decode.answer(1) == greedy(tiny[1], [5, 6])
-    assert (decode.generator.tally.kv_pages_used, decode.generator.tally.kv_pages_cached) == (0, 0)
+    assert (decode.generator.stats.kv_pages_used, decode.generator.stats.kv_pages_cached) == (0, 0)
 
 
 def test_an_embedding_of_the_wrong_length_fails_its_request_alone(tiny, decoder):
@@ -133,7 +133,7 @@ def test_cancelling_stops_the_work_and_changes_no_other_answer(tiny, decoder, st
     engine.run()
     assert len(engine.events[0]) == said
     assert engine.answer(1) == greedy(tiny[1], prompt)
-    assert engine.generator.tally.kv_pages_used == 0
+    assert engine.generator.stats.kv_pages_used == 0
 
 
 def test_the_engine_outlives_a_step_that_fails(tiny, decoder, monkeypatch):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from quartet_server.engine.kvcache.transfer import pack_embedding, unpack_kv
 from quartet_server.kernels.choice import select_backend
-from quartet_server.wire.engine_events import Admitted, Route
+from quartet_server.wire.engine_events import Admitted, Handoff
 from quartet_server.wire.messages import KvChunk, MediaRef, Sampling
 from tests.support.engine import (
     Engine,
@@ -53,7 +53,7 @@ def check(model, engine, prompt, meant=None, feed=(), **options):
 def test_a_prompt_that_is_wholly_cached_gives_transformers_answer(tiny, decoder, length):
     engine, prompt, size = Engine(decoder), random_prompt(length), decoder.backend.page_size
     assert [check(tiny[1], engine, prompt) for _ in range(2)] == [0, (length - 1) // size * size]
-    assert engine.generator.tally.prefill_tokens == 2 * length - (length - 1) // size * size
+    assert engine.generator.stats.prefill_tokens == 2 * length - (length - 1) // size * size
 
 
 def test_the_next_turn_finds_the_answer_too_and_another_start_finds_nothing(tiny, decoder):
@@ -95,8 +95,8 @@ def test_a_hand_off_sends_only_what_decode_lacks(tiny, decoder, prefill_remember
     prefill, decode, sent = Engine(decoder), Engine(decoder), []
     for number, prompt in enumerate([random_prompt(900)[:513], random_prompt(900)]):
         prefill = prefill if prefill_remembers else Engine(decoder)
-        decode.start(number, request := generation(prompt), Route.RECEIVE)
-        prefill.start(number, request, Route.SEND, skip=decode.events[number][0].cached)
+        decode.start(number, request := generation(prompt), Handoff.RECEIVE)
+        prefill.start(number, request, Handoff.SEND, skip=decode.events[number][0].cached)
         prefill.run()
         decode.feed(number, frames := [event for event in prefill.events[number] if not isinstance(event, Admitted)])
         decode.run()
@@ -117,7 +117,7 @@ def test_a_generation_goes_on_from_any_token_in_another_engine(decoder):
 def test_a_segment_renews_in_place(decoder):
     request, engine = generation(random_prompt(30), 70, WILD), Engine(decoder, segment_tokens=16)
     assert ask(engine, request)[0] == ask(Engine(decoder), request)[0]
-    assert (engine.generator.tally.prefill_tokens, engine.generator.tally.paused) == (30, 0)
+    assert (engine.generator.stats.prefill_tokens, engine.generator.stats.paused) == (30, 0)
 
 
 @pytest.mark.parametrize("segment_tokens", [16, 2048])
@@ -133,5 +133,5 @@ def test_answers_that_outgrow_the_pool_together_are_paused_and_unchanged(decoder
             engine.start(number, request)
         engine.run()
     assert [tight.answer(n) for n in range(3)] == [roomy.answer(n) for n in range(3)]
-    assert tight.generator.tally.paused > 0 == roomy.generator.tally.paused
-    assert tight.generator.tally.kv_pages_used == 0
+    assert tight.generator.stats.paused > 0 == roomy.generator.stats.paused
+    assert tight.generator.stats.kv_pages_used == 0

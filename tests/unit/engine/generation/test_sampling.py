@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet_server.engine.generation import sampling
-from quartet_server.engine.generation.sampling import Draw, drawing_options
-from quartet_server.kernels import sampling as drawing
+from quartet_server.engine.generation.sampling import SamplingRow, sampling_params
+from quartet_server.kernels import sampling as sampling_kernels
 from quartet_server.kernels.cpu import library
 from quartet_server.wire.messages import Sampling
 
@@ -39,7 +39,7 @@ def transformers_chances(logits, o):
 def test_the_filters_leave_what_transformers_leave(batch, seed):
     logits = random_logits(len(batch), seed)
     for ours, row, o in zip(
-        drawing.weights(logits, [drawing_options(o, 0) for o in batch]), logits, batch, strict=True
+        sampling_kernels.weights(logits, [sampling_params(o, 0) for o in batch]), logits, batch, strict=True
     ):
         torch.testing.assert_close(ours / ours.sum(), transformers_chances(row, o), atol=1e-6, rtol=1e-4)
 
@@ -52,13 +52,16 @@ def test_the_native_kernel_draws_what_torch_draws(build, batch, seed, width, tie
     logits = random_logits(len(batch) + 1, seed, width)
     logits = (4 * logits).round() / 4 if tied else logits
     logits[:, 1::7] = -torch.inf
-    table = [drawing.Options(0), *(drawing_options(o, seed) for o in batch)]
-    assert torch.equal(drawing.draw_natively(library.load(build), logits, table), drawing.draw_in_torch(logits, table))
+    table = [sampling_kernels.SamplingParams(0), *(sampling_params(o, seed) for o in batch)]
+    assert torch.equal(
+        sampling_kernels.sample_natively(library.load(build), logits, table),
+        sampling_kernels.sample_in_torch(logits, table),
+    )
 
 
 @given(st.lists(options, min_size=2, max_size=4), st.integers(0, 1000))
 def test_a_draw_does_not_depend_on_its_batch(batch, seed):
-    logits, draws = random_logits(len(batch), seed), [Draw(o, [1] * (3 + i), 1) for i, o in enumerate(batch)]
+    logits, draws = random_logits(len(batch), seed), [SamplingRow(o, [1] * (3 + i), 1) for i, o in enumerate(batch)]
     alone = [sample(row[None].clone(), [draw])[0] for row, draw in zip(logits, draws, strict=True)]
     assert sample(logits, draws) == alone
 
@@ -67,7 +70,7 @@ def test_a_draw_does_not_depend_on_its_batch(batch, seed):
 def test_draws_follow_the_distribution(varied):
     logits, count = torch.tensor([1.0, 0.0, -torch.inf, 2.0, -1.0]), 4000
     draws = [
-        Draw(Sampling(seed=i), [0], 1) if varied == "seed" else Draw(Sampling(seed=7), [0] * (i + 1), 1)
+        SamplingRow(Sampling(seed=i), [0], 1) if varied == "seed" else SamplingRow(Sampling(seed=7), [0] * (i + 1), 1)
         for i in range(count)
     ]
     shares = torch.tensor(sample(logits.repeat(count, 1), draws)).bincount(minlength=5) / count
@@ -78,13 +81,15 @@ def test_draws_follow_the_distribution(varied):
 def test_the_repetition_penalty_is_transformers():
     logits, tokens = random_logits(1, 0, width=20), [3, 4, 4, 9, 11, 12]
     expected = transformers.RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([tokens]), logits.clone())
-    assert sample(logits, [Draw(Sampling(temperature=0, repetition_penalty=1.7), tokens, 3)]) == [expected.argmax()]
+    assert sample(logits, [SamplingRow(Sampling(temperature=0, repetition_penalty=1.7), tokens, 3)]) == [
+        expected.argmax()
+    ]
     torch.testing.assert_close(logits, expected)
 
 
 def test_presence_and_frequency_count_the_answer_alone():
     logits, o = torch.zeros(1, 4), Sampling(temperature=0, presence_penalty=0.5, frequency_penalty=0.25)
-    sample(logits, [Draw(o, [0, 0, 1, 2, 2, 2], prompt_length=2)])
+    sample(logits, [SamplingRow(o, [0, 0, 1, 2, 2, 2], prompt_length=2)])
     assert logits.tolist() == [[0, -0.75, -1.25, 0]]
 
 
@@ -93,11 +98,11 @@ def test_presence_and_frequency_count_the_answer_alone():
 def test_extreme_options_give_a_token_and_spare_the_next_row(penalty, temperature):
     logits = torch.tensor([[5.0, 0.0, -3.0, 1.0], [0.0, 0.0, 90.0, 0.0]])
     extreme = Sampling(temperature=temperature, repetition_penalty=penalty, top_p=0.5)
-    first, second = sample(logits, [Draw(extreme, [0, 1, 2], 1), Draw(Sampling(top_p=0.5), [0], 1)])
+    first, second = sample(logits, [SamplingRow(extreme, [0, 1, 2], 1), SamplingRow(Sampling(top_p=0.5), [0], 1)])
     assert first in ({0} if penalty < 1 else {0, 1, 3})
     assert second == 2
 
 
 def test_logits_that_are_not_numbers_spare_the_next_row():
     logits = torch.tensor([[torch.nan] * 4, [0.0, 0.0, 90.0, 0.0]])
-    assert sample(logits, [Draw(Sampling(top_p=0.5), [0], 1)] * 2)[1] == 2
+    assert sample(logits, [SamplingRow(Sampling(top_p=0.5), [0], 1)] * 2)[1] == 2

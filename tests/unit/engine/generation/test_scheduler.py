@@ -5,24 +5,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from quartet_server.engine.generation.scheduler import Policy, Scheduler
+from quartet_server.engine.generation.scheduler import Scheduler, SchedulerConfig
 from quartet_server.engine.generation.sequence import Sequence
-from quartet_server.wire.engine_events import Route
+from quartet_server.wire.engine_events import Handoff
 from quartet_server.wire.messages import Generation
 
 
 class Simulation:
     """An engine whose model always says 0, and a gateway that sends again what was paused."""
 
-    def __init__(self, pages, page_size, step_tokens=64, memory_tokens=0, max_running=64, **policy):
+    def __init__(self, pages, page_size, step_tokens=64, cross_attention_tokens=0, max_running=64, **policy):
         storage = SimpleNamespace(pages=pages, host_pages=0, page_size=page_size)
-        self.scheduler = Scheduler(storage, Policy(max_running, pages, **policy), step_tokens, memory_tokens)
+        self.scheduler = Scheduler(
+            storage, SchedulerConfig(max_running, pages, **policy), step_tokens, cross_attention_tokens
+        )
         self.ends, self.finished, self.admitted, self.paused = {}, set(), [], 0
 
     def add(self, number, prompt, answer, max_tokens=None, word=None):
         generation = Generation("m", "f", [number if word is None else word] * prompt, max_tokens or answer)
         self.ends[number] = prompt + answer
-        self.scheduler.add(Sequence(number, generation, Route.WHOLE, prompt + generation.max_tokens))
+        self.scheduler.add(Sequence(number, generation, Handoff.NONE, prompt + generation.max_tokens))
 
     def step(self):
         scheduler = self.scheduler
@@ -47,7 +49,7 @@ class Simulation:
     def _again(self, old):
         self.paused += 1
         generation = replace(old.generation, generated=old.tokens[old.prompt_length :])
-        self.scheduler.add(Sequence(old.id, generation, Route.WHOLE, old.max_length))
+        self.scheduler.add(Sequence(old.id, generation, Handoff.NONE, old.max_length))
 
 
 @given(
@@ -59,7 +61,7 @@ class Simulation:
     page_size=st.sampled_from([1, 8, 256]),
     step_tokens=st.integers(1, 40),
     max_running=st.integers(1, 8),
-    memory_tokens=st.sampled_from([0, 11]),
+    cross_attention_tokens=st.sampled_from([0, 11]),
     segment_tokens=st.sampled_from([1, 16, 2048]),
     average=st.sampled_from([1, 2048]),
 )
@@ -80,7 +82,7 @@ def test_every_request_finishes_whatever_the_forecast(requests, page_size, step_
         assert len(running) <= options["max_running"]
         assert streams & set(running) <= {s for s, _ in chunks}
         assert sum(rows for s, rows in chunks if rows > 1) <= step_tokens
-        assert all(len(s.pages) * page_size >= s.computed + options["memory_tokens"] for s in running)
+        assert all(len(s.pages) * page_size >= s.computed + options["cross_attention_tokens"] for s in running)
         written = [page for s in running for page in s.pages[s.cached // page_size :]]
         assert len(written) == len(set(written))
         turn += 1

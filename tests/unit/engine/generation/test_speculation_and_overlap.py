@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quartet_server.engine.generation.prompt_lookup import Guesser
+from quartet_server.engine.generation.prompt_lookup import NgramProposer
 from quartet_server.kernels.choice import select_backend
-from quartet_server.wire.engine_events import Route
+from quartet_server.wire.engine_events import Handoff
 from quartet_server.wire.messages import KvChunk, Sampling, Tokens
 from tests.support.engine import GREEDY, Engine, generation, load_decoder, random_prompt, save_tiny, tiny_config
 
@@ -23,9 +23,11 @@ SAMPLINGS = [
 @pytest.fixture(scope="module")
 def decoders(tmp_path_factory):
     save_tiny(folder := tmp_path_factory.mktemp("llama"), tiny_config("llama"))
-    plain, queued = (load_decoder(folder, select_backend(torch.device("cpu"), None, torch.float32)) for _ in range(2))
-    queued.backend.queued = True
-    return plain, queued
+    plain, asynchronous = (
+        load_decoder(folder, select_backend(torch.device("cpu"), None, torch.float32)) for _ in range(2)
+    )
+    asynchronous.backend.asynchronous = True
+    return plain, asynchronous
 
 
 def replies(engine, number):
@@ -62,16 +64,16 @@ def test_answers_are_those_of_plain_decoding(decoders, mode, requests, gap, toke
     assert [replies(engine, number) for number in range(len(requests))] == [
         replies(plain, n) for n in range(len(requests))
     ]
-    assert engine.generator.tally.kv_pages_used == 0
+    assert engine.generator.stats.kv_pages_used == 0
 
 
 def test_right_guesses_save_steps(decoders):
     engine = Engine(decoders[0], guessing=True)
     engine.start(0, generation([9], 100, Sampling(temperature=0, logit_bias={5: 100.0})))
     engine.run()
-    tally = engine.generator.tally
+    stats = engine.generator.stats
     assert engine.answer(0) == [5] * 100
-    assert tally.steps < 25 and tally.steps + tally.accepted_tokens == 100
+    assert stats.steps < 25 and stats.steps + stats.accepted_tokens == 100
 
 
 def test_a_full_batch_is_given_no_guesses(decoders):
@@ -79,20 +81,20 @@ def test_a_full_batch_is_given_no_guesses(decoders):
     for number in range(decoders[0].backend.free_rows):
         engine.start(number, generation([9], 30, Sampling(temperature=0, logit_bias={5: 100.0})))
     engine.run()
-    assert engine.generator.tally.guessed_tokens == 0
+    assert engine.generator.stats.guessed_tokens == 0
 
 
 def test_a_guess_is_what_followed_the_longest_match():
-    assert Guesser().guess([1, 2, 3, 40, 41, 9, 2, 3, 50, 1, 2, 3], 5) == [40, 41]
-    assert Guesser().guess([1, 2, 3], 5) == []
-    assert Guesser().guess([256, 512, 0, 77, 1, 2], 5) == []  # their bytes match, one byte out of step
+    assert NgramProposer().guess([1, 2, 3, 40, 41, 9, 2, 3, 50, 1, 2, 3], 5) == [40, 41]
+    assert NgramProposer().guess([1, 2, 3], 5) == []
+    assert NgramProposer().guess([256, 512, 0, 77, 1, 2], 5) == []  # their bytes match, one byte out of step
 
 
 def test_wrong_guesses_become_rare():
-    guesser, tries = Guesser(), 0
+    proposer, tries = NgramProposer(), 0
     for _ in range(1000):
-        if guesses := guesser.guess([1, 2, 3, 1, 2], 5):
-            guesser.learn(len(guesses), 0)
+        if draft_tokens := proposer.guess([1, 2, 3, 1, 2], 5):
+            proposer.learn(len(draft_tokens), 0)
             tries += 1
     assert 10 < tries < 25
 
@@ -109,7 +111,7 @@ def test_the_next_step_is_with_the_device_before_a_token_is_read(decoders):
 def test_kv_leaves_while_the_next_chunk_is_computed_and_arrives_the_same(decoders):
     engines = [Engine(decoder) for decoder in decoders]
     for engine in engines:
-        engine.start(0, generation(random_prompt(700)), Route.SEND)
+        engine.start(0, generation(random_prompt(700)), Handoff.SEND)
         engine.step()
     assert [sum(isinstance(it, KvChunk) for it in engine.events[0]) for engine in engines] == [1, 0]
     for engine in engines:

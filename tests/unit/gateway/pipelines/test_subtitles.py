@@ -1,9 +1,9 @@
 import pytest
 
 from quartet_server.gateway.pipelines.subtitles import Segment, cuts, subtitles
-from quartet_server.wire.messages import SpeechCard
+from quartet_server.wire.messages import TranscriptionCard
 
-SPEECH = SpeechCard(0, None, {}, first_timestamp=100, tick=1.0)
+SPEECH = TranscriptionCard(0, None, {}, first_timestamp=100, tick=1.0)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from quartet_server.contract.roles import Role
 from quartet_server.gateway.admin import is_loopback
 from quartet_server.gateway.http import limits
 from quartet_server.wire import client
-from quartet_server.wire.affinity import History, Marks
+from quartet_server.wire.affinity import AffinityIndex, PrefixHashes
 from quartet_server.wire.messages import Generation, MediaRef, Paused
 from tests.unit.gateway.scripted import ANSWER, Worker, gateway_before, until
 from tests.unit.gateway.test_gateway import ask, audio, image, quick_reports, said, transcribe  # noqa: F401
@@ -124,9 +124,9 @@ async def test_repeats_go_to_the_pods_that_have_them(bypass, expected):
 )
 def test_a_prefix_outweighs_some_load(prompt, key, cost):
     def marks(prompt, key):
-        return Marks.of_prompt(Generation("m", "f", [9, *prompt], 1, media=[MediaRef(key, 1, token=9)]))
+        return PrefixHashes.of_prompt(Generation("m", "f", [9, *prompt], 1, media=[MediaRef(key, 1, token=9)]))
 
-    history = History()
+    history = AffinityIndex()
     history.note(marks([1] * 4096, "a"))
     assert history.cost(10, marks(prompt, key))[0] == cost
 

@@ -2,8 +2,8 @@ import pytest
 
 from quartet_server.contract.report import ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
-from quartet_server.gateway.routing.policy import Pod, able, availability, best, complete_version
-from quartet_server.wire.affinity import Marks
+from quartet_server.gateway.routing.policy import WorkerPod, able, availability, best, complete_version
+from quartet_server.wire.affinity import PrefixHashes
 
 DECODE, PREFILL = Role.DECODE, Role.PREFILL
 
@@ -11,7 +11,7 @@ DECODE, PREFILL = Role.DECODE, Role.PREFILL
 def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=False, **counts):
     model = ModelReport(state=state, fingerprint=fingerprint, running=running, error="No such repository.")
     report = WorkerReport(pod="p", role=stage, stages=[stage], draining=draining, devices=[], models={"m": model})
-    return Pod("address", report, **counts)
+    return WorkerPod("address", report, **counts)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=Fals
         (pod(running=9), pod(state="loading")),
         (pod(running=9), pod(fingerprint="old")),
         (pod(running=9), pod(PREFILL)),
-        (pod(running=9), Pod("silent")),
+        (pod(running=9), WorkerPod("silent")),
         (pod(running=9), pod(doubts=1)),
         (pod(running=9), pod(state="evicted")),
         (pod(state="reloading", running=9), pod(state="evicted")),
@@ -50,7 +50,7 @@ def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=Fals
     ],
 )
 def test_the_least_loaded_able_pod_is_chosen(winner, loser):
-    assert best(able([loser, winner], DECODE, "m", "new"), "m", Marks()) is winner
+    assert best(able([loser, winner], DECODE, "m", "new"), "m", PrefixHashes()) is winner
 
 
 def test_in_a_rollout_the_version_that_has_every_stage_is_chosen():

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quartet_server.gateway.text.detokenizer import AnswerText
-from quartet_server.gateway.text.tokenizer import Vocabulary
+from quartet_server.gateway.text.tokenizer import ChatTokenizer
 from tests.unit.gateway.tokenizers_for_tests import byte_level, sentence_piece
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
@@ -15,7 +15,7 @@ LETTERS = "ab c\n日本é🙂"
 @pytest.fixture(scope="module", params=[byte_level, sentence_piece])
 def pair(request):
     tokenizer = request.param()
-    return tokenizer, Vocabulary(tokenizer.to_str())
+    return tokenizer, ChatTokenizer(tokenizer.to_str())
 
 
 @cache
@@ -66,6 +66,6 @@ def test_a_stop_ends_the_text_at_the_token_that_completes_it(pair, data, stops):
 
 def test_only_what_may_begin_a_stop_is_held_back():
     tokenizer = byte_level()
-    answer = AnswerText(Vocabulary(tokenizer.to_str()), ["xyz", ""])
+    answer = AnswerText(ChatTokenizer(tokenizer.to_str()), ["xyz", ""])
     assert [answer.push(tokenizer.token_to_id(letter)) for letter in "axyxqx"] == ["a", "", "", "xy", "xq", ""]
     assert answer.rest() == "x"

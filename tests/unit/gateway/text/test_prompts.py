@@ -6,10 +6,10 @@ from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer
 
 from quartet_server.gateway.openai.chat_request import ChatRequest
-from quartet_server.gateway.text.prompts import Model, chat_prompt, speech_prompt
+from quartet_server.gateway.text.prompts import ServedModel, chat_prompt, speech_prompt
 from quartet_server.gateway.text.template import ChatTemplate
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Card, SpeechCard
+from quartet_server.wire.messages import Card, TranscriptionCard
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:;base64,AAAA"}}
 AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA"}}
@@ -31,7 +31,9 @@ def prompt(model, messages, **media):
 def model_of(tokenizer, **fields):
     special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     fields = {"task": "chat", "context": 4096, "chat_template": tokenizer.chat_template, **fields}
-    return Model.of("m", Card("f", tokenizer=tokenizer.backend_tokenizer.to_str(), special_tokens=special, **fields))
+    return ServedModel.of(
+        "m", Card("f", tokenizer=tokenizer.backend_tokenizer.to_str(), special_tokens=special, **fields)
+    )
 
 
 def refusal(model, messages, **media):
@@ -176,7 +178,7 @@ class TestSpeech:
         return (
             tokenizer,
             model_of(tokenizer, task="transcribe", context=448),
-            SpeechCard(start, previous, {"de": german}),
+            TranscriptionCard(start, previous, {"de": german}),
         )
 
     def test_the_hint_and_the_language_are_placed_as_whisper_expects(self, whisper):
@@ -200,7 +202,7 @@ class TestSpeech:
 
     def test_a_language_must_be_one_that_the_model_knows(self, whisper):
         _, model, speech = whisper
-        english_only = SpeechCard(speech.start_token, None, {})
+        english_only = TranscriptionCard(speech.start_token, None, {})
         assert speech_prompt(model, english_only, "en", "") == ([speech.start_token], None)
         for card, language in [(speech, "german"), (english_only, "de")]:
             with pytest.raises(ServingError, match="ISO 639-1"):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quartet_server.gateway.text.tokenizer import Vocabulary
+from quartet_server.gateway.text.tokenizer import ChatTokenizer
 from tests.unit.gateway.tokenizers_for_tests import CONTROLS, byte_level, sentence_piece
 
 FRAGMENTS = [*CONTROLS, "<", "<|", "end", "|>", "<im", "age>", ">", " ", "\n", "ab", "7", "日", "＜image＞"]
@@ -11,7 +11,7 @@ FRAGMENTS = [*CONTROLS, "<", "<|", "end", "|>", "<im", "age>", ">", " ", "\n", "
 @pytest.fixture(scope="module", params=[byte_level, sentence_piece])
 def pair(request):
     plain = request.param()
-    vocabulary = Vocabulary(plain.to_str())
+    vocabulary = ChatTokenizer(plain.to_str())
     plain.encode_special_tokens = True
     return plain, vocabulary
 
@@ -35,7 +35,7 @@ def test_the_templates_own_control_tokens_still_count(pair):
 def test_an_image_token_is_a_control_token_even_if_it_is_not_special():
     tokenizer = byte_level()
     tokenizer.add_tokens(["<picture>"])
-    vocabulary = Vocabulary(tokenizer.to_str(), "<picture>")
+    vocabulary = ChatTokenizer(tokenizer.to_str(), "<picture>")
     assert vocabulary.encode(vocabulary.quote("<picture>")) == byte_level().encode("<picture>").ids
 
 
@@ -43,4 +43,4 @@ def test_a_tokenizer_saved_with_truncation_and_padding_does_neither():
     tokenizer = byte_level()
     tokenizer.enable_truncation(2)
     tokenizer.enable_padding(length=50)
-    assert Vocabulary(tokenizer.to_str()).encode("1 2 3") == byte_level().encode("1 2 3").ids
+    assert ChatTokenizer(tokenizer.to_str()).encode("1 2 3") == byte_level().encode("1 2 3").ids
