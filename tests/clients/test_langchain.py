@@ -21,7 +21,8 @@ def server(split):
 
 def test_a_chat_is_the_same_invoked_or_streamed(server):
     model = ChatOpenAI(model="text", **server)
-    assert "Paris" in (text := model.invoke(QUESTION).content)
+    text = model.invoke(QUESTION).content
+    assert "Paris" in text
     assert "".join(chunk.content for chunk in model.stream(QUESTION)) == text
 
 

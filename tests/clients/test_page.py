@@ -27,7 +27,8 @@ expect.set_options(timeout=120_000)
 @pytest.fixture
 async def page(tmp_path):
     question = decode_audio((REPOSITORY / "examples/question.mp3").read_bytes(), RATE, 60).samples
-    (heard := tmp_path / "question.wav").write_bytes(base64.b64decode(wav(0.9 * question)))
+    heard = tmp_path / "question.wav"
+    heard.write_bytes(base64.b64decode(wav(0.9 * question)))
     flags = ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream", "--disable-background-networking"]
     chromium = shutil.which("chromium")
     assert chromium, "These tests need chromium on PATH."
@@ -36,12 +37,14 @@ async def page(tmp_path):
             executable_path=chromium, args=[*flags, f"--use-file-for-fake-audio-capture={heard}%noloop"]
         )
         page = await browser.new_page(viewport={"width": 1180, "height": 660})
-        page.faults, page.hosts = [], set()
+        page.faults = []
+        page.hosts = set()
         page.on("pageerror", lambda error: page.faults.append(error))
         page.on("console", lambda message: "Content Security" in message.text and page.faults.append(message.text))
         page.on("request", lambda request: request.url.startswith("http") and page.hosts.add(request.url.split("/")[2]))
         yield page
-        assert (page.faults, len(page.hosts)) == ([], 1)
+        assert page.faults == []
+        assert len(page.hosts) == 1
 
 
 async def test_a_dropped_photo_and_a_spoken_question_get_a_spoken_answer(split, page):
@@ -56,7 +59,7 @@ async def test_a_dropped_photo_and_a_spoken_question_get_a_spoken_answer(split, 
 
     await page.get_by_role("button", name="Hear again").click(timeout=120_000)
     await expect(page.locator(".assistant .text")).to_contain_text(re.compile("red|circle", re.IGNORECASE))
-    stages = await page.locator(".timings .track").evaluate_all("all => all.map(it => it.dataset.stage)")
+    stages = await page.locator(".timings .track").evaluate_all("tracks => tracks.map(track => track.dataset.stage)")
     assert set(stages) == {"visual", "audio", "prefill", "decode", "speech"}
     if file := os.environ.get("QUARTET_SCREENSHOT"):
         await page.wait_for_timeout(1500)
@@ -74,7 +77,8 @@ async def test_models_are_seen_to_come_and_go(split, page):
 
 
 async def test_html_in_an_answer_or_a_question_shows_as_text(page):
-    worker, html = Worker(), '<img src=x onerror="document.title=1"><b>cat</b>&amp;'
+    worker = Worker()
+    html = '<img src=x onerror="document.title=1"><b>cat</b>&amp;'
     worker.answer = TOKENIZER.encode(html).ids
     async with gateway_before(worker) as gateway:
         await page.goto(gateway.url)
@@ -84,8 +88,9 @@ async def test_html_in_an_answer_or_a_question_shows_as_text(page):
         assert await page.locator("#messages .text").all_text_contents() == ["<i>hi</i>", html]
         assert await page.locator("#messages .text *").count() == 0
 
-        await page.fill("#text", long := "x" * 200)
+        too_long = "x" * 200
+        await page.fill("#text", too_long)
         await page.press("#text", "Enter")
         await expect(page.locator("#problem")).to_contain_text("holds 100")
-        await expect(page.locator("#text")).to_have_value(long)
+        await expect(page.locator("#text")).to_have_value(too_long)
         await page.close()

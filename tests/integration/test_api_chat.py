@@ -19,7 +19,8 @@ WITH_IDS = {"return_token_ids": True}
 
 
 def user(*parts):
-    return [{"role": "user", "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}]
+    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    return [{"role": "user", "content": content}]
 
 
 def image(data):
@@ -59,19 +60,23 @@ def test_the_text_is_the_tokens_decoded_whether_streamed_or_not(split, chat, tok
         streamed = stream.until_done().current_completion_snapshot
     (choice,) = whole.choices
     assert streamed.choices[0].message.content == choice.message.content == tokenizer.decode(choice.token_ids)
-    assert (choice.finish_reason, len(choice.token_ids)) == ("length", 32)
+    assert choice.finish_reason == "length"
+    assert len(choice.token_ids) == 32
     assert streamed.usage.total_tokens == whole.usage.total_tokens
-    assert (whole.usage.prompt_tokens, whole.usage.total_tokens - 32) == (len(whole.prompt_token_ids),) * 2
+    assert whole.usage.prompt_tokens == len(whole.prompt_token_ids)
+    assert whole.usage.total_tokens == len(whole.prompt_token_ids) + 32
     assert chat(**{**options, "seed": None}).choices[0].token_ids != choice.token_ids
 
 
 def test_a_stop_string_across_tokens_ends_the_answer_and_the_work(split, chat, tokenizer):
     messages = user("Tell me about the sea.")
     ids = chat(messages, max_tokens=10, extra_body=WITH_IDS).choices[0].token_ids
-    text, boundary = tokenizer.decode(ids), len(tokenizer.decode(ids[:8]))
+    text = tokenizer.decode(ids)
+    boundary = len(tokenizer.decode(ids[:8]))
     stop = text[boundary - 6 : boundary + 1]
     answer = chat(messages, stop=stop, max_tokens=4000, extra_body={"ignore_eos": True})
-    assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (text[: boundary - 6], "stop")
+    assert answer.choices[0].message.content == text[: boundary - 6]
+    assert answer.choices[0].finish_reason == "stop"
     assert answer.usage.completion_tokens == 9
     eventually(split.idle, seconds=20)
 
@@ -80,7 +85,8 @@ def test_a_returned_message_can_be_sent_back(chat, tokenizer):
     messages = [{"role": "developer", "content": "Be brief."}, *user("What is the capital of France?")]
     (choice,) = chat(messages, max_tokens=None, extra_body=WITH_IDS).choices
     assert "Paris" in choice.message.content
-    assert (choice.finish_reason, choice.token_ids[-1]) == ("stop", tokenizer.token_to_id("<|im_end|>"))
+    assert choice.finish_reason == "stop"
+    assert choice.token_ids[-1] == tokenizer.token_to_id("<|im_end|>")
     for reply in (choice.message, choice.message.model_dump()):
         prompt = chat([*messages, reply, *user("And Spain?")], max_tokens=1, extra_body=WITH_IDS).prompt_token_ids
         assert f"assistant\n{choice.message.content}\nuser" in tokenizer.decode(prompt)
@@ -100,7 +106,8 @@ def test_speech_enters_the_prompt_as_its_transcript(split, chat):
         for part in (audio(speech), transcript)
     )
     assert "young man" in transcript
-    assert (spoken.prompt_token_ids, spoken.choices) == (typed.prompt_token_ids, typed.choices)
+    assert spoken.prompt_token_ids == typed.prompt_token_ids
+    assert spoken.choices == typed.choices
 
 
 def test_bad_requests_do_not_disturb_a_running_stream(chat):

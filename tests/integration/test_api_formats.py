@@ -34,7 +34,8 @@ def test_a_forced_call_fits_its_schema_and_its_result_can_be_sent_back(chats, ch
         (answer,) = stream.get_final_completion().choices
     (call,) = answer.message.tool_calls
     jsonschema.validate(json.loads(call.function.arguments), WEATHER["parameters"])
-    assert (call.function.name, answer.finish_reason) == ("get_weather", "tool_calls")
+    assert call.function.name == "get_weather"
+    assert answer.finish_reason == "tool_calls"
     result = {"role": "tool", "tool_call_id": call.id, "content": "Snow."}
     assert chats.create(messages=[*ASK, answer.message, result], max_tokens=4, **options).choices[0].message.content
 
@@ -62,12 +63,12 @@ def test_json_mode_gives_an_object(chats):
 def test_several_choices_differ_repeat_and_share_one_prompt(split, chats):
     messages = [user("Tell me a story. " * 40)]
     options = {"model": "text", "messages": messages, "n": 4, "seed": 5, "max_tokens": 12}
-    with split.growth("prefill", "prefill_tokens") as there, split.growth("decode", "prefill_tokens") as here:
+    with split.growth("prefill", "prefill_tokens") as on_prefill, split.growth("decode", "prefill_tokens") as on_decode:
         first = chats.create(**options)
     texts = [choice.message.content for choice in first.choices]
     assert len(set(texts)) == 4
     assert first.usage.prompt_tokens == chats.create(**options | {"n": 1}).usage.prompt_tokens
-    assert there[0] + here[0] <= first.usage.prompt_tokens + 3 * 16  # each computes the last page for itself
+    assert on_prefill[0] + on_decode[0] <= first.usage.prompt_tokens + 3 * 16  # each computes the last page for itself
     streamed = [""] * 4
     for chunk in chats.create(stream=True, **options):
         streamed[chunk.choices[0].index] += chunk.choices[0].delta.content or ""
@@ -80,16 +81,21 @@ def test_a_bias_bans_a_token_or_forces_it(chats):
     plain, banned, forced = (
         chats.create(logit_bias={paris: bias}, **options).choices[0].message.content for bias in (0, -100, 100)
     )
-    assert " Paris" in plain and " Paris" not in banned and forced == " Paris" * 8
+    assert " Paris" in plain
+    assert " Paris" not in banned
+    assert forced == " Paris" * 8
 
 
 def test_a_completion_goes_on_from_text_or_ids(split):
-    text, options = "The capital of France is", {"model": "text", "temperature": 0, "max_tokens": 6}
-    ids, create = Tokenizer.from_pretrained(SMOLLM).encode(text).ids, split.client.completions.create
+    text = "The capital of France is"
+    options = {"model": "text", "temperature": 0, "max_tokens": 6}
+    ids = Tokenizer.from_pretrained(SMOLLM).encode(text).ids
+    create = split.client.completions.create
     reply = create(prompt=[text, "One, two,"], logprobs=2, **options)
     first, second = reply.choices
-    assert first.text.startswith(" Paris") and second.text.startswith(" three")
-    assert "".join(first.logprobs.tokens) == first.text and first.logprobs.text_offset[:2] == [24, 30]
-    assert (
-        "".join(it.choices[0].text for it in create(prompt=ids, echo=True, stream=True, **options)) == text + first.text
-    )
+    assert first.text.startswith(" Paris")
+    assert second.text.startswith(" three")
+    assert "".join(first.logprobs.tokens) == first.text
+    assert first.logprobs.text_offset[:2] == [24, 30]
+    echoed = create(prompt=ids, echo=True, stream=True, **options)
+    assert "".join(chunk.choices[0].text for chunk in echoed) == text + first.text

@@ -43,8 +43,8 @@ def cues(subtitles):
             float(part) * unit for part, unit in zip(clock.replace(",", ".").split(":"), (3600, 60, 1), strict=True)
         )
 
-    found = re.findall(r"(\S+) --> (\S+)\n(.+)\n\n", subtitles)
-    return [(round(seconds(start), 2), round(seconds(end), 2), text) for start, end, text in found]
+    blocks = re.findall(r"(\S+) --> (\S+)\n(.+)\n\n", subtitles)
+    return [(round(seconds(start), 2), round(seconds(end), 2), text) for start, end, text in blocks]
 
 
 @pytest.fixture
@@ -76,7 +76,8 @@ def test_speech_gives_its_words_and_its_length(transcribe):
 def test_any_container_rate_and_layout_gives_the_same_words_and_length(transcribe, form):
     result = transcribe(converted(sample("speech/jfk.wav"), *form), response_format="verbose_json")
     assert word_error_rate(result.text, JFK) < 0.1
-    assert (result.duration, result.language) == (pytest.approx(11, abs=0.1), "english")
+    assert result.duration == pytest.approx(11, abs=0.1)
+    assert result.language == "english"
 
 
 def test_a_prompt_guides_the_spelling(transcribe):
@@ -85,22 +86,28 @@ def test_a_prompt_guides_the_spelling(transcribe):
 
 
 def test_a_long_recording_keeps_every_word_in_every_format_and_its_times_rise(split, transcribe):
-    """The third speech lies across the end of the first stretch."""
-    speech, pause = frames_of("speech/jfk.wav"), bytes(2 * 16_000)
-    file, truth = wav(speech + 16 * pause + speech + 77 * pause + speech), " ".join([JFK] * 3)
-    text, verbose = transcribe(file).text, transcribe(file, response_format="verbose_json")
-    assert max(word_error_rate(it, truth) for it in (text, verbose.text)) < 0.05
+    """The third speech lies across the end of the first clip that is encoded."""
+    speech = frames_of("speech/jfk.wav")
+    silent_second = bytes(2 * 16_000)
+    file = wav(speech + 16 * silent_second + speech + 77 * silent_second + speech)
+    truth = " ".join([JFK] * 3)
+    text = transcribe(file).text
+    verbose = transcribe(file, response_format="verbose_json")
+    assert word_error_rate(text, truth) < 0.05
+    assert word_error_rate(verbose.text, truth) < 0.05
     assert transcribe(file, response_format="text") == text + "\n"
     *deltas, done = transcribe(file, stream=True)
-    assert len(deltas) > 30 and "".join(it.delta for it in deltas) == done.text == text
+    assert len(deltas) > 30
+    assert "".join(event.delta for event in deltas) == done.text == text
 
-    segments = [(it.start, it.end, it.text.strip()) for it in verbose.segments]
+    segments = [(segment.start, segment.end, segment.text.strip()) for segment in verbose.segments]
     times = [time for segment in segments for time in segment[:2]]
     assert all(before <= after for before, after in itertools.pairwise([0, *times, verbose.duration]))
     assert [end for _, end, text in segments if text.endswith("country.")] == pytest.approx([11, 38, 126], abs=2)
     srt, vtt = (transcribe(file, response_format=form) for form in ("srt", "vtt"))
     assert cues(srt) == cues(vtt) == segments
-    assert srt.startswith("1\n00:00:00,") and vtt.startswith("WEBVTT\n\n00:00:00.")
+    assert srt.startswith("1\n00:00:00,")
+    assert vtt.startswith("WEBVTT\n\n00:00:00.")
     eventually(split.idle)
 
 

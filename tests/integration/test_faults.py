@@ -33,8 +33,8 @@ def pods(deployment):
     """Afterwards, every page, queue and process must be as it was."""
 
     def processes():
-        family = psutil.Process(deployment.process.pid).children(recursive=True)
-        return sorted((it.name(), it.status() == psutil.STATUS_ZOMBIE) for it in family)
+        children = psutil.Process(deployment.process.pid).children(recursive=True)
+        return sorted((child.name(), child.status() == psutil.STATUS_ZOMBIE) for child in children)
 
     before = processes()
     yield deployment
@@ -85,10 +85,8 @@ def test_a_rank_that_hangs_is_replaced_and_decode_stands_in_for_prefill_meanwhil
 
 @pytest.mark.parametrize(("end", "reason"), [(psutil.Process.kill, "lost"), (psutil.Process.terminate, "draining")])
 def test_a_stream_outlives_its_decode_pod(pods, zoo, end, reason):
-    options, parts = (
-        {"temperature": 1.2, "seed": 3, "frequency_penalty": 0.2, "max_tokens": 1500},
-        question(zoo[OMNI], 60),
-    )
+    options = {"temperature": 1.2, "seed": 3, "frequency_penalty": 0.2, "max_tokens": 1500}
+    parts = question(zoo[OMNI], 60)
     moves = pods.gateway_metric("moves_total", reason=reason)
     with ask(pods, OMNI, parts, stream=True, **options) as stream:
         chunks = [next(stream) for _ in range(20)]
@@ -108,21 +106,27 @@ def test_a_seeded_run_of_faults_changes_no_answer(pods, zoo):
     rng.shuffle(faults)
 
     def request(number):
-        own = random.Random(number)
-        kind, length = own.choice(["text", "image", "sound", "both", "transcription"]), own.randrange(5, 200)
-        image, samples = picture(own.randrange(40)), sound(own.randrange(40), 0.5)
+        """Sends one seeded request. Returns a function that verifies its answer, or None if the client left."""
+        request_rng = random.Random(number)
+        kind = request_rng.choice(["text", "image", "sound", "both", "transcription"])
+        length = request_rng.randrange(5, 200)
+        image = picture(request_rng.randrange(40))
+        samples = sound(request_rng.randrange(40), 0.5)
         if kind == "transcription":
             text = transcribe(pods, samples)
             return lambda: text == zoo["whisper"](samples) or pytest.fail(f"request {number}: {text!r}")
         media = {"text": [], "image": [image], "sound": [samples], "both": [image, samples]}[kind]
-        model, parts = OMNI if media else "llama", [f"Story {number % 7}. " * own.randrange(1, 60), *media]
+        model = OMNI if media else "llama"
+        parts = [f"Story {number % 7}. " * request_rng.randrange(1, 60), *media]
         if number % 5 == 0:
             with leaving(pods, model, parts) as connection:
-                connection.getresponse().readline() if number % 4 == 0 else time.sleep(own.random() ** 3)
+                if number % 4 == 0:
+                    connection.getresponse().readline()
+                else:
+                    time.sleep(request_rng.random() ** 3)
             return None
-        answer = [
-            token for it in ask(pods, model, parts, max_tokens=length, stream=True) for token in it.choices[0].token_ids
-        ]
+        chunks = ask(pods, model, parts, max_tokens=length, stream=True)
+        answer = [token for chunk in chunks for token in chunk.choices[0].token_ids]
         return lambda: assert_greedy(zoo[model], parts, answer, length)
 
     retries = pods.gateway_metric("retries_total")
@@ -133,9 +137,10 @@ def test_a_seeded_run_of_faults_changes_no_answer(pods, zoo):
             results[-20].exception()  # the rest of the wave is then under way
             victim = rng.choice(eventually(lambda role=role: pods.ranks(role), seconds=240))
             (victim.parent() if whole_pod else victim).kill()
-    checks = [check for result in results if (check := result.result())]
+    checks = [result.result() for result in results if result.result()]
     for verify in checks:
         verify()
-    assert (len(results), len(checks) >= 160) == (200, True)
+    assert len(results) == 200
+    assert len(checks) >= 160
     print(f"{pods.gateway_metric('retries_total') - retries:.0f} attempts were made again")
     assert pods.gateway_metric("retries_total") > retries

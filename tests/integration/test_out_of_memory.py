@@ -1,4 +1,7 @@
-"""The steps that a pod takes when the allocator refuses a pass its memory."""
+"""The steps that a pod takes when the allocator refuses a pass its memory.
+
+A test writes two numbers to the control file: the most rows that a pass may have, and how many larger passes fail.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,25 +36,25 @@ def pods(deployment):
     eventually(deployment.idle)
 
 
-def others(pods):
-    """How many of the other models have a pool, and how many are resident."""
-    return [
-        sum(pods.metric("decode", f"quartet_{it}", model=name) > 0 for name in OTHERS)
-        for it in ("kv_pages", "model_resident")
-    ]
+def others_with(pods, gauge):
+    """Counts the other models for which this gauge is above zero."""
+    return sum(pods.metric("decode", f"quartet_{gauge}", model=name) > 0 for name in OTHERS)
 
 
 def test_first_the_other_models_release_what_they_can(pods, zoo):
     pods.control.write_text("0 1")
     check(pods, "llama", zoo["llama"], ["Hi"])
-    assert others(pods) == [0, 2]
+    assert others_with(pods, "kv_pages") == 0
+    assert others_with(pods, "model_resident") == 2
 
 
 def test_then_another_model_is_evicted(pods, zoo):
     pods.control.write_text("0 2")
     with pods.growth("decode", "model_evictions", reason="out_of_memory") as grown:
         check(pods, "llama", zoo["llama"], ["Hi"])
-    assert (grown, others(pods)[0], pods.metric("decode", "quartet_model_resident", model="llama")) == ([1], 0, 1)
+    assert grown == [1]
+    assert others_with(pods, "kv_pages") == 0
+    assert pods.metric("decode", "quartet_model_resident", model="llama") == 1
 
 
 def test_then_the_batch_is_halved(pods, zoo):
@@ -65,7 +68,8 @@ def test_and_at_last_that_request_alone_gets_a_503(pods, zoo):
     pods.control.write_text("0 1000")
     with pytest.raises(openai.InternalServerError, match="ran out of memory") as caught:
         ask(pods, "llama", ["Hi"])
-    assert (caught.value.status_code, caught.value.response.headers["retry-after"]) == (503, "2")
+    assert caught.value.status_code == 503
+    assert caught.value.response.headers["retry-after"] == "2"
     pods.control.write_text("0 0")
     check(pods, "llama", zoo["llama"], ["Hi"])
     assert pods.metric("decode", "quartet_group_restarts_total") == 0

@@ -11,7 +11,7 @@ from tests.support.prompts import picture, sound
 OMNI = "qwen2.5-omni"
 POOL_TOKENS = 4608
 TOKEN_BYTES = 2 * 2 * 2 * 12 * 4  # keys and values, of 2 layers, 2 heads of 12, in float32
-WILD = {"temperature": 1.3, "seed": 7, "top_p": 0.95, "frequency_penalty": 0.3, "presence_penalty": 0.2}
+SEEDED_SAMPLING = {"temperature": 1.3, "seed": 7, "top_p": 0.95, "frequency_penalty": 0.3, "presence_penalty": 0.2}
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +34,10 @@ def requests_in(pods, role):
 
 def test_once_answers_are_known_to_be_short_many_more_run_at_once_and_long_ones_still_finish(pods, zoo):
     # The tiny model has no end token, so a stop string ends the answer near its hundredth.
-    text = ask(pods, "llama", ["Hi"], max_tokens=105, **WILD).choices[0].message.content
+    text = ask(pods, "llama", ["Hi"], max_tokens=105, **SEEDED_SAMPLING).choices[0].message.content
 
     def short(_):
-        return ask(pods, "llama", ["Hi"], max_tokens=4000, stop=text[-8:], **WILD).usage.completion_tokens
+        return ask(pods, "llama", ["Hi"], max_tokens=4000, stop=text[-8:], **SEEDED_SAMPLING).usage.completion_tokens
 
     with ThreadPoolExecutor(30) as pool:
         assert all(90 < length <= 105 for length in pool.map(short, range(100)))
@@ -58,11 +58,12 @@ def test_once_answers_are_known_to_be_short_many_more_run_at_once_and_long_ones_
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_segments_give_the_unsegmented_text(pods, segmented, zoo, stream):
-    options = {**WILD, "max_tokens": 200, "extra_body": {"repetition_penalty": 1.1}}
+    options = {**SEEDED_SAMPLING, "max_tokens": 200, "extra_body": {"repetition_penalty": 1.1}}
     parts = question(zoo[OMNI])
     stop = ask(pods, OMNI, parts, **options).choices[0].message.content[100:106]
     whole = ask(pods, OMNI, parts, stop=stop, **options)
-    assert (whole.choices[0].finish_reason, whole.usage.completion_tokens > 5 * 16) == ("stop", True)
+    assert whole.choices[0].finish_reason == "stop"
+    assert whole.usage.completion_tokens > 5 * 16
     if stream:
         *chunks, last = ask(
             segmented, OMNI, parts, stop=stop, stream=True, stream_options={"include_usage": True}, **options
@@ -70,15 +71,17 @@ def test_segments_give_the_unsegmented_text(pods, segmented, zoo, stream):
         text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
     else:
-        text = (last := ask(segmented, OMNI, parts, stop=stop, **options)).choices[0].message.content
+        last = ask(segmented, OMNI, parts, stop=stop, **options)
+        text = last.choices[0].message.content
     assert text == whole.choices[0].message.content
-    assert (last.usage.prompt_tokens, last.usage.total_tokens) == (whole.usage.prompt_tokens, whole.usage.total_tokens)
+    assert last.usage.prompt_tokens == whole.usage.prompt_tokens
+    assert last.usage.total_tokens == whole.usage.total_tokens
     eventually(segmented.idle)
 
 
 def test_segments_that_find_their_pod_full_wait_and_go_on_unchanged(pods, segmented):
     def tokens(deployment, number):
-        return ask(deployment, "llama", [f"Hi {number}"], max_tokens=250, **WILD).choices[0].token_ids
+        return ask(deployment, "llama", [f"Hi {number}"], max_tokens=250, **SEEDED_SAMPLING).choices[0].token_ids
 
     with ThreadPoolExecutor(5) as pool:
         assert list(pool.map(tokens, [segmented] * 5, range(5))) == list(pool.map(tokens, [pods] * 5, range(5)))
@@ -105,7 +108,8 @@ def test_images_and_sound_are_encoded_at_the_same_time(pods, zoo):
 
 @pytest.mark.parametrize(("bypass", "encoded"), [(False, 1), (True, 3)])
 def test_a_repeated_image_runs_no_encoder_unless_the_caches_are_bypassed(pods, zoo, bypass, encoded):
-    image, options = picture(300 + bypass), {"extra_body": {"disable_prompt_cache": bypass}}
+    image = picture(300 + bypass)
+    options = {"extra_body": {"disable_prompt_cache": bypass}}
     with pods.growth("visual", "encoded_items") as grown:
         check(pods, OMNI, zoo[OMNI], ["Twice:", image, image], **options)
         check(pods, OMNI, zoo[OMNI], ["Again:", image], **options)
@@ -118,19 +122,21 @@ def test_the_second_turn_computes_and_hands_off_only_what_is_new(pods, zoo):
         second = check(pods, "llama", zoo["llama"], ["A long story. " * 100 + "And then?"])
     cached = second.usage.prompt_tokens_details.cached_tokens
     computed = first.usage.prompt_tokens + second.usage.prompt_tokens - cached
-    assert (cached > 1400 - 32, grown[0]) == (True, computed)
-    assert grown[1] == pytest.approx(computed * TOKEN_BYTES, rel=0.01)
+    prefill_tokens, handoff_bytes = grown
+    assert cached > 1400 - 32
+    assert prefill_tokens == computed
+    assert handoff_bytes == pytest.approx(computed * TOKEN_BYTES, rel=0.01)
 
 
 def test_the_parts_of_an_evicted_model_load_side_by_side(pods, zoo):
     roles = ("visual", "prefill", "decode")
     assert [pods.order(role, "evict", OMNI)["done"] for role in roles] == [True] * 3
-    eventually(
-        lambda: (
-            {it["report"]["models"][OMNI]["state"] for it in pods.status()["pods"] if it["report"]["role"] in roles}
-            == {"evicted"}
-        )
-    )
+
+    def states_that_the_gateway_sees():
+        reports = [pod["report"] for pod in pods.status()["pods"]]
+        return {report["models"][OMNI]["state"] for report in reports if report["role"] in roles}
+
+    eventually(lambda: states_that_the_gateway_sees() == {"evicted"})
     with ThreadPoolExecutor(1) as pool, pods.suspended("visual"):  # so the request itself gets no further than that
         reply = pool.submit(check, pods, OMNI, zoo[OMNI], [picture(400), "Why?"])
         eventually(lambda: all(pods.metric(role, "quartet_model_resident", model=OMNI) for role in roles[1:]))
