@@ -28,7 +28,8 @@ from quartet_operator.spec.rules import SpecError
 
 BAD_INPUT = 2
 
-_SERVER_MODULES = ("aiohttp", "av", "fastapi", "torch", "transformers", "uvloop")
+# These show that the `server` extra is installed. `av` is left out, since only decoding a file needs it.
+_SERVER_MODULES = ("aiohttp", "fastapi", "torch", "transformers", "uvloop")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -41,7 +42,7 @@ def main() -> None:
 def quartet(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """Serve multimodal models as visual, audio, prefill and decode pods."""
     if version:
-        print(metadata.version("quartet"))
+        print(_installed_version())
         raise typer.Exit
 
 
@@ -125,6 +126,13 @@ app.command()(bench)
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
+
+
+def _installed_version() -> str:
+    try:
+        return metadata.version("quartet")
+    except metadata.PackageNotFoundError:
+        return "unknown (running from a source tree that is not installed)"
 
 
 def _read(file: Path) -> list[ModelDeployment]:

@@ -1,6 +1,7 @@
 """`quartet render`, and `quartet serve` as far as it gets before it starts a process."""
 
 import re
+import socket
 import subprocess
 import sys
 
@@ -63,6 +64,19 @@ def test_serve_says_what_to_install():
     assert result.returncode == 1
     assert "needs torch" in result.stderr
     assert "pip install '.[server]'" in result.stderr
+
+
+def test_serve_needs_neither_av_nor_the_operators_packages():
+    """The command gets as far as listening, which it is made to fail at so that no process starts."""
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        result = without(["av", "kopf", "kubernetes"], "serve", "org/chat", "--port", port)
+    assert "Cannot listen" in result.stderr
+
+
+def test_the_package_runs_as_the_command():
+    result = subprocess.run([sys.executable, "-m", "quartet_operator.cli", "--help"], capture_output=True, text=True)
+    assert "Usage: quartet" in result.stdout
 
 
 def test_render_takes_every_deployment_of_a_file_and_serve_only_one():
