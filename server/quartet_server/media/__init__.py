@@ -1,1 +1,1 @@
-"""From the bytes that users send to upright RGB pixels and mono samples."""
+"""Decodes the images and recordings that users send, and encodes the speech that they get back."""

@@ -1,19 +1,26 @@
-"""A recording's bytes to mono samples, and those to the windows that a speech model listens to."""
+"""Decodes a recording to mono samples, and cuts those into the windows that a speech model takes.
+
+PyAV is imported by the functions that use it, so that a machine without it can still serve text and images.
+"""
+
+from __future__ import annotations
 
 import io
 import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import av
 import numpy as np
-from av.container import InputContainer
 from numpy.typing import NDArray
 
 from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.wire.errors import ServingError
+
+if TYPE_CHECKING:
+    import av
+    from av.container import InputContainer
 
 Samples = NDArray[np.float32]
 
@@ -26,63 +33,68 @@ _OPEN_OPTIONS = {
 }
 _SEND_INSTEAD = "Send WAV, MP3, FLAC, Ogg, WebM, M4A or MP4."
 
-_FRAME_SECONDS = 0.02
-_PAUSE_FRAMES = 15  # longer than the gap inside a word that a stop consonant makes
-_SILENCE = 1e-3  # RMS, -60 dBFS
+_BLOCK_SECONDS = 0.02  # loudness is measured over blocks of this length
+_PAUSE_BLOCKS = 15  # longer than the gap inside a word that a stop consonant makes
+_SILENCE_RMS = 1e-3  # -60 dBFS
 
 
 class Sound(NamedTuple):
+    """A decoded recording, or a clip of one."""
+
     samples: Samples
     seconds: float
-    """Of all that was read of the file."""
+    """The duration of all that was read of the file, which may be more than the clip."""
 
 
 def decode_audio(
     data: bytes, rate: int, limit: int = DEFAULT_LIMITS.audio_seconds, clip: tuple[float, float] = (0, math.inf)
 ) -> Sound:
-    """The first sound track, with all its channels mixed, at `rate` samples a second and within [-1, 1].
+    """Decodes the first sound track, with all its channels mixed, to `rate` samples a second within [-1, 1].
 
-    Only the clip is kept, give or take a frame. One that begins at zero has the rest read too, to measure the whole.
+    Only `clip`, a start and an end in seconds, is kept, give or take a frame. If the clip begins at zero, the rest of
+    the file is read too, to measure the whole. A recording longer than `limit` seconds is refused.
     """
-    reader = _Clipper(limit, *clip)
+    import av
+
+    clipper = _Clipper(limit, *clip)
     try:
         with av.open(io.BytesIO(data), "r", container_options=_OPEN_OPTIONS, metadata_errors="ignore") as container:
             if not container.streams.audio:
-                raise _refusal("The file has no sound track.")
-            # Files that were joined end to end change their form on the way, and a resampler takes only one.
-            runs = itertools.groupby(reader.clipped(_frames(container)), key=_form)
-            pieces = [piece for _, run in runs for piece in _resampled(_mixed(run), rate)]
+                raise _invalid_audio("The file has no sound track.")
+            # Files that were joined end to end change their format on the way, and a resampler takes only one.
+            runs = itertools.groupby(clipper.clip(_decode_frames(container)), key=_sample_format)
+            chunks = [chunk for _, run in runs for chunk in _resample(_mix_to_mono(run), rate)]
     except (av.FFmpegError, ValueError, OSError, EOFError) as error:
-        raise _refusal(f"The audio is damaged, or not in a supported format. {_SEND_INSTEAD}") from error
-    if not pieces and not clip[0]:
-        raise _refusal("The audio holds no samples that can be decoded.")
-    samples = np.concatenate([np.empty(0, np.float32), *pieces])[round(reader.early * rate) :]
-    return Sound(samples.clip(-1.0, 1.0, out=samples), round(reader.seconds, 6))
+        raise _invalid_audio(f"The audio is damaged, or not in a supported format. {_SEND_INSTEAD}") from error
+    if not chunks and not clipper.start:
+        raise _invalid_audio("The audio holds no samples that can be decoded.")
+    samples = np.concatenate([np.empty(0, np.float32), *chunks])[round(clipper.lead_in * rate) :]
+    return Sound(samples.clip(-1.0, 1.0, out=samples), round(clipper.seconds_read, 6))
 
 
 def is_silent(samples: Samples, rate: int) -> bool:
-    return bool(_power(samples, _frame(rate)).max(initial=0.0) <= _SILENCE**2)
+    """Tells whether no part of the recording is louder than -60 dBFS."""
+    return bool(_block_power(samples, _block_size(rate)).max(initial=0.0) <= _SILENCE_RMS**2)
 
 
 def windows(samples: Samples, rate: int, seconds: float) -> list[Samples]:
-    """Consecutive pieces of at most `seconds`, cut at pauses so that no word is split."""
-    limit, frame = int(rate * seconds), _frame(rate)
-    pieces = []
-    while len(samples) > limit:
-        # In the window's last third, and early enough that what remains is more than a scrap of a word.
-        earliest = limit - limit // 3
-        latest = min(limit, len(samples) - min(rate, limit // 6))
-        cut = earliest + _quietest(samples[earliest:latest], frame)
-        pieces.append(samples[:cut])
+    """Cuts a recording into consecutive windows of at most `seconds`, at pauses so that no word is split."""
+    max_samples = int(rate * seconds)
+    block_size = _block_size(rate)
+    full_windows = []
+    while len(samples) > max_samples:
+        # Cut in the window's last third, and early enough that what remains is more than a scrap of a word.
+        earliest = max_samples - max_samples // 3
+        latest = min(max_samples, len(samples) - min(rate, max_samples // 6))
+        cut = earliest + _quietest_point(samples[earliest:latest], block_size)
+        full_windows.append(samples[:cut])
         samples = samples[cut:]
-    return [*pieces, samples]
+    return [*full_windows, samples]
 
 
-def _frame(rate: int) -> int:
-    return max(1, round(rate * _FRAME_SECONDS))
+def _decode_frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+    import av
 
-
-def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
     for packet in container.demux(container.streams.audio[0]):
         try:
             yield from (frame for frame in packet.decode() if isinstance(frame, av.AudioFrame) and frame.samples)
@@ -92,36 +104,43 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
 
 @dataclass
 class _Clipper:
-    """Counts what is decoded, since a header's length may be missing, a placeholder or a lie."""
+    """Passes on the frames between `start` and `end`, and enforces the limit on length. All times are in seconds.
+
+    It counts what is decoded, since a header's length may be missing, a placeholder or a lie.
+    """
 
     limit: int
     start: float
     end: float
-    seconds: float = 0.0
-    early: float = 0.0
+    seconds_read: float = 0.0
+    lead_in: float = 0.0
     """How long before `start` the first frame that was passed on begins."""
 
-    def clipped(self, frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    def clip(self, frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
         for frame in frames:
-            if not 0 < (rate := frame.sample_rate) <= MAX_SAMPLE_RATE:
-                raise _refusal(f"The audio's sample rate is {rate} Hz, and the limit is {MAX_SAMPLE_RATE}.")
-            began, self.seconds = self.seconds, self.seconds + frame.samples / rate
-            if round(self.seconds, 3) > self.limit:
-                raise _refusal(f"The audio is longer than the limit of {self.limit} seconds. Send it in parts.")
-            if began < self.end and self.seconds > self.start:
-                self.early = max(self.early, self.start - began)
+            rate = frame.sample_rate
+            if not 0 < rate <= MAX_SAMPLE_RATE:
+                raise _invalid_audio(f"The audio's sample rate is {rate} Hz, and the limit is {MAX_SAMPLE_RATE}.")
+            frame_start = self.seconds_read
+            self.seconds_read += frame.samples / rate
+            if round(self.seconds_read, 3) > self.limit:
+                raise _invalid_audio(f"The audio is longer than the limit of {self.limit} seconds. Send it in parts.")
+            if frame_start < self.end and self.seconds_read > self.start:
+                self.lead_in = max(self.lead_in, self.start - frame_start)
                 yield frame
-            elif began >= self.end and self.start:
+            elif frame_start >= self.end and self.start:
                 return
 
 
-def _form(frame: av.AudioFrame) -> tuple[str, str, int]:
+def _sample_format(frame: av.AudioFrame) -> tuple[str, str, int]:
     return frame.format.name, frame.layout.name, frame.sample_rate
 
 
-def _mixed(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
-    """The mean of the channels. FFmpeg's own downmix leaves some out, and refuses layouts that it does not know."""
-    for frame in _converted(frames, av.AudioResampler(format="flt", threads=1)):
+def _mix_to_mono(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    """Averages the channels. FFmpeg's own downmix leaves some out, and refuses layouts that it does not know."""
+    import av
+
+    for frame in _run_resampler(frames, av.AudioResampler(format="flt", threads=1)):
         channels = np.nan_to_num(frame.to_ndarray().reshape(frame.samples, -1), posinf=1.0, neginf=-1.0)
         mean = channels.clip(-1.0, 1.0).mean(axis=1, dtype=np.float32)
         mono = av.AudioFrame.from_ndarray(mean[None], format="flt", layout="mono")
@@ -129,32 +148,39 @@ def _mixed(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
         yield mono
 
 
-def _resampled(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[Samples]:
-    for frame in _converted(frames, av.AudioResampler(format="flt", layout="mono", rate=rate, threads=1)):
+def _resample(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[Samples]:
+    import av
+
+    for frame in _run_resampler(frames, av.AudioResampler(format="flt", layout="mono", rate=rate, threads=1)):
         yield np.array(frame.to_ndarray()[0], dtype=np.float32)
 
 
-def _converted(frames: Iterable[av.AudioFrame], resampler: av.AudioResampler) -> Iterator[av.AudioFrame]:
+def _run_resampler(frames: Iterable[av.AudioFrame], resampler: av.AudioResampler) -> Iterator[av.AudioFrame]:
     for frame in itertools.chain(frames, [None]):  # None flushes
         yield from (converted for converted in resampler.resample(frame) if converted is not None)
 
 
-def _power(samples: Samples, frame: int) -> Samples:
-    """Of each whole frame, without the constant offset that some microphones add."""
-    whole = len(samples) // frame
-    power: Samples = samples[: whole * frame].reshape(whole, frame).var(axis=1)
+def _block_size(rate: int) -> int:
+    return max(1, round(rate * _BLOCK_SECONDS))
+
+
+def _block_power(samples: Samples, block_size: int) -> Samples:
+    """Returns the power of each whole block, without the constant offset that some microphones add."""
+    blocks = len(samples) // block_size
+    power: Samples = samples[: blocks * block_size].reshape(blocks, block_size).var(axis=1)
     return power
 
 
-def _quietest(samples: Samples, frame: int) -> int:
-    """The middle of the quietest stretch; of equally quiet ones, the last."""
-    power = _power(samples, frame)
-    if not (width := min(_PAUSE_FRAMES, len(power))):
+def _quietest_point(samples: Samples, block_size: int) -> int:
+    """Returns the index of the middle of the quietest stretch. Among equally quiet ones, the last wins."""
+    power = _block_power(samples, block_size)
+    stretch_blocks = min(_PAUSE_BLOCKS, len(power))
+    if not stretch_blocks:
         return len(samples)
-    stretches = np.convolve(power, np.ones(width), mode="valid")
-    start = len(stretches) - 1 - int(stretches[::-1].argmin())
-    return start * frame + width * frame // 2
+    stretch_power = np.convolve(power, np.ones(stretch_blocks), mode="valid")
+    first_block = len(stretch_power) - 1 - int(stretch_power[::-1].argmin())
+    return first_block * block_size + stretch_blocks * block_size // 2
 
 
-def _refusal(message: str) -> ServingError:
+def _invalid_audio(message: str) -> ServingError:
     return ServingError(400, message, code="invalid_audio")
