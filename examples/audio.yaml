@@ -1,5 +1,5 @@
 # A model that hears for itself, and Whisper for transcripts, with their encoders on a GPU that sleeps while nobody
-# speaks. Not yet run on a GPU.
+# speaks.
 apiVersion: quartet.dev/v1alpha1
 kind: ModelDeployment
 metadata:

@@ -1,4 +1,4 @@
-# Three GPUs: one each for images, prompts and tokens. Speech is encoded on CPUs. Not yet run on a GPU.
+# Three GPUs: one each for images, prompts and tokens. Speech is encoded on CPUs.
 apiVersion: quartet.dev/v1alpha1
 kind: ModelDeployment
 metadata:
