@@ -1,1 +1,10 @@
-"""One small adapter for each family of models."""
+"""Turns a checkpoint into the encoders, decoders, scorers and vocoders that the engine runs.
+
+`registry` opens a `checkpoint` and picks its adapter in `families/`, which describes the model as a `family.Family`.
+The adapters are put together from the other modules:
+
+- `llama` and `generic` are the two text decoders: our own fused one, and transformers' on paged attention.
+- `weights` loads transformers' modules onto a backend, and `sharding` splits them for tensor parallelism.
+- `configs` reads a decoder's dimensions, and `cards` gives the gateway its tokenizer and chat template.
+- `blocks` and `resizing` put faster kernels into transformers' encoders and image processors.
+"""

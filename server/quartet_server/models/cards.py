@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, chat template and end tokens."""
+"""Reads a checkpoint's tokenizer, chat template and end tokens, and puts them in the card that the gateway gets."""
 
 import json
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ from quartet_server.wire.messages import Card
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    """Returns transformers' fast tokenizer, converted from Mistral's `tekken.json` if there is no other."""
     folder = checkpoint.folder
-    if (tekken := folder / "tekken.json").is_file() and not (folder / "tokenizer.json").is_file():
+    tekken = folder / "tekken.json"
+    if tekken.is_file() and not (folder / "tokenizer.json").is_file():
         from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer  # imports mistral-common
 
         return convert_tekken_tokenizer(str(tekken))
@@ -20,46 +22,63 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
-    if (ids := checkpoint.generation_config.eos_token_id) is None:
+    """Returns the ids that end an answer: those of the generation config, or else the tokenizer's."""
+    ids = checkpoint.generation_config.eos_token_id
+    if ids is None:
         ids = load_tokenizer(checkpoint).eos_token_id
     return frozenset([ids] if isinstance(ids, int) else ids or ())
 
 
+def special_tokens(tokenizer: Any) -> dict[str, str]:
+    """Returns the tokens that a chat template may use by name, such as `bos_token`."""
+    return {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
+
+
 @dataclass(frozen=True)
-class ChatCard:
-    """Called with the fingerprint and the context, it gives the card."""
+class ChatCardBuilder:
+    """Builds a chat model's card, when called with the model's fingerprint and context length."""
 
     checkpoint: Checkpoint
     image_token: int | None = None
     audio_token: int | None = None
     audio_part: str = "audio"
-    template: str | None = None
-    """The processor's own, for a checkpoint that has none in a file."""
+    """The `type` by which the chat template knows a recording among a message's parts."""
+    processor_template: str | None = None
+    """The processor's built-in chat template, for a checkpoint that has none in a file."""
 
     def __call__(self, fingerprint: str, context: int) -> Card:
-        tokenizer, folder = load_tokenizer(self.checkpoint), self.checkpoint.folder
-        template, first_token = tokenizer.chat_template, None
-        if (self.image_token, self.audio_token) != (None, None):  # transformers then prompts through a processor
-            if (legacy := folder / "chat_template.json").is_file():
-                template = json.loads(legacy.read_bytes())["chat_template"]
-            elif self.template and not (folder / "chat_template.jinja").is_file():
-                template = self.template
+        tokenizer = load_tokenizer(self.checkpoint)
+        template = tokenizer.chat_template
+        first_token = None
+        if self.image_token is not None or self.audio_token is not None:
+            # transformers prompts such a model through its processor, which looks elsewhere for the template,
+            # and lets the tokenizer put its BOS token first.
+            template = self._template_of_processor(template)
             if tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id]:
                 first_token = tokenizer.bos_token_id
-        image, audio = (
-            None if token is None else tokenizer.convert_ids_to_tokens(token)
-            for token in (self.image_token, self.audio_token)
-        )
+        templates = template if isinstance(template, dict) else {"default": template}
         return Card(
             fingerprint,
             "chat",
             context,
             tokenizer.backend_tokenizer.to_str(),
-            chat_template=template.get("default") if isinstance(template, dict) else template,
-            tool_template=template.get("tool_use") if isinstance(template, dict) else None,
-            special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-            image_token=image,
-            audio_token=audio,
+            chat_template=templates.get("default"),
+            tool_template=templates.get("tool_use"),
+            special_tokens=special_tokens(tokenizer),
+            image_token=_token_text(tokenizer, self.image_token),
+            audio_token=_token_text(tokenizer, self.audio_token),
             audio_part=self.audio_part,
             first_token=first_token,
         )
+
+    def _template_of_processor(self, tokenizer_template: Any) -> Any:
+        legacy_file = self.checkpoint.folder / "chat_template.json"
+        if legacy_file.is_file():
+            return json.loads(legacy_file.read_bytes())["chat_template"]
+        if self.processor_template and not (self.checkpoint.folder / "chat_template.jinja").is_file():
+            return self.processor_template
+        return tokenizer_template
+
+
+def _token_text(tokenizer: Any, token: int | None) -> str | None:
+    return None if token is None else tokenizer.convert_ids_to_tokens(token)

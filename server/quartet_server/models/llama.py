@@ -1,4 +1,4 @@
-"""The fused path, for decoders whose layers are Llama's."""
+"""The fused decoder, for models whose layers are Llama's. The backend runs the whole stack of layers in one call."""
 
 import importlib
 from typing import Any
@@ -7,21 +7,14 @@ import torch
 from torch import Tensor
 
 from quartet_server.engine.decoder import Decoder, Step
-from quartet_server.kernels.backend import (
-    Attention,
-    KvPool,
-    KvShape,
-    LlamaPass,
-    LlamaWeights,
-    Norm,
-    joined,
-    tensor_bytes,
-)
+from quartet_server.kernels.backend import Attention, KvPool, LlamaPass, LlamaWeights, Norm, joined, tensor_bytes
 from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.configs import context_of, kv_shape_of
 from quartet_server.models.family import DecoderPart
-from quartet_server.models.sharding import inputs, outputs, working_sizes
+from quartet_server.models.sharding import shard_inputs, slice_outputs, tensor_parallel_sizes
 from quartet_server.models.weights import Weights
 
+# The model types that this decoder serves, each with the class in transformers that computes its rotary embedding.
 _ROTARY_CLASSES = {
     "llama": "LlamaRotaryEmbedding",
     "mistral": "MistralRotaryEmbedding",
@@ -31,16 +24,19 @@ _ROTARY_CLASSES = {
     "qwen3": "Qwen3RotaryEmbedding",
     "qwen3_vl_text": "Qwen3VLTextRotaryEmbedding",
 }
+# These read the largest position on the host to choose their frequencies, which a CUDA graph cannot do.
+_DYNAMIC_ROPE_TYPES = ("dynamic", "longrope")
 # Where checkpoints keep a language model. transformers has renamed these over time, and reads them all.
-_PREFIXES = [
+_MODEL_PREFIXES = [
     f"{outer}{inner}."
     for outer in ("", "thinker.")
     for inner in ("model", "model.text_model", "model.language_model", "language_model.model", "language_model")
 ]
-_HEADS = ["lm_head", "language_model.lm_head", "thinker.lm_head"]
+_LM_HEAD_NAMES = ["lm_head", "language_model.lm_head", "thinker.lm_head"]
 
 
 def is_llama_shaped(config: Any) -> bool:
+    """Tells whether `LlamaDecoder` can run the language model that has this config."""
     return (
         config.model_type in _ROTARY_CLASSES
         and config.hidden_act == "silu"
@@ -48,112 +44,135 @@ def is_llama_shaped(config: Any) -> bool:
     )
 
 
-def context_of(config: Any) -> int:
-    """LongRoPE turns every position differently once any is past its first length, so that is as far as it goes."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
-    if not hasattr(config, "max_position_embeddings"):
-        raise LoadError("config.json does not say how long the context is.")
-    return int(config.max_position_embeddings)
+def llama_part(checkpoint: Checkpoint, model_config: Any, deepstack: int = 0) -> DecoderPart:
+    """Describes the language model of `model_config`, which may be a multimodal model's config.
 
-
-def kv_shape_of(config: Any) -> KvShape:
-    heads = config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    grouped = hasattr(type(config), "num_key_value_heads")  # a family that does not know the key ignores it
-    return KvShape(config.num_hidden_layers, (grouped and config.num_key_value_heads) or heads, head_size)
-
-
-def llama_part(checkpoint: Checkpoint, whole: Any, deepstack: int = 0) -> DecoderPart:
-    """The language model of the config `whole`. An embedding row brings `deepstack` more, for the first layers."""
-    config = getattr(whole, "text_config", whole)
+    `deepstack` is the number of further features that come with each row of an image's embedding, as in Qwen3-VL.
+    They are added to the hidden states of the first layers, one to each.
+    """
+    config = getattr(model_config, "text_config", model_config)
     if not is_llama_shaped(config):
-        raise LoadError(f"{whole.model_type} with a {config.model_type} language model is not supported.")
+        raise LoadError(f"{model_config.model_type} with a {config.model_type} language model is not supported.")
     if deepstack >= config.num_hidden_layers:
         raise LoadError(f"{deepstack} deepstack features do not fit {config.num_hidden_layers} layers.")
-    prefix = checkpoint.prefix(*_PREFIXES, holding="embed_tokens.weight")
-    tied = any(getattr(it, "tie_word_embeddings", False) for it in (whole, config))
-    head = next((name for name in _HEADS if f"{name}.weight" in checkpoint), None if tied else _HEADS[0])
+    prefix = checkpoint.prefix(*_MODEL_PREFIXES, holding="embed_tokens.weight")
+    tied = getattr(model_config, "tie_word_embeddings", False) or getattr(config, "tie_word_embeddings", False)
+    head = _lm_head_name(checkpoint, tied)
+    body_prefixes = [prefix + name for name in ("embed_tokens.", "layers.", "norm.")]
+    head_prefixes = [f"{name}." for name in _LM_HEAD_NAMES]
     return DecoderPart(
-        (*(prefix + name for name in ("embed_tokens.", "layers.", "norm.")), *(f"{name}." for name in _HEADS)),
-        working_sizes(config.num_attention_heads, config.num_key_value_heads),
-        lambda weights: LlamaDecoder(weights, config, prefix, head, deepstack),
-        config.hidden_size,
+        tensors=(*body_prefixes, *head_prefixes),
+        sizes=tensor_parallel_sizes(config.num_attention_heads, config.num_key_value_heads),
+        load=lambda weights: LlamaDecoder(weights, config, prefix, head, deepstack),
+        width=config.hidden_size,
         shape=kv_shape_of(config),
         context=context_of(config),
         vocabulary=config.vocab_size,
     )
 
 
+def _lm_head_name(checkpoint: Checkpoint, tied: bool) -> str | None:
+    """Returns the name of the stored output head, or None if the token embedding serves as one."""
+    for name in _LM_HEAD_NAMES:
+        if f"{name}.weight" in checkpoint:
+            return name
+    return None if tied else _LM_HEAD_NAMES[0]  # so that loading fails, and names the tensor that is missing
+
+
 class LlamaDecoder(Decoder):
+    """This rank's shard of a Llama-shaped language model, whose tensors are under `prefix`.
+
+    `head` names the output head, or is None if it is tied to the embedding. `llama_part` explains `deepstack`.
+    """
+
     def __init__(self, weights: Weights, config: Any, prefix: str, head: str | None, deepstack: int) -> None:
-        checkpoint, backend, heads = weights.checkpoint, weights.backend, config.num_attention_heads
-        self.backend = backend
-        self.kv_shape = shape = kv_shape_of(config)
+        checkpoint = weights.checkpoint
+        backend = weights.backend
+        shape = kv_shape_of(config)
+        heads = config.num_attention_heads
         if heads % shape.heads or shape.head_size % 2:
             raise LoadError(f"{heads} heads of {shape.head_size} cannot share {shape.heads} KV heads.")
+        self.backend = backend
+        self.kv_shape = shape
         self.context = context_of(config)
-        self.vocabulary, self.media_width = config.vocab_size, config.hidden_size * (1 + deepstack)
+        self.vocabulary = config.vocab_size
+        self.media_width = config.hidden_size * (1 + deepstack)
         self._epsilon = config.rms_norm_eps
-        self._total = weights.tp_group.sum if weights.tp_group.size > 1 else None
+        self._all_reduce = weights.tp_group.sum if weights.tp_group.size > 1 else None
 
-        table, embedding = (self.vocabulary, config.hidden_size), f"{prefix}embed_tokens"
-        self._embedding = self._head = weights.table(embedding, *table)
+        embedding = f"{prefix}embed_tokens"
+        embedding_shape = (config.vocab_size, config.hidden_size)
+        self._embed_tokens = weights.load_embedding(embedding, *embedding_shape)
+        self._lm_head = self._embed_tokens
         # transformers does not tie two tensors that are both stored and that differ, whatever the config says.
-        if head and not torch.equal(*(checkpoint.tensor(f"{name}.weight", *table) for name in (head, embedding))):
-            self._head = weights.table(head, *table)
+        if head and not _equal_weights(checkpoint, head, embedding, embedding_shape):
+            self._lm_head = weights.load_embedding(head, *embedding_shape)
         self._layers = backend.llama_layers(
             config.num_hidden_layers, lambda index: self._read_layer(weights, config, prefix, index)
         )
         norm = checkpoint.tensor(f"{prefix}norm.weight", config.hidden_size)
         self._norm = norm.to(backend.device, backend.dtype, copy=True)
-        family = config.model_type.removesuffix("_text")
-        module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-        self._rotary = getattr(module, _ROTARY_CLASSES[config.model_type])(config).to(backend.device)
-        self.replayable = weights.tp_group.size == 1 and config.rope_parameters["rope_type"] not in (
-            "dynamic",
-            "longrope",
-        )
-        self.weight_bytes = self._layers.nbytes + tensor_bytes(self._embedding, self._head, self._norm)
+        self._rotary = _rotary_embedding(config).to(backend.device)
+        self.replayable = weights.tp_group.size == 1 and config.rope_parameters["rope_type"] not in _DYNAMIC_ROPE_TYPES
+        self.weight_bytes = self._layers.nbytes + tensor_bytes(self._embed_tokens, self._lm_head, self._norm)
 
     def forward(self, step: Step, pool: KvPool) -> Tensor:
-        hidden, additions = self._embedding.rows(step.ids), []
+        hidden = self._embed_tokens.rows(step.ids)  # [rows, width]
+        deepstack = []
         if step.media is not None:
-            rows, embeddings = step.media
-            hidden[rows], *deeper = embeddings.split(hidden.shape[1], dim=1)
-            additions = [(rows, features) for features in deeper]
-        cos, sin = self._rotary(hidden, step.positions[..., None, :])
-        hidden = self._layers(hidden, LlamaPass((cos[0], sin[0]), pool, step.batch, step.keep, additions, self._total))
-        return self._head.fused(hidden, Norm(self._norm, self._epsilon))
+            media_rows, embeddings = step.media  # the embeddings are [media rows, width * (1 + deepstack)]
+            hidden[media_rows], *features_by_layer = embeddings.split(hidden.shape[1], dim=1)
+            deepstack = [(media_rows, features) for features in features_by_layer]
+        cos, sin = self._rotary(hidden, step.positions[..., None, :])  # transformers wants a batch dimension
+        layer_pass = LlamaPass((cos[0], sin[0]), pool, step.batch, step.keep, deepstack, self._all_reduce)
+        hidden = self._layers(hidden, layer_pass)
+        return self._lm_head.fused(hidden, Norm(self._norm, self._epsilon))
 
     def _read_layer(self, weights: Weights, config: Any, prefix: str, index: int) -> LlamaWeights:
-        layer, width, inner = f"{prefix}layers.{index}.", config.hidden_size, config.intermediate_size
-        heads, kv_heads, size = config.num_attention_heads, self.kv_shape.heads, self.kv_shape.head_size
-        tp_group, tensor, read = weights.tp_group, weights.checkpoint.tensor, weights.checkpoint.projection
-        queries = outputs(read(f"{layer}self_attn.q_proj", heads * size, width), tp_group.cut(heads * size))
-        keys, values = (
-            outputs(read(f"{layer}self_attn.{name}_proj", kv_heads * size, width), tp_group.kv_cut(kv_heads, size))
-            for name in "kv"
-        )
-        normed = config.model_type.startswith("qwen3")
+        """Returns this rank's shard of one layer's weights, for the backend to pack."""
+        layer = f"{prefix}layers.{index}."
+        width = config.hidden_size
+        intermediate = config.intermediate_size
+        head_size = self.kv_shape.head_size
+        query_width = config.num_attention_heads * head_size
+        kv_width = self.kv_shape.heads * head_size
+        tp_group = weights.tp_group
+        tensor = weights.checkpoint.tensor
+        projection = weights.checkpoint.projection
+
+        kv_shard = tp_group.kv_cut(self.kv_shape.heads, head_size)
+        queries = slice_outputs(projection(f"{layer}self_attn.q_proj", query_width, width), tp_group.cut(query_width))
+        keys = slice_outputs(projection(f"{layer}self_attn.k_proj", kv_width, width), kv_shard)
+        values = slice_outputs(projection(f"{layer}self_attn.v_proj", kv_width, width), kv_shard)
+        has_qk_norm = config.model_type.startswith("qwen3")
         return LlamaWeights(
             attention_norm=tensor(f"{layer}input_layernorm.weight", width),
             qkv=joined([queries, keys, values]),
-            query_norm=tensor(f"{layer}self_attn.q_norm.weight", size) if normed else None,
-            key_norm=tensor(f"{layer}self_attn.k_norm.weight", size) if normed else None,
-            out=inputs(read(f"{layer}self_attn.o_proj", width, heads * size), tp_group),
+            query_norm=tensor(f"{layer}self_attn.q_norm.weight", head_size) if has_qk_norm else None,
+            key_norm=tensor(f"{layer}self_attn.k_norm.weight", head_size) if has_qk_norm else None,
+            out=shard_inputs(projection(f"{layer}self_attn.o_proj", width, query_width), tp_group),
             feed_forward_norm=tensor(f"{layer}post_attention_layernorm.weight", width),
-            gate=outputs(read(f"{layer}mlp.gate_proj", inner, width), tp_group.cut(inner)),
-            up=outputs(read(f"{layer}mlp.up_proj", inner, width), tp_group.cut(inner)),
-            down=inputs(read(f"{layer}mlp.down_proj", width, inner), tp_group),
-            heads=heads // tp_group.size,
+            gate=slice_outputs(projection(f"{layer}mlp.gate_proj", intermediate, width), tp_group.cut(intermediate)),
+            up=slice_outputs(projection(f"{layer}mlp.up_proj", intermediate, width), tp_group.cut(intermediate)),
+            down=shard_inputs(projection(f"{layer}mlp.down_proj", width, intermediate), tp_group),
+            heads=config.num_attention_heads // tp_group.size,
             epsilon=config.rms_norm_eps,
-            attention=Attention(size**-0.5, window=_window(config, index)),
+            attention=Attention(head_size**-0.5, window=_sliding_window(config, index)),
         )
 
 
-def _window(config: Any, layer: int) -> int | None:
+def _equal_weights(checkpoint: Checkpoint, first: str, second: str, shape: tuple[int, int]) -> bool:
+    return torch.equal(checkpoint.tensor(f"{first}.weight", *shape), checkpoint.tensor(f"{second}.weight", *shape))
+
+
+def _rotary_embedding(config: Any) -> Any:
+    """Builds transformers' own rotary embedding, so that every kind of RoPE scaling matches it."""
+    package = config.model_type.removesuffix("_text")
+    module = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
+    return getattr(module, _ROTARY_CLASSES[config.model_type])(config)
+
+
+def _sliding_window(config: Any, layer: int) -> int | None:
     if config.model_type in ("llama", "qwen3_vl_text"):
         return None
     sliding = config.model_type == "mistral" or config.layer_types[layer] == "sliding_attention"

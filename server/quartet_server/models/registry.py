@@ -1,4 +1,14 @@
-"""Which adapter serves a checkpoint."""
+"""Finds a checkpoint's task, and the adapter that serves it.
+
+To add a family of models:
+
+1. Write `families/<name>.py`, with a function `family(checkpoint)` that returns a `Family`. It only describes the
+   model's parts; each part's `load` reads the weights later, on the ranks that run it. `llava.py` is a short example.
+2. Add the `model_type` of its config.json to `_ADAPTERS` below, and its adapter to `_TASKS` unless it chats.
+3. Add a tiny checkpoint of it to `tests/support/zoo.py`. Those in `ZOO` are compared with transformers.
+
+A text decoder, an embedding model or a sequence classifier that transformers knows needs no adapter of its own.
+"""
 
 import importlib
 from collections.abc import Callable
@@ -8,10 +18,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from quartet_server.contract.settings import Task
 from quartet_server.models.checkpoint import Checkpoint, LoadError
-from quartet_server.models.families.piper import VoiceFile, find_voice
+from quartet_server.models.families.piper import PiperCheckpoint, find_voice
 from quartet_server.models.family import Family
 
-# By `model_type`. An adapter is imported only when it is needed, since each costs a pod time and memory.
+# The module in `families/` for each `model_type`. It is imported only when needed, as each costs a pod time and memory.
 _ADAPTERS = {
     "gradium_phonon_tts": "pocket",
     "idefics3": "idefics3",
@@ -26,46 +36,61 @@ _ADAPTERS = {
     "voxtral": "voxtral",
     "whisper": "whisper",
 }
+# The task of each of those adapters that does not chat.
 _TASKS: dict[str, Task] = {"whisper": "transcribe", "piper": "speak", "pocket": "speak"}
-"""By adapter. The others chat."""
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
+    """Opens a transformers folder or a Piper voice, without reading any weights."""
     voice = find_voice(path)
-    return VoiceFile(voice) if voice else Checkpoint(path)
+    return PiperCheckpoint(voice) if voice else Checkpoint(path)
 
 
 def family_of(checkpoint: Checkpoint, task: Task | None = None) -> Family:
-    """A task may be chosen where the weights allow another: any backbone embeds, and a classifier may rerank."""
-    config, found = checkpoint.config, _task_of(checkpoint)
-    fixed = config.model_type == "GLiClass" or found in ("transcribe", "speak")
-    if task not in (None, found) and (fixed or (task != "embed" and {task, found} != {"rerank", "classify"})):
-        raise LoadError(f"Its task is set to {task}, but the checkpoint is made to {found}.")
-    task = task or found
-    if config.model_type == "GLiClass":
+    """Describes the checkpoint's model, for `task` or else for the task that it was made for."""
+    model_type = checkpoint.config.model_type
+    native_task = _native_task(checkpoint)
+    if task is not None and not _can_serve(task, native_task, model_type):
+        raise LoadError(f"Its task is set to {task}, but the checkpoint is made to {native_task}.")
+    task = task or native_task
+    if model_type == "GLiClass":
         return _adapter("gliclass")(checkpoint)
     if task in ("rerank", "classify"):
         return _adapter("classifier")(checkpoint, task)
-    return _adapter("embedder" if task == "embed" else _ADAPTERS.get(config.model_type, "text"))(checkpoint)
+    if task == "embed":
+        return _adapter("embedder")(checkpoint)
+    return _adapter(_ADAPTERS.get(model_type, "text"))(checkpoint)
 
 
-def _task_of(checkpoint: Checkpoint) -> Task:
+def _can_serve(task: Task, native_task: Task, model_type: str) -> bool:
+    """Tells whether the weights allow a task: any backbone embeds, and classifiers and rerankers can swap."""
+    if task == native_task:
+        return True
+    if model_type == "GLiClass" or native_task in ("transcribe", "speak"):
+        return False
+    return task == "embed" or {task, native_task} == {"rerank", "classify"}
+
+
+def _native_task(checkpoint: Checkpoint) -> Task:
+    """Returns the task that the checkpoint was made for, judged by its config and its files."""
     config = checkpoint.config
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    name = (getattr(config, "architectures", None) or [causal or config.model_type])[0]
+    causal_lm = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    architectures = getattr(config, "architectures", None) or [causal_lm or config.model_type]
+    architecture = architectures[0]
     if config.model_type == "GLiClass":
         return "classify"
-    if name.endswith("ForSequenceClassification"):
+    if architecture.endswith("ForSequenceClassification"):
         return "rerank" if config.num_labels == 1 else "classify"
     if config.model_type in _ADAPTERS:
         return _TASKS.get(_ADAPTERS[config.model_type], "chat")
-    backbone = name.endswith("ForMaskedLM") or name == MODEL_MAPPING_NAMES.get(config.model_type)
-    if (checkpoint.folder / "modules.json").is_file() or (backbone and hasattr(config, "vocab_size")):
+    is_sentence_transformer = (checkpoint.folder / "modules.json").is_file()
+    is_backbone = architecture.endswith("ForMaskedLM") or architecture == MODEL_MAPPING_NAMES.get(config.model_type)
+    if is_sentence_transformer or (is_backbone and hasattr(config, "vocab_size")):
         return "embed"
-    if name == causal:
+    if architecture == causal_lm:
         return "chat"
-    kinds = f"text decoders, embedding models, sequence classifiers, GLiClass, {', '.join(_ADAPTERS)}"
-    raise LoadError(f"{name} is not supported. Quartet serves {kinds}.")
+    supported = f"text decoders, embedding models, sequence classifiers, GLiClass, {', '.join(_ADAPTERS)}"
+    raise LoadError(f"{architecture} is not supported. Quartet serves {supported}.")
 
 
 def _adapter(name: str) -> Callable[..., Family]:

@@ -1,4 +1,4 @@
-"""transformers' image processors, with their resizing done by the native kernel."""
+"""Makes transformers' image processors resize with the native kernel."""
 
 from typing import Any
 
@@ -12,15 +12,20 @@ from quartet_server.kernels.cpu.resizing import Kernel, resize
 _KERNELS: dict[int, Kernel] = {Resampling.BICUBIC: "bicubic", Resampling.LANCZOS: "lanczos"}
 
 
-class _Resizing(PilBackend):  # type: ignore[misc]
+class NativeResizeBackend(PilBackend):  # type: ignore[misc]
+    """transformers' Pillow backend, which resizes 8-bit [3, height, width] images natively if the kernel is built."""
+
     def resize(self, image: Any, size: Any, resample: Any = None, **options: Any) -> Any:
-        plain = image.dtype == np.uint8 and len(image) == 3
-        if plain and size.height and size.width and resample in _KERNELS and not options and (build := library.best()):
+        is_rgb = image.dtype == np.uint8 and len(image) == 3
+        supported = is_rgb and size.height and size.width and resample in _KERNELS and not options
+        build = library.best() if supported else None
+        if build:
             return resize(library.load(build), image, size.height, size.width, _KERNELS[resample])
         return super().resize(image, size, resample=resample, **options)
 
 
 def with_native_resizing(processor: Any) -> Any:
-    """Our class goes between the processor's own and Pillow's, so the processor still chooses the sizes."""
-    processor.__class__ = type(type(processor).__name__, (type(processor), _Resizing), {})
+    """Switches an image processor to native resizing, in place, and returns it."""
+    # Our class goes between the processor's own and Pillow's, so the processor still chooses the sizes.
+    processor.__class__ = type(type(processor).__name__, (type(processor), NativeResizeBackend), {})
     return processor

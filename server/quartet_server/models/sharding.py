@@ -1,7 +1,7 @@
 """Tensor parallelism, as transforms on plain matrices.
 
-A block's first matrices are cut by outputs and its last by inputs, so each rank works alone until the last one's
-results are summed.
+As in Megatron-LM, a block's first matrices are split by outputs (column-parallel) and its last by inputs
+(row-parallel). Each rank then works alone until the last matrix's results are summed. A weight is [outputs, inputs].
 """
 
 import math
@@ -14,16 +14,17 @@ from torch import Tensor, nn
 from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.kernels.backend import Backend, Matrix, Projection, joined
 
-Maker = Callable[[Projection], Matrix]
+MatrixFactory = Callable[[Projection], Matrix]
+"""Makes this rank's shard of a linear layer from the layer's whole weight and bias."""
 
 # The names that transformers' encoders give to a block's first matrices, and to its last.
-_ATTENTIONS = [
+_ATTENTION_NAMES = [
     (("q_proj", "k_proj", "v_proj"), "out_proj"),
     (("q_proj", "k_proj", "v_proj"), "o_proj"),
     (("q", "k", "v"), "proj"),
     (("qkv",), "proj"),
 ]
-_FEED_FORWARDS = [
+_MLP_NAMES = [
     (("fc1",), "fc2"),
     (("linear_fc1",), "linear_fc2"),
     (("linear_1",), "linear_2"),
@@ -31,93 +32,111 @@ _FEED_FORWARDS = [
 ]
 
 
-def working_sizes(heads: int, kv_heads: int | None = None) -> list[int]:
-    """The numbers of ranks that these heads can be shared among."""
-    kv = kv_heads or heads
-    return [size for size in range(1, heads + 1) if heads % size == 0 and (kv % size == 0 or size % kv == 0)]
+def tensor_parallel_sizes(heads: int, kv_heads: int | None = None) -> list[int]:
+    """Returns the numbers of ranks that can share these heads evenly. Several ranks may hold the same KV head."""
+    kv_heads = kv_heads or heads
+    divisors = [size for size in range(1, heads + 1) if heads % size == 0]
+    return [size for size in divisors if kv_heads % size == 0 or size % kv_heads == 0]
 
 
-def outputs(projection: Projection, part: slice) -> Projection:
-    return Projection(
-        projection.weight[part], None if projection.bias is None else projection.bias[part], projection.names
-    )
+def slice_outputs(projection: Projection, outputs: slice) -> Projection:
+    """Returns the projection that computes only these outputs."""
+    bias = None if projection.bias is None else projection.bias[outputs]
+    return Projection(projection.weight[outputs], bias, projection.names)
 
 
-def inputs(projection: Projection, tp_group: TensorParallelGroup) -> Projection:
-    """The bias must enter the sum once."""
+def shard_inputs(projection: Projection, tp_group: TensorParallelGroup) -> Projection:
+    """Returns the projection of this rank's inputs. Only the leader keeps the bias, which must enter the sum once."""
     weight = projection.weight[:, tp_group.cut(projection.weight.shape[1])]
     return Projection(weight, projection.bias if tp_group.leads else None, projection.names)
 
 
 @dataclass(frozen=True)
 class Sharder:
-    """Each method makes this rank's part of a matrix."""
+    """Makes this rank's shard of a matrix, in the backend's format. Each method is one way to split it."""
 
     backend: Backend
     tp_group: TensorParallelGroup
 
-    def by_outputs(self, projection: Projection) -> Matrix:
-        return self.backend.matrix(outputs(projection, self.tp_group.cut(len(projection.weight))))
+    def column_parallel(self, projection: Projection) -> Matrix:
+        """Splits by outputs. Each rank gets only its own."""
+        return self.backend.matrix(slice_outputs(projection, self.tp_group.cut(len(projection.weight))))
 
-    def by_kv_heads(self, heads: int, projection: Projection) -> Matrix:
-        return self.backend.matrix(outputs(projection, self.tp_group.kv_cut(heads, len(projection.weight) // heads)))
+    def kv_parallel(self, kv_heads: int, projection: Projection) -> Matrix:
+        """Splits keys or values by whole heads, which are repeated if there are fewer heads than ranks."""
+        head_size = len(projection.weight) // kv_heads
+        return self.backend.matrix(slice_outputs(projection, self.tp_group.kv_cut(kv_heads, head_size)))
 
-    def by_thirds(self, projection: Projection) -> Matrix:
-        """For queries, keys and values in one matrix."""
-        third = len(projection.weight) // 3
-        parts = [outputs(projection, slice(start, start + third)) for start in range(0, 3 * third, third)]
-        return self.backend.matrix(joined([outputs(part, self.tp_group.cut(third)) for part in parts]))
+    def qkv_parallel(self, projection: Projection) -> Matrix:
+        """Splits a matrix whose thirds are the queries, keys and values. Each rank gets a share of each third."""
+        width = len(projection.weight) // 3
+        thirds = [slice_outputs(projection, slice(start, start + width)) for start in range(0, 3 * width, width)]
+        return self.backend.matrix(joined([slice_outputs(third, self.tp_group.cut(width)) for third in thirds]))
 
-    def by_inputs(self, projection: Projection) -> Matrix:
-        matrix = self.backend.matrix(inputs(projection, self.tp_group))
-        return matrix if self.tp_group.size == 1 else _Summed(matrix, self.tp_group)
+    def row_parallel(self, projection: Projection) -> Matrix:
+        """Splits by inputs. Each rank gets the sum of all the ranks' results."""
+        shard = self.backend.matrix(shard_inputs(projection, self.tp_group))
+        return shard if self.tp_group.size == 1 else RowParallelLinear(shard, self.tp_group)
 
-    def by_vocabulary(self, projection: Projection) -> Matrix:
-        matrix = self.by_outputs(projection)
-        return matrix if self.tp_group.size == 1 else _Vocabulary(matrix, len(projection.weight), self.tp_group)
+    def vocab_parallel(self, projection: Projection) -> Matrix:
+        """Splits a token embedding or an output head by token ids."""
+        shard = self.column_parallel(projection)
+        if self.tp_group.size == 1:
+            return shard
+        return VocabParallelEmbedding(shard, len(projection.weight), self.tp_group)
 
-    def blocks(self, model: nn.Module) -> Iterator[tuple[str, Maker]]:
-        """How to make the matrices of an encoder's blocks, by name. Each attention is told its new count of heads."""
-        for path, module in model.named_modules() if self.tp_group.size > 1 else ():
+    def shard_blocks(self, model: nn.Module) -> Iterator[tuple[str, MatrixFactory]]:
+        """Finds a model's attention and MLP blocks, and yields the name and the factory of each of their matrices.
+
+        On the way, it sets each attention module's `num_heads` to this rank's share.
+        """
+        if self.tp_group.size == 1:
+            return
+        for path, module in model.named_modules():
             linears = {name for name, child in module.named_children() if type(child) is nn.Linear}
             prefix = f"{path}." if path else ""
-            for first, last in _ATTENTIONS + _FEED_FORWARDS:
-                if linears >= {*first, last}:
-                    yield from ((prefix + name, self.by_thirds if name == "qkv" else self.by_outputs) for name in first)
-                    yield prefix + last, self.by_inputs
-                    if (first, last) in _ATTENTIONS and hasattr(module, "num_heads"):
-                        module.num_heads //= self.tp_group.size
+            for first_names, last_name in _ATTENTION_NAMES + _MLP_NAMES:
+                if not linears >= {*first_names, last_name}:
+                    continue
+                for name in first_names:
+                    yield prefix + name, self.qkv_parallel if name == "qkv" else self.column_parallel
+                yield prefix + last_name, self.row_parallel
+                if (first_names, last_name) in _ATTENTION_NAMES and hasattr(module, "num_heads"):
+                    module.num_heads //= self.tp_group.size
 
 
-class _Summed(Matrix):
-    def __init__(self, part: Matrix, tp_group: TensorParallelGroup) -> None:
+class RowParallelLinear(Matrix):
+    """A linear layer that is split by inputs, and all-reduces its output."""
+
+    def __init__(self, shard: Matrix, tp_group: TensorParallelGroup) -> None:
         super().__init__()
-        self.part = part
+        self.shard = shard
         self._tp_group = tp_group
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return self._tp_group.sum(self.part(rows))
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._tp_group.sum(self.shard(inputs))
 
 
-class _Vocabulary(Matrix):
-    """Only the leader's logits are right, since it alone samples."""
+class VocabParallelEmbedding(Matrix):
+    """A [vocabulary, width] matrix that is split by token ids. It serves as an embedding and as an output head."""
 
-    def __init__(self, part: Matrix, size: int, tp_group: TensorParallelGroup) -> None:
+    def __init__(self, shard: Matrix, vocabulary: int, tp_group: TensorParallelGroup) -> None:
         super().__init__()
-        self.part = part
+        self.shard = shard
         self._tp_group = tp_group
-        self._own = tp_group.cut(size)
-        self._counts = [
-            (cut := TensorParallelGroup(rank, tp_group.size).cut(size)).stop - cut.start
-            for rank in range(tp_group.size)
-        ]
-        self._widest = math.ceil(size / tp_group.size)
+        self._local_ids = tp_group.cut(vocabulary)
+        ids_by_rank = [TensorParallelGroup(rank, tp_group.size).cut(vocabulary) for rank in range(tp_group.size)]
+        self._shard_sizes = [ids.stop - ids.start for ids in ids_by_rank]
+        self._padded_size = math.ceil(vocabulary / tp_group.size)  # a gather needs tensors of one size
 
-    def forward(self, rows: Tensor) -> Tensor:
-        own = self.part(rows)
-        parts = self._tp_group.gather(nn.functional.pad(own, (0, self._widest - own.shape[-1])))
-        return torch.cat([part[..., :count] for part, count in zip(parts, self._counts, strict=True)], dim=-1)
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Returns the logits, [rows, vocabulary]. Only the leader's are right, since it alone samples."""
+        logits = self.shard(hidden)
+        gathered = self._tp_group.gather(nn.functional.pad(logits, (0, self._padded_size - logits.shape[-1])))
+        return torch.cat([padded[..., :size] for padded, size in zip(gathered, self._shard_sizes, strict=True)], dim=-1)
 
     def rows(self, ids: Tensor) -> Tensor:
-        nearest = ids.clamp(self._own.start, self._own.stop - 1)
-        return self._tp_group.sum(self.part.rows(nearest - self._own.start) * (nearest == ids)[:, None])
+        """Looks up embeddings, [ids, width]. Each rank gives zeros for the ids of the others, and all are summed."""
+        clamped = ids.clamp(self._local_ids.start, self._local_ids.stop - 1)
+        is_local = clamped == ids
+        return self._tp_group.sum(self.shard.rows(clamped - self._local_ids.start) * is_local[:, None])

@@ -5,13 +5,15 @@ from torch import Tensor
 
 from quartet_server.contract.settings import Task
 from quartet_server.models.checkpoint import Checkpoint, LoadError
-from quartet_server.models.families.scorers import Backbone, scoring_family
+from quartet_server.models.families.scorers import ScorerBackbone, scoring_family
 from quartet_server.models.family import Family
 from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import ScoringCard
 
 
-class _Classifier(Backbone):
+class SequenceClassifier(ScorerBackbone):
+    """transformers' model for sequence classification. An input's score is its logits, one for each label."""
+
     def __init__(self, weights: Weights) -> None:
         config = weights.checkpoint.config
         super().__init__(weights, lambda: transformers.AutoModelForSequenceClassification.from_config(config), "")
@@ -27,5 +29,6 @@ def family(checkpoint: Checkpoint, task: Task) -> Family:
     if getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = config.eos_token_id  # a decoder finds its last token by it
     labels = [config.id2label[index] for index in range(config.num_labels)]
-    each_alone = config.problem_type == "multi_label_classification" or config.num_labels == 1
-    return scoring_family(checkpoint, config, task, _Classifier, ScoringCard(labels=labels, multi_label=each_alone))
+    multi_label = config.problem_type == "multi_label_classification" or config.num_labels == 1
+    card = ScoringCard(labels=labels, multi_label=multi_label)
+    return scoring_family(checkpoint, config, task, SequenceClassifier, card)

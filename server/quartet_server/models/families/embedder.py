@@ -1,10 +1,10 @@
-"""Embedding models, with the steps that their sentence-transformers files list. Without those, the tokens' mean."""
+"""Embedding models, with the modules that their sentence-transformers files list, or else with mean pooling."""
 
 import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -13,54 +13,72 @@ from torch import Tensor, nn
 
 from quartet_server.kernels.backend import Projection, tensor_bytes
 from quartet_server.models.checkpoint import Checkpoint, LoadError
-from quartet_server.models.families.scorers import Backbone, scoring_family
+from quartet_server.models.families.scorers import ScorerBackbone, scoring_family
 from quartet_server.models.family import Family
 from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import ScoringCard
 
-# Each takes one input's rows. The key is the mode's name, and with it goes the flag that older files set instead.
-_POOLINGS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
-    "cls": ("cls_token", lambda rows: rows[0]),
-    "max": ("max_tokens", lambda rows: rows.amax(0)),
-    "mean": ("mean_tokens", lambda rows: rows.mean(0)),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda rows: rows.sum(0) / len(rows) ** 0.5),
-    "weightedmean": (
-        "weightedmean_tokens",
-        lambda rows: (w := torch.arange(1, len(rows) + 1).to(rows)) @ rows / w.sum(),
-    ),
-    "lasttoken": ("lasttoken", lambda rows: rows[-1]),
+
+class _Pooling(NamedTuple):
+    legacy_flag: str
+    """Older files set `pooling_mode_<legacy_flag>` in place of naming the mode."""
+    pool: Callable[[Tensor], Tensor]
+    """Reduces one input's hidden states, [tokens, width], to [width]."""
+
+
+def _position_weighted_mean(hidden: Tensor) -> Tensor:
+    weights = torch.arange(1, len(hidden) + 1).to(hidden)
+    return weights @ hidden / weights.sum()
+
+
+_POOLING_MODES = {
+    "cls": _Pooling("cls_token", lambda hidden: hidden[0]),
+    "max": _Pooling("max_tokens", lambda hidden: hidden.amax(0)),
+    "mean": _Pooling("mean_tokens", lambda hidden: hidden.mean(0)),
+    "mean_sqrt_len_tokens": _Pooling("mean_sqrt_len_tokens", lambda hidden: hidden.sum(0) / len(hidden) ** 0.5),
+    "weightedmean": _Pooling("weightedmean_tokens", _position_weighted_mean),
+    "lasttoken": _Pooling("lasttoken", lambda hidden: hidden[-1]),
 }
 _ACTIVATIONS = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU": nn.GELU, "Sigmoid": nn.Sigmoid}
 
-Steps = list[tuple[str, Path]]
+
+class _Module(NamedTuple):
+    """An entry of sentence-transformers' modules.json."""
+
+    kind: str
+    folder: Path
 
 
-def _settings(file: Path) -> Any:
+def _read_json(file: Path) -> Any:
     return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
-def _steps(folder: Path) -> Steps:
-    """The kind and the folder of each step after the transformer."""
-    steps = [(it["type"].rpartition(".")[2], folder / it["path"]) for it in _settings(folder / "modules.json")][1:]
-    for kind, path in steps:
+def _modules_after_transformer(folder: Path) -> list[_Module]:
+    """Lists the modules that follow the transformer, and refuses any that is unknown or is outside the folder."""
+    entries = _read_json(folder / "modules.json")
+    modules = [_Module(entry["type"].rpartition(".")[2], folder / entry["path"]) for entry in entries][1:]
+    for kind, path in modules:
         if kind not in ("Pooling", "Dense", "Normalize") or folder not in path.parents or ".." in path.parts:
             raise LoadError(f"The sentence-transformers module {kind} in {path.name} is not supported.")
-    return steps
+    return modules
 
 
-def _modes(folder: Path) -> list[str]:
-    config = _settings(folder / "config.json")
-    modes = config.get("pooling_mode") or [
-        m for m, (flag, _) in _POOLINGS.items() if config.get(f"pooling_mode_{flag}")
-    ]
+def _pooling_modes(folder: Path) -> list[str]:
+    """Returns the modes of the Pooling module in this folder. Their results are concatenated."""
+    config = _read_json(folder / "config.json")
+    modes = config.get("pooling_mode")
+    if not modes:
+        modes = [mode for mode, pooling in _POOLING_MODES.items() if config.get(f"pooling_mode_{pooling.legacy_flag}")]
     modes = [modes] if isinstance(modes, str) else list(modes)
-    if not modes or not set(modes) <= _POOLINGS.keys():
+    if not modes or not set(modes) <= _POOLING_MODES.keys():
         raise LoadError(f"{folder / 'config.json'} is missing, or names no pooling that is supported.")
     return modes
 
 
-class _Embedder(Backbone):
-    def __init__(self, steps: Steps, weights: Weights) -> None:
+class EmbeddingModel(ScorerBackbone):
+    """A transformer, its pooling, and any Dense and Normalize modules after that. An input's score is its embedding."""
+
+    def __init__(self, modules: list[_Module], weights: Weights) -> None:
         config = weights.checkpoint.config
 
         def build() -> Any:
@@ -68,41 +86,59 @@ class _Embedder(Backbone):
             model.pooler = None  # it is not used, and many checkpoints lack it
             return model
 
+        # A checkpoint that was saved with a head keeps the transformer under a prefix, such as `bert.`.
         super().__init__(weights, build, "", f"{transformers.MODEL_MAPPING[type(config)].base_model_prefix}.")
-        self._modes = next((_modes(folder) for kind, folder in steps if kind == "Pooling"), ["mean"])
-        self._after: list[Callable[[Tensor], Tensor]] = [
-            self._dense(folder) if kind == "Dense" else nn.functional.normalize
-            for kind, folder in steps
-            if kind != "Pooling"
-        ]
+        pooling_folders = [module.folder for module in modules if module.kind == "Pooling"]
+        self._modes = _pooling_modes(pooling_folders[0]) if pooling_folders else ["mean"]
+        self._after_pooling: list[Callable[[Tensor], Tensor]] = []
+        for module in modules:
+            if module.kind == "Dense":
+                self._after_pooling.append(self._load_dense(module.folder))
+            elif module.kind == "Normalize":
+                self._after_pooling.append(nn.functional.normalize)
 
     def score(self, ids: Tensor, types: Tensor, mask: Tensor) -> list[Tensor]:
         hidden = self.run(ids, types, mask).last_hidden_state
-        inputs = [rows[:length].float() for rows, length in zip(hidden, mask.sum(1).tolist(), strict=True)]
-        pooled = torch.stack([torch.cat([_POOLINGS[mode][1](rows) for mode in self._modes]) for rows in inputs])
-        for step in self._after:
-            pooled = step(pooled)
+        lengths = mask.sum(1).tolist()
+        pooled = torch.stack([self._pool(rows[:length].float()) for rows, length in zip(hidden, lengths, strict=True)])
+        for module in self._after_pooling:
+            pooled = module(pooled)
         return list(pooled)
 
-    def _dense(self, folder: Path) -> Callable[[Tensor], Tensor]:
-        name = _settings(folder / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
-        if name not in _ACTIVATIONS or not (folder / "model.safetensors").is_file():
+    def _pool(self, hidden: Tensor) -> Tensor:
+        return torch.cat([_POOLING_MODES[mode].pool(hidden) for mode in self._modes])
+
+    def _load_dense(self, folder: Path) -> Callable[[Tensor], Tensor]:
+        activation_name = _read_json(folder / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
+        if activation_name not in _ACTIVATIONS or not (folder / "model.safetensors").is_file():
             raise LoadError(f"{folder.name} needs its weights in safetensors, and one of {', '.join(_ACTIVATIONS)}.")
         tensors = safetensors.torch.load_file(folder / "model.safetensors")
         matrix = self.backend.matrix(Projection(tensors["linear.weight"], tensors.get("linear.bias")))
         self.weight_bytes += tensor_bytes(matrix)
-        activation, dtype = _ACTIVATIONS[name](), self.backend.dtype
+        activation = _ACTIVATIONS[activation_name]()
+        dtype = self.backend.dtype  # if the lambda held `self`, unloading would have to wait for the cycle collector
         return lambda pooled: activation(matrix(pooled.to(dtype))).float()
 
 
+def _default_prompt(folder: Path, modules: list[_Module]) -> str:
+    """Returns the text that sentence-transformers puts before every input."""
+    settings = _read_json(folder / "config_sentence_transformers.json")
+    prompt: str = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"), "")
+    if prompt and any(not _read_json(module.folder / "config.json").get("include_prompt", True) for module in modules):
+        raise LoadError("A pooling that leaves out the default prompt is not supported.")
+    return prompt
+
+
 def family(checkpoint: Checkpoint) -> Family:
-    folder, config = checkpoint.folder, checkpoint.config
+    config = checkpoint.config
     if config.is_encoder_decoder:
         raise LoadError(f"Embedding with {config.model_type}, which has an encoder and a decoder, is not supported.")
-    steps, text = _steps(folder), _settings(folder / "sentence_bert_config.json")
-    prompts = _settings(folder / "config_sentence_transformers.json")
-    prefix = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
-    if prefix and any(not _settings(path / "config.json").get("include_prompt", True) for _, path in steps):
-        raise LoadError("A pooling that leaves out the default prompt is not supported.")
-    card = ScoringCard(prefix, text.get("do_lower_case", False), normalized=bool(steps) and steps[-1][0] == "Normalize")
-    return scoring_family(checkpoint, config, "embed", partial(_Embedder, steps), card, text.get("max_seq_length"))
+    modules = _modules_after_transformer(checkpoint.folder)
+    text_settings = _read_json(checkpoint.folder / "sentence_bert_config.json")
+    card = ScoringCard(
+        prefix=_default_prompt(checkpoint.folder, modules),
+        lower_case=text_settings.get("do_lower_case", False),
+        normalized=bool(modules) and modules[-1].kind == "Normalize",
+    )
+    load = partial(EmbeddingModel, modules)
+    return scoring_family(checkpoint, config, "embed", load, card, text_settings.get("max_seq_length"))

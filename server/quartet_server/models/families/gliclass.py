@@ -10,14 +10,14 @@ from transformers.activations import ACT2FN
 
 from quartet_server.kernels.backend import Matrix, tensor_bytes
 from quartet_server.models.checkpoint import Checkpoint, LoadError
-from quartet_server.models.families.scorers import Backbone, scoring_family
+from quartet_server.models.families.scorers import ScorerBackbone, scoring_family
 from quartet_server.models.family import Family
 from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import ScoringCard
 
-LONGEST = 1024  # as in its makers' pipeline
+_MAX_TOKENS = 1024  # as in its makers' pipeline
 
-# The values that are supported. The first is what an absent option means.
+# The values that are supported for each option of config.json. The first is what an absent option means.
 _OPTIONS: dict[str, tuple[object, ...]] = {
     "architecture_type": ("uni-encoder",),
     "scorer_type": ("simple", "mlp", "weighted-dot"),
@@ -29,59 +29,85 @@ _OPTIONS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("normalize_features", "extract_text_features", "prompt_first"), (False, True)),
     "embed_class_token": (True, False),
 }
-_SCORERS = {
+# The linear layers of each `scorer_type`, in the order that they are used.
+_SCORER_LAYERS = {
     "simple": [],
     "mlp": ["mlp.0", "mlp.2", "mlp.4"],
     "weighted-dot": ["proj_text", "proj_label", "out_mlp.0", "out_mlp.3"],
 }
 
 
-class _Scorer(Backbone):
-    def __init__(self, encoder: Any, options: dict[str, Any], weights: Weights) -> None:
-        checkpoint, self._options = weights.checkpoint, options
-        super().__init__(weights, lambda: transformers.AutoModel.from_config(encoder), "model.encoder_model.")
+class GLiClassScorer(ScorerBackbone):
+    """An encoder, and a head that compares the pooled text with each label. An input's score has a logit per label."""
 
-        def matrix(name: str) -> Matrix:
-            return self.backend.matrix(
-                checkpoint.projection(f"model.{name}", *checkpoint.shape(f"model.{name}.weight"))
-            )
+    def __init__(self, encoder_config: Any, options: dict[str, Any], weights: Weights) -> None:
+        super().__init__(weights, lambda: transformers.AutoModel.from_config(encoder_config), "model.encoder_model.")
+        checkpoint = weights.checkpoint
+        config = checkpoint.config
 
-        activation = ACT2FN[checkpoint.config.projector_hidden_act]
-        self._text, self._label = (
-            nn.Sequential(matrix(f"{name}_projector.linear_1"), activation, matrix(f"{name}_projector.linear_2"))
-            for name in ("text", "classes")
-        )
-        self._head = [matrix(f"scorer.{name}") for name in _SCORERS[options["scorer_type"]]]
-        self._scale = float(checkpoint.tensor("model.logit_scale")) if options["normalize_features"] else 1.0
-        self._label_token, self._text_token = checkpoint.config.class_token_index, checkpoint.config.text_token_index
-        self.weight_bytes += tensor_bytes(self._text, self._label, *self._head)
+        def load_linear(name: str) -> Matrix:
+            shape = checkpoint.shape(f"model.{name}.weight")
+            return self.backend.matrix(checkpoint.projection(f"model.{name}", *shape))
+
+        def load_projector(name: str) -> nn.Module:
+            activation = ACT2FN[config.projector_hidden_act]
+            return nn.Sequential(load_linear(f"{name}.linear_1"), activation, load_linear(f"{name}.linear_2"))
+
+        self._options = options
+        self._text_projector = load_projector("text_projector")
+        self._label_projector = load_projector("classes_projector")
+        self._scorer_layers = [load_linear(f"scorer.{name}") for name in _SCORER_LAYERS[options["scorer_type"]]]
+        self._logit_scale = float(checkpoint.tensor("model.logit_scale")) if options["normalize_features"] else 1.0
+        self._label_token = config.class_token_index
+        self._text_token = config.text_token_index
+        self.weight_bytes += tensor_bytes(self._text_projector, self._label_projector, *self._scorer_layers)
 
     def score(self, ids: Tensor, types: Tensor, mask: Tensor) -> list[Tensor]:
         hidden = self.run(ids, torch.zeros_like(types), mask).last_hidden_state
         inputs = zip(ids, hidden, mask.sum(1).tolist(), strict=True)
-        return [self._logits(tokens[:length], rows[:length]) for tokens, rows, length in inputs]
+        return [self._label_logits(tokens[:length], rows[:length]) for tokens, rows, length in inputs]
 
-    def _logits(self, ids: Tensor, rows: Tensor) -> Tensor:
-        options = self._options
-        labels = self._label(rows[(ids == self._label_token).nonzero()[:, 0] + (not options["embed_class_token"])])
-        own = rows[int((ids == self._text_token).int().argmax()) :] if options["extract_text_features"] else rows
-        text = self._text(own[:1] if options["pooling_strategy"] == "first" else own.sum(0, keepdim=True) / len(rows))
-        if options["normalize_features"]:
-            text, labels = (it / (it.norm(dim=1, keepdim=True) + 1e-8) for it in (text, labels))
-        return self._scale * self._compare(text.expand_as(labels), labels)
+    def _label_logits(self, ids: Tensor, hidden: Tensor) -> Tensor:
+        """Scores one input, from its token ids, [tokens], and their hidden states, [tokens, width]."""
+        label_positions = (ids == self._label_token).nonzero()[:, 0]
+        if not self._options["embed_class_token"]:  # a label's first token stands for it, and not the token before
+            label_positions = label_positions + 1
+        labels = self._label_projector(hidden[label_positions])
+        text = self._text_projector(self._pool_text(ids, hidden))
+        if self._options["normalize_features"]:
+            text = _unit_length(text)
+            labels = _unit_length(labels)
+        return self._logit_scale * self._compare(text.expand_as(labels), labels)
+
+    def _pool_text(self, ids: Tensor, hidden: Tensor) -> Tensor:
+        """Returns the one row, [1, width], that stands for the text."""
+        text_start = int((ids == self._text_token).int().argmax()) if self._options["extract_text_features"] else 0
+        text_rows = hidden[text_start:]
+        if self._options["pooling_strategy"] == "first":
+            return text_rows[:1]
+        return text_rows.sum(0, keepdim=True) / len(hidden)  # over the whole input's length, not the text's
 
     def _compare(self, text: Tensor, labels: Tensor) -> Tensor:
-        if not (head := self._head):
+        """Returns a logit for each pair of rows. Both arguments are [labels, width]."""
+        layers = self._scorer_layers
+        if not layers:
             return (text * labels).sum(1)
         if self._options["scorer_type"] == "weighted-dot":
-            (text, text_factor), (labels, label_factor) = head[0](text).chunk(2, 1), head[1](labels).chunk(2, 1)
-            joined, head = torch.cat([text, labels, text_factor * label_factor], 1), head[2:]
+            project_text, project_labels, *layers = layers
+            text, text_factor = project_text(text).chunk(2, 1)
+            labels, label_factor = project_labels(labels).chunk(2, 1)
+            features = torch.cat([text, labels, text_factor * label_factor], 1)
         else:
-            joined = torch.cat([text, labels], 1)
-        for layer in head[:-1]:
-            joined = layer(joined).relu()
-        logits: Tensor = head[-1](joined)[:, 0]
+            features = torch.cat([text, labels], 1)
+        for layer in layers[:-1]:
+            features = layer(features).relu()
+        logits: Tensor = layers[-1](features)[:, 0]
         return logits
+
+
+def _unit_length(rows: Tensor) -> Tensor:
+    lengths: Tensor = rows.norm(dim=1, keepdim=True)
+    return rows / (lengths + 1e-8)
 
 
 def family(checkpoint: Checkpoint) -> Family:
@@ -90,11 +116,12 @@ def family(checkpoint: Checkpoint) -> Family:
     for name, value in options.items():
         if value not in _OPTIONS[name]:
             raise LoadError(f"GLiClass with {name}: {value} is not supported.")
-    encoder = transformers.AutoConfig.for_model(**{"model_type": "deberta-v2", **config.encoder_config})
-    encoder.vocab_size = config.vocab_size
+    encoder_config = transformers.AutoConfig.for_model(**{"model_type": "deberta-v2", **config.encoder_config})
+    encoder_config.vocab_size = config.vocab_size
     card = ScoringCard(
         multi_label=True, label_marks=("<<LABEL>>", "<<SEP>>"), labels_first=bool(options["prompt_first"])
     )
-    unbounded = getattr(encoder, "position_biased_input", True) is False  # DeBERTa's positions are then only relative
-    longest = LONGEST if unbounded else min(LONGEST, encoder.max_position_embeddings)
-    return scoring_family(checkpoint, encoder, "classify", partial(_Scorer, encoder, options), card, longest)
+    only_relative_positions = getattr(encoder_config, "position_biased_input", True) is False  # a DeBERTa option
+    max_tokens = _MAX_TOKENS if only_relative_positions else min(_MAX_TOKENS, encoder_config.max_position_embeddings)
+    load = partial(GLiClassScorer, encoder_config, options)
+    return scoring_family(checkpoint, encoder_config, "classify", load, card, max_tokens)

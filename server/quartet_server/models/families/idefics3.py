@@ -9,32 +9,40 @@ from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.images import decode_image
-from quartet_server.models.blocks import fuse_blocks
-from quartet_server.models.cards import ChatCard, load_tokenizer
+from quartet_server.models.blocks import fuse_encoder_layers
+from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part
 from quartet_server.models.resizing import with_native_resizing
-from quartet_server.models.sharding import working_sizes
-from quartet_server.models.weights import Weights, stacked, with_encoder_attention
+from quartet_server.models.sharding import tensor_parallel_sizes
+from quartet_server.models.weights import Weights, stack_tiles, with_encoder_attention
 from quartet_server.wire.messages import Encode
 
-_TOWER, _CONNECTOR = "model.vision_model.", "model.connector."
+_TOWER_PREFIX = "model.vision_model."
+_CONNECTOR_PREFIX = "model.connector."
 
 
-class _Vision:
+class Idefics3VisionEncoder:
+    """The vision tower and its connector. A tile is one square of an image: its `pixels`, [3, side, side]."""
+
     def __init__(self, weights: Weights) -> None:
-        checkpoint, config = weights.checkpoint, weights.checkpoint.config
-        vision = with_encoder_attention(config.vision_config)
-        self._backend, self._token = weights.backend, config.image_token_id
-        self._tower = weights.module(lambda: Idefics3VisionTransformer(vision), _TOWER)
-        self._connector = weights.module(lambda: Idefics3Connector(config), _CONNECTOR)
+        checkpoint = weights.checkpoint
+        config = checkpoint.config
+        vision_config = with_encoder_attention(config.vision_config)
+        self._backend = weights.backend
+        self._image_token = config.image_token_id
+        self._tower = weights.load_module(lambda: Idefics3VisionTransformer(vision_config), _TOWER_PREFIX)
+        self._connector = weights.load_module(lambda: Idefics3Connector(config), _CONNECTOR_PREFIX)
         self.weight_bytes = tensor_bytes(self._tower, self._connector)
-        fuse_blocks(self._tower.encoder, vision.hidden_act, weights.backend)
-        # Named, not found by AutoProcessor: with torchvision installed, that would resize differently.
-        images = with_native_resizing(Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder))
-        self._tile_rows = (images.max_image_size["longest_edge"] // vision.patch_size // config.scale_factor) ** 2
-        self._processor = Idefics3Processor(images, load_tokenizer(checkpoint), image_seq_len=self._tile_rows)
+        fuse_encoder_layers(self._tower.encoder, vision_config.hidden_act, weights.backend)
+        # The class is named here, since with torchvision installed AutoProcessor picks one that resizes differently.
+        image_processor = with_native_resizing(Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder))
+        patches_per_side = image_processor.max_image_size["longest_edge"] // vision_config.patch_size
+        self._rows_per_tile = (patches_per_side // config.scale_factor) ** 2
+        self._processor = Idefics3Processor(
+            image_processor, load_tokenizer(checkpoint), image_seq_len=self._rows_per_tile
+        )
 
     def prepare(self, request: Encode) -> EncoderInputs:
         tiling = {"do_image_splitting": False} if request.detail == "low" else {}
@@ -45,17 +53,27 @@ class _Vision:
             return_tensors="pt",
             **tiling,
         )
-        tiles = [{"pixels": tile} for tile in inputs["pixel_values"][0]]
+        tiles = [{"pixels": pixels} for pixels in inputs["pixel_values"][0]]
         placeholder = self._processor.replace_image_token(inputs, 0)
-        return EncoderInputs([Unit(tiles, len(tiles) * self._tile_rows)], self._token, placeholder)
+        return EncoderInputs([Unit(tiles, len(tiles) * self._rows_per_tile)], self._image_token, placeholder)
 
-    def encode(self, pieces: list[Tile]) -> list[Tensor]:
-        return list(self._connector(self._tower(stacked(pieces, "pixels", self._backend)).last_hidden_state))
+    def encode(self, tiles: list[Tile]) -> list[Tensor]:
+        hidden = self._tower(stack_tiles(tiles, "pixels", self._backend)).last_hidden_state
+        return list(self._connector(hidden))
 
 
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
-    tower = config.vision_config
-    patches = (tower.image_size // tower.patch_size) ** 2
-    vision = Part((_TOWER, _CONNECTOR), working_sizes(tower.num_attention_heads), _Vision, tower.hidden_size, patches)
-    return Family({Role.VISUAL: vision}, llama_part(checkpoint, config), ChatCard(checkpoint, config.image_token_id))
+    vision_config = config.vision_config
+    vision = Part(
+        tensors=(_TOWER_PREFIX, _CONNECTOR_PREFIX),
+        sizes=tensor_parallel_sizes(vision_config.num_attention_heads),
+        load=Idefics3VisionEncoder,
+        width=vision_config.hidden_size,
+        rows=(vision_config.image_size // vision_config.patch_size) ** 2,
+    )
+    return Family(
+        encoders={Role.VISUAL: vision},
+        decoder=llama_part(checkpoint, config),
+        card=ChatCardBuilder(checkpoint, config.image_token_id),
+    )

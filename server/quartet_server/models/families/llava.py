@@ -9,52 +9,75 @@ from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.images import decode_image
-from quartet_server.models.cards import ChatCard, load_tokenizer
+from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part
-from quartet_server.models.sharding import working_sizes
-from quartet_server.models.weights import Weights, stacked, with_encoder_attention
+from quartet_server.models.sharding import tensor_parallel_sizes
+from quartet_server.models.weights import Weights, stack_tiles, with_encoder_attention
 from quartet_server.wire.messages import Encode
 
-_TOWERS = [f"{outer}vision_tower.{inner}" for outer in ("", "model.") for inner in ("vision_model.", "")]
-_PROJECTORS = ["multi_modal_projector.", "model.multi_modal_projector."]
-_CLASS_ROWS = {"clip_vision_model": 1, "siglip_vision_model": 0}
+_TOWER_PREFIXES = [f"{outer}vision_tower.{inner}" for outer in ("", "model.") for inner in ("vision_model.", "")]
+_PROJECTOR_PREFIXES = ["multi_modal_projector.", "model.multi_modal_projector."]
+# The towers that are supported, and how many class tokens each puts before the patches.
+_CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
+_MAX_ASPECT_RATIO = 200  # the processor scales the short side up, which makes a thin image huge
 
 
-class _Vision:
+class LlavaVisionEncoder:
+    """The vision tower and its projector. A tile is a whole image: its `pixels`, [3, side, side]."""
+
     def __init__(self, weights: Weights) -> None:
-        checkpoint, config = weights.checkpoint, weights.checkpoint.config
-        vision = with_encoder_attention(config.vision_config)
-        vision.vision_use_head = False  # SigLIP's pooled output is not used
-        self._backend, self._token = weights.backend, config.image_token_id
-        self._tower = weights.module(lambda: transformers.AutoModel.from_config(vision), checkpoint.prefix(*_TOWERS))
-        self._projector = weights.module(lambda: LlavaMultiModalProjector(config), checkpoint.prefix(*_PROJECTORS))
+        checkpoint = weights.checkpoint
+        config = checkpoint.config
+        vision_config = with_encoder_attention(config.vision_config)
+        vision_config.vision_use_head = False  # SigLIP's pooled output is not used
+        self._backend = weights.backend
+        self._image_token = config.image_token_id
+        self._tower = weights.load_module(
+            lambda: transformers.AutoModel.from_config(vision_config), checkpoint.prefix(*_TOWER_PREFIXES)
+        )
+        self._projector = weights.load_module(
+            lambda: LlavaMultiModalProjector(config), checkpoint.prefix(*_PROJECTOR_PREFIXES)
+        )
         self.weight_bytes = tensor_bytes(self._tower, self._projector)
-        self._images = transformers.AutoImageProcessor.from_pretrained(
+        self._image_processor = transformers.AutoImageProcessor.from_pretrained(
             checkpoint.folder, backend="pil", trust_remote_code=False
         )
         layers = config.vision_feature_layer
-        self._layers = [layers] if isinstance(layers, int) else layers
-        self._skipped = int(config.vision_feature_select_strategy == "default")
-        self._rows = (vision.image_size // vision.patch_size) ** 2 + _CLASS_ROWS[vision.model_type] - self._skipped
-        self._placeholder = load_tokenizer(checkpoint).convert_ids_to_tokens(self._token) * self._rows
+        self._feature_layers = [layers] if isinstance(layers, int) else layers
+        self._skipped_rows = 1 if config.vision_feature_select_strategy == "default" else 0
+        patches = (vision_config.image_size // vision_config.patch_size) ** 2
+        self._rows = patches + _CLASS_TOKENS[vision_config.model_type] - self._skipped_rows
+        self._placeholder = load_tokenizer(checkpoint).convert_ids_to_tokens(self._image_token) * self._rows
 
     def prepare(self, request: Encode) -> EncoderInputs:
-        image = decode_image(request.data, request.max_pixels, 200, request.pixel_limit)  # its short side is scaled up
-        pixels = self._images(image, input_data_format="channels_last", return_tensors="pt")["pixel_values"][0]
-        return EncoderInputs([Unit([{"pixels": pixels}], self._rows)], self._token, self._placeholder)
+        image = decode_image(request.data, request.max_pixels, _MAX_ASPECT_RATIO, request.pixel_limit)
+        inputs = self._image_processor(image, input_data_format="channels_last", return_tensors="pt")
+        tile = {"pixels": inputs["pixel_values"][0]}
+        return EncoderInputs([Unit([tile], self._rows)], self._image_token, self._placeholder)
 
-    def encode(self, pieces: list[Tile]) -> list[Tensor]:
-        states = self._tower(stacked(pieces, "pixels", self._backend), output_hidden_states=True).hidden_states
-        return list(self._projector(torch.cat([states[layer][:, self._skipped :] for layer in self._layers], dim=-1)))
+    def encode(self, tiles: list[Tile]) -> list[Tensor]:
+        output = self._tower(stack_tiles(tiles, "pixels", self._backend), output_hidden_states=True)
+        features = [output.hidden_states[layer][:, self._skipped_rows :] for layer in self._feature_layers]
+        return list(self._projector(torch.cat(features, dim=-1)))
 
 
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
-    if config.vision_config.model_type not in _CLASS_ROWS:
-        raise LoadError(f"LLaVA with a {config.vision_config.model_type} tower is not supported.")
-    tower = config.vision_config
-    rows = 3 * (tower.image_size // tower.patch_size) ** 2  # every layer's output is kept
-    vision = Part((*_TOWERS, *_PROJECTORS), working_sizes(tower.num_attention_heads), _Vision, tower.hidden_size, rows)
-    return Family({Role.VISUAL: vision}, llama_part(checkpoint, config), ChatCard(checkpoint, config.image_token_id))
+    vision_config = config.vision_config
+    if vision_config.model_type not in _CLASS_TOKENS:
+        raise LoadError(f"LLaVA with a {vision_config.model_type} tower is not supported.")
+    patches = (vision_config.image_size // vision_config.patch_size) ** 2
+    vision = Part(
+        tensors=(*_TOWER_PREFIXES, *_PROJECTOR_PREFIXES),
+        sizes=tensor_parallel_sizes(vision_config.num_attention_heads),
+        load=LlavaVisionEncoder,
+        width=vision_config.hidden_size,
+        rows=3 * patches,  # a pass needs more memory than its patches suggest, since every layer's output is kept
+    )
+    return Family(
+        encoders={Role.VISUAL: vision},
+        decoder=llama_part(checkpoint, config),
+        card=ChatCardBuilder(checkpoint, config.image_token_id),
+    )

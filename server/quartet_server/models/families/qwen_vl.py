@@ -13,61 +13,91 @@ from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import Encoder, EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.images import decode_image
-from quartet_server.models.cards import ChatCard, load_tokenizer
+from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part
 from quartet_server.models.resizing import with_native_resizing
-from quartet_server.models.sharding import working_sizes
+from quartet_server.models.sharding import tensor_parallel_sizes
 from quartet_server.models.weights import Weights, with_encoder_attention
 from quartet_server.wire.messages import Encode
 
-LOW_DETAIL_PIXELS = 512 * 512
-USUAL_PIXELS = 1024 * 1024  # an image takes one place in a batch for each of these
+_LOW_DETAIL_PIXELS = 512 * 512
+_PIXELS_PER_PLACE = 1024 * 1024  # an image takes one place in a batch for each of these
+_MAX_ASPECT_RATIO = 200  # transformers' processor raises an error beyond it
 
-_TOWERS = ("visual.", "model.visual.", "thinker.visual.", "thinker.model.visual.")
+_TOWER_PREFIXES = ("visual.", "model.visual.", "thinker.visual.", "thinker.model.visual.")
 
 
-class _Vision:
-    def __init__(self, tower: Any, config: Any, weights: Weights) -> None:
-        checkpoint, vision = weights.checkpoint, with_encoder_attention(config.vision_config)
-        self._backend, self._token, self._merge = weights.backend, config.image_token_id, vision.spatial_merge_size
-        self._usual_patches = USUAL_PIXELS // vision.patch_size**2
-        self._tower = weights.module(lambda: tower(vision), checkpoint.prefix(*_TOWERS))
+class QwenVLVisionEncoder:
+    """The vision tower of any of Qwen's families.
+
+    A tile is a whole image: its `patches`, [patches, values in a patch], and their `grid` as (time, height, width).
+    The tower merges each square of `spatial_merge_size` by `spatial_merge_size` patches into one embedding row.
+    """
+
+    def __init__(self, tower_class: Any, config: Any, weights: Weights) -> None:
+        checkpoint = weights.checkpoint
+        vision_config = with_encoder_attention(config.vision_config)
+        self._backend = weights.backend
+        self._image_token = config.image_token_id
+        self._merge_size = vision_config.spatial_merge_size
+        self._patches_per_place = _patches_per_place(vision_config)
+        self._tower = weights.load_module(lambda: tower_class(vision_config), checkpoint.prefix(*_TOWER_PREFIXES))
         self.weight_bytes = tensor_bytes(self._tower)
-        self._images = with_native_resizing(Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder))
-        self._marker = load_tokenizer(checkpoint).convert_ids_to_tokens(self._token)
+        self._image_processor = with_native_resizing(Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder))
+        self._image_token_text = load_tokenizer(checkpoint).convert_ids_to_tokens(self._image_token)
 
     def prepare(self, request: Encode) -> EncoderInputs:
-        limits = [request.max_pixels, LOW_DETAIL_PIXELS if request.detail == "low" else None]
-        image = decode_image(request.data, min(filter(None, limits), default=None), 200, request.pixel_limit)
-        inputs = self._images(image, input_data_format="channels_last", return_tensors="pt")
-        piece = {"patches": inputs["pixel_values"], "grid": inputs["image_grid_thw"][0]}
-        height, width = (side // self._merge for side in piece["grid"][1:].tolist())
-        unit = Unit([piece], height * width, (height, width), math.ceil(len(piece["patches"]) / self._usual_patches))
-        return EncoderInputs([unit], self._token, self._marker * unit.rows)
+        max_pixels = request.max_pixels or None
+        if request.detail == "low":
+            max_pixels = min(max_pixels or _LOW_DETAIL_PIXELS, _LOW_DETAIL_PIXELS)
+        image = decode_image(request.data, max_pixels, _MAX_ASPECT_RATIO, request.pixel_limit)
+        inputs = self._image_processor(image, input_data_format="channels_last", return_tensors="pt")
+        tile = {"patches": inputs["pixel_values"], "grid": inputs["image_grid_thw"][0]}
+        height, width = (side // self._merge_size for side in tile["grid"][1:].tolist())
+        places = math.ceil(len(tile["patches"]) / self._patches_per_place)
+        unit = Unit([tile], height * width, (height, width), places)
+        return EncoderInputs([unit], self._image_token, self._image_token_text * unit.rows)
 
-    def encode(self, pieces: list[Tile]) -> list[Tensor]:
-        """Qwen3-VL's deepstack features follow the embedding in each row."""
-        patches = torch.cat([piece["patches"] for piece in pieces]).to(self._backend.device, self._backend.dtype)
-        output = self._tower(patches, torch.stack([piece["grid"] for piece in pieces]).to(self._backend.device))
+    def encode(self, tiles: list[Tile]) -> list[Tensor]:
+        """Returns [rows, width * (1 + deepstack)] for each image: Qwen3-VL's deepstack features extend each row."""
+        device = self._backend.device
+        patches = torch.cat([tile["patches"] for tile in tiles]).to(device, self._backend.dtype)
+        grids = torch.stack([tile["grid"] for tile in tiles]).to(device)
+        output = self._tower(patches, grids)
         rows = torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
-        return list(rows.split([len(piece["patches"]) // self._merge**2 for piece in pieces]))
+        return list(rows.split([len(tile["patches"]) // self._merge_size**2 for tile in tiles]))
 
 
-def vision_part(tower: Any, config: Any) -> Part[Encoder]:
-    vision = config.vision_config
-    patches = USUAL_PIXELS // vision.patch_size**2
-    return Part(_TOWERS, working_sizes(vision.num_heads), partial(_Vision, tower, config), vision.hidden_size, patches)
+def _patches_per_place(vision_config: Any) -> int:
+    return int(_PIXELS_PER_PLACE // vision_config.patch_size**2)
+
+
+def qwen_vision_part(tower_class: Any, config: Any) -> Part[Encoder]:
+    """Describes the vision encoder of a model whose tower is transformers' `tower_class`."""
+    vision_config = config.vision_config
+    return Part(
+        tensors=_TOWER_PREFIXES,
+        sizes=tensor_parallel_sizes(vision_config.num_heads),
+        load=partial(QwenVLVisionEncoder, tower_class, config),
+        width=vision_config.hidden_size,
+        rows=_patches_per_place(vision_config),
+    )
 
 
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     if config.model_type == "qwen3_vl":
-        tower, deepstack = transformers.Qwen3VLVisionModel, len(config.vision_config.deepstack_visual_indexes)
+        tower_class = transformers.Qwen3VLVisionModel
+        deepstack = len(config.vision_config.deepstack_visual_indexes)
     else:
         from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
-        tower, deepstack = Qwen2_5_VisionTransformerPretrainedModel, 0
-    decoder = llama_part(checkpoint, config, deepstack)
-    return Family({Role.VISUAL: vision_part(tower, config)}, decoder, ChatCard(checkpoint, config.image_token_id))
+        tower_class = Qwen2_5_VisionTransformerPretrainedModel
+        deepstack = 0
+    return Family(
+        decoder=llama_part(checkpoint, config, deepstack),
+        encoders={Role.VISUAL: qwen_vision_part(tower_class, config)},
+        card=ChatCardBuilder(checkpoint, config.image_token_id),
+    )

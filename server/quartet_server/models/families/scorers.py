@@ -1,4 +1,4 @@
-"""What the models that answer in one pass have in common."""
+"""What the models that answer in one pass share: embedding models, rerankers and classifiers."""
 
 import inspect
 from collections.abc import Callable
@@ -15,24 +15,30 @@ from quartet_server.models.family import Family, Part
 from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import Card, ScoringCard
 
-USUAL_CONTEXT = 512
-_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")  # their positions begin at 2
+_DEFAULT_CONTEXT = 512  # for a config that does not say
+# These model types number their positions from 2, after the padding token's, and so take two tokens fewer.
+_POSITIONS_FROM_TWO = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 
-class Backbone:
-    """transformers' own model, on the backend's matrices."""
+class ScorerBackbone:
+    """The base of each scorer: transformers' own model, on the backend's matrices."""
 
     def __init__(self, weights: Weights, build: Callable[[], Any], *prefixes: str) -> None:
+        model = weights.load_module(build, *prefixes)
         self.backend = weights.backend
-        self.model = model = weights.module(build, *prefixes)
+        self.model = model
         self.weight_bytes = tensor_bytes(model)
         self.vocabulary = len(model.get_input_embeddings().weight)
         self.pad_token = getattr(model.config, "pad_token_id", None) or 0
-        self._typed = "token_type_ids" in inspect.signature(model.forward).parameters
-        self._typed &= getattr(model.config, "type_vocab_size", 0) > 1
+        self._takes_token_types = (
+            "token_type_ids" in inspect.signature(model.forward).parameters
+            and getattr(model.config, "type_vocab_size", 0) > 1
+        )
 
     def run(self, ids: Tensor, types: Tensor, mask: Tensor) -> Any:
-        return self.model(input_ids=ids, attention_mask=mask, **({"token_type_ids": types} if self._typed else {}))
+        """Returns transformers' output for token ids, their types and their mask, each [inputs, tokens]."""
+        token_types = {"token_type_ids": types} if self._takes_token_types else {}
+        return self.model(input_ids=ids, attention_mask=mask, **token_types)
 
 
 def scoring_family(
@@ -41,15 +47,18 @@ def scoring_family(
     task: Task,
     load: Callable[[Weights], Scorer],
     scoring: ScoringCard,
-    longest: int | None = None,
+    max_tokens: int | None = None,
 ) -> Family:
+    """Describes a model that is only a scorer. `max_tokens` overrides the limits of its config and its tokenizer."""
     config.use_cache = False
+    positions = getattr(config, "max_position_embeddings", _DEFAULT_CONTEXT)
+    if config.model_type in _POSITIONS_FROM_TWO:
+        positions -= 2
 
-    positions = getattr(config, "max_position_embeddings", USUAL_CONTEXT) - 2 * (config.model_type in _AFTER_PADDING)
-
-    def card(fingerprint: str, context: int) -> Card:
+    def build_card(fingerprint: str, context: int) -> Card:
         tokenizer = load_tokenizer(checkpoint)
-        context = min(context, longest or min(positions, tokenizer.model_max_length))
+        context = min(context, max_tokens or min(positions, tokenizer.model_max_length))
         return Card(fingerprint, task, context, tokenizer.backend_tokenizer.to_str(), scoring=scoring)
 
-    return Family({}, None, card, scorer=Part(("",), [1], load, config.hidden_size, longest or positions))
+    scorer = Part(tensors=("",), sizes=[1], load=load, width=config.hidden_size, rows=max_tokens or positions)
+    return Family(encoders={}, decoder=None, card=build_card, scorer=scorer)

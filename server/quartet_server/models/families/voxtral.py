@@ -9,55 +9,57 @@ from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.audio import decode_audio
-from quartet_server.models.blocks import fuse_blocks
-from quartet_server.models.cards import ChatCard
+from quartet_server.models.blocks import fuse_encoder_layers
+from quartet_server.models.cards import ChatCardBuilder
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.family import Family, Part
+from quartet_server.models.families.audio_towers import AUDIO_TOWER_PREFIXES, PROJECTOR_PREFIXES, audio_tower_part
+from quartet_server.models.family import Family
 from quartet_server.models.llama import llama_part
-from quartet_server.models.sharding import working_sizes
-from quartet_server.models.weights import Weights, stacked, with_encoder_attention
+from quartet_server.models.weights import Weights, stack_tiles, with_encoder_attention
 from quartet_server.wire.messages import Encode
 
-_TOWERS = ["audio_tower.", "model.audio_tower."]
-_PROJECTORS = ["multi_modal_projector.", "model.multi_modal_projector."]
 
+class VoxtralAudioTower:
+    """transformers' audio encoder and its projector. A tile is one window's `spectrum`, [mel bins, frames]."""
 
-class _Hearing:
     def __init__(self, weights: Weights) -> None:
-        checkpoint, config = weights.checkpoint, weights.checkpoint.config
-        audio = with_encoder_attention(config.audio_config)
-        self._backend, self._token = weights.backend, config.audio_token_id
-        self._tower = weights.module(lambda: VoxtralEncoder(audio), checkpoint.prefix(*_TOWERS))
-        self._projector = weights.module(lambda: VoxtralMultiModalProjector(config), checkpoint.prefix(*_PROJECTORS))
+        checkpoint = weights.checkpoint
+        config = checkpoint.config
+        audio_config = with_encoder_attention(config.audio_config)
+        self._backend = weights.backend
+        self._audio_token = config.audio_token_id
+        self._tower = weights.load_module(
+            lambda: VoxtralEncoder(audio_config), checkpoint.prefix(*AUDIO_TOWER_PREFIXES)
+        )
+        self._projector = weights.load_module(
+            lambda: VoxtralMultiModalProjector(config), checkpoint.prefix(*PROJECTOR_PREFIXES)
+        )
         self.weight_bytes = tensor_bytes(self._tower, self._projector)
-        fuse_blocks(self._tower, audio.activation_function, weights.backend)
-        self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
-        self._window_rows = audio.max_source_positions * audio.hidden_size // audio.intermediate_size
+        fuse_encoder_layers(self._tower, audio_config.activation_function, weights.backend)
+        self._feature_extractor = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
+        # The projector takes neighbouring rows of the encoder side by side, `intermediate_size` values at a time.
+        values_per_window = audio_config.max_source_positions * audio_config.hidden_size
+        self._rows_per_window = values_per_window // audio_config.intermediate_size
 
     def prepare(self, request: Encode) -> EncoderInputs:
-        """The spectrum is scaled over the whole recording, and only then cut."""
-        features, rate = self._features, self._features.sampling_rate
+        extractor = self._feature_extractor
+        rate = extractor.sampling_rate
         samples = decode_audio(request.data, rate, request.seconds_limit).samples
-        padded = np.pad(samples, (0, -len(samples) % features.n_samples))
-        spectrum = features(padded, sampling_rate=rate, padding=True, truncation=False, return_tensors="pt")
-        pieces = [{"spectrum": window} for window in spectrum["input_features"][0].split(features.nb_max_frames, dim=1)]
-        rows = len(pieces) * self._window_rows
-        return EncoderInputs([Unit(pieces, rows)], self._token, "[BEGIN_AUDIO]" + "[AUDIO]" * rows, len(samples) / rate)
+        padded = np.pad(samples, (0, -len(samples) % extractor.n_samples))  # to a whole number of windows
+        # The spectrum is scaled over the whole recording, and only then cut into windows.
+        features = extractor(padded, sampling_rate=rate, padding=True, truncation=False, return_tensors="pt")
+        tiles = [{"spectrum": window} for window in features["input_features"][0].split(extractor.nb_max_frames, dim=1)]
+        rows = len(tiles) * self._rows_per_window
+        placeholder = "[BEGIN_AUDIO]" + "[AUDIO]" * rows
+        return EncoderInputs([Unit(tiles, rows)], self._audio_token, placeholder, len(samples) / rate)
 
-    def encode(self, pieces: list[Tile]) -> list[Tensor]:
-        hidden = self._tower(stacked(pieces, "spectrum", self._backend)).last_hidden_state
-        return list(self._projector(hidden.reshape(len(pieces), self._window_rows, -1)))
+    def encode(self, tiles: list[Tile]) -> list[Tensor]:
+        hidden = self._tower(stack_tiles(tiles, "spectrum", self._backend)).last_hidden_state
+        return list(self._projector(hidden.reshape(len(tiles), self._rows_per_window, -1)))
 
 
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
-    audio = config.audio_config
-    hearing = Part(
-        (*_TOWERS, *_PROJECTORS),
-        working_sizes(audio.num_attention_heads),
-        _Hearing,
-        audio.hidden_size,
-        audio.max_source_positions,
-    )
-    card = ChatCard(checkpoint, audio_token=config.audio_token_id, audio_part="input_audio")
-    return Family({Role.AUDIO: hearing}, llama_part(checkpoint, config), card)
+    audio = audio_tower_part(AUDIO_TOWER_PREFIXES + PROJECTOR_PREFIXES, VoxtralAudioTower, config.audio_config)
+    card = ChatCardBuilder(checkpoint, audio_token=config.audio_token_id, audio_part="input_audio")
+    return Family(encoders={Role.AUDIO: audio}, decoder=llama_part(checkpoint, config), card=card)

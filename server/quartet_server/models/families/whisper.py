@@ -1,4 +1,4 @@
-"""Whisper: the encoder in audio, and the whole decoder in decode, since its prompt is a few tokens."""
+"""Whisper: the encoder runs in the audio stage. The decoder runs only in decode, since its prompt is a few tokens."""
 
 import itertools
 import math
@@ -17,144 +17,182 @@ from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
 from quartet_server.kernels.backend import Attention, KvPool, KvShape, Norm, tensor_bytes
 from quartet_server.kernels.batch import Batch
 from quartet_server.media.audio import decode_audio, is_silent, windows
-from quartet_server.models.blocks import fuse_blocks, norm_of
+from quartet_server.models.blocks import fuse_encoder_layers, norm_of
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.families.whisper_rules import Rules, languages
+from quartet_server.models.families.whisper_logits import WhisperLogitsProcessor, language_tokens
 from quartet_server.models.family import DecoderPart, Family, Part
-from quartet_server.models.sharding import working_sizes
-from quartet_server.models.weights import Weights, stacked, with_encoder_attention
+from quartet_server.models.sharding import tensor_parallel_sizes
+from quartet_server.models.weights import Weights, stack_tiles, with_encoder_attention
 from quartet_server.wire.messages import Card, Encode, TranscriptionCard, TranscriptionOptions
 
-_ENCODER, _DECODER = "model.encoder.", "model.decoder."
+_ENCODER_PREFIX = "model.encoder."
+_DECODER_PREFIX = "model.decoder."
 
 
-class _Listener:
+class WhisperAudioEncoder:
+    """transformers' encoder. A tile is one window's `spectrum`, [mel bins, frames], and is transcribed on its own."""
+
     def __init__(self, weights: Weights) -> None:
         config = with_encoder_attention(weights.checkpoint.config)
-        self._backend, self._rows = weights.backend, config.max_source_positions
-        self._encoder = weights.module(lambda: WhisperEncoder(config), _ENCODER)
-        self._features = WhisperFeatureExtractor.from_pretrained(weights.checkpoint.folder)
+        self._backend = weights.backend
+        self._rows_per_window = config.max_source_positions
+        self._encoder = weights.load_module(lambda: WhisperEncoder(config), _ENCODER_PREFIX)
+        self._feature_extractor = WhisperFeatureExtractor.from_pretrained(weights.checkpoint.folder)
         self.weight_bytes = tensor_bytes(self._encoder)
-        fuse_blocks(self._encoder, config.activation_function, weights.backend)
+        fuse_encoder_layers(self._encoder, config.activation_function, weights.backend)
 
     def prepare(self, request: Encode) -> EncoderInputs:
-        rate = self._features.sampling_rate
+        """Cuts the requested clip of a recording into windows, and makes a unit of each that is not silent."""
+        extractor = self._feature_extractor
+        rate = extractor.sampling_rate
         start, end = request.clip or (0.0, math.inf)
         samples, seconds = decode_audio(request.data, rate, request.seconds_limit, (start, end))
-        if start:  # what is left of a window must not grow into two
+        if start:  # decoding overshoots by up to a frame, and what is left of a window must not grow into two
             samples = samples[: round((end - start) * rate)]
-        pieces = windows(samples, rate, self._features.chunk_length)
-        bounds = [start + count / rate for count in itertools.accumulate(map(len, pieces), initial=0)]
-        rest = None
-        if seconds > end and len(pieces) > 1:  # the last was cut by the clip's end, and not at a pause
-            pieces, rest = pieces[:-1], bounds[-2]
-        heard = [at for at, piece in enumerate(pieces) if not is_silent(piece, rate)]  # or Whisper makes up words
-        spectra = [self._features(pieces[at], sampling_rate=rate, return_tensors="pt") for at in heard]
-        units = [Unit([{"spectrum": spectrum["input_features"][0]}], self._rows) for spectrum in spectra]
-        return EncoderInputs(
-            units, seconds=seconds, spans=tuple((bounds[at], bounds[at + 1]) for at in heard), rest=rest
-        )
+        clip_windows = windows(samples, rate, extractor.chunk_length)
+        # Window `i` lasts from `boundaries[i]` to `boundaries[i + 1]`, in seconds of the whole recording.
+        boundaries = [start + count / rate for count in itertools.accumulate(map(len, clip_windows), initial=0)]
+        next_clip_start = None
+        if seconds > end and len(clip_windows) > 1:
+            # The last window was cut by the clip's end, and not at a pause, so it is left for the next clip.
+            clip_windows.pop()
+            next_clip_start = boundaries[-2]
+        units = []
+        spans = []
+        for index, window in enumerate(clip_windows):
+            if is_silent(window, rate):  # Whisper would make up words for it
+                continue
+            features = extractor(window, sampling_rate=rate, return_tensors="pt")
+            units.append(Unit([{"spectrum": features["input_features"][0]}], self._rows_per_window))
+            spans.append((boundaries[index], boundaries[index + 1]))
+        return EncoderInputs(units, seconds=seconds, spans=tuple(spans), rest=next_clip_start)
 
-    def encode(self, pieces: list[Tile]) -> list[Tensor]:
-        return list(self._encoder(stacked(pieces, "spectrum", self._backend)).last_hidden_state)
+    def encode(self, tiles: list[Tile]) -> list[Tensor]:
+        return list(self._encoder(stack_tiles(tiles, "spectrum", self._backend)).last_hidden_state)
 
 
-class _Writer(Decoder):
-    """A layer's cross-attention KV has the shape of its own, so both live in one pool."""
+class WhisperDecoder(Decoder):
+    """Whisper's decoder on paged attention, with the weights of transformers' layers.
+
+    A layer's cross-attention KV has the shape of its self-attention KV, so both live in one pool.
+    """
 
     def __init__(self, weights: Weights) -> None:
-        config, generation = weights.checkpoint.config, weights.checkpoint.generation_config
-        self.backend = backend = weights.backend
-        self.media_width = width = config.d_model
+        config = weights.checkpoint.config
+        generation_config = weights.checkpoint.generation_config
+        width = config.d_model
+        self.backend = weights.backend
+        self.media_width = width
         self.vocabulary = config.vocab_size
-        self.context, self.cross_attention_tokens = config.max_target_positions, config.max_source_positions
-        heads = config.decoder_attention_heads
-        self.kv_shape = KvShape(config.decoder_layers, heads, width // heads)
+        self.context = config.max_target_positions
+        self.cross_attention_tokens = config.max_source_positions
+        self.kv_shape = _kv_shape(config)
 
         def load(name: str, build: Any) -> Any:
-            return weights.module(build, f"{_DECODER}{name}.")
+            return weights.load_module(build, f"{_DECODER_PREFIX}{name}.")
 
-        self._tokens = self._head = weights.table(f"{_DECODER}embed_tokens", self.vocabulary, width)
+        self._embed_tokens = weights.load_embedding(f"{_DECODER_PREFIX}embed_tokens", self.vocabulary, width)
+        self._lm_head = self._embed_tokens
         if not config.tie_word_embeddings:
-            self._head = weights.table("proj_out", self.vocabulary, width)
-        self._positions = load("embed_positions", lambda: torch.nn.Embedding(self.context, width))
+            self._lm_head = weights.load_embedding("proj_out", self.vocabulary, width)
+        self._embed_positions = load("embed_positions", lambda: torch.nn.Embedding(self.context, width))
         self._layers = [
-            load(f"layers.{i}", lambda: WhisperDecoderLayer(config, 0)) for i in range(config.decoder_layers)
+            load(f"layers.{index}", lambda: WhisperDecoderLayer(config, 0)) for index in range(config.decoder_layers)
         ]
         self._norm = load("layer_norm", lambda: torch.nn.LayerNorm(width))
-        self.weight_bytes = tensor_bytes(self._tokens, self._head, self._positions, *self._layers, self._norm)
+        self.weight_bytes = tensor_bytes(
+            self._embed_tokens, self._lm_head, self._embed_positions, *self._layers, self._norm
+        )
         self.replayable = weights.tp_group.size == 1
-        self._rules = Rules(generation, backend.device)
+        self._logits_processor = WhisperLogitsProcessor(generation_config, self.backend.device)
 
     def store_cross_attention_kv(self, embedding: Tensor, pool: KvPool, batch: Batch) -> None:
         for index, layer in enumerate(self._layers):
-            self._store(layer.encoder_attn, embedding, pool, index, batch)
+            self._store_kv(layer.encoder_attn, embedding, pool, index, batch)
 
     def forward(self, step: Step, pool: KvPool) -> Tensor:
         if step.cross_attention is None:
             raise ValueError("Whisper has nothing to listen to.")
-        hidden = self._tokens.rows(step.ids) + self._positions(step.positions)
+        hidden = self._embed_tokens.rows(step.ids) + self._embed_positions(step.positions)
+        # Self-attention, cross-attention and the MLP each add their result to `hidden`, [rows, width], in place.
         for index, layer in enumerate(self._layers):
             norm = norm_of(layer.self_attn_layer_norm)
-            self._store(layer.self_attn, hidden, pool, index, step.batch, norm)
+            self._store_kv(layer.self_attn, hidden, pool, index, step.batch, norm)
             self._attend(layer.self_attn, hidden, norm, pool, index, step.batch, causal=True)
             norm = norm_of(layer.encoder_attn_layer_norm)
             self._attend(layer.encoder_attn, hidden, norm, pool, index, step.cross_attention, causal=False)
-            layer.fc2.fused(layer.activation_fn(layer.fc1.fused(hidden, norm_of(layer.final_layer_norm))), onto=hidden)
-        return self._head.fused(hidden[step.keep], norm_of(self._norm))
+            intermediate = layer.activation_fn(layer.fc1.fused(hidden, norm_of(layer.final_layer_norm)))
+            layer.fc2.fused(intermediate, onto=hidden)
+        return self._lm_head.fused(hidden[step.keep], norm_of(self._norm))
 
-    def constrain(self, tokens: list[int], logits: Tensor, listening: TranscriptionOptions) -> None:
-        self._rules.constrain(tokens, logits, listening)
+    def constrain(self, tokens: list[int], logits: Tensor, options: TranscriptionOptions) -> None:
+        self._logits_processor.constrain(tokens, logits, options)
 
-    def _by_head(self, rows: Tensor) -> Tensor:
+    def _split_heads(self, rows: Tensor) -> Tensor:
+        """Views [rows, width] as [rows, heads, head size]."""
         return torch.unflatten(rows, 1, (-1, self.kv_shape.head_size))
 
-    def _store(
-        self, module: Any, rows: Tensor, pool: KvPool, layer: int, batch: Batch, norm: Norm | None = None
+    def _store_kv(
+        self, attention: Any, rows: Tensor, pool: KvPool, layer: int, batch: Batch, norm: Norm | None = None
     ) -> None:
-        pool.write(layer, batch, *(self._by_head(it.fused(rows, norm)) for it in (module.k_proj, module.v_proj)))
+        keys = self._split_heads(attention.k_proj.fused(rows, norm))
+        values = self._split_heads(attention.v_proj.fused(rows, norm))
+        pool.write(layer, batch, keys, values)
 
     def _attend(
-        self, module: Any, hidden: Tensor, norm: Norm, pool: KvPool, layer: int, batch: Batch, *, causal: bool
+        self, attention: Any, hidden: Tensor, norm: Norm, pool: KvPool, layer: int, batch: Batch, *, causal: bool
     ) -> None:
-        """Adds its result to `hidden`."""
-        queries = self._by_head(module.q_proj.fused(hidden, norm))
-        module.out_proj.fused(
-            pool.attend(layer, batch, queries, Attention(module.scaling, causal)).flatten(1), onto=hidden
-        )
+        """Attends to the KV in the batch's pages, and adds the result to `hidden`."""
+        queries = self._split_heads(attention.q_proj.fused(hidden, norm))
+        attended = pool.attend(layer, batch, queries, Attention(attention.scaling, causal))
+        attention.out_proj.fused(attended.flatten(1), onto=hidden)
 
 
-def _card(checkpoint: Checkpoint, fingerprint: str, context: int) -> Card:
-    generation, tokenizer = checkpoint.generation_config, load_tokenizer(checkpoint).backend_tokenizer
-    window, known = WhisperFeatureExtractor.from_pretrained(checkpoint.folder).chunk_length, languages(generation)
-    speech = TranscriptionCard(
-        generation.decoder_start_token_id,
-        getattr(generation, "prev_sot_token_id", None),
-        known,
-        {token: LANGUAGES.get(code, code) for code, token in known.items()},
-        first_timestamp=generation.no_timestamps_token_id + 1,
-        tick=window / checkpoint.config.max_source_positions,
+def _kv_shape(config: Any) -> KvShape:
+    heads = config.decoder_attention_heads
+    return KvShape(config.decoder_layers, heads, config.d_model // heads)
+
+
+def _build_card(checkpoint: Checkpoint, fingerprint: str, context: int) -> Card:
+    generation_config = checkpoint.generation_config
+    tokenizer = load_tokenizer(checkpoint).backend_tokenizer
+    window_seconds = WhisperFeatureExtractor.from_pretrained(checkpoint.folder).chunk_length
+    tokens_by_language = language_tokens(generation_config)
+    transcription = TranscriptionCard(
+        generation_config.decoder_start_token_id,
+        getattr(generation_config, "prev_sot_token_id", None),
+        tokens_by_language,
+        {token: LANGUAGES.get(code, code) for code, token in tokens_by_language.items()},
+        first_timestamp=generation_config.no_timestamps_token_id + 1,
+        tick=window_seconds / checkpoint.config.max_source_positions,
         no_speech_token=tokenizer.token_to_id("<|nospeech|>") or tokenizer.token_to_id("<|nocaptions|>"),
     )
-    return Card(fingerprint, "transcribe", context, tokenizer.to_str(), transcription=speech)
+    return Card(fingerprint, "transcribe", context, tokenizer.to_str(), transcription=transcription)
 
 
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
-    width, rows, heads = config.d_model, config.max_source_positions, config.decoder_attention_heads
+    encoder = Part(
+        tensors=(_ENCODER_PREFIX,),
+        sizes=tensor_parallel_sizes(config.encoder_attention_heads),
+        load=WhisperAudioEncoder,
+        width=config.d_model,
+        rows=config.max_source_positions,
+    )
+    decoder = DecoderPart(
+        tensors=(_DECODER_PREFIX, "proj_out."),
+        sizes=tensor_parallel_sizes(config.decoder_attention_heads),
+        load=WhisperDecoder,
+        width=config.d_model,
+        shape=_kv_shape(config),
+        context=config.max_target_positions,
+        vocabulary=config.vocab_size,
+        cross_attention_tokens=config.max_source_positions,
+    )
     return Family(
-        {Role.AUDIO: Part((_ENCODER,), working_sizes(config.encoder_attention_heads), _Listener, width, rows)},
-        DecoderPart(
-            (_DECODER, "proj_out."),
-            working_sizes(heads),
-            _Writer,
-            width,
-            shape=KvShape(config.decoder_layers, heads, width // heads),
-            context=config.max_target_positions,
-            vocabulary=config.vocab_size,
-            cross_attention_tokens=rows,
-        ),
-        partial(_card, checkpoint),
+        encoders={Role.AUDIO: encoder},
+        decoder=decoder,
+        card=partial(_build_card, checkpoint),
         decoder_stages=(Role.DECODE,),
     )
