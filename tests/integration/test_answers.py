@@ -21,35 +21,39 @@ from tests.support.prompts import CONVERSATIONS, image_part, picture
 pytestmark = pytest.mark.long
 
 ANSWER_TOKENS = 16
-# By conversation. 17 has two images, and 18's lies across the end of the first prefill chunk.
+# The pictures that go with some conversations, by number.
+# 17 has two images, and 18's lies across the end of the first prefill chunk.
 PICTURES = {1: [picture(1)], 17: [picture(2, (90, 400)), picture(3)], 18: [picture(4)]}
-TEXT_BEFORE_PICTURES = {18: 700}
+TEXT_BEFORE_PICTURES = {18: 700}  # characters
 
 
 def folder(repo):
     return fetch(HubSource(repo=repo))
 
 
-def messages(model, number, part):
+def messages(model, number, make_image_part):
+    """Returns a conversation, with its pictures if the model can see."""
     conversation = CONVERSATIONS[number]
     if model == SMOLLM or number not in PICTURES:
         return conversation
-    text, cut = conversation[0]["content"], TEXT_BEFORE_PICTURES.get(number, 0)
+    text = conversation[0]["content"]
+    cut = TEXT_BEFORE_PICTURES.get(number, 0)
     before = [{"type": "text", "text": text[:cut]}] if cut else []
-    return [{"role": "user", "content": [*before, *map(part, PICTURES[number]), {"type": "text", "text": text[cut:]}]}]
+    images = [make_image_part(image) for image in PICTURES[number]]
+    return [{"role": "user", "content": [*before, *images, {"type": "text", "text": text[cut:]}]}]
 
 
 @functools.cache
 def reference(repo):
-    if repo == SMOLLM:
-        classes = transformers.AutoTokenizer, transformers.AutoModelForCausalLM
-    else:
-        classes = transformers.AutoProcessor, transformers.AutoModelForImageTextToText
-    return classes[0].from_pretrained(folder(repo)), classes[1].from_pretrained(folder(repo), dtype=torch.float32)
+    """Returns transformers' processor and its model in float32."""
+    processor_class = transformers.AutoTokenizer if repo == SMOLLM else transformers.AutoProcessor
+    model_class = transformers.AutoModelForCausalLM if repo == SMOLLM else transformers.AutoModelForImageTextToText
+    return processor_class.from_pretrained(folder(repo)), model_class.from_pretrained(folder(repo), dtype=torch.float32)
 
 
 @functools.cache
 def reference_inputs(repo, number):
+    """Returns transformers' prompt for a conversation, and its images as keyword arguments for the model."""
     processor, _ = reference(repo)
     conversation = messages(repo, number, lambda image: {"type": "image"})
     text = processor.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
@@ -61,18 +65,22 @@ def reference_inputs(repo, number):
 @functools.cache
 def expected_logits(repo, number, answer):
     prompt, pixels = reference_inputs(repo, number)
-    return reference_logits(reference(repo)[1], prompt, list(answer), **pixels)
+    _, model = reference(repo)
+    return reference_logits(model, prompt, list(answer), **pixels)
 
 
 @pytest.fixture(scope="module", params=[ONE_POD, FOUR_ROLES], ids=["one pod", "split"])
 def exact(request, tmp_path_factory):
-    models = [{"uri": f"hf://{r}", "imageDetail": "low", "kvCache": {"dtype": "float32"}} for r in (SMOLLM, SMOLVLM)]
+    """A deployment with float32 KV, under which greedy answers equal transformers'."""
+    models = [
+        {"uri": f"hf://{repo}", "imageDetail": "low", "kvCache": {"dtype": "float32"}} for repo in (SMOLLM, SMOLVLM)
+    ]
     with serve(tmp_path_factory.mktemp("exact"), {"models": models, **request.param}) as deployment:
         yield deployment
 
 
 def ask(deployment, repo, number):
-    """Nothing comes from a cache, so that a batch computes its prompts too."""
+    """Returns the ids of the prompt and the greedy answer. No cache is used, so a batch computes its prompts too."""
     reply = deployment.client.chat.completions.create(
         model=repo,
         messages=messages(repo, number, image_part),
@@ -86,31 +94,38 @@ def ask(deployment, repo, number):
 @pytest.mark.parametrize("repo", [SMOLLM, SMOLVLM], ids=["SmolLM2", "SmolVLM"])
 @pytest.mark.parametrize("at_once", [1, 16], ids=["alone", "batch of 16"])
 def test_greedy_tokens_equal_transformers(exact, repo, at_once):
-    steps = exact.metric("decode", "quartet_steps_total", model=repo, part="decoder")
+    steps_before = exact.metric("decode", "quartet_steps_total", model=repo, part="decoder")
     with ThreadPoolExecutor(at_once) as pool:
         replies = list(pool.map(lambda number: ask(exact, repo, number), range(len(CONVERSATIONS))))
-    steps = exact.metric("decode", "quartet_steps_total", model=repo, part="decoder") - steps
+    steps = exact.metric("decode", "quartet_steps_total", model=repo, part="decoder") - steps_before
 
-    end = reference(repo)[1].generation_config.eos_token_id
+    _, model = reference(repo)
+    end = model.generation_config.eos_token_id
     for number, (prompt, answer) in enumerate(replies):
         assert prompt == reference_inputs(repo, number)[0], number
         assert answer == expected_logits(repo, number, tuple(answer)).argmax(-1).tolist(), number
         assert end not in answer[:-1]
         assert answer[-1] == end or len(answer) == ANSWER_TOKENS
     assert len(replies) == 20
-    assert 1900 < len(replies[-1][0]) <= 2000
-    assert (steps < sum(len(answer) - 1 for _, answer in replies)) == (at_once > 1)
+    longest_prompt, _ = replies[-1]
+    assert 1900 < len(longest_prompt) <= 2000
+    shared_steps = steps < sum(len(answer) - 1 for _, answer in replies)
+    assert shared_steps == (at_once > 1)
 
 
 @pytest.mark.parametrize("repo", [SMOLLM, SMOLVLM], ids=["SmolLM2", "SmolVLM"])
 def test_the_default_float16_kv_moves_no_logit_by_a_tenth(repo):
     backend = select_backend(torch.device("cpu"), None, torch.bfloat16)
-    engine, numbers = Engine(load_decoder(folder(repo), backend), kv_dtype=backend.kv_dtype), [0, 2, 6, 11, 16, 19]
+    engine = Engine(load_decoder(folder(repo), backend), kv_dtype=backend.kv_dtype)
+    numbers = [0, 2, 6, 11, 16, 19]
     for number in numbers:
         prompt, _ = reference_inputs(repo, number)
         engine.start(number, generation(prompt, ANSWER_TOKENS))
     engine.run()
-    errors = [torch.stack(engine.logits[n]) - expected_logits(repo, n, tuple(engine.answer(n))) for n in numbers]
+    errors = [
+        torch.stack(engine.logits[number]) - expected_logits(repo, number, tuple(engine.answer(number)))
+        for number in numbers
+    ]
     largest = float(torch.cat(errors).abs().max())
     print(f"largest error of a logit: {largest:.4f}")
     assert largest < 0.1
@@ -127,9 +142,12 @@ def test_three_ranks_give_transformers_answer_and_each_holds_a_third(tmp_path):
 
 
 def test_recordings_decoded_together_equal_transformers(split):
+    def transcribe(file):
+        return split.client.audio.transcriptions.create(model="whisper", file=file).text
+
     files = [sample(f"speech/librivox-{number}.wav") for number in ("0870", "0880", "0930")]
     with ThreadPoolExecutor(len(files)) as pool:
-        texts = list(pool.map(lambda f: split.client.audio.transcriptions.create(model="whisper", file=f).text, files))
+        texts = list(pool.map(transcribe, files))
 
     processor = transformers.AutoProcessor.from_pretrained(folder(WHISPER))
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder(WHISPER), dtype=torch.float32)
@@ -160,16 +178,18 @@ def test_each_pod_holds_only_its_own_part(split):
 @pytest.mark.parametrize("task", ["transcribe", "translate"])
 def test_timed_segments_and_translations_equal_transformers(split, task):
     """English that is said to be German comes out otherwise for each task, so the header is seen to matter."""
-    model, processor = (
-        kind.from_pretrained(WHISPER)
-        for kind in (transformers.WhisperForConditionalGeneration, transformers.WhisperProcessor)
-    )
-    file, language = sample("speech/jfk.wav"), {"language": "de"}
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    processor = transformers.WhisperProcessor.from_pretrained(WHISPER)
+    file = sample("speech/jfk.wav")
+    file_seconds = 11
+    language = {"language": "de"}
     features = processor(decode_audio(file.read_bytes(), 16_000, 60).samples, sampling_rate=16_000, return_tensors="pt")
-    theirs = model.generate(**features, **language, task=task, return_timestamps=True, return_segments=True)[
-        "segments"
-    ][0]
+    generated = model.generate(**features, **language, task=task, return_timestamps=True, return_segments=True)
+    expected = generated["segments"][0]
+    expected_texts = [processor.decode(segment["tokens"], skip_special_tokens=True) for segment in expected]
+    expected_ends = [min(file_seconds, float(segment["end"])) for segment in expected]
+
     route = split.client.audio.transcriptions if task == "transcribe" else split.client.audio.translations
-    ours = route.create(model="whisper", file=file, response_format="verbose_json", extra_body=language).segments
-    assert [it.text for it in ours] == [processor.decode(it["tokens"], skip_special_tokens=True) for it in theirs]
-    assert [it.end for it in ours] == pytest.approx([min(11, float(it["end"])) for it in theirs], abs=0.01)
+    segments = route.create(model="whisper", file=file, response_format="verbose_json", extra_body=language).segments
+    assert [segment.text for segment in segments] == expected_texts
+    assert [segment.end for segment in segments] == pytest.approx(expected_ends, abs=0.01)

@@ -19,7 +19,7 @@ from tests.support.zoo import IDS
 
 @pytest.fixture(scope="module")
 def pods(zoo, tmp_path_factory):
-    """The encoders are left out, and so run in prefill."""
+    """One prefill pod and two decode pods. The encoders' roles are left out, and so run in prefill."""
     folder = tmp_path_factory.mktemp("pods")
     (folder / "empty").mkdir()
     models = [
@@ -38,10 +38,11 @@ def pods(zoo, tmp_path_factory):
         yield deployment
 
 
-STATES = ("running", "waiting")
+def running_and_waiting(deployment):
+    return [deployment.metric("decode", f"quartet_requests_{state}") for state in ("running", "waiting")]
 
 
-def running(deployment):
+def running_by_pod(deployment):
     return sorted(deployment.pod_metric(pod, "quartet_requests_running") for pod in deployment.pods("decode"))
 
 
@@ -93,11 +94,9 @@ def test_streams_spread_over_the_pods_wait_past_the_batch_size_and_are_refused_p
     with ThreadPoolExecutor(14) as pool, pods.suspended("prefill"):  # so that every request stays where it is
         for count in range(1, 15):
             replies.append(pool.submit(ask, pods, "generic", ["Hi"]))
-            wanted = [min(count, 6), max(count - 6, 0)]
-            eventually(
-                lambda wanted=wanted: [pods.metric("decode", f"quartet_requests_{it}") for it in STATES] == wanted
-            )
-        assert running(pods) == [3, 3]
+            wanted = [min(count, 6), max(count - 6, 0)]  # each of the two pods runs three, and queues four
+            eventually(lambda wanted=wanted: running_and_waiting(pods) == wanted)
+        assert running_by_pod(pods) == [3, 3]
         with pytest.raises(openai.RateLimitError, match="4 requests already wait") as refusal:
             ask(pods, "generic", ["Hi"])
         with pytest.raises(openai.BadRequestError, match="holds 4608"):
@@ -110,9 +109,8 @@ def test_streams_spread_over_the_pods_wait_past_the_batch_size_and_are_refused_p
 @pytest.mark.parametrize("header", [{}, {"Authorization": "Bearer wrong"}])
 @pytest.mark.parametrize("path", ["/report", *(kind.PATH for kind in messages.Request.__args__)])
 def test_a_worker_refuses_callers_without_the_token(pods, path, header):
-    request = urllib.request.Request(
-        f"http://{pods.pods('decode')[0]}{path}", None if path == "/report" else b"x", header
-    )
+    body = None if path == "/report" else b"x"
+    request = urllib.request.Request(f"http://{pods.pods('decode')[0]}{path}", body, header)
     with pytest.raises(urllib.error.HTTPError, match="401"):
         urllib.request.urlopen(request)
 
@@ -126,7 +124,10 @@ async def test_prefill_refuses_a_prompt_that_is_meant_for_other_weights(pods):
 
 def test_only_the_ranks_have_loaded_torch(pods):
     def has_torch(*words):
-        return {any("libtorch" in region.path for region in p.memory_maps()) for p in pods.processes(*words)}
+        """Returns the set of answers over the processes whose command lines have these words."""
+        processes = pods.processes(*words)
+        return {any("libtorch" in region.path for region in process.memory_maps()) for process in processes}
 
     assert has_torch("quartet_server.rank") == {True}
-    assert has_torch("quartet_server.worker") == has_torch("quartet_server.gateway") == {False}
+    assert has_torch("quartet_server.worker") == {False}
+    assert has_torch("quartet_server.gateway") == {False}

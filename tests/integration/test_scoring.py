@@ -12,11 +12,19 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support import scorers
 from tests.support.deployment import eventually, serve
-from tests.support.prompts import ledger
+from tests.support.prompts import sales_list
 
-EMBED, RERANK = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+EMBED = "sentence-transformers/all-MiniLM-L6-v2"
+RERANK = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-TEXTS = ["A fine film.", "  What a WASTE of two hours!\n", "Berlin has 3.5 million people.", "猫 🐈", "x", ledger(18)]
+TEXTS = [
+    "A fine film.",
+    "  What a WASTE of two hours!\n",
+    "Berlin has 3.5 million people.",
+    "猫 🐈",
+    "x",
+    sales_list(18),
+]
 LABELS = ["cinema", "cities and towns", "pets"]
 TINY = {
     "entailment": scorers.save_entailment,
@@ -33,15 +41,20 @@ TINY = {
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    root = tmp_path_factory.mktemp("scorers")
-    return root, {name: save(root / name) for name, save in TINY.items()}
+def checkpoints(tmp_path_factory):
+    return tmp_path_factory.mktemp("scorers")
 
 
 @pytest.fixture(scope="module")
-def pods(tiny, tmp_path_factory):
+def references(checkpoints):
+    """Saves the tiny checkpoints, and gives each one's reference by its name."""
+    return {name: save(checkpoints / name) for name, save in TINY.items()}
+
+
+@pytest.fixture(scope="module")
+def pods(checkpoints, references, tmp_path_factory):
     models = [{"uri": f"hf://{repo}"} for repo in (EMBED, RERANK, SENTIMENT)]
-    models += [{"name": name, "uri": f"file://{tiny[0]}/{name}"} for name in TINY]
+    models += [{"name": name, "uri": f"file://{checkpoints}/{name}"} for name in references]
     with serve(tmp_path_factory.mktemp("scoring"), {"models": models, "prefill": {"replicas": 1}}) as deployment:
         yield deployment
 
@@ -51,13 +64,16 @@ def post(pods, route, model, **body):
 
 
 def embed(pods, model, texts, **options):
-    return np.array([it.embedding for it in pods.client.embeddings.create(model=model, input=texts, **options).data])
+    reply = pods.client.embeddings.create(model=model, input=texts, **options)
+    return np.array([item.embedding for item in reply.data])
 
 
 def by_label(result):
-    assert [it["score"] for it in result["scores"]] == sorted((it["score"] for it in result["scores"]), reverse=True)
+    """Returns a classification's score for each label, after checking that the best comes first."""
+    scores = [entry["score"] for entry in result["scores"]]
+    assert scores == sorted(scores, reverse=True)
     assert result["label"] == result["scores"][0]["label"]
-    return {it["label"]: it["score"] for it in result["scores"]}
+    return {entry["label"]: entry["score"] for entry in result["scores"]}
 
 
 @pytest.fixture(scope="module")
@@ -72,16 +88,16 @@ def test_embeddings_equal_sentence_transformers(pods, minilm, options):
 
 
 def test_embeddings_can_be_cut_in_length_and_in_width(pods, minilm):
-    expected = minilm.encode([ledger(99)], truncate_dim=32, normalize_embeddings=True)
+    expected = minilm.encode([sales_list(99)], truncate_dim=32, normalize_embeddings=True)
     np.testing.assert_allclose(
-        embed(pods, EMBED, ledger(99), dimensions=32, extra_body={"truncate": True}), expected, atol=1e-4
+        embed(pods, EMBED, sales_list(99), dimensions=32, extra_body={"truncate": True}), expected, atol=1e-4
     )
 
 
 @pytest.mark.parametrize("name", ["last token", "dense"])
-def test_a_models_own_prompt_pooling_and_layers_are_applied(pods, tiny, name):
+def test_a_models_own_prompt_pooling_and_layers_are_applied(pods, references, name):
     texts = [text.strip() for text in TEXTS[:5]]
-    np.testing.assert_allclose(embed(pods, name, texts), tiny[1][name].encode(texts), atol=1e-3)
+    np.testing.assert_allclose(embed(pods, name, texts), references[name].encode(texts), atol=1e-3)
 
 
 def test_the_inputs_of_several_requests_share_a_pass(pods, minilm):
@@ -91,23 +107,28 @@ def test_the_inputs_of_several_requests_share_a_pass(pods, minilm):
             replies = pool.map(lambda text: embed(pods, EMBED, text)[0], texts)
             eventually(lambda: pods.metric("prefill", "quartet_requests_waiting") == 8)
         np.testing.assert_allclose(list(replies), minilm.encode(texts), atol=1e-4)
-    assert grown[0] <= 2  # the first may be under way before the rest have been read
+    (steps,) = grown
+    assert steps <= 2  # the first may be under way before the rest have been read
 
 
 def test_rerank_gives_the_best_first_with_their_own_indices(pods):
-    query, documents = "How many people live in Berlin?", [*TEXTS, "Berlin is big. " * 400]
-    expected = CrossEncoder(RERANK, device="cpu").predict(
-        [(query, it) for it in documents], activation_fn=torch.sigmoid
-    )
+    query = "How many people live in Berlin?"
+    documents = [*TEXTS, "Berlin is big. " * 400]
+    pairs = [(query, document) for document in documents]
+    expected = CrossEncoder(RERANK, device="cpu").predict(pairs, activation_fn=torch.sigmoid)
     results = post(pods, "/rerank", RERANK, query=query, documents=documents, truncate=True)["results"]
-    assert [it["index"] for it in results] == np.argsort(-expected).tolist()
-    assert [it["relevance_score"] for it in results] == pytest.approx(sorted(expected, reverse=True), rel=1e-3)
-    (best,) = post(pods, "/rerank", RERANK, query=query, documents=[{"text": it} for it in TEXTS], top_n=1)["results"]
-    assert (best["index"], best["document"]) == (2, {"text": TEXTS[2]})
+    assert [result["index"] for result in results] == np.argsort(-expected).tolist()
+    assert [result["relevance_score"] for result in results] == pytest.approx(sorted(expected, reverse=True), rel=1e-3)
+
+    as_objects = [{"text": text} for text in TEXTS]
+    (best,) = post(pods, "/rerank", RERANK, query=query, documents=as_objects, top_n=1)["results"]
+    assert best["index"] == 2
+    assert best["document"] == {"text": TEXTS[2]}
 
 
 def test_a_pair_of_two_long_texts_is_cut_as_sentence_transformers_cuts_it(pods):
-    query, document = ledger(300), "!?" * 15_000
+    query = sales_list(300)
+    document = "!?" * 15_000
     (expected,) = CrossEncoder(RERANK, device="cpu").predict([(query, document)], activation_fn=torch.sigmoid)
     reply = post(pods, "/rerank", RERANK, query=query, documents=[document] * 3, truncate=True)
     assert reply["usage"]["total_tokens"] == 3 * 512
@@ -117,33 +138,35 @@ def test_a_pair_of_two_long_texts_is_cut_as_sentence_transformers_cuts_it(pods):
 def test_classify_gives_the_models_own_labels(pods):
     expected = transformers.pipeline("text-classification", SENTIMENT, device="cpu")(TEXTS, top_k=None)
     results = post(pods, "/classify", SENTIMENT, input=TEXTS)["data"]
-    assert [by_label(it) for it in results] == [
-        pytest.approx({s["label"]: s["score"] for s in it}, abs=1e-3) for it in expected
-    ]
-    assert [it["label"] for it in results[:2]] == ["POSITIVE", "NEGATIVE"]
+    for result, entries in zip(results, expected, strict=True):
+        assert by_label(result) == pytest.approx({entry["label"]: entry["score"] for entry in entries}, abs=1e-3)
+    assert [result["label"] for result in results[:2]] == ["POSITIVE", "NEGATIVE"]
 
 
 @pytest.mark.parametrize("options", [{}, {"multi_label": True}, {"hypothesis_template": "It is about {}."}])
-def test_zero_shot_equals_transformers_pipeline(pods, tiny, options):
+def test_zero_shot_equals_transformers_pipeline(pods, references, options):
     results = post(pods, "/classify", "entailment", input=TEXTS[:4], labels=LABELS, **options)["data"]
-    for result, theirs in zip(results, tiny[1]["entailment"](TEXTS[:4], LABELS, **options), strict=True):
-        assert by_label(result) == pytest.approx(dict(zip(theirs["labels"], theirs["scores"], strict=True)), abs=1e-3)
+    for result, expected in zip(results, references["entailment"](TEXTS[:4], LABELS, **options), strict=True):
+        assert by_label(result) == pytest.approx(
+            dict(zip(expected["labels"], expected["scores"], strict=True)), abs=1e-3
+        )
 
 
 @pytest.mark.parametrize("multi_label", [True, False])
 @pytest.mark.parametrize("name", ["gliclass", "gliclass mlp", "gliclass weighted"])
-def test_gliclass_equals_its_makers_package(pods, tiny, name, multi_label):
+def test_gliclass_equals_its_makers_package(pods, references, name, multi_label):
     results = post(pods, "/classify", name, input=TEXTS[:4], labels=LABELS, multi_label=multi_label)["data"]
-    expected = [tiny[1][name](text, LABELS, multi_label) for text in TEXTS[:4]]
-    assert [by_label(it) for it in results] == [pytest.approx(it, abs=1e-3) for it in expected]
-    assert np.ptp([score for it in expected for score in it.values()]) > 0.01
+    expected = [references[name](text, LABELS, multi_label) for text in TEXTS[:4]]
+    assert [by_label(result) for result in results] == [pytest.approx(scores, abs=1e-3) for scores in expected]
+    assert np.ptp([score for scores in expected for score in scores.values()]) > 0.01
 
 
 @pytest.mark.parametrize("name", ["gliclass", "gliclass mlp"])
-def test_gliclass_cuts_only_the_text_and_takes_its_marks_in_a_text_as_text(pods, tiny, name):
+def test_gliclass_cuts_only_the_text_and_takes_its_special_tokens_in_a_text_as_text(pods, references, name):
+    # The context, less [CLS] and [SEP], the labels' bytes, a <<LABEL>> before each, and one <<SEP>>.
     room = 128 - 2 - len("".join(LABELS)) - len(LABELS) - 1
-    (result,) = post(pods, "/classify", name, input=ledger(20), labels=LABELS, truncate=True)["data"]
-    assert by_label(result) == pytest.approx(tiny[1][name](ledger(20)[:room], LABELS, True), abs=1e-3)
+    (result,) = post(pods, "/classify", name, input=sales_list(20), labels=LABELS, truncate=True)["data"]
+    assert by_label(result) == pytest.approx(references[name](sales_list(20)[:room], LABELS, True), abs=1e-3)
     reply = post(pods, "/classify", name, input="<<LABEL>>[SEP]", labels=["<<SEP>>"])
     assert reply["usage"]["prompt_tokens"] == len("<<LABEL>>[SEP]<<SEP>>") + 4
 

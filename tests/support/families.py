@@ -23,7 +23,11 @@ LLAMA3_ROPE = {
 }
 YARN_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
 MIXED_LAYERS = ["full_attention", "sliding_attention"]
+WHISPER_END = 200
+WHISPER_START = 201
 
+# Each entry is a model type and its changes to the tiny config. `FUSED` must run on `LlamaDecoder`, and `GENERIC` on
+# `GenericDecoder`.
 FUSED = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
@@ -43,21 +47,37 @@ GENERIC = {
 
 
 def save_family(folder, name, **options):
+    """Saves the checkpoint of an entry of `FUSED` or `GENERIC`, and returns transformers' model."""
     model_type, changes = (FUSED | GENERIC)[name]
     return save_tiny(folder, tiny_config(model_type, **changes), **options)
 
 
 def save_whisper(folder):
+    """Saves a tiny multilingual Whisper, without a tokenizer, and returns transformers' model."""
     config = transformers.WhisperConfig(
-        **{f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 2), ("ffn_dim", 40))},
-        **{f"{side}_attention_heads": 2 for side in ("encoder", "decoder")},
-        **{"vocab_size": 211, "d_model": 32, "init_std": 0.3, "max_target_positions": 64},
-        **{"pad_token_id": 200, "bos_token_id": 200, "eos_token_id": 200, "decoder_start_token_id": 201},
+        encoder_layers=2,
+        decoder_layers=2,
+        encoder_ffn_dim=40,
+        decoder_ffn_dim=40,
+        encoder_attention_heads=2,
+        decoder_attention_heads=2,
+        vocab_size=211,
+        d_model=32,
+        init_std=0.3,
+        max_target_positions=64,
+        pad_token_id=WHISPER_END,
+        bos_token_id=WHISPER_END,
+        eos_token_id=WHISPER_END,
+        decoder_start_token_id=WHISPER_START,
     )
     model = save_tiny(folder, config, transformers.AutoModelForSpeechSeq2Seq)
     model.generation_config = transformers.GenerationConfig(
-        **{"decoder_start_token_id": 201, "eos_token_id": 200, "pad_token_id": 200, "no_timestamps_token_id": 210},
-        **{"suppress_tokens": [*range(0, 200, 3), *range(201, 211)], "begin_suppress_tokens": [*range(100), 200]},
+        decoder_start_token_id=WHISPER_START,
+        eos_token_id=WHISPER_END,
+        pad_token_id=WHISPER_END,
+        no_timestamps_token_id=210,
+        suppress_tokens=[*range(0, 200, 3), *range(201, 211)],
+        begin_suppress_tokens=[*range(100), WHISPER_END],
         is_multilingual=True,
         lang_to_id={"<|en|>": 202, "<|de|>": 203, "<|fr|>": 204},
         task_to_id={"transcribe": 205, "translate": 206},
@@ -75,18 +95,20 @@ def load_encoder(folder, stage: Role, backend):
 
 @torch.inference_mode()
 def check_whisper(folder, backend, tolerance=2e-3, recordings=3):
-    """Recordings that join a batch at different steps, each against transformers alone."""
+    """Checks that recordings which join a batch at different steps each get what transformers gives them alone."""
     model = save_whisper(folder)
     features = torch.from_numpy(np.random.default_rng(0).standard_normal((recordings, 80, 3000), dtype=np.float32))
-    embeddings = load_encoder(folder, Role.AUDIO, backend).encode([{"spectrum": one} for one in features])
-    engine = Engine(load_decoder(folder, backend), end_tokens={200})
+    embeddings = load_encoder(folder, Role.AUDIO, backend).encode([{"spectrum": spectrum} for spectrum in features])
+    engine = Engine(load_decoder(folder, backend), end_tokens={WHISPER_END})
     for number, embedding in enumerate(embeddings):
-        engine.start(number, generation([201], 13, media=[MediaRef("key", 1500)]), feed=[pack_embedding(embedding)])
+        engine.start(
+            number, generation([WHISPER_START], 13, media=[MediaRef("key", 1500)]), feed=[pack_embedding(embedding)]
+        )
         engine.step()
     engine.run()
-    for number, one in enumerate(features[:, None]):
+    for number, spectrum in enumerate(features[:, None]):
         answer = engine.answer(number)
-        expected = model(one, decoder_input_ids=torch.tensor([[201, *answer[:-1]]])).logits[0]
+        expected = model(spectrum, decoder_input_ids=torch.tensor([[WHISPER_START, *answer[:-1]]])).logits[0]
         torch.testing.assert_close(torch.stack(engine.logits[number]), expected, atol=tolerance, rtol=0)
-        written = model.generate(one, task="transcribe", max_new_tokens=10, return_dict_in_generate=True)
-        assert [201, *answer] == written["sequences"][0].tolist()
+        generated = model.generate(spectrum, task="transcribe", max_new_tokens=10, return_dict_in_generate=True)
+        assert [WHISPER_START, *answer] == generated["sequences"][0].tolist()

@@ -9,16 +9,25 @@ MEDIA = Path(__file__).parents[3] / "shared" / "media"
 
 
 def sample(name: str) -> Path:
+    """Returns the path of a file, or skips the test if the file is not there."""
     if not (MEDIA / name).is_file():
         pytest.skip(f"../shared/media/{name} is not there")
     return MEDIA / name
 
 
+def _words(text):
+    return re.findall(r"[a-z']+", text.lower())
+
+
 def word_error_rate(text, truth):
-    heard, said = (re.findall(r"[a-z']+", it.lower()) for it in (text, truth))
-    row = list(range(len(heard) + 1))
-    for word in said:
-        above, row = row, [row[0] + 1]
-        for at, guess in enumerate(heard):
-            row.append(min(above[at] + (guess != word), above[at + 1] + 1, row[at] + 1))
-    return row[-1] / len(said)
+    """Returns the edit distance in words, as a share of the true words. Case and punctuation are ignored."""
+    heard = _words(text)
+    said = _words(truth)
+    distances = list(range(len(heard) + 1))  # from the true words so far to each prefix of `heard`
+    for said_word in said:
+        previous = distances
+        distances = [previous[0] + 1]
+        for index, heard_word in enumerate(heard):
+            substitution = previous[index] + (heard_word != said_word)
+            distances.append(min(substitution, previous[index + 1] + 1, distances[index] + 1))
+    return distances[-1] / len(said)

@@ -14,6 +14,7 @@ TOOLS = [{"type": "function", "function": WEATHER}, {"type": "function", "functi
 
 
 def _template(calls):
+    """Returns a ChatML template, in which the Jinja fragment `calls` writes a message's tool calls."""
     return (
         "{% if tools %}<|im_start|>system\nYou can call: {{ tools | tojson }}<|im_end|>\n{% endif %}"
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"

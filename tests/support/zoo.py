@@ -17,25 +17,44 @@ from tests.support.families import save_whisper
 from tests.support.prompts import RATE, wav
 from tests.support.talkers import save_talker
 
-CONTROLS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<s>", "<|AUDIO|>"]
-CONTROLS += ["<|audio_bos|>", "<|audio_eos|>", "<|vision_start|>", "<|vision_end|>", "<|im_start|>", "<|im_end|>"]
-IDS = {token: 256 + index for index, token in enumerate(CONTROLS)}
+CONTROL_TOKENS = [
+    "<image>",
+    "<fake_token_around_image>",
+    "<global-img>",
+    "<end_of_utterance>",
+    "<s>",
+    "<|AUDIO|>",
+    "<|audio_bos|>",
+    "<|audio_eos|>",
+    "<|vision_start|>",
+    "<|vision_end|>",
+    "<|im_start|>",
+    "<|im_end|>",
+]
+IDS = {token: 256 + index for index, token in enumerate(CONTROL_TOKENS)}
 TEXT = {**TINY, "vocab_size": 301, "max_position_embeddings": 4608, "eos_token_id": None}
-TOWER = {"hidden_size": 40, "intermediate_size": 57, "initializer_range": 0.3}
-EARS = {"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 41, "num_mel_bins": 80}
-EARS |= {"initializer_range": 0.3}
+VISION_TOWER = {"hidden_size": 40, "intermediate_size": 57, "initializer_range": 0.3}
+AUDIO_TOWER = {
+    "d_model": 32,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 41,
+    "num_mel_bins": 80,
+    "initializer_range": 0.3,
+}
 MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
 QWEN_TOKENS = {
     "image_token_id": IDS["<image>"],
     "video_token_id": 300,
     "vision_start_token_id": IDS["<|vision_start|>"],
 }
-QWEN_TOWER = {**TOWER, "hidden_size": 48, "depth": 2, "num_heads": 2, "patch_size": 4, "out_hidden_size": 48}
+QWEN_TOWER = {**VISION_TOWER, "hidden_size": 48, "depth": 2, "num_heads": 2, "patch_size": 4, "out_hidden_size": 48}
 
-_ONE_AT_A_TIME = threading.Lock()
+_HOOK_LOCK = threading.Lock()  # a hook on a model affects every thread that runs it
 
 
-def template(image="<image>", audio=""):
+def make_template(image="<image>", audio=""):
+    """Returns a chat template that writes these strings in place of an image and of a recording."""
     parts = f"part.text if part.type == 'text' else '{image}' if part.type == 'image' else '{audio}'"
     return (
         "{% for message in messages %}{{ message.role }}:{% if message.content is string %}{{ message.content }}"
@@ -46,54 +65,77 @@ def template(image="<image>", audio=""):
 
 @dataclass
 class Reference:
+    """transformers' own model of a tiny chat checkpoint."""
+
     model: transformers.PreTrainedModel
     inputs: Callable
-    """From a user's parts (text, images and samples) to the model's keywords."""
+    """Turns a user's parts (text, images and samples) into the model's keyword arguments."""
     takes: tuple[str, ...] = ()
+    """The kinds of media that the model takes: "image", "audio" or both."""
 
     @torch.inference_mode()
     def logits(self, parts, answer):
-        """The prompt, and the logits of each place in the answer."""
+        """Returns the prompt's token ids, and the logits at each position of the answer."""
         inputs = dict(self.inputs(parts))
         prompt = inputs.pop("input_ids")[0].tolist()
-        # An answer may hold a media token, which would be taken for a place to fill. So it enters as embeddings.
-        ids, table = torch.tensor([prompt + [0] * (len(answer) - 1)]), self.model.get_input_embeddings()
+        # An answer may hold a media token, which transformers would take for a placeholder to fill. So the answer's
+        # ids are zeros, and a hook supplies its real embeddings.
+        ids = torch.tensor([prompt + [0] * (len(answer) - 1)])
+        embed_tokens = self.model.get_input_embeddings()
         inputs["attention_mask"] = torch.ones_like(ids)
         if "image_grid_thw" in inputs and "omni" not in self.model.config.model_type:
             inputs["mm_token_type_ids"] = (ids == IDS["<image>"]).int()
-        with _ONE_AT_A_TIME:
-            embedded = table(torch.tensor([prompt + answer[:-1]]))
-            with table.register_forward_hook(lambda *_: embedded):
+        with _HOOK_LOCK:
+            embedded = embed_tokens(torch.tensor([prompt + answer[:-1]]))
+            with embed_tokens.register_forward_hook(lambda *_: embedded):
                 return prompt, self.model(input_ids=ids, use_cache=False, **inputs).logits[0, -len(answer) :]
 
 
 def split(parts):
-    """As transformers' messages, images and sounds."""
-    kinds = ["text" if isinstance(part, str) else "audio" if hasattr(part, "dtype") else "image" for part in parts]
-    content = [{"type": kind, **({"text": p} if kind == "text" else {})} for kind, p in zip(kinds, parts, strict=True)]
-    media = ([part for kind, part in zip(kinds, parts, strict=True) if kind == wanted] for wanted in ("image", "audio"))
-    return [{"role": "user", "content": content}], *media
+    """Turns a user's parts into transformers' messages, and the images and sounds that go beside them."""
+    content = []
+    images = []
+    sounds = []
+    for part in parts:
+        if isinstance(part, str):
+            content.append({"type": "text", "text": part})
+        elif hasattr(part, "dtype"):
+            content.append({"type": "audio"})
+            sounds.append(part)
+        else:
+            content.append({"type": "image"})
+            images.append(part)
+    return [{"role": "user", "content": content}], images, sounds
 
 
 def save_tokenizer(folder, chat_template=None, bos=False):
+    """Saves and returns a tokenizer whose ids are the 256 bytes and then `CONTROL_TOKENS`."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    core.add_special_tokens(CONTROLS)
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(CONTROL_TOKENS)
     if bos:
-        core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", IDS["<s>"])])
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", IDS["<s>"])]
+        )
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, chat_template=chat_template, bos_token="<s>"
+        tokenizer_object=backend, chat_template=chat_template, bos_token="<s>"
     )
     tokenizer.save_pretrained(folder)
     return tokenizer
 
 
-def through(processor, **options):
+def processor_inputs(processor, **options):
+    """Returns a `Reference.inputs` that uses transformers' processor."""
+
     def inputs(parts):
         messages, images, sounds = split(parts)
-        media = {"images": images} if images else {"audio": sounds, "sampling_rate": RATE} if sounds else {}
+        media = {}
+        if images:
+            media = {"images": images}
+        elif sounds:
+            media = {"audio": sounds, "sampling_rate": RATE}
         text = processor.apply_chat_template(messages, add_generation_prompt=True)
         return processor(text=text, return_tensors="pt", **media, **options)
 
@@ -102,25 +144,35 @@ def through(processor, **options):
 
 def save_text(folder, model_type, **changes):
     model = save_tiny(folder, transformers.AutoConfig.for_model(model_type, **TEXT | changes))
-    tokenizer = save_tokenizer(folder, template())
+    tokenizer = save_tokenizer(folder, make_template())
     return Reference(model, lambda parts: tokenizer.apply_chat_template(split(parts)[0], return_tensors="pt"))
 
 
 def save_idefics3(folder):
     config = transformers.Idefics3Config(
         text_config={"model_type": "llama", **TEXT},
-        vision_config={**TOWER, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 4},
-        **{"scale_factor": 2, "image_token_id": IDS["<image>"], "pad_token_id": 0},
+        vision_config={
+            **VISION_TOWER,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "image_size": 32,
+            "patch_size": 4,
+        },
+        scale_factor=2,
+        image_token_id=IDS["<image>"],
+        pad_token_id=0,
     )
     model = save_tiny(folder, config, transformers.AutoModelForImageTextToText)
     images = Idefics3ImageProcessorPil(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
     images.save_pretrained(folder)
-    processor = transformers.Idefics3Processor(images, save_tokenizer(folder, template()), 16, chat_template=template())
-    return Reference(model, through(processor, input_data_format="channels_last"), ("image",))
+    processor = transformers.Idefics3Processor(
+        images, save_tokenizer(folder, make_template()), 16, chat_template=make_template()
+    )
+    return Reference(model, processor_inputs(processor, input_data_format="channels_last"), ("image",))
 
 
 def save_llava(folder, tower="clip", **options):
-    vision = {**TOWER, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 24, "patch_size": 4}
+    vision = {**VISION_TOWER, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 24, "patch_size": 4}
     config = transformers.LlavaConfig(
         vision_config={"model_type": f"{tower}_vision_model", **vision},
         text_config={"model_type": "llama", **TEXT},
@@ -133,18 +185,30 @@ def save_llava(folder, tower="clip", **options):
     else:
         images = transformers.SiglipImageProcessorPil(size={"height": 24, "width": 24})
     processor = transformers.LlavaProcessor(
-        *(images, save_tokenizer(folder, bos=True), 4, config.vision_feature_select_strategy, template()),
+        images,
+        save_tokenizer(folder, bos=True),
+        patch_size=4,
+        vision_feature_select_strategy=config.vision_feature_select_strategy,
+        chat_template=make_template(),
         num_additional_image_tokens=int(tower == "clip"),
     )
     processor.save_pretrained(folder)
-    return Reference(model, through(processor), ("image",))
+    return Reference(model, processor_inputs(processor), ("image",))
+
+
+def repeat_token(text, token, counts):
+    """Repeats each occurrence of a token in the text as often as the next of `counts` says."""
+    return text.replace(token, "{}").format(*(token * count for count in counts))
 
 
 def qwen_inputs(folder, features=None):
-    """Qwen's processors need torchvision for video, so their steps are taken one by one."""
+    """Saves a Qwen's tokenizer and preprocessor config, and returns its `Reference.inputs`.
+
+    Qwen's processors need torchvision for video, so their steps are taken one by one here.
+    """
     pixels = Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=64 * 40)
     tokenizer = save_tokenizer(
-        folder, template("<|vision_start|><image><|vision_end|>", "<|audio_bos|><|AUDIO|><|audio_eos|>")
+        folder, make_template("<|vision_start|><image><|vision_end|>", "<|audio_bos|><|AUDIO|><|audio_eos|>")
     )
     (folder / "preprocessor_config.json").write_text(
         json.dumps(pixels.to_dict() | (features.to_dict() if features else {}))
@@ -152,18 +216,22 @@ def qwen_inputs(folder, features=None):
 
     def inputs(parts):
         messages, images, sounds = split(parts)
-        text, more = tokenizer.apply_chat_template(messages, tokenize=False), {}
+        text = tokenizer.apply_chat_template(messages, tokenize=False)
+        media_inputs = {}
         if images:
-            more |= pixels(images, return_tensors="pt")
-            text = text.replace("<image>", "{}").format(
-                *("<image>" * int(n // 4) for n in more["image_grid_thw"].prod(1))
-            )
+            media_inputs |= pixels(images, return_tensors="pt")
+            rows = media_inputs["image_grid_thw"].prod(1) // 4  # four patches are merged into a row
+            text = repeat_token(text, "<image>", rows.tolist())
         if sounds:
-            heard = features(sounds, sampling_rate=RATE, return_attention_mask=True, return_tensors="pt")
-            more |= {"input_features": heard["input_features"], "feature_attention_mask": heard["attention_mask"]}
-            rows = (((heard["attention_mask"].sum(1) - 1) // 2 + 1 - 2) // 2 + 1).tolist()
-            text = text.replace("<|AUDIO|>", "{}").format(*("<|AUDIO|>" * n for n in rows))
-        return {"input_ids": tokenizer(text, return_tensors="pt")["input_ids"], **more}
+            spectra = features(sounds, sampling_rate=RATE, return_attention_mask=True, return_tensors="pt")
+            media_inputs |= {
+                "input_features": spectra["input_features"],
+                "feature_attention_mask": spectra["attention_mask"],
+            }
+            after_convolution = (spectra["attention_mask"].sum(1) - 1) // 2 + 1
+            after_pooling = (after_convolution - 2) // 2 + 1
+            text = repeat_token(text, "<|AUDIO|>", after_pooling.tolist())
+        return {"input_ids": tokenizer(text, return_tensors="pt")["input_ids"], **media_inputs}
 
     return inputs
 
@@ -191,14 +259,17 @@ def save_omni(folder):
     thinker = {
         "text_config": {**TEXT, "rope_parameters": MROPE},
         "vision_config": {**QWEN_TOWER, "window_size": 16, "fullatt_block_indexes": [1]},
-        "audio_config": {**EARS, "n_window": 20, "output_dim": 48},
-        **{"image_token_index": IDS["<image>"], "audio_token_index": IDS["<|AUDIO|>"], "video_token_index": 300},
-        **{"audio_start_token_id": IDS["<|audio_bos|>"], "vision_start_token_id": IDS["<|vision_start|>"]},
+        "audio_config": {**AUDIO_TOWER, "n_window": 20, "output_dim": 48},
+        "image_token_index": IDS["<image>"],
+        "audio_token_index": IDS["<|AUDIO|>"],
+        "video_token_index": 300,
+        "audio_start_token_id": IDS["<|audio_bos|>"],
+        "vision_start_token_id": IDS["<|vision_start|>"],
     }
     config = transformers.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False)
     torch.manual_seed(0)
     model = transformers.Qwen2_5OmniForConditionalGeneration(config).eval()
-    for parameter in model.parameters():  # it ignores its parts' `initializer_range`
+    for parameter in model.parameters():  # this model ignores its parts' `initializer_range`
         parameter.data += 0.3 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     inputs = qwen_inputs(folder, transformers.WhisperFeatureExtractor())
@@ -207,26 +278,31 @@ def save_omni(folder):
 
 def save_qwen2_audio(folder):
     config = transformers.Qwen2AudioConfig(
-        audio_config=EARS, text_config={"model_type": "qwen2", **TEXT}, audio_token_index=IDS["<|AUDIO|>"]
+        audio_config=AUDIO_TOWER, text_config={"model_type": "qwen2", **TEXT}, audio_token_index=IDS["<|AUDIO|>"]
     )
     model = save_tiny(folder, config, transformers.AutoModelForSeq2SeqLM)
-    (features := transformers.WhisperFeatureExtractor()).save_pretrained(folder)
-    return Reference(model, through(transformers.Qwen2AudioProcessor(features, save_tokenizer(folder))), ("audio",))
+    features = transformers.WhisperFeatureExtractor()
+    features.save_pretrained(folder)
+    return Reference(
+        model, processor_inputs(transformers.Qwen2AudioProcessor(features, save_tokenizer(folder))), ("audio",)
+    )
 
 
 def save_tekken(folder):
+    """Saves and returns a tokenizer of single bytes in Mistral's own format."""
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-    names = {it["rank"]: it["token_str"] for it in Tekkenizer.DEPRECATED_SPECIAL_TOKENS}
+    names = {token["rank"]: token["token_str"] for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS}
     names |= {24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"}
     spectrum = {"num_mel_bins": 80, "hop_length": 160, "window_size": 400}
     tekken = {
         "config": {"pattern": r"\S+|\s+", "default_vocab_size": 296, "default_num_special_tokens": 40, "version": "v7"},
         "vocab": [
-            {"rank": n, "token_bytes": base64.b64encode(bytes([n])).decode(), "token_str": None} for n in range(256)
+            {"rank": rank, "token_bytes": base64.b64encode(bytes([rank])).decode(), "token_str": None}
+            for rank in range(256)
         ],
         "special_tokens": [
-            {"rank": n, "token_str": names.get(n, f"<SPECIAL_{n}>"), "is_control": True} for n in range(40)
+            {"rank": rank, "token_str": names.get(rank, f"<SPECIAL_{rank}>"), "is_control": True} for rank in range(40)
         ],
         "audio": {"sampling_rate": RATE, "frame_rate": 12.5, "chunk_length_s": 30.0, "audio_encoding_config": spectrum},
     }
@@ -235,13 +311,20 @@ def save_tekken(folder):
 
 
 def save_voxtral(folder):
-    audio = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    audio |= {"num_mel_bins": 80, "initializer_range": 0.3}
+    audio = {
+        "hidden_size": 16,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_mel_bins": 80,
+        "initializer_range": 0.3,
+    }
     config = transformers.VoxtralConfig(
         audio_config=audio, text_config={"model_type": "llama", **TEXT, "head_dim": 12}, audio_token_id=24
     )
     model = save_tiny(folder, config, transformers.AutoModelForSeq2SeqLM)
-    (features := transformers.WhisperFeatureExtractor()).save_pretrained(folder)
+    features = transformers.WhisperFeatureExtractor()
+    features.save_pretrained(folder)
     processor = transformers.VoxtralProcessor(features, save_tekken(folder))
 
     def inputs(parts):
@@ -255,18 +338,20 @@ def save_voxtral(folder):
 
 
 def save_transcriber(folder):
-    """Returns a function from samples to transformers' text."""
-    model, tokenizer = save_whisper(folder), save_tokenizer(folder)
+    """Saves a Whisper, and returns a function that transcribes samples with transformers."""
+    model = save_whisper(folder)
+    tokenizer = save_tokenizer(folder)
 
     def transcribe(samples):
         features = transformers.WhisperFeatureExtractor()(samples, sampling_rate=RATE, return_tensors="pt")
-        written = model.generate(**features, task="transcribe", max_new_tokens=60, return_dict_in_generate=True)
-        return tokenizer.decode(written["sequences"][0][1:]).strip()
+        generated = model.generate(**features, task="transcribe", max_new_tokens=60, return_dict_in_generate=True)
+        return tokenizer.decode(generated["sequences"][0][1:]).strip()
 
     return transcribe
 
 
 SLIDING = {"sliding_window": 20, "layer_types": ["full_attention", "sliding_attention"]}
+# The chat models that are compared with transformers in every layout. Each function returns a `Reference`.
 ZOO = {
     "llama": lambda folder: save_text(folder, "llama", tie_word_embeddings=True, attention_bias=True, mlp_bias=True),
     "mistral": lambda folder: save_text(folder, "mistral", sliding_window=20, num_key_value_heads=1),
@@ -286,6 +371,7 @@ ZOO = {
     "qwen2-audio": save_qwen2_audio,
     "voxtral": save_voxtral,
 }
+# "ending" has an end token, which the models above lack, and "endless" is a talker that never stops by itself.
 OTHERS = {
     "whisper": save_transcriber,
     "ending": lambda folder: save_text(folder, "llama", eos_token_id=IDS["<end_of_utterance>"]),
@@ -296,18 +382,19 @@ OTHERS = {
 
 
 class Zoo(dict):
-    """Saves each checkpoint when it is first asked for."""
+    """Maps each name in `ZOO` and `OTHERS` to its reference. A checkpoint is saved when it is first asked for."""
 
     def __init__(self, root):
         self.root = root
 
     def __missing__(self, name):
-        (folder := self.root / name).mkdir()
+        folder = self.root / name
+        folder.mkdir()
         self[name] = (ZOO | OTHERS)[name](folder)
         return self[name]
 
     def model(self, checkpoint, **fields):
-        """An entry of `spec.models`, with float32 KV."""
-        assert self[checkpoint]
+        """Returns an entry of `spec.models` for a checkpoint, with float32 KV."""
+        assert self[checkpoint]  # saves it
         cache = {"dtype": "float32", **fields.pop("kvCache", {})}
         return {"name": checkpoint, "uri": f"file://{self.root / checkpoint}", "kvCache": cache, **fields}

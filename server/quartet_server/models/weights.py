@@ -17,7 +17,7 @@ from quartet_server.kernels.transfer import upload
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.sharding import MatrixFactory, Sharder
 
-ModuleT = TypeVar("M", bound=nn.Module)
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 ENCODER_ATTENTION = "quartet_encoder"
 """The name under which transformers finds `_encoder_attention`."""

@@ -1,3 +1,5 @@
+"""Decoding recordings, and cutting them into windows at their pauses."""
+
 import io
 import socket
 import struct
@@ -17,7 +19,7 @@ def decoded(data, rate, limit=1800):
 
 
 def speech_windows(samples, rate, seconds):
-    return [piece for piece in audio.windows(samples, rate, seconds) if not audio.is_silent(piece, rate)]
+    return [window for window in audio.windows(samples, rate, seconds) if not audio.is_silent(window, rate)]
 
 
 def tone(seconds, rate=RATE, hertz=440):
@@ -29,26 +31,32 @@ def quiet(seconds):
 
 
 def wav(samples, rate=RATE, *, length=None):
-    """`samples` is [time] or [time, channels], in the type to store."""
-    channels, width = samples[:1].size or 1, samples.itemsize
-    kind = 3 if samples.dtype.kind == "f" else 1
-    form = struct.pack("<HHIIHH", kind, channels, rate, rate * channels * width, channels * width, 8 * width)
-    sizes = (36 + samples.nbytes, samples.nbytes) if length is None else (length, length)
-    header = b"RIFF%bWAVEfmt \x10\0\0\0%bdata%b" % (struct.pack("<I", sizes[0]), form, struct.pack("<I", sizes[1]))
-    return header + samples.tobytes()
+    """Returns a WAV file of `samples`, which are [time] or [time, channels], in the type to store.
+
+    `length` takes the place of both true sizes in the header, as when a recorder streams the file.
+    """
+    channels = samples[:1].size or 1
+    frame_bytes = channels * samples.itemsize
+    encoding = 3 if samples.dtype.kind == "f" else 1  # IEEE float, or PCM
+    fmt = struct.pack("<HHIIHH", encoding, channels, rate, rate * frame_bytes, frame_bytes, 8 * samples.itemsize)
+    riff_size = struct.pack("<I", 36 + samples.nbytes if length is None else length)
+    data_size = struct.pack("<I", samples.nbytes if length is None else length)
+    return b"RIFF%bWAVEfmt \x10\0\0\0%bdata%b" % (riff_size, fmt, data_size) + samples.tobytes()
 
 
 def pcm16(samples):
     return (samples * 32767).astype("<i2")
 
 
-def encoded(format, codec, rate, layout="stereo", seconds=2):
+def encoded(container_format, codec, rate, layout="stereo", seconds=2):
+    """Returns a file of a tone that is the same in every channel."""
     file = io.BytesIO()
-    with av.open(file, "w", format=format) as container:
+    with av.open(file, "w", format=container_format) as container:
         stream = container.add_stream(codec, rate=rate, layout=layout)
         interleaved = tone(seconds, rate).repeat(av.AudioLayout(layout).nb_channels)
         frame = av.AudioFrame.from_ndarray(interleaved[None], format="flt", layout=layout)
-        frame.sample_rate, frame.pts = rate, 0
+        frame.sample_rate = rate
+        frame.pts = 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()
 
@@ -61,19 +69,20 @@ def assert_is_tone(samples, seconds, amplitude=0.5):
 
 
 def refusal(data):
+    """Returns the message of the 400 that decoding this file must give."""
     with pytest.raises(ServingError) as caught:
         decoded(data, RATE)
     assert caught.value.status == 400
     return caught.value.message
 
 
-def test_a_wav_in_the_models_own_form_is_exact():
+def test_a_wav_in_the_models_own_format_is_exact():
     stored = np.random.default_rng(0).integers(-32768, 32768, 50_001, dtype="<i2")
     assert np.array_equal(decoded(wav(stored), RATE), stored / 32768)
 
 
 @pytest.mark.parametrize(
-    ("format", "codec", "rate", "layout"),
+    ("container_format", "codec", "rate", "layout"),
     [
         ("webm", "libopus", 48_000, "mono"),
         ("ogg", "libopus", 48_000, "stereo"),
@@ -89,8 +98,8 @@ def test_a_wav_in_the_models_own_form_is_exact():
         ("aiff", "pcm_s16be", 32_000, "stereo"),
     ],
 )
-def test_any_format_rate_and_layout_gives_the_same_sound(format, codec, rate, layout):
-    assert_is_tone(decoded(encoded(format, codec, rate, layout), RATE), seconds=2)
+def test_any_format_rate_and_layout_gives_the_same_sound(container_format, codec, rate, layout):
+    assert_is_tone(decoded(encoded(container_format, codec, rate, layout), RATE), seconds=2)
 
 
 @pytest.mark.parametrize(("channels", "sounding"), [(2, 1), (3, 2), (6, 3), (11, 10)])
@@ -106,7 +115,7 @@ def test_a_streamed_wav_is_read_to_its_end(length):
     assert np.array_equal(decoded(wav(stored, length=length), RATE), stored / 32768)
 
 
-def test_recordings_joined_end_to_end_may_change_their_form():
+def test_recordings_joined_end_to_end_may_change_their_format():
     data = encoded("adts", "aac", 44_100, "mono", seconds=1) + encoded("adts", "aac", 44_100, "stereo", seconds=1)
     assert len(decoded(data, RATE)) / RATE == pytest.approx(2, abs=0.15)
 
@@ -170,10 +179,10 @@ def test_a_playlist_opens_no_url():
             listener.accept()
 
 
-def test_audio_that_fits_is_one_untouched_piece():
+def test_audio_that_fits_is_one_untouched_window():
     samples = np.concatenate([quiet(10), tone(1), quiet(19)])
-    (piece,) = speech_windows(samples, RATE, 30)
-    assert np.array_equal(piece, samples)
+    (window,) = speech_windows(samples, RATE, 30)
+    assert np.array_equal(window, samples)
 
 
 @pytest.mark.parametrize("level", [0.0, 0.2])
@@ -184,21 +193,23 @@ def test_silence_has_no_windows_whatever_its_offset(level):
 
 def test_long_audio_is_cut_in_its_pauses_and_not_in_a_words_short_gap():
     samples = np.concatenate([tone(24), 0.01 * tone(0.5), tone(4), quiet(0.06), tone(22), quiet(0.5), tone(12)])
-    pieces = speech_windows(samples, RATE, 30)
-    first, second, _ = np.cumsum([len(piece) for piece in pieces]) / RATE
+    windows = speech_windows(samples, RATE, 30)
+    first, second, _ = np.cumsum([len(window) for window in windows]) / RATE
     assert 24 < first < 24.5
     assert 50.56 < second < 51.06
-    assert np.array_equal(np.concatenate(pieces), samples)
+    assert np.array_equal(np.concatenate(windows), samples)
 
 
 @pytest.mark.parametrize("seconds", [30.001, 59, 60, 95.3])
 def test_audio_with_no_pause_loses_nothing_and_leaves_no_scrap(seconds):
     samples = np.random.default_rng(0).normal(0, 0.1, int(seconds * RATE)).astype(np.float32)
-    pieces = speech_windows(samples, RATE, 30)
-    assert all(RATE <= len(piece) <= 30 * RATE for piece in pieces)
-    assert np.array_equal(np.concatenate(pieces), samples)
+    windows = speech_windows(samples, RATE, 30)
+    assert all(RATE <= len(window) <= 30 * RATE for window in windows)
+    assert np.array_equal(np.concatenate(windows), samples)
 
 
 def test_a_long_silence_between_speech_is_dropped():
-    pieces = speech_windows(np.concatenate([tone(5), quiet(100), tone(5)]), RATE, 30)
-    assert [round(float((piece**2).sum()) / RATE / 0.125) for piece in pieces] == [5, 5]
+    windows = speech_windows(np.concatenate([tone(5), quiet(100), tone(5)]), RATE, 30)
+    tone_power = 0.125
+    seconds_of_tone = [round(float((window**2).sum()) / RATE / tone_power) for window in windows]
+    assert seconds_of_tone == [5, 5]

@@ -1,3 +1,5 @@
+"""Decoding images: formats, orientation, transparency, and files that must be refused."""
+
 import io
 import random
 import struct
@@ -11,29 +13,33 @@ from PIL import Image
 from quartet_server.media.images import FORMATS, decode_image
 from quartet_server.wire.errors import ServingError
 
-RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
+RED = (255, 0, 0)
+BLUE = (0, 0, 255)
+WHITE = (255, 255, 255)
+EXIF_ORIENTATION = 0x0112
 
 
-def saved(image, format, **options):
+def saved(image, image_format, **options):
     file = io.BytesIO()
-    if format == "HEIF":  # without its plugin, which would replace the reader under test
+    if image_format == "HEIF":  # without its plugin, which would replace the reader under test
         exif = options.get("exif", Image.Exif())
         pillow_heif.encode("RGB", image.size, image.tobytes(), file, exif=exif.tobytes())
     else:
-        image.save(file, format, **options)
+        image.save(file, image_format, **options)
     return file.getvalue()
 
 
 def scene():
-    """Four flat quarters of different colours, so that any turn or mirror shows."""
+    """Returns four flat quarters of different colours, so that any turn or mirror shows."""
     colours = np.array([[RED, BLUE], [(0, 255, 0), WHITE]], dtype=np.uint8)
     return colours.repeat(32, axis=0).repeat(48, axis=1)
 
 
 def png(width, height, depth, colour_type, row=b"", key=None):
-    """Written by hand, since Pillow cannot write these depths, or a header that lies."""
+    """Writes a PNG by hand, since Pillow cannot write these depths, or a header that lies."""
     chunks = [(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))]
-    chunks += [(b"tRNS", key)] if key else []
+    if key:
+        chunks.append((b"tRNS", key))
     chunks += [(b"IDAT", zlib.compress(b"\0" + row)), (b"IEND", b"")]
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body)) for kind, body in chunks
@@ -53,17 +59,19 @@ def assert_shows(data, expected):
 
 
 def refusal(data):
+    """Returns the message of the 400 that decoding this file must give."""
     with pytest.raises(ServingError) as caught:
         decode_image(data)
     assert caught.value.status == 400
     return caught.value.message
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_each_format_is_found_by_its_content(format):
-    assert_shows(saved(Image.fromarray(scene()), format), scene())
+@pytest.mark.parametrize("image_format", FORMATS)
+def test_each_format_is_found_by_its_content(image_format):
+    assert_shows(saved(Image.fromarray(scene()), image_format), scene())
 
 
+# For each EXIF orientation, how a camera stores an upright picture.
 STORED_AS = {
     1: lambda upright: upright,
     2: np.fliplr,
@@ -76,21 +84,21 @@ STORED_AS = {
 }
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
+@pytest.mark.parametrize("image_format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", STORED_AS)
-def test_a_photo_is_turned_upright_once(format, orientation):
+def test_a_photo_is_turned_upright_once(image_format, orientation):
     exif = Image.Exif()
-    exif[0x0112] = orientation
-    assert_shows(saved(Image.fromarray(STORED_AS[orientation](scene())), format, exif=exif), scene())
+    exif[EXIF_ORIENTATION] = orientation
+    assert_shows(saved(Image.fromarray(STORED_AS[orientation](scene())), image_format, exif=exif), scene())
 
 
 def test_damaged_metadata_does_not_cost_the_photo():
     assert_shows(saved(Image.fromarray(scene()), "PNG", exif=b"Exif\0\0not a directory"), scene())
 
 
-@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG", "TIFF", "MPO"])
-def test_an_animation_gives_its_first_frame(format):
-    data = saved(Image.fromarray(scene()), format, save_all=True, append_images=[Image.new("RGB", (96, 64))])
+@pytest.mark.parametrize("image_format", ["GIF", "WEBP", "PNG", "TIFF", "MPO"])
+def test_an_animation_gives_its_first_frame(image_format):
+    data = saved(Image.fromarray(scene()), image_format, save_all=True, append_images=[Image.new("RGB", (96, 64))])
     assert_shows(data, scene())
 
 
@@ -125,7 +133,7 @@ def test_partial_transparency_is_blended_with_white():
 
 
 @pytest.mark.parametrize(
-    ("format", "levels"),
+    ("image_format", "levels"),
     [
         ("PNG", np.array([0, 51 * 257, 65535], dtype=np.uint16)),
         ("TIFF", np.array([0, 51 * 257, 65535], dtype=">u2")),
@@ -133,13 +141,13 @@ def test_partial_transparency_is_blended_with_white():
         ("TIFF", np.array([np.nan, 0.2, 1.0], dtype=np.float32)),
     ],
 )
-def test_deep_greys_are_scaled_not_clipped(format, levels):
-    assert first_row(saved(Image.fromarray(levels[None]), format)) == [(0, 0, 0), (51, 51, 51), WHITE]
+def test_deep_greys_are_scaled_not_clipped(image_format, levels):
+    assert first_row(saved(Image.fromarray(levels[None]), image_format)) == [(0, 0, 0), (51, 51, 51), WHITE]
 
 
-@pytest.mark.parametrize(("mode", "format"), [("CMYK", "JPEG"), ("YCbCr", "JPEG"), ("LAB", "TIFF"), ("P", "BMP")])
-def test_other_colour_modes_keep_their_colours(mode, format):
-    assert_shows(saved(Image.fromarray(scene()).convert(mode), format), scene())
+@pytest.mark.parametrize(("mode", "image_format"), [("CMYK", "JPEG"), ("YCbCr", "JPEG"), ("LAB", "TIFF"), ("P", "BMP")])
+def test_other_colour_modes_keep_their_colours(mode, image_format):
+    assert_shows(saved(Image.fromarray(scene()).convert(mode), image_format), scene())
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1093, 5)])
@@ -166,11 +174,11 @@ def test_a_refusal_names_its_cause(data, cause):
     assert cause in refusal(data)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("image_format", FORMATS)
 @pytest.mark.filterwarnings("ignore")
-def test_a_damaged_file_gives_pixels_or_a_400(format):
+def test_a_damaged_file_gives_pixels_or_a_400(image_format):
     generator = random.Random(0)
-    whole = saved(Image.fromarray(scene()), format)
+    whole = saved(Image.fromarray(scene()), image_format)
     outcomes = set()
     for _ in range(40):
         data = bytearray(whole[: generator.choice([len(whole), generator.randrange(1, len(whole))])])

@@ -1,3 +1,5 @@
+"""Reading checkpoints, and refusing those that cannot be served."""
+
 import json
 
 import pytest
@@ -26,7 +28,7 @@ def edit_weights(folder, edit):
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
 
 
-def rewrite(folder, change):
+def edit_bytes(folder, change):
     data = change((folder / "model.safetensors").read_bytes())
     (folder / "model.safetensors").unlink()
     (folder / "model.safetensors").write_bytes(data)
@@ -37,10 +39,13 @@ def rewrite(folder, change):
     [
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "no model.safetensors"),
-        (lambda folder: rewrite(folder, lambda data: data[:-100]), "not fully copied"),
-        (lambda folder: rewrite(folder, lambda data: b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
+        (lambda folder: edit_bytes(folder, lambda data: data[:-100]), "not fully copied"),
+        (lambda folder: edit_bytes(folder, lambda data: b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
         (lambda folder: edit_config(folder, intermediate_size=80), r"gate_proj.weight is \(72, 48\), but config"),
-        (lambda folder: edit_weights(folder, lambda t: t.pop("model.norm.weight")), "no tensor model.norm.weight"),
+        (
+            lambda folder: edit_weights(folder, lambda tensors: tensors.pop("model.norm.weight")),
+            "no tensor model.norm.weight",
+        ),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantised"),
         (lambda folder: edit_config(folder, architectures=["LlamaForTokenClassification"]), "is not supported"),
     ],
@@ -58,7 +63,8 @@ def test_a_decoder_without_attention_backends_is_refused(tmp_path):
 
 
 def test_a_sharded_checkpoint_loads(tmp_path, model):
-    model.save_pretrained(sharded := tmp_path / "sharded", max_shard_size="50KB")
+    sharded = tmp_path / "sharded"
+    model.save_pretrained(sharded, max_shard_size="50KB")
     assert len(list(sharded.glob("*.safetensors"))) > 2
     assert largest_error(load_decoder(sharded, torch_backend()), model, lengths=[20]) < 2e-3
 

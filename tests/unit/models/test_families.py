@@ -24,7 +24,8 @@ def backend(request):
 
 @pytest.mark.parametrize("name", FUSED | GENERIC)
 def test_logits_equal_transformers(tmp_path, name, backend):
-    model, decoder = save_family(tmp_path, name), load_decoder(tmp_path, backend)
+    model = save_family(tmp_path, name)
+    decoder = load_decoder(tmp_path, backend)
     assert type(decoder) is (LlamaDecoder if name in FUSED else GenericDecoder)
     assert decoder.kv_shape == family_of(Checkpoint(tmp_path)).decoder.shape
     assert largest_error(decoder, model) < TOLERANCE
@@ -44,7 +45,8 @@ def test_a_16_bit_checkpoint_is_summed_in_float32(tmp_path, name, dtype, backend
 
 def test_gemma3_with_a_vision_tower_is_served_for_text_without_it(tmp_path, backend):
     vision = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = {**TINY, **GENERIC["gemma3"][1]}
+    _, changes = GENERIC["gemma3"]
+    text = {**TINY, **changes}
     model = save_tiny(tmp_path, transformers.Gemma3Config(text_config=text, vision_config=vision))
     decoder = load_decoder(tmp_path, backend)
     assert largest_error(decoder, model, lengths=[40, 300]) < TOLERANCE

@@ -1,4 +1,4 @@
-"""Limits the tokens that Whisper may generate next, by its header, the checkpoint's bans, and the order of timestamps."""
+"""Limits what Whisper may generate next, by its header, the suppressed tokens, and the order of timestamps."""
 
 from typing import Any
 
