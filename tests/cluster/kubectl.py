@@ -1,16 +1,24 @@
-"""The cluster in KUBECONFIG, through kubectl and helm, as a user reaches it."""
+"""The cluster in KUBECONFIG, through kubectl, as a user reaches it."""
 
 import contextlib
 import json
 import re
 import subprocess
 import time
+from typing import NamedTuple
 
 import openai
 import yaml
+from huggingface_hub.constants import HF_HUB_CACHE
 from prometheus_client.parser import text_string_to_metric_families
 
 KIND = "modeldeployment"
+
+
+class Event(NamedTuple):
+    type: str
+    reason: str
+    message: str
 
 
 def run(*command, input=None, check=True):
@@ -20,7 +28,10 @@ def run(*command, input=None, check=True):
 
 
 def until(check, seconds=120):
-    """What `check()` gives once that is true. The deadline only keeps a broken test from hanging."""
+    """Returns what `check()` gives once that is true. The deadline only keeps a broken test from hanging.
+
+    It asks a tenth as often as `eventually`, since each check starts a kubectl, which takes its CPU from the pods.
+    """
     deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
@@ -28,9 +39,42 @@ def until(check, seconds=120):
     return result
 
 
+def advertise_on_node(resource_name, count):
+    """Gives the one node an extended resource for the scheduler to count, with no device behind it."""
+    [node] = run("kubectl", "get", "nodes", "-o", "jsonpath={.items[*].metadata.name}").stdout.split()
+    amount = {resource_name: str(count)}
+    patch = {"status": {"capacity": amount, "allocatable": amount}}
+    run("kubectl", "patch", "node", node, "--patch", json.dumps(patch), "--subresource=status")
+
+
 class Namespace:
+    """kubectl in one namespace. Where a method takes a `name` and no `kind`, it is a ModelDeployment's."""
+
     def __init__(self, name):
         self.name = name
+
+    def create_restricted(self):
+        """Creates the namespace, at the `restricted` Pod Security level."""
+        labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+        self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.name, "labels": labels}})
+
+    def claim_hub_cache(self, volume_name):
+        """Creates the claim `models`, which is this machine's Hugging Face cache, read-only."""
+        storage = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+        size = {"storage": "5Gi"}
+        volume = {
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "metadata": {"name": volume_name},
+            "spec": storage | {"capacity": size, "hostPath": {"path": HF_HUB_CACHE, "type": "Directory"}},
+        }
+        claim = {
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "metadata": {"name": "models"},
+            "spec": storage | {"volumeName": volume_name, "resources": {"requests": size}},
+        }
+        self.apply(volume, claim)
 
     def kubectl(self, *arguments, **options):
         return run("kubectl", "--namespace", self.name, *arguments, **options)
@@ -42,56 +86,73 @@ class Namespace:
         self.kubectl("patch", kind, name, "--patch", json.dumps(patch), *options)
 
     def change(self, name, **spec):
+        """Merges these fields into the resource's spec. None removes a field."""
         self.patch(KIND, name, {"spec": spec}, "--type=merge")
 
     def get(self, kind, name):
+        """Returns the object, or None if there is none."""
         return json.loads(self.kubectl("get", kind, name, "--ignore-not-found", "-o", "json").stdout or "null")
 
     def find(self, kinds, name, role=None):
-        """The objects of a ModelDeployment."""
-        selector = f"quartet.dev/deployment={name}" + (f",quartet.dev/role={role}" if role else "")
+        """Returns the resource's objects of these kinds, for one role or for all."""
+        selector = f"quartet.dev/deployment={name}"
+        if role:
+            selector += f",quartet.dev/role={role}"
         return json.loads(self.kubectl("get", kinds, "-l", selector, "-o", "json").stdout)["items"]
 
-    def everything(self, name):
-        found = self.find("deployments,replicasets,pods,services,configmaps,secrets,pdb,networkpolicies", name)
-        return {f"{it['kind']}/{it['metadata']['name']}" for it in found}
+    def pod_names(self, name):
+        return {pod["metadata"]["name"] for pod in self.find("pods", name)}
 
-    def condition(self, name, kind):
-        """Empty until it has been judged for the current spec."""
+    def descendants(self, name):
+        """Returns `Kind/name` for every object that exists because of the resource."""
+        children = self.find("deployments,replicasets,pods,services,configmaps,secrets,pdb,networkpolicies", name)
+        return {f"{child['kind']}/{child['metadata']['name']}" for child in children}
+
+    def condition(self, name, condition_type):
+        """Returns the condition, or an empty dict until the operator has judged it for the current spec."""
         resource = self.get(KIND, name)
-        wanted = {"type": kind, "observedGeneration": resource["metadata"]["generation"]}
-        return next((it for it in resource.get("status", {}).get("conditions", []) if wanted.items() <= it.items()), {})
+        generation = resource["metadata"]["generation"]
+        for condition in resource.get("status", {}).get("conditions", []):
+            if condition["type"] == condition_type and condition["observedGeneration"] == generation:
+                return condition
+        return {}
 
-    def degraded_by(self, name, words):
-        """Waits until the Degraded condition has these words."""
+    def wait_degraded(self, name, words):
+        """Waits until the resource is Degraded with these words in the message, and returns the condition."""
 
-        def found():
+        def matching_condition():
             condition = self.condition(name, "Degraded")
-            return condition.get("status") == "True" and words in condition["message"] and condition
+            if condition.get("status") == "True" and words in condition["message"]:
+                return condition
+            return None
 
-        return until(found)
+        return until(matching_condition)
 
     def wait_ready(self, name):
         self.kubectl("wait", "--for=condition=Ready", f"{KIND}/{name}", "--timeout=480s")
 
+    def wait_rolled_out(self, name):
+        until(lambda: self.condition(name, "Progressing").get("status") == "False", seconds=300)
+
     def events(self, name):
         selector = f"involvedObject.kind=ModelDeployment,involvedObject.name={name}"
-        items = json.loads(self.kubectl("get", "events", "--field-selector", selector, "-o", "json").stdout)["items"]
-        return [(it["type"], it["reason"], it["message"]) for it in items]
+        events = json.loads(self.kubectl("get", "events", "--field-selector", selector, "-o", "json").stdout)["items"]
+        return [Event(event["type"], event["reason"], event["message"]) for event in events]
 
     def samples(self, name, role):
-        """The metrics of a role's one pod."""
+        """Returns the metric samples of a role's one pod."""
         [pod] = self.find("pods", name, role)
         path = f"/api/v1/namespaces/{self.name}/pods/{pod['metadata']['name']}:8000/proxy/metrics"
         families = text_string_to_metric_families(self.kubectl("get", "--raw", path).stdout)
         return [sample for family in families for sample in family.samples]
 
     def python(self, deployment, script):
-        """Runs inside a pod."""
+        """Runs the script in a pod of the Deployment, and returns what it prints."""
         return self.kubectl("exec", f"deployment/{deployment}", "--", "python", "-c", script).stdout.strip()
 
     @contextlib.contextmanager
     def client(self, service):
+        """Gives an OpenAI client that never retries, through `kubectl port-forward`."""
         command = ["kubectl", "--namespace", self.name, "port-forward", f"service/{service}", ":80"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as forward:
             try:
@@ -102,7 +163,14 @@ class Namespace:
                 forward.terminate()
 
     def describe(self):
-        """For the report of a failure."""
-        logs = ("logs", "-l", "app.kubernetes.io/name in (quartet,quartet-operator)", "--prefix", "--tail=30")
-        status = ("get", KIND, "-o", "jsonpath={range .items[*]}{.metadata.name}: {.status}{'\\n'}{end}")
-        return "\n".join(self.kubectl(*it, check=False).stdout for it in (("get", "pods"), status, logs))
+        """Returns the pods, the resources' statuses and the ends of the logs, for the report of a failure."""
+        commands = [
+            ("get", "pods"),
+            ("get", KIND, "-o", "jsonpath={range .items[*]}{.metadata.name}: {.status}{'\\n'}{end}"),
+            ("logs", "-l", "app.kubernetes.io/name in (quartet,quartet-operator)", "--prefix", "--tail=30"),
+        ]
+        return "\n".join(self.kubectl(*command, check=False).stdout for command in commands)
+
+
+OPERATOR_NAMESPACE = Namespace("quartet-system")
+TEST_NAMESPACE = Namespace("quartet-tests")

@@ -6,27 +6,35 @@ import re
 import yaml
 
 from tests.cluster.kubectl import KIND, run, until
-from tests.cluster.resources import parked
+from tests.cluster.resources import unschedulable
 from tests.unit.operator.specs import REPOSITORY
 
 
-def lua(value):
+def lua_literal(value):
     if isinstance(value, dict):
-        return "{" + ",".join(f"[{lua(key)}]={lua(it)}" for key, it in value.items()) + "}"
-    return "{" + ",".join(map(lua, value)) + "}" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
+        return "{" + ",".join(f"[{lua_literal(key)}]={lua_literal(field)}" for key, field in value.items()) + "}"
+    if isinstance(value, list):
+        return "{" + ",".join(map(lua_literal, value)) + "}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def health(resource):
-    block = re.search(
-        r"```yaml\n(resource\.customizations.*?)```", (REPOSITORY / "docs/operations.md").read_text(), re.S
-    )
+    """Returns the status that the script in docs/operations.md gives the resource."""
+    manual = (REPOSITORY / "docs/operations.md").read_text()
+    block = re.search(r"```yaml\n(resource\.customizations.*?)```", manual, re.DOTALL)
     [script] = yaml.safe_load(block[1]).values()
-    return run("lua5.1", "-", input=f"obj = {lua(resource)}\nprint((function() {script} end)().status)").stdout.strip()
+    program = f"obj = {lua_literal(resource)}\nprint((function() {script} end)().status)"
+    return run("lua5.1", "-", input=program).stdout.strip()
 
 
-def test_it_tells_a_serving_resource_from_a_changing_and_a_broken_one(team, assistant, create):
-    serving = until(lambda: health(found := team.get(KIND, assistant)) == "Healthy" and found)
+def test_the_check_tells_a_serving_resource_from_a_changing_and_a_broken_one(namespace, assistant, create):
+    def healthy_resource():
+        resource = namespace.get(KIND, assistant)
+        return resource if health(resource) == "Healthy" else None
+
+    serving = until(healthy_resource)
     assert health(serving | {"metadata": {"generation": serving["metadata"]["generation"] + 1}}) == "Progressing"
     assert health({"metadata": serving["metadata"]}) == "Progressing"
-    team.degraded_by(name := create(parked("argo")), "decode: ")
-    assert health(team.get(KIND, name)) == "Degraded"
+    broken = create(unschedulable("argo"))
+    namespace.wait_degraded(broken, "decode: ")
+    assert health(namespace.get(KIND, broken)) == "Degraded"

@@ -3,74 +3,77 @@
 import contextlib
 import json
 import subprocess
+import threading
+from pathlib import Path
 
-STREAMS = """
-import json, sys, threading, urllib.request
-url, body, stop = sys.argv[1], sys.stdin.readline().encode(), threading.Event()
-def ask():
-    while not stop.is_set():
-        try:
-            with urllib.request.urlopen(url, body, timeout=400) as response:
-                *events, last = [line[6:] for line in response if line.strip()]
-            assert last.strip() == b"[DONE]", last
-            outcome = "".join(json.loads(it)["choices"][0]["delta"].get("content", "") for it in events)
-        except Exception as error:
-            outcome = {"failed": repr(error), "body": str(getattr(error, "read", str)())}
-        sys.stdout.write(json.dumps(outcome) + "\\n"); sys.stdout.flush()
-        stop.wait(0.2)
-for _ in range(2):
-    threading.Thread(target=ask).start()
-sys.stdin.readline(); stop.set()
-"""
+from tests.cluster.kubectl import until
 
-COLLECTOR = """
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["content-length"]))
-        for group in ExportTraceServiceRequest.FromString(body).resource_spans:
-            [name] = [it.value.string_value for it in group.resource.attributes if it.key == "service.name"]
-            for span in (span for scope in group.scope_spans for span in scope.spans):
-                print(span.trace_id.hex(), name, flush=True)
-        self.send_response(200); self.end_headers()
-    def log_message(self, *_): pass
-HTTPServer(("", 4318), Handler).serve_forever()
-"""
+STREAMS_SCRIPT = (Path(__file__).parent / "in_pod/streams.py").read_text()
+COLLECTOR_SCRIPT = (Path(__file__).parent / "in_pod/collector.py").read_text()
 
 
 class Toolbox:
-    """Its own process takes traces, and prints each span's trace and service."""
+    """The pod collects traces, and sends streams through a Service."""
 
     def __init__(self, namespace, image):
         self._namespace = namespace
-        container = {"name": "main", "image": image, "command": ["python", "-c", COLLECTOR]}
-        container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-        security = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
-        spec = {"containers": [container], "securityContext": security, "terminationGracePeriodSeconds": 1}
+        container = {
+            "name": "main",
+            "image": image,
+            "command": ["python", "-c", COLLECTOR_SCRIPT],
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        }
+        spec = {
+            "containers": [container],
+            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+            "terminationGracePeriodSeconds": 1,
+        }
         namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "toolbox"}, "spec": spec})
         namespace.kubectl("wait", "--for=condition=Ready", "pod/toolbox", "--timeout=120s")
-        self.collector = f"http://{namespace.get('pod', 'toolbox')['status']['podIP']}:4318"
+        self.collector_url = f"http://{namespace.get('pod', 'toolbox')['status']['podIP']}:4318"
 
-    def services_in(self, trace):
-        return {
-            line.split()[1] for line in self._namespace.kubectl("logs", "toolbox").stdout.splitlines() if trace in line
-        }
+    def services_in(self, trace_id):
+        """Returns the services from which the collector has a span of this trace."""
+        lines = self._namespace.kubectl("logs", "toolbox").stdout.splitlines()
+        return {line.split()[1] for line in lines if trace_id in line}
 
     @contextlib.contextmanager
-    def streams(self, service, content):
-        """Two clients ask over and over, and never retry. Every answer must be the first one."""
-        body = {"model": "chat", "messages": [{"role": "user", "content": content}], "stream": True}
-        body |= {"temperature": 0, "max_tokens": 32, "ignore_eos": True}
-        command = ["kubectl", "-n", self._namespace.name, "exec", "-i", "toolbox", "--", "python", "-c", STREAMS]
-        command.append(f"http://{service}/v1/chat/completions")
+    def streams(self, service, content, clients=2, **fields):
+        """Clients ask for the same greedy answer during the block, and never retry. Every answer must equal the first.
+
+        The block begins once the first answer has come. It is given the list of outcomes, which goes on growing.
+        """
+        body = {
+            "model": "chat",
+            "messages": [{"role": "user", "content": content}],
+            "stream": True,
+            "temperature": 0,
+            "max_tokens": 32,
+            "ignore_eos": True,
+            **fields,
+        }
+        command = ["kubectl", "-n", self._namespace.name, "exec", "-i", "toolbox", "--"]
+        command += ["python", "-c", STREAMS_SCRIPT, f"http://{service}/v1/chat/completions", str(clients)]
+        outcomes = []
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as load:
-            print(json.dumps(body), file=load.stdin, flush=True)
-            first = json.loads(load.stdout.readline())
+
+            def read_outcomes():  # as they come, since a full pipe would stop the clients
+                for line in load.stdout:
+                    outcomes.append(json.loads(line))
+
+            reader = threading.Thread(target=read_outcomes)
+            reader.start()
             try:
-                yield
+                print(json.dumps(body), file=load.stdin, flush=True)
+                until(lambda: outcomes, seconds=400)
+                yield outcomes
             finally:
-                load.stdin.close()
-                answers = [json.loads(line) for line in load.stdout]
-        assert isinstance(first, str) and first and len(answers) > 4
-        assert [it for it in answers if it != first] == []
+                # Closing alone would not do: kubectl fails to pass that on once its input has been idle for a minute.
+                print("stop", file=load.stdin, flush=True)
+                reader.join()
+        assert load.returncode == 0, "kubectl exec broke off, so outcomes may be missing"
+        first_answer, *later_outcomes = outcomes
+        assert isinstance(first_answer, str), first_answer
+        assert first_answer
+        assert len(later_outcomes) > 4
+        assert [outcome for outcome in later_outcomes if outcome != first_answer] == []
