@@ -6,7 +6,7 @@ import pytest
 
 from tests.release.comparison import inline_references, losses, narrowings
 from tests.release.observe.commands import parse_help
-from tests.release.observe.serving import shape
+from tests.release.observe.serving import field_types
 from tests.release.releases import RELEASES
 
 TEXT = {"type": "string"}
@@ -151,6 +151,15 @@ def test_a_page_of_argparse_is_read():
     assert parse_help(page) == {"properties": {"--settings": TEXT, "--fd": TEXT}, "required": ["--settings"]}
 
 
-def test_a_shape_keeps_fields_and_types_and_drops_values():
-    answer = {"object": "list", "data": [{"score": 1, "label": "a"}, {"score": 0.5, "label": "b"}]}
-    assert shape(answer) == {"object": "list", "data": [{"label": "string", "score": "number"}]}
+def test_answers_are_reduced_to_their_fields_and_types():
+    first_event = {"object": "chunk", "choices": [{"text": "a"}], "usage": None}
+    last_event = {"object": "chunk", "choices": [], "usage": {"tokens": 1}}
+    assert field_types(first_event, last_event) == {
+        "$": ["object"],
+        "$.object": ["'chunk'"],
+        "$.choices": ["array"],
+        "$.choices[]": ["object"],
+        "$.choices[].text": ["string"],
+        "$.usage": ["object"],
+        "$.usage.tokens": ["number"],
+    }

@@ -8,6 +8,7 @@ import threading
 import urllib.error
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import NoneType
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,6 +27,15 @@ MODELS = [
     {"name": "rerank", "uri": "hf://cross-encoder/ms-marco-MiniLM-L6-v2"},
     {"name": "classify", "uri": "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english"},
 ]
+JSON_TYPES = {
+    dict: "object",
+    list: "array",
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    NoneType: "null",
+}
 FIXED_FIELDS = ("object", "role", "owned_by")
 """In an answer, the values of these fields are part of the API. Of the others, only the type is."""
 FIXED_LABELS = ("route", "stage", "part", "kind", "direction", "reason", "le")
@@ -124,14 +134,26 @@ def observe(tree, scratch):
     return observations
 
 
-def shape(value):
-    """Replaces each value in a JSON document by the name of its type. A list keeps each distinct shape once."""
-    if isinstance(value, dict):
-        return {name: field if name in FIXED_FIELDS else shape(field) for name, field in value.items()}
-    if isinstance(value, list):
-        distinct = {json.dumps(shape(item), sort_keys=True) for item in value}
-        return [json.loads(item) for item in sorted(distinct)]
-    return {str: "string", bool: "boolean", int: "number", float: "number", type(None): "null"}[type(value)]
+def field_types(*documents):
+    """Returns the path of every field in these JSON documents, with the types that it has besides null.
+
+    A list's items share one path, as do the documents, so it does not matter how a stream was cut into events.
+    """
+    types = collections.defaultdict(set)
+
+    def visit(value, path):
+        is_fixed = path.rpartition(".")[2] in FIXED_FIELDS
+        types[path].add(repr(value) if is_fixed else JSON_TYPES[type(value)])
+        if isinstance(value, dict):
+            for name, field in value.items():
+                visit(field, f"{path}.{name if name.isidentifier() else '*'}")  # a completion's tokens are keys
+        if isinstance(value, list):
+            for item in value:
+                visit(item, f"{path}[]")
+
+    for document in documents:
+        visit(document, "$")
+    return {path: sorted(names - {"null"}) for path, names in types.items()}
 
 
 def _image_part(url):
@@ -167,20 +189,21 @@ def _answers(gateway, recording):
     for path in ("/", "/healthz", "/readyz", "/metrics"):
         replies[f"GET {path}"] = gateway.send(path, key="not-needed")
     answers = {name: _describe_reply(reply) for name, reply in replies.items()}
-    status = answers["GET /status"].get("body", {})
-    if "wanted" in status:
-        status["wanted"] = []  # its entries last only for seconds
-        status["pods"] = [pod | {"report": {}} for pod in status["pods"]][:1]  # the reports have a schema of their own
+    # The reports have a schema of their own, and an entry of `wanted` lasts only for seconds.
+    status_fields = answers["GET /status"].get("body", {})
+    for path in list(status_fields):
+        if path.startswith(("$.pods[].report.", "$.wanted[]")):
+            del status_fields[path]
     return answers
 
 
 def _describe_reply(reply):
     description = {"status": reply.status, "media type": reply.media_type}
     if reply.media_type == "application/json":
-        description["body"] = shape(json.loads(reply.body))
+        description["body"] = field_types(json.loads(reply.body))
     if reply.media_type == "text/event-stream":
         *events, last_event = [line.removeprefix("data: ") for line in reply.body.decode().splitlines() if line]
-        description["events"] = shape([json.loads(event) for event in events])
+        description["events"] = field_types(*map(json.loads, events))
         description["last event"] = last_event
     return description
 
@@ -218,14 +241,19 @@ def _errors(gateway, recording, own_url):
 
 
 def _log_fields(gateway, log_file):
-    """Returns the shape of the lines that one traced request leaves in the gateway's log and in the workers'."""
+    """Returns the fields of the lines that one traced request leaves in the gateway's log and in the workers'."""
     gateway.chat(headers={"x-request-id": REQUEST_ID, "traceparent": f"00-{'1' * 32}-{'1' * 16}-01"})
 
     def lines_of_all_pods():
         lines = [line for line in log_file.read_text().splitlines(keepends=True) if REQUEST_ID in line]
+        # The gateway, prefill and decode write one each.
         return lines if len(lines) >= 3 and lines[-1].endswith("\n") else None
 
-    return shape([json.loads(line) for line in eventually(lines_of_all_pods)])
+    entries = [json.loads(line) for line in eventually(lines_of_all_pods)]
+    return {
+        "gateway": field_types(*(entry for entry in entries if "route" in entry)),
+        "worker": field_types(*(entry for entry in entries if "route" not in entry)),
+    }
 
 
 def _metrics(tree, pod_urls):
