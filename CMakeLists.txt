@@ -14,11 +14,12 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
 endif()
 find_package(Threads REQUIRED)
 
+# Builds libquartet_<instruction_set>.so. The other arguments are the compiler flags that enable that instruction set.
 function(add_kernels instruction_set)
   set(name quartet_${instruction_set})
   set(src server/quartet_server/kernels/cpu/src)
-  add_library(${name} MODULE ${src}/attention.cpp ${src}/draw.cpp ${src}/kv.cpp ${src}/linear.cpp ${src}/llama.cpp
-              ${src}/pack.cpp ${src}/resize.cpp ${src}/threads.cpp)
+  add_library(${name} MODULE ${src}/attention.cpp ${src}/kv.cpp ${src}/linear.cpp ${src}/llama.cpp ${src}/pack.cpp
+              ${src}/resize.cpp ${src}/sample.cpp ${src}/threads.cpp)
   set_target_properties(${name} PROPERTIES PREFIX lib SUFFIX .so CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
   target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(${name} PRIVATE Threads::Threads)

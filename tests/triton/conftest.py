@@ -15,13 +15,16 @@ if not ON_GPU:
 
 @pytest.fixture
 def cuda():
+    """A function that makes a CUDA backend."""
     from quartet_server.kernels.cuda.backend import CudaBackend
 
-    def make(dtype=torch.float32, **options):
+    def make_backend(dtype=torch.float32, **options):
         device = torch.device("cuda:0" if ON_GPU else "cpu")
-        graphs = (Graphs if ON_GPU else Reruns)(device)
-        return CudaBackend(device, dtype, dtype, 64, 100, asynchronous=True, graphs=graphs, **options)
+        graphs = Graphs(device) if ON_GPU else Reruns(device)
+        return CudaBackend(
+            device, dtype, dtype, page_size=64, step_tokens=100, asynchronous=True, graphs=graphs, **options
+        )
 
     torch.manual_seed(0)
     with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield make
+        yield make_backend

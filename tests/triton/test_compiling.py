@@ -1,4 +1,7 @@
-"""The interpreter takes much that the compiler refuses. Compiling needs no GPU, but a process of its own."""
+"""Compiles the Triton kernels, because the interpreter accepts much that the compiler refuses.
+
+Compiling needs no GPU, but it needs a process without the interpreter, so the test runs this file as a script.
+"""
 
 import os
 import subprocess
@@ -26,6 +29,7 @@ def test_every_kernel_compiles_and_fits_a_small_gpus_shared_memory(capability, t
 
 
 def compile_what_a_layer_launches(capability):
+    """Prints the name and the bytes of shared memory of each kernel that a decoder layer launches."""
     import torch
     import triton
     from triton.backends.compiler import GPUTarget
@@ -37,29 +41,51 @@ def compile_what_a_layer_launches(capability):
     from quartet_server.kernels.int8 import Int8
 
     def compile_instead(kernel, *arguments, grid, warmup, **options):
-        given = list(zip(kernel.params, arguments, strict=True))
-        constants = {it.name: value for it, value in given if it.is_constexpr or value is None}
-        types = {it.name: "constexpr" if it.name in constants else mangle_type(value) for it, value in given}
-        aligned = {(it.num,): [["tt.divisibility", 16]] for it, value in given if torch.is_tensor(value)}
-        source = triton.compiler.ASTSource(kernel, types, constants, aligned)
-        print(kernel.__name__, triton.compile(source, GPUTarget("cuda", capability, 32), options).metadata.shared)
+        types = {}
+        constants = {}
+        alignments = {}
+        for parameter, value in zip(kernel.params, arguments, strict=True):
+            if parameter.is_constexpr or value is None:
+                types[parameter.name] = "constexpr"
+                constants[parameter.name] = value
+            else:
+                types[parameter.name] = mangle_type(value)
+            if torch.is_tensor(value):
+                alignments[(parameter.num,)] = [["tt.divisibility", 16]]
+        source = triton.compiler.ASTSource(kernel, types, constants, alignments)
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        print(kernel.__name__, compiled.metadata.shared)
+
+    def projection(outputs, inputs, biased):
+        return Projection(torch.ones(outputs, inputs), torch.ones(outputs) if biased else None)
 
     JITFunction.run = compile_instead
-    for dtype, size, attention, extra in [
+    for dtype, head_size, attention, head_norm in [
         (torch.bfloat16, 128, Attention(0.1), None),
         (torch.float16, 256, Attention(0.1, window=512, softcap=30.0), torch.ones(256)),
         (torch.float32, 12, Attention(0.1, causal=False), None),
     ]:
-        backend = CudaBackend(torch.device("cpu"), dtype, dtype, 64, 100, int8=Int8())
-        qkv, out, square = (
-            Projection(torch.ones(*shape), None if extra is None else torch.ones(shape[0]))
-            for shape in ((6 * size, 256), (256, 4 * size), (256, 256))
+        backend = CudaBackend(torch.device("cpu"), dtype, dtype, page_size=64, step_tokens=100, int8=Int8())
+        biased = head_norm is not None
+        weights = LlamaWeights(
+            attention_norm=torch.ones(256),
+            qkv=projection(6 * head_size, 256, biased),
+            query_norm=head_norm,
+            key_norm=head_norm,
+            out=projection(256, 4 * head_size, biased),
+            feed_forward_norm=torch.ones(256),
+            gate=projection(256, 256, biased),
+            up=projection(256, 256, biased),
+            down=projection(256, 256, biased),
+            heads=4,
+            epsilon=1e-5,
+            attention=attention,
         )
-        norm = torch.ones(256)
-        weights = LlamaWeights(norm, qkv, extra, extra, out, norm, square, square, square, 4, 1e-5, attention)
-        layers, pool = backend.llama_layers(1, [weights].__getitem__), backend.pool(KvShape(1, 1, size), 16, dtype)
+        layers = backend.llama_layers(1, [weights].__getitem__)
+        pool = backend.pool(KvShape(1, 1, head_size), 16, dtype)
         for rows in (1, 100):
-            angles, batch = torch.ones(rows, size, dtype=dtype), Batch([Span(range(16), rows, 1000)], 64)
+            angles = torch.ones(rows, head_size, dtype=dtype)
+            batch = Batch([Span(range(16), rows, 1000)], 64)
             layers(torch.ones(rows, 256, dtype=dtype), LlamaPass((angles, angles), pool, batch, torch.arange(rows)))
 
 

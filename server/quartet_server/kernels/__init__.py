@@ -1,1 +1,4 @@
-"""The arithmetic: native CPU kernels, and the plain torch versions that run everywhere else."""
+"""The arithmetic of a model: native kernels for CPUs, Triton kernels for CUDA, and plain torch for everywhere else.
+
+`backend` is the interface that all three implement, and `choice` picks one of them.
+"""

@@ -1,4 +1,7 @@
-"""What a model asks of a device. `reference` answers in plain torch, `cpu` and `cuda` with our kernels."""
+"""What a model asks of a device. `reference` answers in plain torch, `cpu` and `cuda` with our kernels.
+
+A row is one token of a step. A step packs the tokens of all its sequences into one run of rows.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +20,8 @@ ACTIVATIONS = get_args(Activation)
 
 @dataclass(frozen=True)
 class KvShape:
+    """What the KV cache holds for one token. `heads` counts the KV heads on this rank."""
+
     layers: int
     heads: int
     head_size: int
@@ -24,26 +29,33 @@ class KvShape:
 
 @dataclass(frozen=True)
 class Attention:
+    """How a layer attends."""
+
     scale: float
     causal: bool = True
     window: int | None = None
     """How many tokens a row sees, its own included."""
     softcap: float | None = None
+    """A score becomes `softcap * tanh(score / softcap)`."""
 
 
 @dataclass(frozen=True)
 class Projection:
+    """A linear layer's weights as a checkpoint has them, before a backend makes a `Matrix` of them."""
+
     weight: Tensor
     """[outputs, inputs]"""
     bias: Tensor | None = None
     names: tuple[str, ...] = ()
-    """Of the layers that it is made of."""
+    """The names of the checkpoint's layers that the projection is made of."""
 
 
 def joined(projections: list[Projection]) -> Projection:
+    """One projection that gives the outputs of all of these, side by side."""
+    weights = [projection.weight for projection in projections]
     biases = [projection.bias for projection in projections if projection.bias is not None]
     names = tuple(name for projection in projections for name in projection.names)
-    return Projection(torch.cat([it.weight for it in projections]), torch.cat(biases) if biases else None, names)
+    return Projection(torch.cat(weights), torch.cat(biases) if biases else None, names)
 
 
 class Norm(NamedTuple):
@@ -61,6 +73,8 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True)
 class LlamaWeights:
+    """One decoder layer of Llama's shape: attention and then a gated feed-forward, each after an RMS norm."""
+
     attention_norm: Tensor
     qkv: Projection
     query_norm: Tensor | None
@@ -71,6 +85,7 @@ class LlamaWeights:
     up: Projection
     down: Projection
     heads: int
+    """The query heads on this rank."""
     epsilon: float
     attention: Attention
 
@@ -81,81 +96,87 @@ class Matrix(torch.nn.Module):
     def fused(
         self, inputs: Tensor, norm: Norm | None = None, activation: Activation | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        """The product, with what comes before and after it. It is added to `onto` in place."""
+        """Applies the norm, this layer and the activation. If `onto` is given, the result is added to it in place."""
         output: Tensor = self(norm(inputs) if norm else inputs)
         if activation:
             output = functional.gelu(output, approximate="none" if activation == "gelu" else "tanh")
         return output if onto is None else onto.add_(output)
 
     def rows(self, ids: Tensor) -> Tensor:
-        """Rows of the weight, so that a tied embedding needs no copy of its own."""
+        """Looks up rows of the weight, so that a tied embedding needs no copy of its own."""
         raise NotImplementedError
 
 
 class KvPool(Protocol):
+    """The memory of a paged KV cache. A batch says which pages to use; the engine allocates them."""
+
     shape: KvShape
     dtype: torch.dtype
     pages: int
     page_size: int
 
     def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        """Store [rows, heads, head size] in the batch's slots."""
+        """Stores keys and values of [rows, heads, head size] in the batch's slots."""
 
     def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
-        """[rows, query heads, head size], each row over its own sequence."""
+        """Has each row attend over its own sequence. The queries and the result are [rows, query heads, head size]."""
 
     def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The keys and values in the batch's slots, as [layers, rows, heads, head size] on its device."""
 
     def restore(self, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        """Store what a pool of any backend, page size or dtype exported."""
+        """Stores what a pool of any backend, page size or dtype exported."""
 
 
 @dataclass(frozen=True)
 class LlamaPass:
+    """What one pass through the decoder layers needs besides the hidden states."""
+
     rotary: tuple[Tensor, Tensor]
-    """cos and sin, [rows, head size]."""
+    """The rotary embedding's cos and sin, each [rows, head size]."""
     pool: KvPool
     batch: Batch
     keep: Tensor
-    """In rising order."""
+    """The rows whose output is wanted, in rising order."""
     additions: Sequence[tuple[Tensor, Tensor]] = ()
-    """For each of the first layers, but never the last: rows, and what is added to them after it."""
+    """Entry i holds some rows, and what is added to them after layer i. The last layer never has an entry."""
     total: Callable[[Tensor], Tensor] | None = None
-    """Sums a half layer's result over the ranks, where each has a part of the weights."""
+    """The all-reduce of tensor parallelism, which sums a half layer's result over the ranks."""
 
 
 class LlamaLayers(Protocol):
+    """All the decoder layers of a Llama-shaped model."""
+
     nbytes: int
 
     def __call__(self, hidden: Tensor, run: LlamaPass) -> Tensor:
-        """The rows to keep of the last layer's output. Spoils `hidden`."""
+        """Returns the rows in `run.keep` of the last layer's output, and may overwrite `hidden`."""
 
 
 class Backend(Protocol):
+    """Makes a model's matrices, layers and KV pool for one device, and says what size of step suits that device."""
+
     device: torch.device
     dtype: torch.dtype
-    """Of the activations."""
+    """The type of the activations."""
     kv_dtype: torch.dtype
-    """For a pool whose dtype nobody chose."""
+    """The type of the KV cache, unless the user chose one."""
     page_size: int
+    """The tokens in a page of the KV cache."""
     step_tokens: int
     """The rows to put in one step: enough to keep the device busy, and no more, since others wait for it."""
-
     shared_tokens: int
-    """The most rows of prompts to put in a step that has streams in it."""
-
+    """The most prefill rows to put in a step that also decodes, since every stream waits for that step."""
     free_rows: int
     """A step of up to this many rows takes little longer than one of a single row, since it waits for memory."""
-
     asynchronous: bool
-    """Calls return before their work is done."""
-
+    """Whether the device is asynchronous, so that calls return before their work is done."""
     graphs: Graphs | None
+    """The CUDA graphs, if the device has them."""
 
     @property
     def score_tokens(self) -> int:
-        """The same, for a model that answers in one pass."""
+        """The rows to put in one batch of a model that answers in a single pass, such as an embedder."""
 
     def weight_size(self, stored: torch.dtype) -> int:
         """The most bytes that a matrix keeps for a weight of this type."""
@@ -163,15 +184,18 @@ class Backend(Protocol):
     def matrix(self, projection: Projection, /) -> Matrix: ...
 
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> LlamaLayers:
-        """Each layer is read only when its turn comes, so that no more than one is in memory twice."""
+        """Builds the layers. Each is read only when its turn comes, so that no more than one is in memory twice."""
 
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> KvPool: ...
 
     def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        """Runs blocks, which work in place and treat items apart, over [items, tokens, width]. Spoils `hidden`."""
+        """Runs an encoder's blocks over [items, tokens, width], and may overwrite `hidden`.
+
+        The blocks must work in place, and no item may affect another, so that the backend can group items as it likes.
+        """
 
     def self_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Unmasked attention within each item of [items, tokens, heads, head size]."""
+        """Attends, with no mask, within each item of [items, tokens, heads, head size]."""
 
 
 def tensor_bytes(*holders: torch.nn.Module | Tensor | None) -> int:

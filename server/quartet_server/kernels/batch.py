@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 
 class Indices(NamedTuple):
-    """A batch's arrays, on a device."""
+    """A batch's arrays of the same names, on a device."""
 
     starts: Tensor
     lengths: Tensor
@@ -33,6 +33,8 @@ class Indices(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """The sequences of one step. The arrays that kernels read are derived from the spans, once each."""
+
     spans: Sequence[Span]
     page_size: int
 
@@ -43,11 +45,14 @@ class Batch:
 
     @cached_property
     def lengths(self) -> npt.NDArray[np.int32]:
+        """Each sequence's tokens in the pool, the rows of this batch included."""
         return np.array([span.length for span in self.spans], dtype=np.int32)
 
     @cached_property
     def tables(self) -> npt.NDArray[np.int32]:
-        tables = np.zeros((len(self.spans), max(len(span.pages) for span in self.spans)), dtype=np.int32)
+        """Each sequence's page table (vLLM's block table), padded with zeros."""
+        width = max(len(span.pages) for span in self.spans)
+        tables = np.zeros((len(self.spans), width), dtype=np.int32)
         for table, span in zip(tables, self.spans, strict=True):
             table[: len(span.pages)] = span.pages
         return tables
@@ -57,19 +62,24 @@ class Batch:
         """Where each row's keys and values go: its page times the page size, plus its place in the page."""
         size = self.page_size
         slots = [
-            pages[at // size] * size + at % size for pages, rows, end in self.spans for at in range(end - rows, end)
+            pages[position // size] * size + position % size
+            for pages, rows, length in self.spans
+            for position in range(length - rows, length)
         ]
         return np.array(slots, dtype=np.int64)
 
     @cached_property
     def most_rows(self) -> int:
+        """The most rows that any one sequence has."""
         return max((span.rows for span in self.spans), default=1)
 
     def on(self, device: torch.device) -> Indices:
-        """Every layer of a step asks, and only the first copies."""
+        """The arrays on the device. Every layer of a step asks for them, and only the first copies them."""
         if "_indices" not in self.__dict__:
-            rows_fit = all(span.rows <= span.length for span in self.spans)  # not so in cross-attention
-            arrays = self.starts, self.lengths, self.tables, self.slots if rows_fit else np.empty(0, np.int64)
+            # In cross-attention the rows are not among the tokens that they see, and may outnumber them.
+            has_slots = all(span.rows <= span.length for span in self.spans)
+            slots = self.slots if has_slots else np.empty(0, np.int64)
+            arrays = (self.starts, self.lengths, self.tables, slots)
             self.__dict__["_indices"] = Indices(*(upload(torch.from_numpy(array), device) for array in arrays))
         indices: Indices = self.__dict__["_indices"]
         return indices
@@ -77,7 +87,7 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class FixedBatch(Batch):
-    """For a CUDA graph: a row for each sequence, and arrays that only the device knows."""
+    """A batch for a CUDA graph. It has a row for each sequence, and only the device knows its arrays."""
 
     indices: Indices
 

@@ -1,4 +1,4 @@
-"""Which backend runs a model."""
+"""Chooses the backend that runs a model."""
 
 import logging
 import os
@@ -18,30 +18,49 @@ from quartet_server.kernels.reference import TorchBackend
 log = logging.getLogger(__name__)
 
 PLAIN_VARIABLE = "QUARTET_PLAIN_CUDA"
+"""The environment variable that, set to 1, has a GPU run plain torch in place of the Triton kernels."""
+
+_CUDA_PAGE_SIZE = 64
+_CUDA_STEP_TOKENS = 4096
 
 
 def select_backend(
     device: torch.device, asked: torch.dtype | None, stored: torch.dtype, int8: Int8 | None = None
 ) -> Backend:
-    """`asked` is the user's dtype, if any, and `stored` the checkpoint's. On the CPU, sums are float32 regardless."""
-    if device.type == "cuda":
-        dtype = asked or stored
-        if not _has_triton():
-            return TorchBackend(device, dtype, dtype, page_size=64, step_tokens=4096, int8=int8)
-        from quartet_server.kernels.cuda.backend import CudaBackend
+    """The fastest backend that can run on the device.
 
-        return CudaBackend(
-            device, dtype, dtype, 64, 4096, int8=int8, free_rows=64, asynchronous=True, graphs=Graphs(device)
-        )
-    if instruction_set := library.best():
+    `asked` is the user's dtype, if any, and `stored` is the checkpoint's. On the CPU, sums are float32 regardless.
+    """
+    if device.type == "cuda":
+        return _cuda_backend(device, asked or stored, int8)
+    instruction_set = library.best()
+    if instruction_set:
         return NativeBackend(instruction_set, asked, int8)
     return TorchBackend(
-        device, torch.float32, torch.float16, page_size=16, step_tokens=256, weight_dtype=asked, int8=int8
+        device, torch.float32, kv_dtype=torch.float16, page_size=16, step_tokens=256, weight_dtype=asked, int8=int8
+    )
+
+
+def _cuda_backend(device: torch.device, dtype: torch.dtype, int8: Int8 | None) -> Backend:
+    if not _can_use_triton():
+        return TorchBackend(device, dtype, dtype, _CUDA_PAGE_SIZE, _CUDA_STEP_TOKENS, int8=int8)
+    from quartet_server.kernels.cuda.backend import CudaBackend  # here, because it imports Triton
+
+    return CudaBackend(
+        device,
+        dtype,
+        kv_dtype=dtype,
+        page_size=_CUDA_PAGE_SIZE,
+        step_tokens=_CUDA_STEP_TOKENS,
+        int8=int8,
+        free_rows=64,
+        asynchronous=True,
+        graphs=Graphs(device),
     )
 
 
 @cache
-def _has_triton() -> bool:
+def _can_use_triton() -> bool:
     if os.environ.get(PLAIN_VARIABLE) == "1":
         return False
     if find_spec("triton") and (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):

@@ -10,20 +10,37 @@ from quartet_server.kernels.transfer import upload
 
 
 class Recording(NamedTuple):
+    """A captured CUDA graph."""
+
     replay: Callable[[], None]
     output: Tensor
-    """Each replay writes it anew."""
+    """The tensor that each replay writes anew."""
     nbytes: int
-    """By which the pool grew."""
+    """How much the graphs' memory pool grew for this one."""
+
+
+class _Graph(NamedTuple):
+    """A recording, with the tensors that it reads. A replay's inputs are copied into those."""
+
+    inputs: list[Tensor]
+    recording: Recording
+
+    @property
+    def nbytes(self) -> int:
+        return self.recording.nbytes + sum(tensor.nbytes for tensor in self.inputs)
 
 
 def bucket(count: int, step: int) -> int:
-    """Powers of two up to `step`, and its multiples from there."""
-    return 1 << (count - 1).bit_length() if count <= step else -(-count // step) * step
+    """Rounds up to a power of two as far as `step`, and to a multiple of it from there, to need few graphs."""
+    if count <= step:
+        return 1 << (count - 1).bit_length()
+    return -(-count // step) * step
 
 
 def padded(tensor: Tensor, count: int, value: int = 0, dim: int = 0) -> Tensor:
-    if (missing := count - tensor.shape[dim]) == 0:
+    """The tensor, extended with `value` until `dim` has the size `count`."""
+    missing = count - tensor.shape[dim]
+    if missing == 0:
         return tensor
     shape = list(tensor.shape)
     shape[dim] = missing
@@ -31,39 +48,44 @@ def padded(tensor: Tensor, count: int, value: int = 0, dim: int = 0) -> Tensor:
 
 
 class Graphs:
-    """Those of one part of a model. They share a pool of memory, so only dropping them all frees any."""
+    """The CUDA graphs of one part of a model. They share a pool of memory, so only dropping them all frees any."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._graphs: dict[object, tuple[list[Tensor], Recording]] = {}
-        self._pool: Any = None
+        self._graphs: dict[object, _Graph] = {}
+        self._memory_pool: Any = None
 
     @property
     def nbytes(self) -> int:
-        return sum(it.nbytes + sum(tensor.nbytes for tensor in inputs) for inputs, it in self._graphs.values())
+        return sum(graph.nbytes for graph in self._graphs.values())
 
     def drop(self) -> None:
-        self._graphs, self._pool = {}, None
+        self._graphs = {}
+        self._memory_pool = None
 
     def run(self, name: object, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`function` must not wait for the device, nor change its inputs, and running it twice must do no harm."""
-        key = name, *(tensor.shape for tensor in inputs)
+        """Replays the graph for this name and these shapes, after recording `function` as that graph if there is none.
+
+        `function` must not wait for the device, nor change its inputs, and running it twice must do no harm.
+        """
+        key = (name, *(tensor.shape for tensor in inputs))
         if key not in self._graphs:
             fixed = [upload(tensor, self._device).clone() for tensor in inputs]
-            self._graphs[key] = fixed, self.record(lambda: function(*fixed))
+            self._graphs[key] = _Graph(fixed, self.record(lambda: function(*fixed)))
         fixed, recording = self._graphs[key]
-        for place, tensor in zip(fixed, inputs, strict=True):
-            place.copy_(upload(tensor, self._device))
+        for target, tensor in zip(fixed, inputs, strict=True):
+            target.copy_(upload(tensor, self._device))
         recording.replay()
         return recording.output.clone()  # the next graph of the pool may write over it
 
     def record(self, work: Callable[[], Tensor]) -> Recording:
+        """Captures the kernels that `work` launches."""
         work()  # compiles the kernels, which cannot happen while recording
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        self._memory_pool = self._memory_pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(
-            graph, self._pool, capture_error_mode="thread_local"
-        ):  # others store embeddings meanwhile
-            before = torch.cuda.memory_reserved(self._device)
+        # Other threads store embeddings on the device meanwhile, which the default mode would take for an error.
+        with torch.cuda.graph(graph, self._memory_pool, capture_error_mode="thread_local"):
+            reserved_before = torch.cuda.memory_reserved(self._device)
             output = work()
-        return Recording(graph.replay, output, max(0, torch.cuda.memory_reserved(self._device) - before))
+        growth = torch.cuda.memory_reserved(self._device) - reserved_before
+        return Recording(graph.replay, output, max(0, growth))

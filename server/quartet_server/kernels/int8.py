@@ -9,34 +9,46 @@ from torch import Tensor
 from torch.nn import functional
 
 GROUP = 64
+"""How many weights share a scale. The torch path runs without api.h, so a test holds this equal to its `kGroup`."""
+
 BYTES_EACH = 1 + 2 / GROUP
+"""The bytes that one weight takes, with its share of the scale."""
+
+_LARGEST_LEVEL = 127
 _ROWS_AT_ONCE = 2048  # so that the float32 copy stays small
 
 
 @dataclass(frozen=True)
 class Int8:
+    """Asks a backend to quantise a model's matrices as it loads them."""
+
     spared: tuple[str, ...] = ()
-    """Patterns of the layers to leave alone."""
+    """The patterns of the layers to leave unquantised."""
 
     def covers(self, names: Iterable[str]) -> bool:
-        """Layers that are joined in one matrix are all left alone if one is."""
+        """Whether to quantise the matrix made of these layers. If one of them is spared, all of them are."""
         return not any(matches(pattern, name) for name in names for pattern in self.spared)
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A pattern stands for any run of a name's dotted parts."""
+    """Whether the pattern, which may have wildcards, matches any run of the name's dotted parts."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def quantise(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """[outputs, groups, GROUP] in int8, padded with zeros, and the scales as [outputs, groups]."""
-    parts = []
+    """Returns the int8 levels as [outputs, groups, GROUP], padded with zeros, and the scales as [outputs, groups]."""
+    all_levels = []
+    all_scales = []
     for rows in weight.split(_ROWS_AT_ONCE):
-        groups = functional.pad(rows.to(device).float(), (0, -rows.shape[1] % GROUP)).view(len(rows), -1, GROUP)
-        scales = (groups.abs().amax(2).clamp(min=1e-20) / 127).bfloat16()
-        parts.append(((groups / scales[..., None]).round().clamp(-127, 127).to(torch.int8), scales))
-    return torch.cat([levels for levels, _ in parts]), torch.cat([scales for _, scales in parts])
+        padding = -rows.shape[1] % GROUP
+        groups = functional.pad(rows.to(device).float(), (0, padding)).view(len(rows), -1, GROUP)
+        scales = (groups.abs().amax(2).clamp(min=1e-20) / _LARGEST_LEVEL).bfloat16()
+        levels = (groups / scales[..., None]).round().clamp(-_LARGEST_LEVEL, _LARGEST_LEVEL).to(torch.int8)
+        all_levels.append(levels)
+        all_scales.append(scales)
+    return torch.cat(all_levels), torch.cat(all_scales)
 
 
-def restored(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
+def dequantise(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
+    """The weights that `quantise` gave these levels and scales for, as [outputs, inputs]."""
     return (levels * scales.float()[..., None]).flatten(1)[:, :inputs].to(dtype)

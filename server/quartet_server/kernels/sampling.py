@@ -1,7 +1,12 @@
-"""From logits to tokens, where the logits are. The filters run in transformers' order: top-k, top-p, min-p."""
+"""Sampling tokens from logits, on the device that holds them.
 
-import ctypes
-from collections.abc import Sequence
+The filters run in transformers' order: top-k, top-p, min-p. Nothing here is random: the caller supplies each row's
+random number.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,57 +14,80 @@ import torch
 from torch import Tensor
 
 from quartet_server.kernels.cpu import library
+from quartet_server.kernels.cpu.binding import Kernels
 from quartet_server.kernels.transfer import upload
 
 
 class SamplingParams(NamedTuple):
-    """`Draw` in api.h has the same fields."""
+    """How one row's token is sampled. The native kernel's struct of this name is filled from it, field by name."""
 
     temperature: float
-    """0 is greedy."""
+    """A temperature of 0 is greedy."""
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     point: float = 0.0
-    """From 0 up to 1: where the token lies, when the chances are laid end to end in the order of their ids."""
+    """The random number, from 0 up to 1: where the token lies, with the probabilities end to end in order of id."""
 
 
 def sample(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
-    """A token for each row of float32 logits. It never waits for a GPU."""
-    if logits.is_cpu and (instruction_set := library.best()):
+    """Samples a token for each row of float32 logits, without ever waiting for a GPU."""
+    instruction_set = library.best() if logits.is_cpu else None
+    if instruction_set:
         return sample_natively(library.load(instruction_set), logits, options)
     return sample_in_torch(logits, options)
 
 
-def sample_natively(kernels: ctypes.CDLL, logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
-    tokens, table = np.empty(len(options), np.int64), np.array(options, np.float64)
-    logits, shape = logits.contiguous(), (len(options), logits.shape[1])
-    kernels.qt_draw(library.address(logits, *shape), *shape, table.ctypes.data, tokens.ctypes.data)
+def sample_natively(kernels: Kernels, logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
+    logits = logits.contiguous()
+    rows = len(options)
+    vocabulary = logits.shape[1]
+    params = kernels.struct_array("SamplingParams", list(map(_native_fields(kernels), options)))
+    tokens = np.empty(rows, np.int64)
+    kernels.api.qt_draw(
+        kernels.pointer(logits, (rows, vocabulary)), rows, vocabulary, params, kernels.array_pointer(tokens)
+    )
     return torch.from_numpy(tokens)
 
 
+@cache
+def _native_fields(kernels: Kernels) -> Callable[[SamplingParams], tuple[float, ...]]:
+    """A function that reads the fields of the header's struct from a `SamplingParams`, in the header's order."""
+    return attrgetter(*kernels.header.fields("SamplingParams"))
+
+
 def sample_in_torch(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
-    best = logits.argmax(-1)
-    if not any(it.temperature for it in options):
-        return best
+    greedy = logits.argmax(-1)
+    if not any(params.temperature for params in options):
+        return greedy
     temperature, *_, point = _columns(options, logits.device)
+    last = logits.shape[1] - 1
     cumulative = weights(logits, options).cumsum(-1, dtype=torch.float64)
-    drawn = torch.searchsorted(cumulative, point * cumulative[:, -1:], right=True).clamp(max=logits.shape[1] - 1)
-    return torch.where(temperature[:, 0] > 0, drawn[:, 0], best)
+    sampled = torch.searchsorted(cumulative, point * cumulative[:, -1:], right=True).clamp(max=last)
+    return torch.where(temperature[:, 0] > 0, sampled[:, 0], greedy)
 
 
 def weights(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
-    """Each token's chance, scaled so that the best one's is 1; zero for those that are filtered out."""
-    temperature, top_k, top_p, least, _ = _columns(options, logits.device)
-    chances: Tensor = ((logits - logits.amax(-1, keepdim=True)) / temperature.where(temperature > 0, 1).float()).exp_()
-    if any(it.top_k or it.top_p < 1 for it in options):
-        ordered, last = chances.sort(descending=True).values, logits.shape[1] - 1
-        kth = ordered.gather(1, torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long())
-        cumulative = ordered.masked_fill(ordered < kth, 0).cumsum(-1, dtype=torch.float64)
-        needed = ordered.gather(1, torch.searchsorted(cumulative, top_p * cumulative[:, -1:]).clamp(max=last))
-        least = torch.maximum(least, torch.where(top_p < 1, needed, kth))
-    return chances.masked_fill_(chances < least.float(), 0)
+    """Each token's probability, scaled so that the likeliest one's is 1. A token that is filtered out has 0.
+
+    On that scale every filter is a threshold, and min-p is its own.
+    """
+    temperature, top_k, top_p, min_p, _ = _columns(options, logits.device)
+    divisor = temperature.where(temperature > 0, 1).float()
+    scaled: Tensor = ((logits - logits.amax(-1, keepdim=True)) / divisor).exp_()
+    threshold = min_p
+    if any(params.top_k or params.top_p < 1 for params in options):
+        last = logits.shape[1] - 1
+        ordered = scaled.sort(descending=True).values
+        top_k_index = torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long()
+        top_k_threshold = ordered.gather(1, top_k_index)
+        cumulative = ordered.masked_fill(ordered < top_k_threshold, 0).cumsum(-1, dtype=torch.float64)
+        top_p_index = torch.searchsorted(cumulative, top_p * cumulative[:, -1:]).clamp(max=last)
+        top_p_threshold = ordered.gather(1, top_p_index)
+        threshold = torch.maximum(min_p, torch.where(top_p < 1, top_p_threshold, top_k_threshold))
+    return scaled.masked_fill_(scaled < threshold.float(), 0)
 
 
 def _columns(options: Sequence[SamplingParams], device: torch.device) -> Tensor:
+    """The options as [fields, rows, 1], so that each field broadcasts against the logits."""
     return upload(torch.tensor(options, dtype=torch.float64).T[..., None], device)

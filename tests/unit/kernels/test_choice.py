@@ -1,3 +1,5 @@
+"""Which backend, and which build of the native kernels, a CPU is given."""
+
 import torch
 
 from quartet_server.kernels import choice
@@ -23,5 +25,7 @@ def test_without_the_kernels_the_torch_path_runs_and_says_so_once(monkeypatch, c
         backends = [choice.select_backend(CPU, None, torch.bfloat16) for _ in range(2)]
     finally:
         library.best.cache_clear()
-    assert all(isinstance(backend, TorchBackend) and backend.dtype == torch.float32 for backend in backends)
+    for backend in backends:
+        assert isinstance(backend, TorchBackend)
+        assert backend.dtype == torch.float32
     assert caplog.text.count("native CPU kernels are missing") == 1

@@ -1,5 +1,6 @@
 """Each native kernel, in each build that this processor runs, against plain torch."""
 
+import math
 import random
 
 import pytest
@@ -14,6 +15,12 @@ from tests.support.engine import torch_backend
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 REFERENCE = torch_backend(page_size=7)
+ATTENTIONS = [
+    pytest.param(Attention(0.2), id="causal"),
+    pytest.param(Attention(0.2, causal=False), id="unmasked"),
+    pytest.param(Attention(0.2, window=37), id="window"),
+    pytest.param(Attention(0.5, softcap=3.0), id="softcap"),
+]
 
 
 @pytest.fixture(params=library.available())
@@ -22,18 +29,20 @@ def native(request):
     return NativeBackend(request.param)
 
 
-def close(actual, expected, tolerance=2e-5):
+def assert_close(actual, expected, tolerance=2e-5):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
-def scattered(backend, shape, dtype, lengths):
-    """A pool, and for each sequence its pages, in no order."""
-    counts = [-(-length // backend.page_size) for length in lengths]
-    order = random.Random(0).sample(range(sum(counts)), sum(counts))
-    return backend.pool(shape, sum(counts), dtype), [[order.pop() for _ in range(count)] for count in counts]
+def scattered_pool(backend, shape, dtype, lengths):
+    """Returns a pool, and for each sequence a table of pages that are in no order."""
+    page_counts = [math.ceil(length / backend.page_size) for length in lengths]
+    pages = sum(page_counts)
+    shuffled = random.Random(0).sample(range(pages), pages)
+    tables = [[shuffled.pop() for _ in range(count)] for count in page_counts]
+    return backend.pool(shape, pages, dtype), tables
 
 
-def batch(backend, tables, rows, lengths):
+def make_batch(backend, tables, rows, lengths):
     return Batch([Span(*span) for span in zip(tables, rows, lengths, strict=True)], backend.page_size)
 
 
@@ -46,10 +55,11 @@ def test_the_kernels_were_built():
 def test_a_product_equals_torchs(native, dtype, outputs, inputs):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
     for projection in (Projection(weight), Projection(weight, torch.randn(outputs).to(dtype))):
-        ours, theirs = native.matrix(projection), REFERENCE.matrix(projection)
+        ours = native.matrix(projection)
+        theirs = REFERENCE.matrix(projection)
         for rows in (0, *range(1, 15), 25, 800):
             x = torch.randn(rows, inputs)
-            close(ours(x), theirs(x))
+            assert_close(ours(x), theirs(x))
         ids = torch.randperm(outputs)
         assert torch.equal(ours.rows(ids), weight[ids].float())
 
@@ -60,24 +70,29 @@ def test_an_int8_product_equals_torchs_and_no_row_depends_on_another(build, outp
     torch.manual_seed(0)
     weight = (torch.randn(outputs, inputs) / inputs**0.5).half()
     weight[outputs // 2 :: 7] = 0
-    projection, x = Projection(weight, torch.randn(outputs)), torch.randn(400, inputs)
-    ours, theirs = (it.matrix(projection) for it in (NativeBackend(build, int8=Int8()), torch_backend(int8=Int8())))
-    close(together := ours(x), theirs(x), 3e-4)
-    assert torch.equal(ours.rows(ids := torch.randperm(outputs)), theirs.rows(ids))
+    projection = Projection(weight, torch.randn(outputs))
+    x = torch.randn(400, inputs)
+    ours = NativeBackend(build, int8=Int8()).matrix(projection)
+    theirs = torch_backend(int8=Int8()).matrix(projection)
+    together = ours(x)
+    assert_close(together, theirs(x), 3e-4)
+    ids = torch.randperm(outputs)
+    assert torch.equal(ours.rows(ids), theirs.rows(ids))
     assert (ours.rows(ids) - weight[ids]).abs().max() <= weight.abs().max() / 200
-    x[0] *= 1e6
+    x[0] *= 1e6  # would ruin the other rows if they shared its scale
     assert all(torch.equal(ours(x[:rows])[1:], together[1:rows]) for rows in range(2, 16))
 
 
 @pytest.mark.parametrize("activation", [None, "gelu", "gelu_pytorch_tanh"])
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_norm_an_activation_and_a_sum_inside_a_product_equal_torchs(native, activation, bias):
-    projection, norm = (
-        Projection(torch.randn(45, 70) / 3, torch.randn(45)),
-        Norm(torch.randn(70), 1e-5, torch.randn(70) if bias else None),
-    )
-    x, onto = 3 + torch.randn(2, 19, 70), torch.randn(2, 19, 45)
-    close(*(it.matrix(projection).fused(x, norm, activation, onto.clone()) for it in (native, REFERENCE)))
+    projection = Projection(torch.randn(45, 70) / 3, torch.randn(45))
+    norm = Norm(torch.randn(70), 1e-5, torch.randn(70) if bias else None)
+    x = 3 + torch.randn(2, 19, 70)
+    onto = torch.randn(2, 19, 45)
+    ours = native.matrix(projection).fused(x, norm, activation, onto.clone())
+    theirs = REFERENCE.matrix(projection).fused(x, norm, activation, onto.clone())
+    assert_close(ours, theirs)
 
 
 def test_every_float16_is_widened_exactly(native):
@@ -92,8 +107,10 @@ def test_weights_are_kept_as_narrow_as_is_exact(native, dtype):
 
 
 def test_weights_are_rounded_to_a_dtype_that_was_asked_for():
-    weight, x = torch.randn(40, 40), torch.randn(3, 40)
-    close(NativeBackend("baseline", torch.bfloat16).matrix(Projection(weight))(x), x @ weight.bfloat16().float().T)
+    weight = torch.randn(40, 40)
+    x = torch.randn(3, 40)
+    matrix = NativeBackend("baseline", torch.bfloat16).matrix(Projection(weight))
+    assert_close(matrix(x), x @ weight.bfloat16().float().T)
 
 
 def test_an_input_of_the_wrong_shape_never_reaches_the_kernel(native):
@@ -104,80 +121,90 @@ def test_an_input_of_the_wrong_shape_never_reaches_the_kernel(native):
 
 
 def test_no_task_is_lost_with_more_threads_than_cores():
-    name = next(iter(library.available()))
-    matrix, x = NativeBackend(name).matrix(Projection(torch.randn(700, 64))), torch.randn(30, 64)
+    build = next(iter(library.available()))
+    set_threads = library.load(build).api.qt_set_threads
+    matrix = NativeBackend(build).matrix(Projection(torch.randn(700, 64)))
+    x = torch.randn(30, 64)
     expected = matrix(x)
     try:
         for threads in (9, 1, 3):
-            library.load(name).qt_set_threads(threads)
-            assert all(torch.equal(matrix(x[: 1 + turn % 30]), expected[: 1 + turn % 30]) for turn in range(600))
+            set_threads(threads)
+            for turn in range(600):
+                rows = 1 + turn % 30
+                assert torch.equal(matrix(x[:rows]), expected[:rows])
     finally:
-        library.load(name).qt_set_threads(torch.get_num_threads())
+        set_threads(torch.get_num_threads())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 80), (14, 1, 6)])
-@pytest.mark.parametrize(
-    "attention",
-    [Attention(0.2), Attention(0.2, causal=False), Attention(0.2, window=37), Attention(0.5, softcap=3.0)],
-    ids=["causal", "unmasked", "window", "softcap"],
-)
+@pytest.mark.parametrize("attention", ATTENTIONS)
 def test_paged_attention_equals_torchs(native, dtype, heads, kv_heads, size, attention):
-    lengths, rows = [1, 32, 33, 150, 150, 70], [1, 1, 33, 1, 41, 2]
+    lengths = [1, 32, 33, 150, 150, 70]
+    rows = [1, 1, 33, 1, 41, 2]
     keys, values = torch.randn(2, sum(lengths), kv_heads, size)
     queries = torch.randn(sum(rows), heads, size)
     outputs = []
     for backend in (native, REFERENCE):
-        pool, tables = scattered(backend, KvShape(2, kv_heads, size), dtype, lengths)
-        pool.write(1, batch(backend, tables, lengths, lengths), keys, values)
-        outputs.append(pool.attend(1, batch(backend, tables, rows, lengths), queries, attention))
-    close(*outputs)
+        pool, tables = scattered_pool(backend, KvShape(2, kv_heads, size), dtype, lengths)
+        pool.write(1, make_batch(backend, tables, lengths, lengths), keys, values)
+        outputs.append(pool.attend(1, make_batch(backend, tables, rows, lengths), queries, attention))
+    assert_close(*outputs)
 
 
 @pytest.mark.parametrize("attention", [Attention(0.1), Attention(0.1, window=500)], ids=["causal", "window"])
 def test_attention_in_tall_tasks_over_several_runs_is_right_and_is_that_of_one_row_alone(native, attention):
-    (keys, values), queries, outputs = torch.randn(2, 901, 2, 128), torch.randn(901, 4, 128), []
+    keys, values = torch.randn(2, 901, 2, 128)
+    queries = torch.randn(901, 4, 128)
+    outputs = []
     for backend in (REFERENCE, native):
-        pool, tables = scattered(backend, KvShape(1, 2, 128), torch.float32, [901])
-        pool.write(0, whole := batch(backend, tables, [901], [901]), keys, values)
+        pool, tables = scattered_pool(backend, KvShape(1, 2, 128), torch.float32, [901])
+        whole = make_batch(backend, tables, [901], [901])
+        pool.write(0, whole, keys, values)
         outputs.append(pool.attend(0, whole, queries, attention))
-    close(*outputs)
+    assert_close(*outputs)
     for end in (1, 256, 257, 700, 901):
-        alone = pool.attend(0, batch(native, tables, [1], [end]), queries[end - 1 : end], attention)
+        alone = pool.attend(0, make_batch(native, tables, [1], [end]), queries[end - 1 : end], attention)
         assert torch.equal(alone[0], outputs[1][end - 1])
 
 
 def test_what_another_request_left_in_a_page_is_never_read(native):
-    pool, size = native.pool(KvShape(1, 1, 8), 1, torch.float32), native.page_size
-    pool.write(0, batch(native, [[0]], [size], [size]), *torch.full((2, size, 1, 8), torch.nan))
+    pool = native.pool(KvShape(1, 1, 8), 1, torch.float32)
+    leftovers = torch.full((native.page_size, 1, 8), torch.nan)
+    pool.write(0, make_batch(native, [[0]], [native.page_size], [native.page_size]), leftovers, leftovers)
     keys, values, queries = torch.randn(3, 3, 1, 8)
-    pool.write(0, three := batch(native, [[0]], [3], [3]), keys, values)
+    batch = make_batch(native, [[0]], [3], [3])
+    pool.write(0, batch, keys, values)
     expected = torch.nn.functional.scaled_dot_product_attention(queries[:, 0], keys[:, 0], values[:, 0], is_causal=True)
-    close(pool.attend(0, three, queries, Attention(8**-0.5))[:, 0], expected)
+    assert_close(pool.attend(0, batch, queries, Attention(8**-0.5))[:, 0], expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_kv_moves_between_backends_unchanged(native, dtype):
     shape = KvShape(3, 2, 40)
     keys, values = torch.randn(2, 3, 75, 2, 40) * torch.logspace(-9, 3, 40)  # down among float16's subnormals
-    pool, tables = scattered(native, shape, dtype, [75])
+    pool, tables = scattered_pool(native, shape, dtype, [75])
     for layer in range(3):
-        pool.write(layer, batch(native, tables, [75], [75]), keys[layer], values[layer])
-    moving = pool.export(batch(native, tables, [50], [75]))
+        pool.write(layer, make_batch(native, tables, [75], [75]), keys[layer], values[layer])
+    moving = pool.export(make_batch(native, tables, [50], [75]))
     for backend in (REFERENCE, native):
-        pool, tables = scattered(backend, shape, dtype, [75])
-        pool.restore(batch(backend, tables, [50], [75]), *moving)
-        moving = pool.export(batch(backend, tables, [50], [75]))
+        pool, tables = scattered_pool(backend, shape, dtype, [75])
+        pool.restore(make_batch(backend, tables, [50], [75]), *moving)
+        moving = pool.export(make_batch(backend, tables, [50], [75]))
         assert torch.equal(torch.stack(moving), torch.stack([keys, values])[:, :, 25:].to(dtype))
 
 
 def test_an_encoders_attention_equals_torchs(native):
     for tokens in (45, 100, 7):
         queries, keys, values = torch.randn(3, 2, tokens, 3, 24)
-        close(native.self_attention(queries, keys, values, 0.3), REFERENCE.self_attention(queries, keys, values, 0.3))
+        assert_close(
+            native.self_attention(queries, keys, values, 0.3), REFERENCE.self_attention(queries, keys, values, 0.3)
+        )
 
 
 def llama_weights(extras):
+    """A layer of width 50, with 6 query heads and 2 KV heads of size 20. `extras` adds biases and head norms."""
+
     def projection(outputs, inputs):
         weight = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
         return Projection(weight, torch.randn(outputs) if extras else None)
@@ -186,8 +213,15 @@ def llama_weights(extras):
         return 1 + torch.randn(size) / 4
 
     return LlamaWeights(
-        *(norm(50), projection(10 * 20, 50), norm(20) if extras else None, norm(20) if extras else None),
-        *(projection(50, 6 * 20), norm(50), projection(77, 50), projection(77, 50), projection(50, 77)),
+        attention_norm=norm(50),
+        qkv=projection(10 * 20, 50),
+        query_norm=norm(20) if extras else None,
+        key_norm=norm(20) if extras else None,
+        out=projection(50, 6 * 20),
+        feed_forward_norm=norm(50),
+        gate=projection(77, 50),
+        up=projection(77, 50),
+        down=projection(50, 77),
         heads=6,
         epsilon=1e-5,
         attention=Attention(0.22),
@@ -195,20 +229,28 @@ def llama_weights(extras):
 
 
 def run_layers(backend, weights, hidden, angles, lengths):
-    pool, tables = scattered(backend, KvShape(len(weights), 2, 20), torch.float32, lengths)
+    pool, tables = scattered_pool(backend, KvShape(len(weights), 2, 20), torch.float32, lengths)
     layers = backend.llama_layers(len(weights), weights.__getitem__)
-    rotary, everything = (angles.cos(), angles.sin()), torch.arange(len(hidden))
-    return layers(hidden.clone(), LlamaPass(rotary, pool, batch(backend, tables, lengths, lengths), everything))
+    rotary = (angles.cos(), angles.sin())
+    batch = make_batch(backend, tables, lengths, lengths)
+    return layers(hidden.clone(), LlamaPass(rotary, pool, batch, keep=torch.arange(len(hidden))))
 
 
 @pytest.mark.parametrize("extras", [False, True], ids=["plain", "biases and head norms"])
 def test_the_fused_layers_equal_torchs(native, extras):
-    inputs = [llama_weights(extras) for _ in range(2)], torch.randn(90, 50), torch.randn(90, 20), [1, 40, 49]
-    close(run_layers(native, *inputs), run_layers(REFERENCE, *inputs), 1e-4)
+    weights = [llama_weights(extras) for _ in range(2)]
+    hidden = torch.randn(90, 50)
+    angles = torch.randn(90, 20)
+    lengths = [1, 40, 49]
+    ours = run_layers(native, weights, hidden, angles, lengths)
+    theirs = run_layers(REFERENCE, weights, hidden, angles, lengths)
+    assert_close(ours, theirs, 1e-4)
 
 
 def test_a_row_does_not_depend_on_its_batch_even_in_the_last_bit(native):
-    weights, hidden, angles = [llama_weights(True) for _ in range(2)], torch.randn(90, 50), torch.randn(90, 20)
+    weights = [llama_weights(extras=True) for _ in range(2)]
+    hidden = torch.randn(90, 50)
+    angles = torch.randn(90, 20)
     together = run_layers(native, weights, hidden, angles, [17, 73])
     for rows in (1, 2, 13, 40, 73):
         part = slice(17, 17 + rows)

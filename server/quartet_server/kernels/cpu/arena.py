@@ -8,21 +8,28 @@ import torch
 from torch import Tensor
 
 CHUNK_BYTES = 256 << 20
-ALIGNMENT = 64
+CACHE_LINE_BYTES = 64
 
 
 class Arena:
-    """A chunk takes memory only as far as it is written, and goes back to the system with its last tensor."""
+    """Cuts tensors from large mapped chunks, each at the start of a cache line.
+
+    A chunk takes memory only as far as it is written, and goes back to the system with its last tensor.
+    """
 
     def __init__(self) -> None:
         self._chunk: mmap.mmap | None = None
-        self._used = 0
+        self._used_bytes = 0
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if self._chunk is None or self._used + size > len(self._chunk):
-            self._chunk, self._used = mmap.mmap(-1, max(size, CHUNK_BYTES), flags=mmap.MAP_PRIVATE), 0
+        count = math.prod(shape)
+        nbytes = count * dtype.itemsize
+        if self._chunk is None or self._used_bytes + nbytes > len(self._chunk):
+            self._chunk = mmap.mmap(-1, max(nbytes, CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
+            self._used_bytes = 0
             with contextlib.suppress(OSError):
                 self._chunk.madvise(mmap.MADV_HUGEPAGE)
-        offset, self._used = self._used, self._used + size + -size % ALIGNMENT
-        return torch.frombuffer(self._chunk, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
+        offset = self._used_bytes
+        padding = -nbytes % CACHE_LINE_BYTES
+        self._used_bytes += nbytes + padding
+        return torch.frombuffer(self._chunk, dtype=dtype, count=count, offset=offset).view(shape)

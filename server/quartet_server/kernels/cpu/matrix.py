@@ -1,6 +1,5 @@
-"""Weights packed into panels: at the narrowest width that loses nothing, or in int8."""
+"""Weights packed into panels: at the narrowest width that loses nothing, or in int8. `src/api.h` explains panels."""
 
-import ctypes
 import math
 
 import torch
@@ -8,58 +7,89 @@ from torch import Tensor
 from torch.nn import functional
 
 from quartet_server.kernels.backend import Activation, Matrix, Norm, Projection
-from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.arena import Arena
-from quartet_server.kernels.cpu.library import address
-from quartet_server.kernels.int8 import BYTES_EACH, GROUP
+from quartet_server.kernels.cpu.binding import Kernels
+from quartet_server.kernels.int8 import BYTES_EACH
 
 
-def narrowest(weights: list[Tensor]) -> list[Tensor]:
+def _narrowest(weights: list[Tensor]) -> list[Tensor]:
+    """The weights in one 16-bit type if that changes no value, and otherwise in float32."""
     if all(weight.dtype == weights[0].dtype and weight.itemsize == 2 for weight in weights):
         return weights
     for dtype in (torch.bfloat16, torch.float16):
-        if all(torch.equal(it[0].to(dtype), it[0]) for it in weights):  # one row nearly always settles it
+        if all(torch.equal(weight[0].to(dtype), weight[0]) for weight in weights):  # one row nearly always settles it
             narrow = [weight.to(dtype) for weight in weights]
             if all(map(torch.equal, narrow, weights)):
                 return narrow
     return [weight.float() for weight in weights]
 
 
-def _in_panels(halves: list[Tensor], width: int) -> Tensor:
-    """With two biases, each panel gets half of its columns from each."""
-    unit = width // len(halves)
-    return torch.cat([functional.pad(half, (0, -len(half) % unit)).view(-1, unit) for half in halves], dim=1)
+def _weights_to_pack(projections: tuple[Projection, ...], dtype: torch.dtype | None) -> list[Tensor]:
+    """The weights in one type and with dense rows, as `qt_pack` reads them. It does any quantising itself."""
+    weights = [projection.weight for projection in projections]
+    if dtype not in (None, torch.int8):
+        weights = [weight.to(dtype) for weight in weights]
+    return [weight if weight.stride(1) == 1 else weight.contiguous() for weight in _narrowest(weights)]
+
+
+def _biases_in_panels(biases: list[Tensor], panel_width: int) -> Tensor:
+    """The biases as [panels, panel width]. If there are two, each panel gets half of its columns from each."""
+    columns = panel_width // len(biases)
+    padded = [functional.pad(bias, (0, -len(bias) % columns)) for bias in biases]
+    return torch.cat([bias.view(-1, columns) for bias in padded], dim=1).float()
 
 
 class PackedMatrix(Matrix):
-    """One projection, or a gate and its values, which give `silu(gate(x)) * values(x)`."""
+    """One projection, or a gate and its values, which give `silu(gate(x)) * values(x)`.
 
-    def __init__(self, kernels: ctypes.CDLL, arena: Arena, dtype: torch.dtype | None, *projections: Projection) -> None:
+    `dtype` is the type to round the weights to. With None they keep their values.
+    """
+
+    def __init__(self, kernels: Kernels, arena: Arena, dtype: torch.dtype | None, *projections: Projection) -> None:
         super().__init__()
-        self._kernels, width = kernels, kernels.qt_panel_width()
-        self.outputs, self.inputs = shape = projections[0].weight.shape
+        self._kernels = kernels
+        self._new_fused = kernels.allocator("Fused")
+        self._linear = kernels.api.qt_linear
+        shape = projections[0].weight.shape
+        self.outputs, self.inputs = shape
         if any(projection.weight.shape != shape for projection in projections):
             raise ValueError("A gate and its values differ in shape.")
-        weights = narrowest([it.weight if dtype in (None, torch.int8) else it.weight.to(dtype) for it in projections])
-        weights = [weight if weight.stride(1) == 1 else weight.contiguous() for weight in weights]
-        kept, depth = weights[0].dtype, self.inputs
+
+        weights = _weights_to_pack(projections, dtype)
         if dtype == torch.int8:
-            kept, depth = dtype, math.ceil(depth / GROUP) * round(GROUP * BYTES_EACH)
-        self.panels = torch.nn.Buffer(arena.zeros((math.ceil(self.outputs * len(weights) / width), depth, width), kept))
+            panel_dtype = dtype
+            group = kernels.api.kGroup
+            panel_rows = math.ceil(self.inputs / group) * round(group * BYTES_EACH)  # the scales take rows too
+        else:
+            panel_dtype = weights[0].dtype
+            panel_rows = self.inputs
+        panel_count = math.ceil(self.outputs * len(weights) / kernels.panel_width)
+        self.panels = torch.nn.Buffer(arena.zeros((panel_count, panel_rows, kernels.panel_width), panel_dtype))
+
         biases = [projection.bias for projection in projections if projection.bias is not None]
         if biases and [bias.shape for bias in biases] != [(self.outputs,)] * len(projections):
             raise ValueError(f"A bias does not fit its {self.outputs} outputs.")
-        self.bias = torch.nn.Buffer(_in_panels(biases, width).float()) if biases else None
-        self.struct = library.Matrix(
-            self.panels.data_ptr(),
-            None if self.bias is None else self.bias.data_ptr(),
-            self.inputs,
-            self.outputs,
-            library.DTYPES[kept],
-            len(projections) == 2,
+        self.bias = torch.nn.Buffer(_biases_in_panels(biases, kernels.panel_width)) if biases else None
+
+        self.struct = kernels.struct(
+            "Matrix",
+            panels=kernels.unchecked_pointer(self.panels),
+            bias=kernels.unchecked_pointer(self.bias),
+            inputs=self.inputs,
+            outputs=self.outputs,
+            dtype=kernels.dtypes[panel_dtype],
+            gated=len(projections) == 2,
         )
-        sources = (library.Rows * 2)(*(library.Rows(it.data_ptr(), it.stride(0)) for it in weights))
-        kernels.qt_pack(self.struct, sources, library.DTYPES[weights[0].dtype])
+        self._pack(weights)
+
+    def _pack(self, weights: list[Tensor]) -> None:
+        kernels = self._kernels
+        structs = [
+            kernels.struct("WeightRows", data=kernels.unchecked_pointer(weight), stride=weight.stride(0))
+            for weight in weights
+        ]
+        sources = kernels.struct_array("WeightRows", [struct[0] for struct in structs])
+        kernels.api.qt_pack(self.struct, sources, kernels.dtypes[weights[0].dtype])
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.fused(inputs)
@@ -67,19 +97,35 @@ class PackedMatrix(Matrix):
     def fused(
         self, inputs: Tensor, norm: Norm | None = None, activation: Activation | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        inputs, leading = inputs.contiguous(), inputs.shape[:-1]
-        output = torch.empty(*leading, self.outputs, dtype=torch.float32) if onto is None else onto
-        fused = library.Fused(activation=library.ACTIVATIONS[activation], add=onto is not None)
+        kernels = self._kernels
+        inputs = inputs.contiguous()
+        *leading, _ = inputs.shape
+        fused = self._new_fused()  # its zeros ask for nothing but the product
         if norm:
-            fused.norm, fused.epsilon = address(norm.weight, self.inputs), norm.epsilon
-            fused.norm_bias = None if norm.bias is None else address(norm.bias, self.inputs)
-        source, target = address(inputs, *leading, self.inputs), address(output, *leading, self.outputs)
-        self._kernels.qt_linear(self.struct, fused, source, math.prod(leading), target)
+            fused.norm = kernels.pointer(norm.weight, (self.inputs,))
+            fused.epsilon = norm.epsilon
+            if norm.bias is not None:
+                fused.norm_bias = kernels.pointer(norm.bias, (self.inputs,))
+        if activation:
+            fused.activation = kernels.activations[activation]
+        source = kernels.pointer(inputs, (*leading, self.inputs))
+        if onto is None:
+            output = inputs.new_empty(*leading, self.outputs)
+            target = kernels.unchecked_pointer(output)
+        else:
+            output = onto
+            target = kernels.pointer(onto, (*leading, self.outputs))
+            fused.add = True
+        self._linear(self.struct, fused, source, math.prod(leading), target)
         return output
 
     def rows(self, ids: Tensor) -> Tensor:
-        if not all(0 <= it < self.outputs for it in ids.tolist()):
+        if not all(0 <= row < self.outputs for row in ids.tolist()):
             raise IndexError(f"The table has {self.outputs} rows.")
-        output = torch.empty(count := len(ids), self.inputs, dtype=torch.float32)
-        self._kernels.qt_rows(self.struct, address(ids, count, dtype=torch.int64), count, output.data_ptr())
+        kernels = self._kernels
+        count = len(ids)
+        output = torch.empty(count, self.inputs, dtype=torch.float32)
+        kernels.api.qt_rows(
+            self.struct, kernels.pointer(ids, (count,), torch.int64), count, kernels.unchecked_pointer(output)
+        )
         return output

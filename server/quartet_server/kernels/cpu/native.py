@@ -1,6 +1,5 @@
 """The backend that runs the native kernels."""
 
-import ctypes
 import math
 from collections.abc import Callable
 
@@ -11,7 +10,7 @@ from quartet_server.kernels.backend import Attention, KvShape, LlamaPass, LlamaW
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.arena import Arena
-from quartet_server.kernels.cpu.library import address
+from quartet_server.kernels.cpu.binding import Kernels
 from quartet_server.kernels.cpu.matrix import PackedMatrix
 from quartet_server.kernels.cpu.pool import PanelPool, attention_struct
 from quartet_server.kernels.graphs import Graphs
@@ -20,6 +19,8 @@ from quartet_server.runtime import heap
 
 
 class NativeBackend:
+    """The `Backend` for a CPU. That protocol explains the attributes."""
+
     device = torch.device("cpu")
     dtype = torch.float32
     kv_dtype = torch.float16
@@ -32,40 +33,46 @@ class NativeBackend:
 
     def __init__(self, instruction_set: str, weight_dtype: torch.dtype | None = None, int8: Int8 | None = None) -> None:
         self._kernels = library.load(instruction_set)
-        self._kernels.qt_set_threads(torch.get_num_threads())
+        self._kernels.api.qt_set_threads(torch.get_num_threads())
         self._weight_dtype = weight_dtype
         self._int8 = int8
         self._arena = Arena()
         self._encoder_pool: PanelPool | None = None
-        self.page_size: int = self._kernels.qt_panel_width()
+        self.page_size = self._kernels.panel_width
 
     def weight_size(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, (self._weight_dtype or stored).itemsize)
 
     def matrix(self, *projections: Projection) -> PackedMatrix:
-        int8 = self._int8 and self._int8.covers(name for it in projections for name in it.names)
-        return PackedMatrix(self._kernels, self._arena, torch.int8 if int8 else self._weight_dtype, *projections)
+        """Packs one projection, or a gate and its values."""
+        names = (name for projection in projections for name in projection.names)
+        dtype = torch.int8 if self._int8 and self._int8.covers(names) else self._weight_dtype
+        return PackedMatrix(self._kernels, self._arena, dtype, *projections)
 
-    def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> "_LlamaLayers":
-        layers = [_LlamaLayer(self, read(index)) for index in range(count)]
-        return _LlamaLayers(self._kernels, layers)
+    def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> "_NativeLlamaLayers":
+        layers = [_NativeLlamaLayer(self, self._kernels, read(index)) for index in range(count)]
+        return _NativeLlamaLayers(self._kernels, layers)
 
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> PanelPool:
         return PanelPool(self._kernels, shape, pages, dtype)
 
     def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        """One item fills the cores, and its activations are likelier to stay in the cache."""
+        """Runs the items one by one. One fills the cores, and its activations are likelier to stay in the cache."""
         with heap.reusing():
-            for item in (hidden := hidden.contiguous()).split(1):
+            hidden = hidden.contiguous()
+            for item in hidden.split(1):
                 blocks(item)
         return hidden
 
     def self_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """The kernel attends only over pages, so each item's keys and values pass through a pool of one layer."""
         _, tokens, heads, head_size = keys.shape
-        shape, pages = KvShape(1, heads, head_size), math.ceil(tokens / self.page_size)
+        shape = KvShape(1, heads, head_size)
+        pages = math.ceil(tokens / self.page_size)
         pool = self._encoder_pool
         if pool is None or pool.shape != shape or pool.pages < pages:
-            pool = self._encoder_pool = self.pool(shape, pages, torch.float32)
+            pool = self.pool(shape, pages, torch.float32)
+            self._encoder_pool = pool
         batch = Batch([Span(range(pages), tokens, tokens)], self.page_size)
         outputs = []
         for item in range(len(queries)):
@@ -74,55 +81,76 @@ class NativeBackend:
         return torch.stack(outputs) if len(outputs) > 1 else outputs[0][None]
 
 
-class _LlamaLayer:
-    """Owns the memory that `struct` points into."""
+class _NativeLlamaLayer:
+    """One layer's weights. The layer owns the memory that its `struct` points into."""
 
-    def __init__(self, backend: NativeBackend, weights: LlamaWeights) -> None:
-        groups = ([weights.qkv], [weights.out], [weights.gate, weights.up], [weights.down])
-        self._matrices = [backend.matrix(*group) for group in groups]
-        self._norms = [
-            None if norm is None else norm.to(torch.float32, copy=True)
-            for norm in (weights.attention_norm, weights.feed_forward_norm, weights.query_norm, weights.key_norm)
-        ]
-        self.nbytes = tensor_bytes(*self._matrices, *self._norms)
-        self.struct = library.LlamaLayer(
-            *(matrix.struct for matrix in self._matrices),
-            *(None if norm is None else norm.data_ptr() for norm in self._norms),
-            weights.epsilon,
-            attention_struct(weights.attention, weights.heads),
+    def __init__(self, backend: NativeBackend, kernels: Kernels, weights: LlamaWeights) -> None:
+        self._matrices = {
+            "qkv": backend.matrix(weights.qkv),
+            "out": backend.matrix(weights.out),
+            "gate_up": backend.matrix(weights.gate, weights.up),
+            "down": backend.matrix(weights.down),
+        }
+        self._norms = {
+            "attention_norm": _float32_copy(weights.attention_norm),
+            "feed_forward_norm": _float32_copy(weights.feed_forward_norm),
+            "query_norm": _float32_copy(weights.query_norm),
+            "key_norm": _float32_copy(weights.key_norm),
+        }
+        self.hidden_size = self._matrices["qkv"].inputs
+        self.nbytes = tensor_bytes(*self._matrices.values(), *self._norms.values())
+        attention = attention_struct(kernels, weights.attention, weights.heads)
+        self.struct = kernels.struct(
+            "LlamaLayer",
+            **{field: matrix.struct[0] for field, matrix in self._matrices.items()},
+            **{field: kernels.unchecked_pointer(norm) for field, norm in self._norms.items()},
+            epsilon=weights.epsilon,
+            attention=attention[0],
         )
 
 
-class _LlamaLayers:
-    def __init__(self, kernels: ctypes.CDLL, layers: list[_LlamaLayer]) -> None:
+def _float32_copy(norm: Tensor | None) -> Tensor | None:
+    return None if norm is None else norm.to(torch.float32, copy=True)
+
+
+class _NativeLlamaLayers:
+    """Runs as many layers as it can in one call to C++, and the rest half a layer at a time.
+
+    Python has to step in to sum over ranks, to add to rows between layers, and to drop rows inside the last layer.
+    """
+
+    def __init__(self, kernels: Kernels, layers: list[_NativeLlamaLayer]) -> None:
         self._kernels = kernels
         self._layers = layers
-        self._structs = (library.LlamaLayer * len(layers))(*(layer.struct for layer in layers))
+        self._structs = kernels.struct_array("LlamaLayer", [layer.struct[0] for layer in layers])
         self.nbytes = sum(layer.nbytes for layer in layers)
 
     def __call__(self, hidden: Tensor, run: LlamaPass) -> Tensor:
-        if not isinstance(pool := run.pool, PanelPool):
+        pool = run.pool
+        if not isinstance(pool, PanelPool):
             raise TypeError("The native layers need a native pool.")
-        attention, feed_forward = self._kernels.qt_llama_attention, self._kernels.qt_llama_feed_forward
+        kernels = self._kernels
         last = self._layers[-1]
-        rows, described = len(run.batch.slots), pool.describe(run.batch, slots=True)
-        address(hidden, rows, last.struct.qkv.inputs)
-        cos, sin = (address(table, rows, pool.shape.head_size) for table in run.rotary)
+        rows = len(run.batch.slots)
+        batch = pool.batch_struct(run.batch, with_slots=True)
+        hidden_pointer = kernels.pointer(hidden, (rows, last.hidden_size))
+        cos, sin = (kernels.pointer(table, (rows, pool.shape.head_size)) for table in run.rotary)
 
-        def add(half: Callable[..., None], *arguments: object) -> None:
+        def run_half(kernel: Callable[..., None], *arguments: object) -> None:
+            """Adds half a layer's result to `hidden`. If ranks share the weights, their parts are summed first."""
             output = torch.zeros_like(hidden) if run.total else hidden
-            half(*arguments, hidden.data_ptr(), output.data_ptr())
+            kernel(*arguments, kernels.unchecked_pointer(hidden), kernels.unchecked_pointer(output))
             if run.total:
                 hidden.add_(run.total(output))
 
-        done = 0 if run.total or run.additions else len(self._layers) - 1
-        self._kernels.qt_llama_layers(self._structs, done, pool.struct, described, cos, sin, hidden.data_ptr())
-        for index, layer in enumerate(self._layers[done:], done):
-            add(attention, layer.struct, pool.struct, index, described, cos, sin)
+        whole_layers = 0 if run.total or run.additions else len(self._layers) - 1
+        kernels.api.qt_llama_layers(self._structs, whole_layers, pool.struct, batch, cos, sin, hidden_pointer)
+        for index, layer in enumerate(self._layers[whole_layers:], whole_layers):
+            run_half(kernels.api.qt_llama_attention, layer.struct, pool.struct, index, batch, cos, sin)
             if layer is last and len(run.keep) < rows:
                 hidden = hidden[run.keep]  # the other rows were needed only for their keys and values
                 rows = len(hidden)
-            add(feed_forward, layer.struct, rows)
+            run_half(kernels.api.qt_llama_feed_forward, layer.struct, rows)
             if index < len(run.additions):
                 hidden.index_add_(0, *run.additions[index])
         return hidden

@@ -1,7 +1,6 @@
-"""Keys and values in the layout of the native attention kernel."""
+"""The paged KV cache in the layout of the native attention kernel, which `KvPool` in `src/api.h` gives."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 
@@ -10,16 +9,22 @@ from torch import Tensor
 
 from quartet_server.kernels.backend import Attention, KvShape
 from quartet_server.kernels.batch import Batch
-from quartet_server.kernels.cpu import library
-from quartet_server.kernels.cpu.library import address
+from quartet_server.kernels.cpu.binding import Kernels, Pointer, Struct
 
 
-def attention_struct(attention: Attention, heads: int) -> library.Attention:
-    return library.Attention(heads, attention.causal, attention.window or 0, attention.scale, attention.softcap or 0)
+def attention_struct(kernels: Kernels, attention: Attention, query_heads: int) -> Struct:
+    return kernels.struct(
+        "Attention",
+        heads=query_heads,
+        causal=attention.causal,
+        window=attention.window or 0,
+        scale=attention.scale,
+        softcap=attention.softcap or 0,
+    )
 
 
-def _untouched(count: int, dtype: torch.dtype) -> Tensor:
-    """Zeros that take no memory until they are written, and go straight back to the system."""
+def _lazy_zeros(count: int, dtype: torch.dtype) -> Tensor:
+    """Zeros that take no memory until they are written, and go straight back to the system when they are freed."""
     memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_NOHUGEPAGE)  # or the first token would take 2 MB in every layer
@@ -27,66 +32,100 @@ def _untouched(count: int, dtype: torch.dtype) -> Tensor:
 
 
 class PanelPool:
-    def __init__(self, kernels: ctypes.CDLL, shape: KvShape, pages: int, dtype: torch.dtype) -> None:
+    """A `KvPool` whose pages are panels, so a page holds as many tokens as a panel has columns."""
+
+    def __init__(self, kernels: Kernels, shape: KvShape, pages: int, dtype: torch.dtype) -> None:
         self._kernels = kernels
-        self.shape, self.pages, self.dtype = shape, pages, dtype
-        self.page_size: int = kernels.qt_panel_width()
+        self.shape = shape
+        self.pages = pages
+        self.dtype = dtype
+        self.page_size = kernels.panel_width
         vectors = shape.layers * pages * shape.heads * self.page_size
-        self._keys = _untouched(vectors * shape.head_size, dtype)
-        self._values = _untouched(vectors * math.ceil(shape.head_size / self.page_size) * self.page_size, dtype)
-        self.struct = library.Pool(
-            self._keys.data_ptr(),
-            self._values.data_ptr(),
-            shape.layers,
-            pages,
-            shape.heads,
-            shape.head_size,
-            library.DTYPES[dtype],
+        padded_head_size = math.ceil(shape.head_size / kernels.panel_width) * kernels.panel_width
+        self._keys = _lazy_zeros(vectors * shape.head_size, dtype)
+        self._values = _lazy_zeros(vectors * padded_head_size, dtype)
+        self.struct = kernels.struct(
+            "KvPool",
+            keys=kernels.unchecked_pointer(self._keys),
+            values=kernels.unchecked_pointer(self._values),
+            layers=shape.layers,
+            pages=pages,
+            heads=shape.heads,
+            head_size=shape.head_size,
+            dtype=kernels.dtypes[dtype],
         )
 
-    def describe(self, batch: Batch, *, slots: bool) -> library.Batch:
-        """The batch for C++, valid while `batch` lives."""
-        tables = batch.tables
-        if batch.page_size != self.page_size or tables.max() >= self.pages:
-            raise ValueError("The batch names pages that are not this pool's.")
-        if any(span.length > len(span.pages) * self.page_size for span in batch.spans):
-            raise ValueError("A sequence is longer than its pages.")
-        arrays = (batch.starts, batch.lengths, tables)
-        return library.Batch(
-            *(a.ctypes.data for a in arrays), batch.slots.ctypes.data if slots else None, *tables.shape
+    def batch_struct(self, batch: Batch, *, with_slots: bool) -> Struct:
+        """The batch for C++, valid while `batch` lives. Only a kernel that writes to the pool needs the slots."""
+        self._check(batch)
+        kernels = self._kernels
+        sequences, table_width = batch.tables.shape
+        return kernels.struct(
+            "Batch",
+            starts=kernels.array_pointer(batch.starts),
+            lengths=kernels.array_pointer(batch.lengths),
+            tables=kernels.array_pointer(batch.tables),
+            slots=kernels.array_pointer(batch.slots) if with_slots else kernels.null,
+            sequences=sequences,
+            table_width=table_width,
         )
 
     def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        size = (len(batch.slots), self.shape.heads, self.shape.head_size)
-        keys, values, slots = keys.contiguous(), values.contiguous(), self.describe(batch, slots=True).slots
-        self._kernels.qt_kv_write(self.struct, layer, slots, size[0], address(keys, *size), address(values, *size))
+        kernels = self._kernels
+        rows = len(batch.slots)
+        shape = (rows, self.shape.heads, self.shape.head_size)
+        keys = keys.contiguous()
+        values = values.contiguous()
+        kernels.api.qt_kv_write(
+            self.struct, layer, self._slots(batch), rows, kernels.pointer(keys, shape), kernels.pointer(values, shape)
+        )
 
     def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
+        kernels = self._kernels
         queries = queries.contiguous()
         heads = queries.shape[1]
         output = torch.empty_like(queries)
-        self._kernels.qt_attend(
+        kernels.api.qt_attend(
             self.struct,
             layer,
-            self.describe(batch, slots=False),
-            attention_struct(attention, heads),
-            address(queries, int(batch.starts[-1]), heads, self.shape.head_size),
-            output.data_ptr(),
+            self.batch_struct(batch, with_slots=False),
+            attention_struct(kernels, attention, heads),
+            kernels.pointer(queries, (int(batch.starts[-1]), heads, self.shape.head_size)),
+            kernels.unchecked_pointer(output),
         )
         return output
 
     def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        keys, values = (torch.empty(self._size(batch), dtype=self.dtype) for _ in range(2))
+        keys = torch.empty(self._exported_shape(batch), dtype=self.dtype)
+        values = torch.empty_like(keys)
         self._copy(batch, keys, values, into_pool=False)
         return keys, values
 
     def restore(self, batch: Batch, keys: Tensor, values: Tensor) -> None:
         self._copy(batch, keys.to(self.dtype).contiguous(), values.to(self.dtype).contiguous(), into_pool=True)
 
-    def _size(self, batch: Batch) -> tuple[int, ...]:
+    def _check(self, batch: Batch) -> None:
+        """Refuses a batch that would lead a kernel outside the pool's memory."""
+        if batch.page_size != self.page_size or batch.tables.max() >= self.pages:
+            raise ValueError("The batch names pages that are not this pool's.")
+        if any(span.length > len(span.pages) * self.page_size for span in batch.spans):
+            raise ValueError("A sequence is longer than its pages.")
+
+    def _slots(self, batch: Batch) -> Pointer:
+        self._check(batch)
+        return self._kernels.array_pointer(batch.slots)
+
+    def _exported_shape(self, batch: Batch) -> tuple[int, ...]:
         return self.shape.layers, len(batch.slots), self.shape.heads, self.shape.head_size
 
     def _copy(self, batch: Batch, keys: Tensor, values: Tensor, *, into_pool: bool) -> None:
-        addresses = (address(tensor, *self._size(batch), dtype=self.dtype) for tensor in (keys, values))
-        slots = self.describe(batch, slots=True).slots
-        self._kernels.qt_kv_copy(self.struct, slots, len(batch.slots), *addresses, into_pool)
+        kernels = self._kernels
+        shape = self._exported_shape(batch)
+        kernels.api.qt_kv_copy(
+            self.struct,
+            self._slots(batch),
+            len(batch.slots),
+            kernels.pointer(keys, shape, self.dtype),
+            kernels.pointer(values, shape, self.dtype),
+            into_pool,
+        )

@@ -1,65 +1,92 @@
 """Resizing an image to the very pixels that Pillow gives, in a fraction of the time."""
 
-import ctypes
 import math
 from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
 
-from quartet_server.kernels.cpu import library
+from quartet_server.kernels.cpu.binding import Kernels
 
 Planes = npt.NDArray[np.uint8]
-"""[channels, height, width]"""
+"""An image as [channels, height, width]."""
+
 Kernel = Literal["bicubic", "lanczos"]
+"""The curve that weighs an input pixel by its distance from an output pixel's centre."""
 
-_ONE = 1 << 22
+_RADIUS: dict[Kernel, int] = {"bicubic": 2, "lanczos": 3}  # the distance, in pixels, from which a curve is zero
 
 
-def resize(kernels: ctypes.CDLL, image: Planes, height: int, width: int, kernel: Kernel) -> Planes:
-    """Each pass rounds, so their order matters. This is Pillow's."""
+def resize(kernels: Kernels, image: Planes, height: int, width: int, kernel: Kernel) -> Planes:
+    """Resizes in two passes, one for each axis. Each pass rounds, so their order matters, and is Pillow's."""
     image = np.ascontiguousarray(image)
-    if image.shape[1] - height > max(0, 2 * (image.shape[2] - width)):
-        image = _down(kernels, image, height, kernel)
-    return _down(kernels, _across(kernels, image, width, kernel), height, kernel)
+    _, rows, columns = image.shape
+    if rows - height > max(0, 2 * (columns - width)):
+        image = _resize_down(kernels, image, height, kernel)
+    image = _resize_across(kernels, image, width, kernel)
+    return _resize_down(kernels, image, height, kernel)
 
 
-def _across(kernels: ctypes.CDLL, image: Planes, width: int, kernel: Kernel) -> Planes:
+def _resize_across(kernels: Kernels, image: Planes, width: int, kernel: Kernel) -> Planes:
     channels, rows, columns = image.shape
     if width == columns:
         return image
-    output, weights = np.empty((channels, rows, width), np.uint8), _Filter(columns, width, kernel)
-    kernels.qt_resize_across(weights, image.ctypes.data, channels * rows, columns, output.ctypes.data)
+    output = np.empty((channels, rows, width), np.uint8)
+    resampling = _Filter(kernels, columns, width, kernel)
+    kernels.api.qt_resize_across(
+        resampling.struct, kernels.array_pointer(image), channels * rows, columns, kernels.array_pointer(output)
+    )
     return output
 
 
-def _down(kernels: ctypes.CDLL, image: Planes, height: int, kernel: Kernel) -> Planes:
+def _resize_down(kernels: Kernels, image: Planes, height: int, kernel: Kernel) -> Planes:
     channels, rows, columns = image.shape
     if height == rows:
         return image
-    output, weights = np.empty((channels, height, columns), np.uint8), _Filter(rows, height, kernel)
-    for before, after in zip(image, output, strict=True):
-        kernels.qt_resize_down(weights, before.ctypes.data, columns, after.ctypes.data)
+    output = np.empty((channels, height, columns), np.uint8)
+    resampling = _Filter(kernels, rows, height, kernel)
+    for plane, resized in zip(image, output, strict=True):
+        kernels.api.qt_resize_down(
+            resampling.struct, kernels.array_pointer(plane), columns, kernels.array_pointer(resized)
+        )
     return output
 
 
-class _Filter(library.Filter):
-    def __init__(self, inputs: int, outputs: int, kernel: Kernel) -> None:
-        stretch = max(inputs / outputs, 1.0)
-        reach, centres = (
-            stretch * (3 if kernel == "lanczos" else 2),
-            (np.arange(outputs)[:, None] + 0.5) * (inputs / outputs),
-        )
-        first, end = (np.clip((centres + side * reach + 0.5).astype(int), 0, inputs) for side in (-1, 1))
+class _Filter:
+    """The weights that make `outputs` pixels from `inputs` along one axis, in the arrays that `struct` points into.
+
+    The arithmetic is Pillow's, operation for operation, because a weight that rounds the other way changes a pixel.
+    """
+
+    def __init__(self, kernels: Kernels, inputs: int, outputs: int, kernel: Kernel) -> None:
+        stretch = max(inputs / outputs, 1.0)  # shrinking widens the curve, so that every input counts
+        reach = stretch * _RADIUS[kernel]
+        centres = (np.arange(outputs)[:, None] + 0.5) * (inputs / outputs)
+        first = np.clip((centres - reach + 0.5).astype(int), 0, inputs)
+        end = np.clip((centres + reach + 0.5).astype(int), 0, inputs)
+
+        # Every output reads the same number of inputs, its taps. Those outside `first` to `end` get no weight.
         taps = min(inputs, 2 * math.ceil(reach) + 1)
         self._starts = np.minimum(first, inputs - taps).astype(np.int32)  # so that no tap is outside the image
         places = self._starts + np.arange(taps)
-        x = np.abs((places - centres + 0.5) * (1 / stretch))
-        if kernel == "lanczos":
-            weights = np.sinc(x) * np.sinc(x / 3) * (x < 3)
-        else:
-            weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5 * (x < 2))
+        weights = _curve(kernel, np.abs((places - centres + 0.5) * (1 / stretch)))
         weights *= (first <= places) & (places < end)
-        weights /= weights.cumsum(1)[:, -1:]
-        self._weights = (weights * _ONE + np.copysign(0.5, weights)).astype(np.int32)
-        super().__init__(self._starts.ctypes.data, self._weights.ctypes.data, outputs, taps)
+        weights /= weights.cumsum(1)[:, -1:]  # `sum` would add in another order than Pillow
+
+        fixed_point_one = 1 << kernels.api.kFilterBits
+        self._weights = (weights * fixed_point_one + np.copysign(0.5, weights)).astype(np.int32)
+        self.struct = kernels.struct(
+            "Filter",
+            starts=kernels.array_pointer(self._starts),
+            weights=kernels.array_pointer(self._weights),
+            outputs=outputs,
+            taps=taps,
+        )
+
+
+def _curve(kernel: Kernel, distance: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+    if kernel == "lanczos":
+        return np.sinc(distance) * np.sinc(distance / 3) * (distance < 3)
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * -0.5 * (distance < 2)
+    return np.where(distance < 1, near, far)

@@ -1,4 +1,11 @@
-"""Attention that reads the pages where they lie, with the softmax taken block by block."""
+"""Paged attention in Triton. It reads the pages where they lie, and takes the softmax block by block.
+
+A row here is one query head of one token. The query heads that share a KV head are rows of the same block, so that the
+KV head is read once for all of them. A program takes one such block of one sequence through that sequence's tokens.
+
+A decoding step has too few blocks to fill a GPU. Each sequence's tokens are then split among several programs, as in
+Flash-Decoding, and a second kernel joins their results.
+"""
 
 import torch
 import triton
@@ -7,106 +14,150 @@ from torch import Tensor
 
 from quartet_server.kernels.backend import Attention
 from quartet_server.kernels.batch import Indices
+from quartet_server.kernels.cuda.elementwise import with_dense_rows
 
-BUSY_PROGRAMS = 256  # with fewer, each sequence's tokens are shared out, or most of a GPU would idle
-LEAST_SHARE, MOST_SHARES = 128, 32
+BUSY_PROGRAMS = 256  # with fewer programs than this, most of a GPU would idle
+LEAST_SPLIT_TOKENS = 128
+MOST_SPLITS = 32
+LEAST_BLOCK_SIDE = 16  # `tl.dot` takes nothing smaller
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def _attend(
-    queries, keys, values, output, weights, starts, lengths, tables, query_stride, table_width, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    queries, keys, values, output, log_totals, starts, lengths, tables, query_stride, table_width, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, SHARES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """The query heads that share a KV head are rows of one block, so that it is read once."""
+    """Attends for one block of rows over one split of its tokens. The grid is [blocks, KV heads * splits, sequences].
+
+    `output` is [batch rows, heads, splits, head size]. If there are several splits, `log_totals` gets the logarithm of
+    each one's softmax denominator.
+    """
     group = HEADS // KV_HEADS
-    first, sequence = tl.program_id(0) * ROWS, tl.program_id(2)
-    kv_head, share = tl.program_id(1) // SHARES, tl.program_id(1) % SHARES
-    start, length = tl.load(starts + sequence), tl.load(lengths + sequence)
-    count = tl.load(starts + sequence + 1) - start
-    if first >= count * group:
+    first_row = tl.program_id(0) * BLOCK_ROWS
+    sequence = tl.program_id(2)
+    kv_head = tl.program_id(1) // SPLITS
+    split = tl.program_id(1) % SPLITS
+    start = tl.load(starts + sequence)
+    length = tl.load(lengths + sequence)
+    query_count = tl.load(starts + sequence + 1) - start
+    if first_row >= query_count * group:  # the grid is sized for the sequence with the most rows
         return
 
-    rows, columns = first + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    token, head = (start + rows // group).to(tl.int64), kv_head * group + rows % group
-    real = (rows < count * group)[:, None] & (columns < SIZE)[None, :]
-    query = tl.load(queries + (token * query_stride + head * SIZE)[:, None] + columns[None, :], real, 0)
-    place = length - count + rows // group
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    columns = tl.arange(0, BLOCK_COLUMNS)
+    batch_row = (start + rows // group).to(tl.int64)
+    head = kv_head * group + rows % group
+    query_mask = (rows < query_count * group)[:, None] & (columns < HEAD_SIZE)[None, :]
+    query = tl.load(queries + (batch_row * query_stride + head * HEAD_SIZE)[:, None] + columns[None, :], query_mask, 0)
+    position = length - query_count + rows // group
 
-    begin, end = length * 0, length
+    # Find the tokens that any row of the block sees, and then this program's split of them.
+    begin = length * 0  # a zero of the same type as `length`
+    end = length
     if CAUSAL:
-        end = tl.minimum(length, length - count + (first + ROWS - 1) // group + 1)
+        end = tl.minimum(length, length - query_count + (first_row + BLOCK_ROWS - 1) // group + 1)
     if WINDOW > 0:
-        begin = tl.maximum(0, length - count + first // group - WINDOW + 1)
-    each = tl.cdiv(tl.cdiv(end - begin, SHARES), TOKENS) * TOKENS
-    begin += share * each
-    end = tl.minimum(end, begin + each)
+        begin = tl.maximum(0, length - query_count + first_row // group - WINDOW + 1)
+    split_tokens = tl.cdiv(tl.cdiv(end - begin, SPLITS), BLOCK_TOKENS) * BLOCK_TOKENS
+    begin += split * split_tokens
+    end = tl.minimum(end, begin + split_tokens)
 
-    most, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, WIDTH], tl.float32)
-    for at in range(begin, end, TOKENS):
-        tokens = at + tl.arange(0, TOKENS)
-        pages = tl.load(tables + sequence * table_width + tokens // PAGE, tokens < end, 0).to(tl.int64)
-        offsets = (((pages * PAGE + tokens % PAGE) * KV_HEADS + kv_head) * SIZE)[:, None] + columns[None, :]
-        stored = (tokens < end)[:, None] & (columns < SIZE)[None, :]
-        key = tl.load(keys + offsets, stored, 0).to(query.dtype)
+    # This is the online softmax. A row's sums are relative to its top score so far, and are rescaled when that rises.
+    top = tl.full([BLOCK_ROWS], -1e30, tl.float32)  # finite, or a row that has seen nothing would compute inf - inf
+    total = tl.zeros([BLOCK_ROWS], tl.float32)
+    mixed = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
+    for first_token in range(begin, end, BLOCK_TOKENS):
+        tokens = first_token + tl.arange(0, BLOCK_TOKENS)
+        pages = tl.load(tables + sequence * table_width + tokens // PAGE_SIZE, tokens < end, 0).to(tl.int64)
+        slots = pages * PAGE_SIZE + tokens % PAGE_SIZE
+        offsets = ((slots * KV_HEADS + kv_head) * HEAD_SIZE)[:, None] + columns[None, :]
+        kv_mask = (tokens < end)[:, None] & (columns < HEAD_SIZE)[None, :]
+        key = tl.load(keys + offsets, kv_mask, 0).to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if SOFTCAP > 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
-        seen = (tokens < end)[None, :] & (rows >= 0)[:, None]
+            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # SOFTCAP * tanh(scores / SOFTCAP)
+        visible = (tokens < end)[None, :] & (rows >= 0)[:, None]  # the second term only gives it the scores' shape
         if CAUSAL:
-            seen &= tokens[None, :] <= place[:, None]
+            visible &= tokens[None, :] <= position[:, None]
         if WINDOW > 0:
-            seen &= tokens[None, :] > place[:, None] - WINDOW
-        scores = tl.where(seen, scores, float("-inf"))
-        highest = tl.maximum(most, tl.max(scores, 1))
-        chances, fading = tl.exp(scores - highest[:, None]), tl.exp(most - highest)
-        value = tl.load(values + offsets, stored, 0).to(query.dtype)
-        mixed = mixed * fading[:, None] + tl.dot(chances.to(query.dtype), value, input_precision="ieee")
-        most, total = highest, total * fading + tl.sum(chances, 1)
+            visible &= tokens[None, :] > position[:, None] - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp(scores - new_top[:, None])
+        rescale = tl.exp(top - new_top)
+        value = tl.load(values + offsets, kv_mask, 0).to(query.dtype)
+        mixed = mixed * rescale[:, None] + tl.dot(weights.to(query.dtype), value, input_precision="ieee")
+        total = total * rescale + tl.sum(weights, 1)
+        top = new_top
 
-    total, result = tl.maximum(total, 1e-30), (token * HEADS + head) * SHARES + share
-    tl.store(output + (result * SIZE)[:, None] + columns[None, :], mixed / total[:, None], real)
-    if SHARES > 1:
-        tl.store(weights + result, most + tl.log(total), rows < count * group)
+    total = tl.maximum(total, 1e-30)  # a split may have had no tokens
+    output_row = (batch_row * HEADS + head) * SPLITS + split
+    tl.store(output + (output_row * HEAD_SIZE)[:, None] + columns[None, :], mixed / total[:, None], query_mask)
+    if SPLITS > 1:
+        tl.store(log_totals + output_row, top + tl.log(total), rows < query_count * group)
 
 
 @triton.jit
-def _join(parts, weights, output, SIZE: tl.constexpr, WIDTH: tl.constexpr, SHARES: tl.constexpr):
-    head = tl.program_id(0).to(tl.int64)
-    shares, columns = head * SHARES + tl.arange(0, SHARES), tl.arange(0, WIDTH)
-    logarithms = tl.load(weights + shares)
-    chances = tl.exp(logarithms - tl.max(logarithms, 0))
-    part = tl.load(parts + (shares * SIZE)[:, None] + columns[None, :], (columns < SIZE)[None, :], 0)
-    tl.store(output + head * SIZE + columns, tl.sum(part * chances[:, None], 0) / tl.sum(chances, 0), columns < SIZE)
+def _join(partials, log_totals, output, HEAD_SIZE: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, SPLITS: tl.constexpr):
+    """Averages the splits' results for one query head of one token, weighing each by its softmax denominator."""
+    row = tl.program_id(0).to(tl.int64)
+    splits = row * SPLITS + tl.arange(0, SPLITS)
+    columns = tl.arange(0, BLOCK_COLUMNS)
+    logarithms = tl.load(log_totals + splits)
+    weights = tl.exp(logarithms - tl.max(logarithms, 0))
+    partial = tl.load(partials + (splits * HEAD_SIZE)[:, None] + columns[None, :], (columns < HEAD_SIZE)[None, :], 0)
+    target = output + row * HEAD_SIZE + columns
+    tl.store(target, tl.sum(partial * weights[:, None], 0) / tl.sum(weights, 0), columns < HEAD_SIZE)
 
 
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, indices: Indices, most_rows: int, attention: Attention
 ) -> Tensor:
-    """`keys` and `values` are one layer's [pages, page size, heads, head size]. No sequence has over `most_rows`."""
-    if queries.stride()[1:] != (queries.shape[2], 1):
-        queries = queries.contiguous()
-    (_, heads, size), (_, page, kv_heads, _), (sequences, table_width) = queries.shape, keys.shape, indices.tables.shape
-    width, tall = max(16, triton.next_power_of_2(size)), most_rows * heads // kv_heads
-    row_bytes = width * max(queries.itemsize, keys.itemsize)  # the blocks must fit the 99 KB that small GPUs share
-    tokens = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
-    rows = 16 if tall <= 16 else tokens
-    shares = 1
-    if tall <= 16:
-        wanted = min(BUSY_PROGRAMS // (sequences * kv_heads), table_width * page // LEAST_SHARE, MOST_SHARES)
-        shares = triton.next_power_of_2(max(1, wanted))
+    """Has each of the queries, which are [batch rows, heads, head size], attend over its own sequence.
 
-    output = parts = weights = queries.new_empty(queries.shape)
-    if shares > 1:
-        parts, weights = (queries.new_empty(len(queries), heads, shares, n, dtype=torch.float32) for n in (size, 1))
-    _attend[triton.cdiv(tall, rows), kv_heads * shares, sequences](
-        *(queries, keys, values, parts, weights, indices.starts, indices.lengths, indices.tables),
-        *(queries.stride(0), table_width, attention.scale, heads, kv_heads, size, page),
-        *(attention.causal, attention.window or 0, attention.softcap or 0, rows, tokens, width, shares),
+    `keys` and `values` are one layer's [pages, page size, KV heads, head size]. No sequence has more than `most_rows`.
+    """
+    queries = with_dense_rows(queries)
+    batch_rows, heads, head_size = queries.shape
+    _, page_size, kv_heads, _ = keys.shape
+    sequences, table_width = indices.tables.shape
+    rows_per_kv_head = most_rows * heads // kv_heads
+    block_columns = max(LEAST_BLOCK_SIDE, triton.next_power_of_2(head_size))
+    block_tokens = _block_tokens(block_columns * max(queries.itemsize, keys.itemsize))
+    if rows_per_kv_head <= LEAST_BLOCK_SIDE:
+        block_rows = LEAST_BLOCK_SIDE
+        wanted = min(BUSY_PROGRAMS // (sequences * kv_heads), table_width * page_size // LEAST_SPLIT_TOKENS)
+        splits = triton.next_power_of_2(max(1, min(wanted, MOST_SPLITS)))
+    else:
+        block_rows = block_tokens
+        splits = 1
+
+    output = queries.new_empty(queries.shape)
+    if splits > 1:
+        partials = queries.new_empty(batch_rows, heads, splits, head_size, dtype=torch.float32)
+        log_totals = queries.new_empty(batch_rows, heads, splits, 1, dtype=torch.float32)
+    else:
+        partials = output
+        log_totals = output  # never written, but the kernel needs a pointer
+    _attend[triton.cdiv(rows_per_kv_head, block_rows), kv_heads * splits, sequences](
+        queries, keys, values, partials, log_totals, indices.starts, indices.lengths, indices.tables,
+        queries.stride(0), table_width, attention.scale,
+        heads, kv_heads, head_size, page_size,
+        attention.causal, attention.window or 0, attention.softcap or 0,
+        block_rows, block_tokens, block_columns, splits,
         num_stages=2,
-    )
-    if shares > 1:
-        _join[(len(queries) * heads,)](parts, weights, output, size, width, shares)
+    )  # fmt: skip
+    if splits > 1:
+        _join[(batch_rows * heads,)](partials, log_totals, output, head_size, block_columns, splits)
     return output
+
+
+def _block_tokens(row_bytes: int) -> int:
+    """How many tokens to take at a time, so that the blocks fit the 99 KB of shared memory that small GPUs have."""
+    if row_bytes <= 256:
+        return 64
+    if row_bytes <= 512:
+        return 32
+    return LEAST_BLOCK_SIDE

@@ -24,45 +24,64 @@ from quartet_server.kernels.cuda.int8 import CudaInt8Matrix
 from quartet_server.kernels.graphs import bucket, padded
 from quartet_server.kernels.reference import TorchBackend, TorchPool
 
-MOST_REPLAYED_VALUES = 8 << 20  # in an encoder's hidden states. A larger pass hides the time to launch its kernels.
+MOST_REPLAYED_VALUES = 8 << 20
+"""The largest hidden states of an encoder to run as a graph. A larger pass hides the time to launch its kernels."""
 
 
 class CudaBackend(TorchBackend):
+    """The torch backend, with Triton kernels for the decoder layers, paged attention and int8 products."""
+
     def int8_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         return CudaInt8Matrix(weight, bias, self.device, self.dtype)
 
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> LlamaLayers:
-        return _LlamaLayers([_LlamaLayer(self, read(index)) for index in range(count)])
+        return _CudaLlamaLayers([_CudaLlamaLayer(self, read(index)) for index in range(count)])
 
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> KvPool:
-        return _Pool(shape, pages, self.page_size, dtype, self.device)
+        return _CudaPool(shape, pages, self.page_size, dtype, self.device)
 
     def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """Replays a small pass as a graph, with its items padded to one of a few counts."""
         if self.graphs is None or hidden.numel() > MOST_REPLAYED_VALUES:
             return blocks(hidden)
         items = padded(hidden.contiguous(), bucket(len(hidden), step=2))
-        return self.graphs.run(blocks, lambda fixed: blocks(fixed.clone()), items)[: len(hidden)]
+        # The blocks work in place, and a graph must not change its inputs.
+        output = self.graphs.run(blocks, lambda fixed: blocks(fixed.clone()), items)
+        return output[: len(hidden)]
 
 
-class _Pool(TorchPool):
+class _CudaPool(TorchPool):
+    """The torch pool's memory, which Triton kernels write and attend over in place."""
+
     def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        elementwise.store(keys, values, self._paged[0, layer], self._paged[1, layer], batch.on(keys.device).slots)
+        slots = batch.on(keys.device).slots
+        elementwise.store(keys, values, self._by_page[0, layer], self._by_page[1, layer], slots)
 
     def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
-        stored = self._paged[0, layer], self._paged[1, layer]
-        return attend(queries, *stored, batch.on(queries.device), batch.most_rows, attention)
+        keys = self._by_page[0, layer]
+        values = self._by_page[1, layer]
+        return attend(queries, keys, values, batch.on(queries.device), batch.most_rows, attention)
 
 
-class _LlamaLayer:
+class _CudaLlamaLayer:
+    """One decoder layer. Each half takes rows that are already normed, and returns its part of the residual sum."""
+
     def __init__(self, backend: CudaBackend, weights: LlamaWeights) -> None:
-        self._heads, self._epsilon, self._attention = weights.heads, weights.epsilon, weights.attention
-        self.norms = [
-            Norm(backend.place(it), weights.epsilon) for it in (weights.attention_norm, weights.feed_forward_norm)
+        self._heads = weights.heads
+        self._epsilon = weights.epsilon
+        self._attention = weights.attention
+        self.attention_norm = Norm(backend.place(weights.attention_norm), weights.epsilon)
+        self.feed_forward_norm = Norm(backend.place(weights.feed_forward_norm), weights.epsilon)
+        self._head_norms = [
+            None if weight is None else backend.place(weight) for weight in (weights.query_norm, weights.key_norm)
         ]
-        self._head_norms = [None if it is None else backend.place(it) for it in (weights.query_norm, weights.key_norm)]
-        projections = weights.qkv, weights.out, joined([weights.gate, weights.up]), weights.down
-        self._qkv, self._out, self._gate_up, self._down = matrices = [backend.matrix(it) for it in projections]
-        self.nbytes = tensor_bytes(*matrices, *(norm.weight for norm in self.norms), *self._head_norms)
+        self._qkv = backend.matrix(weights.qkv)
+        self._out = backend.matrix(weights.out)
+        self._gate_up = backend.matrix(joined([weights.gate, weights.up]))
+        self._down = backend.matrix(weights.down)
+        matrices = (self._qkv, self._out, self._gate_up, self._down)
+        norms = (self.attention_norm.weight, self.feed_forward_norm.weight, *self._head_norms)
+        self.nbytes = tensor_bytes(*matrices, *norms)
 
     def attention(
         self, normed: Tensor, rotary: tuple[Tensor, Tensor], pool: KvPool, layer: int, batch: Batch
@@ -79,19 +98,24 @@ class _LlamaLayer:
         return output
 
 
-class _LlamaLayers:
-    def __init__(self, layers: list[_LlamaLayer]) -> None:
+class _CudaLlamaLayers:
+    def __init__(self, layers: list[_CudaLlamaLayer]) -> None:
         self._layers = layers
         self.nbytes = sum(layer.nbytes for layer in layers)
 
     def __call__(self, hidden: Tensor, run: LlamaPass) -> Tensor:
-        """Each half's result is added by the next one's norm."""
-        total, rotary = run.total or (lambda part: part), (run.rotary[0].contiguous(), run.rotary[1].contiguous())
-        hidden, result = hidden.contiguous(), None
+        all_reduce = run.total or (lambda part: part)
+        cos, sin = run.rotary
+        rotary = (cos.contiguous(), sin.contiguous())
+        hidden = hidden.contiguous()
+        pending = None  # A half's result is added to `hidden` by the kernel of the next half's norm.
         for index, layer in enumerate(self._layers):
-            normed = elementwise.add_and_norm(hidden, result, layer.norms[0])
-            result = total(layer.attention(normed, rotary, run.pool, index, run.batch))
-            result = total(layer.feed_forward(elementwise.add_and_norm(hidden, result, layer.norms[1])))
+            normed = elementwise.add_and_norm(hidden, pending, layer.attention_norm)
+            pending = all_reduce(layer.attention(normed, rotary, run.pool, index, run.batch))
+            normed = elementwise.add_and_norm(hidden, pending, layer.feed_forward_norm)
+            pending = all_reduce(layer.feed_forward(normed))
             if index < len(run.additions):
-                result.index_add_(0, *run.additions[index])
-        return (hidden if result is None else hidden.add_(result))[run.keep]
+                pending.index_add_(0, *run.additions[index])
+        if pending is not None:
+            hidden.add_(pending)
+        return hidden[run.keep]

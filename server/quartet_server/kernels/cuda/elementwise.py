@@ -1,4 +1,8 @@
-"""The work between a layer's matrix products, each run of it in one kernel. They round where transformers does."""
+"""The work between a layer's matrix products, with each stretch of it fused into one kernel.
+
+The kernels round where transformers does. In each, `SIZE` is the length of a row, and `BLOCK` is the power of two that
+a program takes of it, with the excess masked.
+"""
 
 import triton
 import triton.language as tl
@@ -6,89 +10,121 @@ from torch import Tensor
 
 from quartet_server.kernels.backend import Norm
 
+_GATE_BLOCK = 1024
+
+
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    """Makes each row of [rows, heads, head size] contiguous. Rows may stay apart, so a slice of QKV is not copied."""
+    return tensor if tensor.stride()[1:] == (tensor.shape[2], 1) else tensor.contiguous()
+
 
 @triton.jit
-def _add_and_norm(hidden, addition, weight, output, epsilon, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    columns = tl.arange(0, WIDTH)
-    places, real = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
-    row = tl.load(hidden + places, real, 0)
+def _add_and_norm(hidden, addition, weight, output, epsilon, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
+    mask = columns < SIZE
+    row = tl.load(hidden + offsets, mask, 0)
     if addition is not None:
-        row += tl.load(addition + places, real, 0)
-        tl.store(hidden + places, row, real)
+        row += tl.load(addition + offsets, mask, 0)
+        tl.store(hidden + offsets, row, mask)
     wide = row.to(tl.float32)
     normed = wide * tl.rsqrt(tl.sum(wide * wide, 0) / SIZE + epsilon)
-    tl.store(output + places, normed.to(row.dtype) * tl.load(weight + columns, real, 0), real)
+    tl.store(output + offsets, normed.to(row.dtype) * tl.load(weight + columns, mask, 0), mask)
 
 
 def add_and_norm(hidden: Tensor, addition: Tensor | None, norm: Norm) -> Tensor:
-    """Adds in place, and returns the sum's RMS norm. Both must be contiguous."""
-    (rows, size), output = hidden.shape, hidden.new_empty(hidden.shape)
-    width = triton.next_power_of_2(size)
-    _add_and_norm[(rows,)](
-        hidden, addition, norm.weight, output, norm.epsilon, size, width, num_warps=4 if width < 2048 else 8
-    )
+    """Adds `addition` to `hidden` in place, and returns the sum's RMS norm. Both must be contiguous."""
+    rows, size = hidden.shape
+    output = hidden.new_empty(hidden.shape)
+    block = triton.next_power_of_2(size)
+    warps = 4 if block < 2048 else 8
+    _add_and_norm[(rows,)](hidden, addition, norm.weight, output, norm.epsilon, size, block, num_warps=warps)
     return output
 
 
 @triton.jit
-def _gate(gates, values, output, stride, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+def _gate(gates, values, output, stride, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(values + row * stride + columns, columns < SIZE, 0)
-    wide = tl.load(gates + row * stride + columns, columns < SIZE, 0).to(tl.float32)
-    tl.store(output + row * SIZE + columns, (wide * tl.sigmoid(wide)).to(value.dtype) * value, columns < SIZE)
+    wide_gate = tl.load(gates + row * stride + columns, columns < SIZE, 0).to(tl.float32)
+    target = output + row * SIZE + columns
+    tl.store(target, (wide_gate * tl.sigmoid(wide_gate)).to(value.dtype) * value, columns < SIZE)
 
 
-def gate(both: Tensor) -> Tensor:
-    """SiLU of each row's first half, times its second."""
-    gates, values = both.chunk(2, dim=1)
-    output = both.new_empty(gates.shape)
-    _gate[len(both), triton.cdiv(gates.shape[1], 1024)](gates, values, output, both.stride(0), gates.shape[1], 1024)
+def gate(gates_and_values: Tensor) -> Tensor:
+    """Multiplies the SiLU of each row's first half by its second half."""
+    gates, values = gates_and_values.chunk(2, dim=1)
+    rows, size = gates.shape
+    output = gates_and_values.new_empty(gates.shape)
+    _gate[rows, triton.cdiv(size, _GATE_BLOCK)](gates, values, output, gates_and_values.stride(0), size, _GATE_BLOCK)
     return output
 
 
 @triton.jit
-def _rotate(qkv, cos, sin, query_norm, key_norm, epsilon,
-            HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, WIDTH: tl.constexpr):  # fmt: skip
-    row, head, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, WIDTH)
-    own, real = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + columns, columns < HALF
-    low, high = tl.load(own, real, 0), tl.load(own + HALF, real, 0)
+def _rotate(
+    qkv, cos, sin, query_norm, key_norm, epsilon,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Norms and rotates one query or key head of one row. `HALF` is half of the head's size."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    columns = tl.arange(0, BLOCK)
+    first_half = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + columns
+    mask = columns < HALF
+    low = tl.load(first_half, mask, 0)
+    high = tl.load(first_half + HALF, mask, 0)
     if query_norm is not None:
-        a, b = low.to(tl.float32), high.to(tl.float32)
-        factor = tl.rsqrt(tl.sum(a * a + b * b, 0) / (2 * HALF) + epsilon)
-        queried, keyed = real & (head < HEADS), real & (head >= HEADS)
-        low = (a * factor).to(low.dtype) * (
-            tl.load(query_norm + columns, queried, 0) + tl.load(key_norm + columns, keyed, 0)
+        wide_low = low.to(tl.float32)
+        wide_high = high.to(tl.float32)
+        factor = tl.rsqrt(tl.sum(wide_low * wide_low + wide_high * wide_high, 0) / (2 * HALF) + epsilon)
+        # One of these masks is all false, so each sum below is the weight of the norm that this head takes.
+        if_query = mask & (head < HEADS)
+        if_key = mask & (head >= HEADS)
+        low = (wide_low * factor).to(low.dtype) * (
+            tl.load(query_norm + columns, if_query, 0) + tl.load(key_norm + columns, if_key, 0)
         )
-        high = (b * factor).to(high.dtype) * (
-            tl.load(query_norm + HALF + columns, queried, 0) + tl.load(key_norm + HALF + columns, keyed, 0)
+        high = (wide_high * factor).to(high.dtype) * (
+            tl.load(query_norm + HALF + columns, if_query, 0) + tl.load(key_norm + HALF + columns, if_key, 0)
         )
     angles = row * 2 * HALF + columns
-    tl.store(own, low * tl.load(cos + angles, real, 0) - high * tl.load(sin + angles, real, 0), real)
+    tl.store(first_half, low * tl.load(cos + angles, mask, 0) - high * tl.load(sin + angles, mask, 0), mask)
     angles += HALF
-    tl.store(own + HALF, high * tl.load(cos + angles, real, 0) + low * tl.load(sin + angles, real, 0), real)
+    tl.store(first_half + HALF, high * tl.load(cos + angles, mask, 0) + low * tl.load(sin + angles, mask, 0), mask)
 
 
 def rotate(qkv: Tensor, heads: int, rotary: tuple[Tensor, Tensor], norms: list[Tensor | None], epsilon: float) -> None:
-    """Norms, if it has those, and turns the queries and keys of [rows, all heads, head size] in place."""
-    rows, kv_heads, half = len(qkv), (qkv.shape[1] - heads) // 2, qkv.shape[2] // 2
+    """Applies the rotary embedding, in place, to the queries and keys of [rows, all heads, head size].
+
+    `norms` holds the weights of the RMS norms that the queries and the keys go through first, or two Nones.
+    """
+    rows, all_heads, head_size = qkv.shape
+    kv_heads = (all_heads - heads) // 2
+    half = head_size // 2
     _rotate[rows, heads + kv_heads](
         qkv, *rotary, *norms, epsilon, heads, kv_heads, half, triton.next_power_of_2(half), num_warps=1
     )
 
 
 @triton.jit
-def _store(keys, values, stored_keys, stored_values, slots, key_stride, value_stride,
-           SIZE: tl.constexpr, WIDTH: tl.constexpr):  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+def _store(
+    keys, values, stored_keys, stored_values, slots, key_stride, value_stride, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     slot = tl.load(slots + row)
-    real = (columns < SIZE) & (slot >= 0)
-    key, value = tl.load(keys + row * key_stride + columns, real), tl.load(values + row * value_stride + columns, real)
-    tl.store(stored_keys + slot * SIZE + columns, key, real)
-    tl.store(stored_values + slot * SIZE + columns, value, real)
+    mask = (columns < SIZE) & (slot >= 0)
+    key = tl.load(keys + row * key_stride + columns, mask)
+    value = tl.load(values + row * value_stride + columns, mask)
+    tl.store(stored_keys + slot * SIZE + columns, key, mask)
+    tl.store(stored_values + slot * SIZE + columns, value, mask)
 
 
 def store(keys: Tensor, values: Tensor, stored_keys: Tensor, stored_values: Tensor, slots: Tensor) -> None:
-    """A row whose slot is negative is padding."""
-    keys, values = (it if it.stride()[1:] == (it.shape[2], 1) else it.contiguous() for it in (keys, values))
-    size, strides = keys.shape[1] * keys.shape[2], (keys.stride(0), values.stride(0))
-    _store[(len(keys),)](keys, values, stored_keys, stored_values, slots, *strides, size, triton.next_power_of_2(size))
+    """Writes each row's keys and values to its slot of the pool. A row whose slot is negative is padding."""
+    keys = with_dense_rows(keys)
+    values = with_dense_rows(values)
+    rows, heads, head_size = keys.shape
+    size = heads * head_size
+    block = triton.next_power_of_2(size)
+    _store[(rows,)](keys, values, stored_keys, stored_values, slots, keys.stride(0), values.stride(0), size, block)

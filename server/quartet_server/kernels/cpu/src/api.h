@@ -1,102 +1,147 @@
-// What Python calls. library.py mirrors these structures field for field. Activations are float32, row-major.
+// The interface between Python and the native kernels.
+//
+// library.py hands this file to cffi, which makes Python's structs, enums and signatures from it. So it is plain C: no
+// macro but EXPORT, and no conditional compilation. The kernels check nothing; Python checks shapes before it calls.
+//
+// Activations are float32 and row-major. Weights and KV lie in panels. A panel is a strip of a matrix that is kPanel
+// columns wide, stored row after row, so that a product reads it once from front to back. kPanel is two vectors, and
+// so differs between builds: qt_panel_width() gives it.
 #pragma once
 
-#include <cstdint>
-
-enum Dtype : int32_t { kFloat32, kFloat16, kBfloat16, kInt8 };
-enum Activation : int32_t { kIdentity, kGelu, kGeluTanh };
-
-// [panels][inputs][kPanel], or in int8 [panels][groups] of Int8Group.
-// A gated matrix has its gate in the first half of each panel and its values in the second.
-struct Matrix {
-  const void* panels;
-  const float* bias;  // [panels][kPanel], or null
-  int32_t inputs, outputs;
-  Dtype dtype;
-  int32_t gated;
-};
-
-// What a product does to its input first, and to its result after.
-struct Fused {
-  const float* norm;       // the weight of an RMS norm, or null
-  const float* norm_bias;  // with this, it is a layer norm
-  float epsilon;
-  Activation activation;
-  int32_t add;  // to the output, instead of replacing it
-};
-
-// Output i of a resampling is made of the `taps` inputs from starts[i] on.
-struct Filter {
-  const int32_t* starts;
-  const int32_t* weights;  // [outputs][taps], in units of 2^-22
-  int32_t outputs, taps;
-};
-
-struct Draw {
-  double temperature, top_k, top_p, min_p, point;
-};
-
-// [outputs][inputs], with `stride` elements from one output to the next.
-struct Rows {
-  const void* data;
-  int64_t stride;
-};
-
-// A page holds kPanel tokens, so that both products of attention read panels, as a matrix product does.
-struct Pool {
-  void* keys;    // [layers][pages][heads][head_size][kPanel tokens]
-  void* values;  // [layers][pages][heads][head_size / kPanel, rounded up][kPanel tokens][kPanel]
-  int32_t layers, pages, heads, head_size;
-  Dtype dtype;
-};
-
-struct Batch {
-  const int32_t* starts;   // [sequences + 1]: each sequence's first row
-  const int32_t* lengths;  // [sequences]: its tokens in the pool, these rows included
-  const int32_t* tables;   // [sequences][table_width]: its pages
-  const int64_t* slots;    // [rows]: page * kPanel + offset
-  int32_t sequences, table_width;
-};
-
-struct Attention {
-  int32_t heads;
-  int32_t causal;
-  int32_t window;  // 0: none
-  float scale;
-  float softcap;  // 0: none
-};
-
-struct LlamaLayer {
-  Matrix qkv, out, gate_up, down;
-  const float *attention_norm, *feed_forward_norm;
-  const float *query_norm, *key_norm;  // both or neither
-  float epsilon;
-  Attention attention;
-};
+#include <stdint.h>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-EXPORT int32_t qt_panel_width();
+// Python finds a member by its name: kBfloat16 is torch.bfloat16, and kGeluPytorchTanh is "gelu_pytorch_tanh".
+typedef enum { kFloat32, kFloat16, kBfloat16, kInt8 } Dtype;
+typedef enum { kIdentity, kGelu, kGeluPytorchTanh } Activation;
+
+// How many int8 weights of one output share a scale.
+static const int32_t kGroup = 64;
+
+// How many bits of a resampling weight lie after the binary point. Pillow has as many.
+static const int32_t kFilterBits = 22;
+
+// A linear layer. Each of its outputs is one column of a panel.
+typedef struct {
+  const void* panels;  // [panels][inputs][kPanel], or in int8 [panels][groups] of Int8Group
+  const float* bias;   // [panels][kPanel], or null
+  int32_t inputs;
+  int32_t outputs;
+  Dtype dtype;
+  int32_t gated;  // If set, the first half of each panel is a gate, and the second half holds its values.
+} Matrix;
+
+// A weight as a checkpoint has it: [outputs][inputs].
+typedef struct {
+  const void* data;
+  int64_t stride;  // elements from one output to the next
+} WeightRows;
+
+// What a product does to its input first, and to its result after.
+typedef struct {
+  const float* norm;       // the weight of an RMS norm, or null
+  const float* norm_bias;  // If set, the norm is a layer norm.
+  float epsilon;
+  Activation activation;
+  int32_t add;  // If set, the result is added to the output, instead of replacing it.
+} Fused;
+
+// One pass of an image's resampling. Output i is a weighted sum of the `taps` inputs from starts[i] on.
+typedef struct {
+  const int32_t* starts;   // [outputs]
+  const int32_t* weights;  // [outputs][taps], in units of 2^-kFilterBits
+  int32_t outputs;
+  int32_t taps;
+} Filter;
+
+// How one row's token is sampled. Each field is filled from the one of the same name in sampling.py, which explains it.
+typedef struct {
+  double temperature;
+  double top_k;
+  double top_p;
+  double min_p;
+  double point;
+} SamplingParams;
+
+// The paged KV cache. A page holds kPanel tokens, so that both products of attention read panels, as a Matrix does.
+typedef struct {
+  void* keys;    // [layers][pages][heads][head_size][kPanel tokens]
+  void* values;  // [layers][pages][heads][head_size / kPanel, rounded up][kPanel tokens][kPanel]
+  int32_t layers;
+  int32_t pages;
+  int32_t heads;  // KV heads
+  int32_t head_size;
+  Dtype dtype;
+} KvPool;
+
+// The tokens of several sequences, packed into one run of rows.
+typedef struct {
+  const int32_t* starts;   // [sequences + 1]: each sequence's first row, and then the number of rows
+  const int32_t* lengths;  // [sequences]: each sequence's tokens in the pool, these rows included
+  const int32_t* tables;   // [sequences][table_width]: each sequence's pages
+  const int64_t* slots;    // [rows]: where each row's keys and values go, as page * kPanel + offset
+  int32_t sequences;
+  int32_t table_width;
+} Batch;
+
+typedef struct {
+  int32_t heads;  // query heads
+  int32_t causal;
+  int32_t window;  // how many tokens a row sees, or 0 for no limit
+  float scale;
+  float softcap;  // or 0 for none
+} Attention;
+
+typedef struct {
+  Matrix qkv;
+  Matrix out;
+  Matrix gate_up;
+  Matrix down;
+  const float* attention_norm;
+  const float* feed_forward_norm;
+  const float* query_norm;  // A layer has both this and key_norm, or neither.
+  const float* key_norm;
+  float epsilon;
+  Attention attention;
+} LlamaLayer;
+
+EXPORT int32_t qt_panel_width(void);
+// Sets how many threads share a kernel's work, the calling one included.
 EXPORT void qt_set_threads(int32_t threads);
+
 // Fills the matrix's panels, which must be zeros, from one source, or from a gate and its values.
-EXPORT void qt_pack(const Matrix* matrix, const Rows* sources, Dtype dtype);
+// `dtype` is the type of the sources.
+EXPORT void qt_pack(const Matrix* matrix, const WeightRows* sources, Dtype dtype);
+// Reads the weights of some outputs back from the panels, as [count][inputs].
 EXPORT void qt_rows(const Matrix* matrix, const int64_t* ids, int32_t count, float* output);
+// Multiplies [rows][inputs] by the matrix, giving [rows][outputs]. `fused` may be null.
 EXPORT void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int32_t rows, float* output);
-EXPORT void qt_draw(const float* logits, int32_t rows, int32_t vocabulary, const Draw* draws, int64_t* tokens);
-EXPORT void qt_resize_across(const Filter* filter, const uint8_t* input, int32_t height, int32_t width, uint8_t* output);
+
+// Samples a token for each row of logits.
+EXPORT void qt_draw(const float* logits, int32_t rows, int32_t vocabulary, const SamplingParams* params,
+                    int64_t* tokens);
+
+// These resample a plane of bytes: the first changes its width, and the second its height.
+EXPORT void qt_resize_across(const Filter* filter, const uint8_t* input, int32_t height, int32_t width,
+                             uint8_t* output);
 EXPORT void qt_resize_down(const Filter* filter, const uint8_t* input, int32_t width, uint8_t* output);
 
-EXPORT void qt_kv_write(const Pool* pool, int32_t layer, const int64_t* slots, int32_t rows, const float* keys,
+// Stores one layer's keys and values, each [rows][heads][head_size].
+EXPORT void qt_kv_write(const KvPool* pool, int32_t layer, const int64_t* slots, int32_t rows, const float* keys,
                         const float* values);
-// Between the pool and [layers][rows][heads][head_size] in the pool's dtype.
-EXPORT void qt_kv_copy(const Pool* pool, const int64_t* slots, int32_t rows, void* keys, void* values, int32_t into_pool);
-EXPORT void qt_attend(const Pool* pool, int32_t layer, const Batch* batch, const Attention* attention,
+// Copies between the pool and [layers][rows][heads][head_size] in the pool's dtype.
+EXPORT void qt_kv_copy(const KvPool* pool, const int64_t* slots, int32_t rows, void* keys, void* values,
+                       int32_t into_pool);
+// Has each row attend over its own sequence. The queries and the output are [rows][heads][head_size].
+EXPORT void qt_attend(const KvPool* pool, int32_t layer, const Batch* batch, const Attention* attention,
                       const float* queries, float* output);
-// The two halves of a layer. Each adds its result to `output`, which may be `hidden`.
+
+// These run the two halves of a layer. Each adds its result to `output`, which may be `hidden`.
 // cos and sin are [rows][head_size].
-EXPORT void qt_llama_attention(const LlamaLayer* weights, const Pool* pool, int32_t layer, const Batch* batch,
+EXPORT void qt_llama_attention(const LlamaLayer* weights, const KvPool* pool, int32_t layer, const Batch* batch,
                                const float* cos, const float* sin, const float* hidden, float* output);
 EXPORT void qt_llama_feed_forward(const LlamaLayer* weights, int32_t rows, const float* hidden, float* output);
-// The first `count` layers whole, in place.
-EXPORT void qt_llama_layers(const LlamaLayer* weights, int32_t count, const Pool* pool, const Batch* batch,
+// Runs the first `count` layers whole, in place.
+EXPORT void qt_llama_layers(const LlamaLayer* weights, int32_t count, const KvPool* pool, const Batch* batch,
                             const float* cos, const float* sin, float* hidden);

@@ -1,4 +1,5 @@
-// Products with int8 weights. Inputs are rounded to int16, which loses next to nothing and halves the instructions.
+// Products with int8 weights. Inputs are rounded to int16, which loses next to nothing and halves the instructions:
+// one instruction multiplies two steps of the depth and adds the pair.
 //
 // Each kGroup weights of one output share a scale, as do each kGroup inputs of one row. A group's sum is exact, so a
 // row's result does not depend on the rows beside it.
@@ -6,14 +7,18 @@
 
 #include "tile.h"
 
-constexpr int kGroup = 64;
-constexpr int kGroupWords = kGroup / 2 + 1;  // a row's packed group: its inputs in pairs, and then their scale
+constexpr int kGroupPairs = kGroup / 2;
 
+// A row's packed group, in 32-bit words: its inputs in pairs, and then their scale.
+constexpr int kGroupWords = kGroupPairs + 1;
+
+// kGroup steps of a panel's depth. A column's weights for two successive steps lie side by side.
 struct Int8Group {
   Bfloat16 scales[kPanel];
-  int8_t weights[kGroup / 2][kPanel][2];
+  int8_t weights[kGroupPairs][kPanel][2];
 };
 
+// Two int16 in each 32-bit lane.
 using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
 
 INLINE Pairs widen_pairs(const int8_t* from) {
@@ -36,7 +41,7 @@ INLINE Ints dot_pairs(Pairs a, Pairs b) {
 #elif defined(__aarch64__)
   return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 #else
-  const auto low = [](Pairs x) { return (Ints)((Bits)x << 16) >> 16; };
+  const auto low = [](Pairs pairs) { return (Ints)((Bits)pairs << 16) >> 16; };
   return low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
 #endif
 }
@@ -50,46 +55,49 @@ INLINE Ints add_in_order(Ints sum, Ints more) {
 #endif
 }
 
-// Adds one group to `sums`, which is [Rows][kPanel].
+// Adds one group to `sums`, which is [Rows][kPanel]. It is summed in integers, and then takes both scales.
 template <int Rows>
 INLINE void add_group(const float* inputs, const Int8Group& group, Prefetch ahead, float* sums) {
   Ints exact[Rows][2] = {};
 #pragma GCC unroll 4
-  for (int pair = 0; pair < kGroup / 2; ++pair) {
-    __builtin_prefetch(ahead.next + pair * (sizeof group / (kGroup / 2)), 0, kLanes == 16 ? 3 : 2);
-    const Pairs low = widen_pairs(group.weights[pair][0]), high = widen_pairs(group.weights[pair][kLanes]);
+  for (int pair = 0; pair < kGroupPairs; ++pair) {
+    __builtin_prefetch(ahead.next + pair * (sizeof group / kGroupPairs), 0, kLanes == 16 ? 3 : 2);
+    const Pairs low = widen_pairs(group.weights[pair][0]);
+    const Pairs high = widen_pairs(group.weights[pair][kLanes]);
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
-      const Pairs x = (Pairs)(read<int32_t>(inputs + row * kGroupWords + pair) - Ints{});
-      exact[row][0] = add_in_order(exact[row][0], dot_pairs(x, low));
-      exact[row][1] = add_in_order(exact[row][1], dot_pairs(x, high));
+      const Pairs input = (Pairs)(read<int32_t>(inputs + row * kGroupWords + pair) - Ints{});  // in every lane
+      exact[row][0] = add_in_order(exact[row][0], dot_pairs(input, low));
+      exact[row][1] = add_in_order(exact[row][1], dot_pairs(input, high));
     }
   }
-  Vec scales[2];
-  Bfloat16::widen(group.scales, scales[0], scales[1]);
+  Vec weight_scales[2];
+  Bfloat16::widen(group.scales, weight_scales[0], weight_scales[1]);
 #pragma GCC unroll 16
   for (int row = 0; row < Rows; ++row)
     for (int half : {0, 1}) {
       float* const sum = sums + row * kPanel + half * kLanes;
-      const Vec scale = scales[half] * inputs[row * kGroupWords + kGroup / 2];
+      const Vec scale = weight_scales[half] * inputs[row * kGroupWords + kGroupPairs];
       store(sum, load(sum) + __builtin_convertvector(exact[row][half], Vec) * scale);
     }
 }
 
-// Puts one row into a tile of `rows` rows, as [groups][rows][kGroupWords]. `tile` points at that row's first group.
-inline void pack_groups(const float* row, int depth, float* tile, int rows) {
+// Rounds one row into the packed inputs of a tile of `rows` rows, which are [groups][rows][kGroupWords].
+// `packed` points at that row's first group.
+inline void pack_groups(const float* row, int depth, float* packed, int rows) {
   using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
-  for (int first = 0; first < depth; first += kGroup, tile += rows * kGroupWords) {
-    Vec values[kGroup / kLanes] = {}, most{};
+  for (int first = 0; first < depth; first += kGroup) {
+    Vec values[kGroup / kLanes] = {};
+    Vec magnitudes{};
     if (first + kGroup <= depth) std::memcpy(values, row + first, sizeof values);
     else std::memcpy(values, row + first, sizeof(float) * (depth - first));
-    for (Vec value : values) most = max(most, max(value, -value));
-    const float scale = std::max(largest(most), 1e-20f) / 32767;
+    for (Vec value : values) magnitudes = max(magnitudes, max(value, -value));
+    const float scale = std::max(largest_lane(magnitudes), 1e-20f) / INT16_MAX;
     for (int i = 0; i < kGroup / kLanes; ++i) {
-      // Adding 1.5 * 2^23 rounds to a whole number, which is then in the low bits.
-      const Shorts rounded = __builtin_convertvector((Ints)(values[i] * (1 / scale) + 12582912.f), Shorts);
-      std::memcpy(tile + i * kLanes / 2, &rounded, sizeof rounded);
+      const Shorts rounded = __builtin_convertvector((Ints)(values[i] * (1 / scale) + kRounder), Shorts);
+      std::memcpy(packed + i * kLanes / 2, &rounded, sizeof rounded);
     }
-    tile[kGroup / 2] = scale;
+    packed[kGroupPairs] = scale;
+    packed += rows * kGroupWords;
   }
 }

@@ -1,11 +1,15 @@
 // Where a token's keys and values lie in the pool.
+//
+// For one head, a page's keys are one panel, with a column for each token. Its values are the other way round, with a
+// row for each token, and take as many square panels as cover the head's size.
 #pragma once
 
 #include "simd.h"
 
+// One layer's pages, whose elements are of type T.
 template <class T>
-struct Pages {
-  const Pool& pool;
+struct LayerPages {
+  const KvPool& pool;
   int layer;
 
   size_t index(int page, int head) const { return (size_t(layer) * pool.pages + page) * pool.heads + head; }
@@ -19,15 +23,18 @@ struct Pages {
 
   // Calls visit(i, key, value) on the stored elements of one token, where i counts through [heads][head_size].
   template <class Visit>
-  INLINE void each(int64_t slot, Visit visit) const {
-    const int page = slot / kPanel, token = slot % kPanel, size = pool.head_size;
+  INLINE void each_element(int64_t slot, Visit visit) const {
+    const int page = slot / kPanel;
+    const int token = slot % kPanel;
+    const int head_size = pool.head_size;
     for (int head = 0; head < pool.heads; ++head) {
       T* const key = keys(page, head) + T::place(token);
       T* const value = values(page, head, 0) + token * kPanel;
-      for (unsigned d = 0; d < unsigned(size); ++d)
-        visit(head * size + d, key[d * kPanel], value[d / kPanel * kPanel * kPanel + T::place(d % kPanel)]);
+      for (unsigned i = 0; i < unsigned(head_size); ++i)
+        visit(head * head_size + i, key[i * kPanel], value[i / kPanel * kPanel * kPanel + T::place(i % kPanel)]);
     }
   }
 };
 
-void write_token(const Pool& pool, int layer, int64_t slot, const float* keys, const float* values);
+// Stores one token's keys and values, each [heads][head_size], rounding them to the pool's dtype.
+void write_token(const KvPool& pool, int layer, int64_t slot, const float* keys, const float* values);

@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set that this copy is compiled for, and the three types that panels hold.
+// Vectors as wide as the instruction set that this build is compiled for, and the three float types that panels hold.
 #pragma once
 
 #include <algorithm>
@@ -15,36 +15,49 @@
 
 #include "api.h"
 
-// A tile's sums take 2 * kTileRows registers, which leaves enough for one row of a panel and one input.
+// kLanes is the number of floats in a vector. kTileRows is the most rows of inputs that one tile (see tile.h) takes:
+// its sums fill 2 * kTileRows registers, which leaves enough for one row of a panel and one input.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kTileRows = 12;
+constexpr int kLanes = 16;
+constexpr int kTileRows = 12;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kTileRows = 6;
+constexpr int kLanes = 8;
+constexpr int kTileRows = 6;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kTileRows = 12;
+constexpr int kLanes = 4;
+constexpr int kTileRows = 12;
 #else
-constexpr int kLanes = 4, kTileRows = 4;
+constexpr int kLanes = 4;
+constexpr int kTileRows = 4;
 #endif
+
+// The columns of a panel. Each of its rows is two vectors, which the code calls `low` and `high`.
 constexpr int kPanel = 2 * kLanes;
 
+// A cast from one of these types to another keeps the bits. __builtin_convertvector keeps the values.
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 #define INLINE inline __attribute__((always_inline))
 
-constexpr int divide_up(int n, int by) { return (n + by - 1) / by; }
+constexpr int divide_up(int count, int divisor) { return (count + divisor - 1) / divisor; }
 
+// Reads the bytes at `from` as a `To`, whatever their type and alignment.
 template <class To>
 INLINE To read(const void* from) {
   To value;
   std::memcpy(&value, from, sizeof value);
   return value;
 }
-using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-INLINE Vec load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
-INLINE void store(float* to, Vec value) { *reinterpret_cast<Unaligned*>(to) = value; }
+
+using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+
+// A vector with `value` in every lane.
 INLINE Vec splat(float value) { return value - Vec{}; }
+
 #if defined(__AVX2__) && !defined(__AVX512F__)  // against a constant, GCC would compare and blend
 INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
@@ -53,29 +66,37 @@ INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 #endif
 
-INLINE float sum(Vec v) {
+INLINE float sum_of_lanes(Vec lanes) {
   for (int half = kLanes / 2; half; half /= 2)
-    for (int i = 0; i < half; ++i) v[i] += v[i + half];
-  return v[0];
+    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  return lanes[0];
 }
 
-INLINE float largest(Vec v) {
+INLINE float largest_lane(Vec lanes) {
   for (int half = kLanes / 2; half; half /= 2)
-    for (int i = 0; i < half; ++i) v[i] = std::max<float>(v[i], v[i + half]);
-  return v[0];
+    for (int i = 0; i < half; ++i) lanes[i] = std::max<float>(lanes[i], lanes[i + half]);
+  return lanes[0];
 }
 
-// e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r from a polynomial that is within 1e-7. Results under e^-60 are 0:
-// they would add nothing to a float32 sum, and the subnormal products that they lead to are very slow.
-// Several vectors go step by step together, since one alone would wait for each result.
+// Adding 1.5 * 2^23 to a small float rounds it to a whole number, which is then in the low bits of the sum.
+constexpr float kRounder = 12582912.f;
+
+// Replaces each x with e^x. Several vectors go step by step together, since one alone would wait for each result.
+//
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r comes from a polynomial that is within 1e-7. Results under e^-60 are
+// 0: they would add nothing to a float32 sum, and the subnormal products that they lead to are very slow.
 template <int N>
 INLINE void exp_each(Vec (&x)[N]) {
-  Vec r[N], power[N], series[N];
+  constexpr float kLog2E = 1.44269504f;
+  constexpr float kBiasedRounder = kRounder + 127;  // leaves n with a float32 exponent's bias added
+  Vec r[N];
+  Vec power[N];  // 2^n
+  Vec series[N];
 #pragma GCC unroll 8
   for (int i = 0; i < N; ++i) {
     const Vec clamped = min(max(x[i], splat(-60.f)), splat(88.f));
-    const Vec shifted = clamped * 1.44269504f + 12583039.f;  // 1.5 * 2^23 rounds, and 127 more is the exponent's bias
-    const Vec n = shifted - 12583039.f;
+    const Vec shifted = clamped * kLog2E + kBiasedRounder;
+    const Vec n = shifted - kBiasedRounder;
     r[i] = clamped - n * 0.693145752f - n * 1.42860677e-6f;  // ln(2) in two parts
     power[i] = x[i] < -60.f ? Vec{} : (Vec)((Bits)shifted << 23);
     series[i] = splat(0.00829023452f);
@@ -92,11 +113,19 @@ INLINE Vec exp(Vec x) {
   return one[0];
 }
 
+// The element types of a panel. Each has the same members:
+//   place(column)          says where a column lies in a row of a panel,
+//   from(value)            rounds a float32 to the type,
+//   wide()                 gives one element as float32, and
+//   widen(row, low, high)  gives a whole row of a panel as float32, in the order of its columns.
+
 struct Float32 {
   float value;
+
   static constexpr int place(int column) { return column; }
-  INLINE float wide() const { return value; }
   static INLINE Float32 from(float value) { return {value}; }
+  INLINE float wide() const { return value; }
+
   static INLINE void widen(const Float32* row, Vec& low, Vec& high) {
     low = read<Vec>(row);
     high = read<Vec>(row + kLanes);
@@ -105,62 +134,80 @@ struct Float32 {
 
 struct Float16 {
   uint16_t bits;
+
+  static constexpr uint32_t kBiasDifference = 112u << 23;  // float32's exponent bias less float16's, as float32 bits
+
   static constexpr int place(int column) { return column; }
+
+  // A value that is too large becomes the largest one, and not infinity.
   static INLINE Float16 from(float value) {
     value = std::clamp(value, -65504.f, 65504.f);
 #if defined(__F16C__)
     return {_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)};
 #else
-    const float size = std::fabs(value);
-    const uint32_t wide = read<uint32_t>(&size);
-    const uint32_t narrow = size < 0x1p-14f ? uint32_t(std::nearbyint(size * 0x1p24f))
-                                            : (wide - (112u << 23) + 0xfff + (wide >> 13 & 1)) >> 13;
+    // A subnormal counts units of 2^-24. Any other value drops 13 bits, and rounds to even.
+    const float magnitude = std::fabs(value);
+    const uint32_t wide = read<uint32_t>(&magnitude);
+    const uint32_t narrow = magnitude < 0x1p-14f ? uint32_t(std::nearbyint(magnitude * 0x1p24f))
+                                                 : (wide - kBiasDifference + 0xfff + (wide >> 13 & 1)) >> 13;
     return {uint16_t(narrow | (std::signbit(value) ? 0x8000 : 0))};
 #endif
   }
-  static INLINE Vec widen(const Float16* half) {
+
+  // Widens kLanes elements.
+  static INLINE Vec widen(const Float16* elements) {
 #if defined(__AVX512F__)
-    return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(half));
+    return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(elements));
 #elif defined(__F16C__)
-    return _mm256_cvtph_ps(read<__m128i>(half));
+    return _mm256_cvtph_ps(read<__m128i>(elements));
 #else
     using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-    const Bits bits = __builtin_convertvector(read<Shorts>(half), Bits), size = bits & 0x7fff;
-    const Vec normal = (Vec)((size << 13) + (112u << 23));
-    const Vec subnormal = __builtin_convertvector((Ints)size, Vec) * 0x1p-24f;
-    return (Vec)((Bits)(size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+    const Bits bits = __builtin_convertvector(read<Shorts>(elements), Bits);
+    const Bits magnitude = bits & 0x7fff;
+    const Vec normal = (Vec)((magnitude << 13) + kBiasDifference);
+    const Vec subnormal = __builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f;
+    return (Vec)((Bits)(magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
 #endif
   }
+
   INLINE float wide() const {
     const Float16 lanes[kLanes] = {*this};
     return widen(lanes)[0];
   }
+
   static INLINE void widen(const Float16* row, Vec& low, Vec& high) {
     low = widen(row);
     high = widen(row + kLanes);
   }
 };
 
-// Columns i and i + kLanes share a 32-bit lane, so that a shift and a mask widen a whole row.
+// A bfloat16 is the high half of a float32. Columns i and i + kLanes share a 32-bit lane, so that a shift and a mask
+// widen a whole row.
 struct Bfloat16 {
   uint16_t bits;
+
   static constexpr int place(int column) { return column % kLanes * 2 + column / kLanes; }
-  INLINE float wide() const {
-    const uint32_t shifted = uint32_t(bits) << 16;
-    return read<float>(&shifted);
-  }
+
+  // Rounds to even.
   static INLINE Bfloat16 from(float value) {
     const uint32_t wide = read<uint32_t>(&value);
     return {uint16_t((wide + 0x7fff + (wide >> 16 & 1)) >> 16)};
   }
+
+  INLINE float wide() const {
+    const uint32_t shifted = uint32_t(bits) << 16;
+    return read<float>(&shifted);
+  }
+
   // Where the element before the row may be read, a load from there takes the place of the shift.
-  static INLINE void widen(const Bfloat16* row, Vec& low, Vec& high, bool follows = false) {
+  static INLINE void widen(const Bfloat16* row, Vec& low, Vec& high, bool may_read_before = false) {
     const Bits pairs = read<Bits>(row);
-    low = (Vec)(follows && kLanes == 8 ? read<Bits>(row - 1) & 0xffff0000 : pairs << 16);
+    low = (Vec)(may_read_before && kLanes == 8 ? read<Bits>(row - 1) & 0xffff0000 : pairs << 16);
     high = (Vec)(pairs & 0xffff0000);
   }
 };
 
+// Calls `body` with a value of the element type that `dtype` names, so that `body` is compiled for each of them.
 template <class Body>
 INLINE void with_type(Dtype dtype, Body body) {
   if (dtype == kFloat32) body(Float32{});

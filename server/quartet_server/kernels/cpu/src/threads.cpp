@@ -1,7 +1,9 @@
-// A thread pool for cores that are shared with other pods.
+// A work-stealing thread pool, for cores that are shared with other pods.
 //
-// Each thread starts on its own range of tasks and then takes from the others'. So nobody waits for a thread that
-// is not running, unless it was stopped in the middle of a task. Waiting spins for a moment, then sleeps.
+// A job is a number of tasks, and the pool runs one job at a time. The caller deals the tasks into one range for each
+// thread, wakes the threads, and works too. Each thread starts on its own range and then takes from the others'. The
+// job ends when its tasks are done, and not when every thread has come. So nobody waits for a thread that is not
+// running, unless it was stopped in the middle of a task. Waiting spins for a moment, then sleeps.
 #include "threads.h"
 
 #include <algorithm>
@@ -16,18 +18,21 @@
 namespace {
 
 constexpr int kMostThreads = 256;
-constexpr std::chrono::microseconds kSpin{60};  // covers the way through Python between two calls
+constexpr std::chrono::microseconds kSpinTime{60};  // covers the way through Python between two calls
+constexpr int kSpinsPerClockRead = 32;
+constexpr int kApartBytes = 128;  // atomics that are this far apart share no cache line, nor a prefetched pair of lines
 
+// Lets threads wait for a condition on atomics. While nobody sleeps, notifying them takes no lock.
 class Signal {
  public:
   template <class Condition>
   void wait(Condition met) {
-    const auto deadline = std::chrono::steady_clock::now() + kSpin;
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     for (int spins = 1; !met(); ++spins) {
 #if defined(__x86_64__)
       __builtin_ia32_pause();
 #endif
-      if (spins % 32 == 0 && std::chrono::steady_clock::now() > deadline) {
+      if (spins % kSpinsPerClockRead == 0 && std::chrono::steady_clock::now() > deadline) {
         std::unique_lock lock(mutex_);
         ++sleepers_;
         changed_.wait(lock, met);
@@ -38,7 +43,7 @@ class Signal {
 
   void notify() {
     if (sleepers_ == 0) return;
-    { std::lock_guard lock(mutex_); }
+    { std::lock_guard lock(mutex_); }  // waits for a thread that has checked its condition and is not yet asleep
     changed_.notify_all();
   }
 
@@ -50,78 +55,88 @@ class Signal {
 
 class ThreadPool {
  public:
+  // Threads are never stopped. When the pool shrinks, the spare ones take no tasks.
   void resize(int threads) {
-    std::lock_guard lock(caller_);
+    std::lock_guard lock(caller_mutex_);
     threads_ = std::clamp(threads, 1, kMostThreads);
-    for (; started_ < threads_; ++started_) std::thread(&ThreadPool::serve, this, started_).detach();
+    for (; started_threads_ < threads_; ++started_threads_)
+      std::thread(&ThreadPool::serve, this, started_threads_).detach();
   }
 
   int size() const { return threads_; }
 
-  void run(int count, void (*run)(const void*, int), const void* body) {
-    if (count == 1) return run(body, 0);
-    std::lock_guard lock(caller_);
-    run_ = run;
+  void run(int count, void (*run_task)(const void*, int), const void* body) {
+    if (count == 1) return run_task(body, 0);
+    std::lock_guard lock(caller_mutex_);
+    run_task_ = run_task;
     body_ = body;
-    unfinished_ = count;
+    unfinished_tasks_ = count;
     const uint64_t threads = threads_;
-    for (uint64_t i = 0; i < threads; ++i)
-      ranges_[i].tasks.store(count * i / threads | count * (i + 1) / threads << 32, std::memory_order_release);
-    ++job_;
-    posted_.notify();
+    for (uint64_t thread = 0; thread < threads; ++thread) {
+      const uint64_t first = count * thread / threads;
+      const uint64_t end = count * (thread + 1) / threads;
+      ranges_[thread].tasks.store(first | end << 32, std::memory_order_release);
+    }
+    ++job_number_;
+    job_posted_.notify();
     work(0);
-    finished_.wait([&] { return unfinished_ == 0; });
+    job_finished_.wait([&] { return unfinished_tasks_ == 0; });
   }
 
  private:
-  struct alignas(128) Range {
-    std::atomic<uint64_t> tasks{0};  // the next one in the low half, the end in the high half
+  // The next task is in the low half and the end in the high half, so that one compare-and-swap claims a task.
+  struct alignas(kApartBytes) Range {
+    std::atomic<uint64_t> tasks{0};
   };
 
-  void serve(int self) {
-    for (uint64_t seen = 0;;) {
-      posted_.wait([&] { return job_ != seen; });
-      seen = job_;
-      if (self < threads_) work(self);
+  // The life of every thread but the caller, which counts as thread 0.
+  void serve(int thread) {
+    uint64_t last_job = 0;
+    while (true) {
+      job_posted_.wait([&] { return job_number_ != last_job; });
+      last_job = job_number_;
+      if (thread < threads_) work(thread);
     }
   }
 
-  // A thread may come late, even during a later job. It reads the job only once it holds one of its tasks, and a job
-  // cannot end before that task is counted.
-  void work(int self) {
+  // Runs tasks until none is left to claim. A thread may come late, even during a later job. It reads the job only once
+  // it holds one of its tasks, and a job cannot end before that task is counted.
+  void work(int thread) {
     const int threads = threads_;
     int done = 0;
     for (int i = 0; i < threads; ++i) {
-      auto& range = ranges_[(self + i) % threads].tasks;
-      for (uint64_t tasks = range; uint32_t(tasks) < tasks >> 32;) {
-        if (!range.compare_exchange_weak(tasks, tasks + 1)) continue;
-        run_(body_, uint32_t(tasks));
+      auto& range = ranges_[(thread + i) % threads].tasks;
+      uint64_t tasks = range;
+      while (uint32_t(tasks) < tasks >> 32) {
+        if (!range.compare_exchange_weak(tasks, tasks + 1)) continue;  // a failure reloads `tasks`
+        run_task_(body_, uint32_t(tasks));
         ++done;
         tasks = range;
       }
     }
-    if (done && (unfinished_ -= done) == 0) finished_.notify();
+    if (done && (unfinished_tasks_ -= done) == 0) job_finished_.notify();
   }
 
-  std::mutex caller_;
-  int started_ = 1;
+  std::mutex caller_mutex_;  // makes callers take turns
+  int started_threads_ = 1;
   std::atomic<int> threads_{1};
-  void (*run_)(const void*, int) = nullptr;
+  void (*run_task_)(const void*, int) = nullptr;
   const void* body_ = nullptr;
   Range ranges_[kMostThreads];
-  alignas(128) std::atomic<uint64_t> job_{0};
-  alignas(128) std::atomic<int> unfinished_{0};
-  Signal posted_, finished_;
+  alignas(kApartBytes) std::atomic<uint64_t> job_number_{0};
+  alignas(kApartBytes) std::atomic<int> unfinished_tasks_{0};
+  Signal job_posted_;
+  Signal job_finished_;
 };
 
-ThreadPool& pool = *new ThreadPool;  // never destroyed: its threads outlive main
+ThreadPool& thread_pool = *new ThreadPool;  // never destroyed: its threads outlive main
 
 }  // namespace
 
-int thread_count() { return pool.size(); }
+int thread_count() { return thread_pool.size(); }
 
-void run_tasks(int count, void (*run)(const void*, int), const void* body) {
-  if (count > 0) pool.run(count, run, body);
+void run_tasks(int count, void (*run_task)(const void*, int), const void* body) {
+  if (count > 0) thread_pool.run(count, run_task, body);
 }
 
-void qt_set_threads(int32_t threads) { pool.resize(threads); }
+void qt_set_threads(int32_t threads) { thread_pool.resize(threads); }

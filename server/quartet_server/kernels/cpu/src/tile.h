@@ -1,25 +1,41 @@
 // The inner loop of every product here: a few rows of float32 inputs times one panel, summed in registers.
 //
-// Inputs are packed as [depth / kPanel][Rows][kPanel]. Each sum is one chain, in order of depth, whatever the number of
-// rows. So a row's result does not depend, even in its last bit, on the rows beside it.
+// A product's depth is the dimension that it sums over. A panel is [depth][kPanel], and a tile is the [Rows][kPanel]
+// results that some rows of inputs give with it. For each step of the depth, the loop loads one row of the panel,
+// widens it, and multiplies it by one input of every row. So each weight is read once for the whole tile.
+//
+// The depth is walked in blocks of kPanel steps, and the inputs are packed to match, as [blocks][Rows][kPanel]. That is
+// also how tiles lie side by side, so attention feeds one product's results to the next without moving them.
+//
+// Each sum is one chain, in order of depth, whatever the number of rows. So a row's result does not depend, even in its
+// last bit, on the rows beside it.
 #pragma once
 
 #include <type_traits>
 
 #include "simd.h"
 
-// On a core that is shared with another thread, every instruction counts, and AVX2's tile has the fewest FMAs to hide
-// the loop's own behind. More would only slow the build.
-constexpr int kUnroll = kLanes == 8 ? 16 : kLanes == 16 ? 2 : 4;
+// The steps of a block that are unrolled. On a core that is shared with another thread, every instruction counts, and
+// AVX2's tile has the fewest FMAs to hide the loop's own behind. More would only slow the build.
+#if defined(__AVX512F__)
+constexpr int kUnroll = 2;
+#elif defined(__AVX2__)
+constexpr int kUnroll = 16;
+#else
+constexpr int kUnroll = 4;
+#endif
 
-// Memory to ask for while the loop runs: as much as each block of the panel holds, from `step` bytes further on each time.
+constexpr int kCacheLineBytes = 64;
+
+// Memory to ask for while the loop runs. Each block asks for as much as it holds itself, from `next` on.
 struct Prefetch {
   const char* next;
-  int step;
+  int step;  // bytes that `next` moves from one block to the next
 
-  // The lines that begin in this stretch of a block.
+  // Asks for the cache lines that begin in this stretch of a block.
   INLINE void fetch(int offset, int size) const {
-    for (int line = divide_up(offset, 64) * 64; line < offset + size; line += 64) __builtin_prefetch(next + line, 0, 2);
+    const int first_line = divide_up(offset, kCacheLineBytes) * kCacheLineBytes;
+    for (int line = first_line; line < offset + size; line += kCacheLineBytes) __builtin_prefetch(next + line, 0, 2);
   }
 };
 
@@ -32,35 +48,41 @@ INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
   return sum;
 }
 
+// A tile's running sums. Every method is inlined and unrolled, so that they stay in registers.
 template <int Rows>
 struct Tile {
   Vec sums[Rows][2] = {};
 
-  // kPanel of the depth.
+  // Adds one block, which is kPanel steps of the depth.
   template <class T>
   INLINE void add_block(const float* inputs, const T* panel, Prefetch ahead) {
     constexpr int kRowBytes = kPanel * sizeof(T);
 #pragma GCC unroll 1
-    for (int first = 0; first < kPanel; first += kUnroll, ahead.next += kUnroll * kRowBytes)
+    for (int first = 0; first < kPanel; first += kUnroll) {
 #pragma GCC unroll 16
-      for (int k = 0; k < kUnroll; ++k) {
-        ahead.fetch(k * kRowBytes, kRowBytes);
-        Vec low, high;
-        if constexpr (std::is_same_v<T, Bfloat16>) T::widen(panel + (first + k) * kPanel, low, high, k > 0);
-        else T::widen(panel + (first + k) * kPanel, low, high);
-        add_one(inputs + first + k, low, high);
+      for (int step = 0; step < kUnroll; ++step) {
+        ahead.fetch(step * kRowBytes, kRowBytes);
+        Vec low;
+        Vec high;
+        if constexpr (std::is_same_v<T, Bfloat16>) T::widen(panel + (first + step) * kPanel, low, high, step > 0);
+        else T::widen(panel + (first + step) * kPanel, low, high);
+        add_step(inputs + first + step, low, high);
       }
-  }
-
-  INLINE void add_one(const float* input, Vec low, Vec high) {
-#pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) {
-      const Vec x = splat(input[row * kPanel]);
-      sums[row][0] = multiply_add(sums[row][0], x, low);
-      sums[row][1] = multiply_add(sums[row][1], x, high);
+      ahead.next += kUnroll * kRowBytes;
     }
   }
 
+  // Adds one step of the depth: a row of the panel, times one input of each of the tile's rows.
+  INLINE void add_step(const float* inputs, Vec low, Vec high) {
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) {
+      const Vec input = splat(inputs[row * kPanel]);
+      sums[row][0] = multiply_add(sums[row][0], input, low);
+      sums[row][1] = multiply_add(sums[row][1], input, high);
+    }
+  }
+
+  // Goes on from sums that `save` wrote.
   INLINE void resume(const float* from) {
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
@@ -69,7 +91,8 @@ struct Tile {
     }
   }
 
-  INLINE void save(float* to) const {  // [Rows][kPanel]
+  // Writes the sums as [Rows][kPanel].
+  INLINE void save(float* to) const {
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
       store(to + row * kPanel, sums[row][0]);
@@ -80,29 +103,35 @@ struct Tile {
 
 // Adds what is left of the depth after its whole blocks to saved sums. It stands apart to keep their loop in registers.
 template <int Rows, class T>
-__attribute__((noinline)) void add_rest(const float* inputs, const T* panel, int depth, float* sums) {
+__attribute__((noinline)) void add_partial_block(const float* inputs, const T* panel, int depth, float* sums) {
   Tile<Rows> tile;
   tile.resume(sums);
-  for (int k = 0; k < depth; ++k) {
-    Vec low, high;
-    T::widen(panel + k * kPanel, low, high);
-    tile.add_one(inputs + k, low, high);
+  for (int step = 0; step < depth; ++step) {
+    Vec low;
+    Vec high;
+    T::widen(panel + step * kPanel, low, high);
+    tile.add_step(inputs + step, low, high);
   }
   tile.save(sums);
 }
 
-// A whole product, which goes on from `sums` or replaces them.
+// Multiplies packed inputs by a panel. With `Resume` the result is added to `sums`, and otherwise it replaces them.
 template <int Rows, bool Resume, class T>
 INLINE void product(const float* inputs, const T* panel, int depth, Prefetch ahead, float* sums) {
   Tile<Rows> tile;
   if (Resume) tile.resume(sums);
-  for (; depth >= kPanel; depth -= kPanel, inputs += Rows * kPanel, panel += kPanel * kPanel, ahead.next += ahead.step)
+  while (depth >= kPanel) {
     tile.add_block(inputs, panel, ahead);
+    depth -= kPanel;
+    inputs += Rows * kPanel;
+    panel += kPanel * kPanel;
+    ahead.next += ahead.step;
+  }
   tile.save(sums);
-  if (depth) add_rest<Rows>(inputs, panel, depth, sums);
+  if (depth) add_partial_block<Rows>(inputs, panel, depth, sums);
 }
 
-// Calls `body` with the number of rows as a compile-time constant.
+// Calls `body` with the number of rows as a compile-time constant, so that each height of tile gets its own code.
 template <int Rows = kTileRows, class Body>
 INLINE void with_rows(int rows, Body body) {
   if (rows == Rows) body(std::integral_constant<int, Rows>{});
@@ -112,9 +141,10 @@ INLINE void with_rows(int rows, Body body) {
 // The rows per tile that cover `rows` with the fewest tiles, evenly: 16 rows run better as 8 + 8 than as 12 + 4.
 constexpr int tile_height(int rows) { return divide_up(rows, divide_up(rows, kTileRows)); }
 
-// Puts one row into a tile of `rows` rows. `tile` points at that row's first block.
-INLINE void pack_row(const float* row, int depth, float* tile, int rows) {
-  int k = 0;
-  for (; k + kPanel <= depth; k += kPanel) std::memcpy(tile + k * rows, row + k, sizeof(float) * kPanel);
-  if (k < depth) std::memcpy(tile + k * rows, row + k, sizeof(float) * (depth - k));
+// Copies one row into the packed inputs of a tile of `rows` rows. `packed` points at that row's first block.
+INLINE void pack_row(const float* row, int depth, float* packed, int rows) {
+  int first = 0;
+  for (; first + kPanel <= depth; first += kPanel)
+    std::memcpy(packed + first * rows, row + first, sizeof(float) * kPanel);
+  if (first < depth) std::memcpy(packed + first * rows, row + first, sizeof(float) * (depth - first));
 }
