@@ -1,4 +1,4 @@
-"""From what the pods say to the state of each model."""
+"""Works out the state of each model from what the workers and the gateways report."""
 
 from collections.abc import Collection, Iterable
 
@@ -12,52 +12,77 @@ from quartet_server.contract.roles import Role
 GATEWAY_STATUS_PATH = "/status"
 
 
-class SeenPod(BaseModel):
+class PodView(BaseModel):
+    """A worker pod as a gateway sees it."""
+
     address: str = ""
     report: WorkerReport | None
+    """None if the pod does not answer the gateway."""
 
 
-class SeenModel(BaseModel):
+class ModelView(BaseModel):
+    """A model as a gateway sees it, across all the pods that hold its parts."""
+
     state: str
     error: str | None = None
 
 
 class GatewayView(BaseModel):
-    """The part of a gateway's `/status` that is read here."""
+    """The part of a gateway's `/status` that the control plane reads."""
 
-    pods: list[SeenPod]
-    models: dict[str, SeenModel]
+    pods: list[PodView]
+    models: dict[str, ModelView]
     wanted: list[Role] = []
+    """The stages for which the gateway has a request. These wake a role that has scaled to zero."""
 
 
 def model_statuses(
     names: Iterable[str], workers: Collection[WorkerReport], gateways: Collection[GatewayView]
 ) -> list[ModelStatus]:
+    """The status of each of the named models."""
     return [_model_status(name, workers, gateways) for name in names]
 
 
+def load_failures(models: Iterable[ModelStatus]) -> list[str]:
+    """A message for each model that failed on some pod. A pending model's message is a wait, not a failure."""
+    return [
+        f'Model "{model.name}" failed on {model.message}'
+        for model in models
+        if model.message and model.state != "Pending"
+    ]
+
+
 def _model_status(name: str, workers: Collection[WorkerReport], gateways: Collection[GatewayView]) -> ModelStatus:
-    """A gateway knows whether it can answer. A failure is told even where other pods make up for it."""
-    seen = [gateway.models[name] for gateway in gateways if name in gateway.models]
-    held = [(worker.role, model) for worker in workers if not worker.draining and (model := worker.models.get(name))]
-    failures = [f"{role}: {model.error}" for role, model in held if model.state == "failed"]
-    # In tenths, since the status is written whenever it changes.
-    fetching = {
-        f"{role}: Downloading, {int(10 * it.downloaded) * 10}% done." for role, it in held if it.downloaded is not None
-    }
-    if any(model.state in (*ANSWERABLE, "asleep") for model in seen):
-        notes = sorted({f"{role}: {note}" for role, model in held for note in model.notes} | fetching)
-        resident = any(model.state == "ready" for model in seen)
+    """A model is ready if any gateway can answer for it. One pod's failure is shown even if other pods make up for it.
+
+    Where there are several messages, `min` picks the same one whatever the pods' order, so the status stays still.
+    """
+    views = [gateway.models[name] for gateway in gateways if name in gateway.models]
+    failures = []
+    notes: set[str] = set()
+    downloads = set()
+    for worker in workers:
+        if worker.draining or name not in worker.models:
+            continue
+        model = worker.models[name]
+        if model.state == "failed":
+            failures.append(f"{worker.role}: {model.error}")
+        notes.update(f"{worker.role}: {note}" for note in model.notes)
+        if model.downloaded is not None:
+            percent = int(10 * model.downloaded) * 10  # in tenths, since the status is written whenever it changes
+            downloads.add(f"{worker.role}: Downloading, {percent}% done.")
+
+    if any(view.state in (*ANSWERABLE, "asleep") for view in views):
         return ModelStatus(
-            name=name, state="Ready", resident=resident, message=min(failures, default=None), notes=notes or None
+            name=name,
+            state="Ready",
+            resident=any(view.state == "ready" for view in views),
+            message=min(failures, default=None),
+            notes=sorted(notes | downloads) or None,
         )
-    # What only a gateway can see, such as a broken chat template.
-    failures = failures or [f"{GATEWAY}: {model.error}" for model in seen if model.state == "failed"]
+    if not failures:  # there are some that only a gateway can see, such as a broken chat template
+        failures = [f"{GATEWAY}: {view.error}" for view in views if view.state == "failed"]
     if failures:
         return ModelStatus(name=name, state="Failed", message=min(failures))
-    waits = fetching or {it.error for it in seen if it.error}
-    return ModelStatus(name=name, state="Pending", message=min(waits, default=None))
-
-
-def load_failures(models: Iterable[ModelStatus]) -> list[str]:
-    return [f'Model "{it.name}" failed on {it.message}' for it in models if it.message and it.state != "Pending"]
+    waiting_for = downloads or {view.error for view in views if view.error}
+    return ModelStatus(name=name, state="Pending", message=min(waiting_for, default=None))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Notice:
+    """A notice has the reason, the message and the severity of a Kubernetes Event."""
+
     reason: str
     message: str
     warning: bool = False

@@ -1,12 +1,14 @@
-"""From a spec to the groups of pods that serve it. The cluster and `quartet serve` both run this plan."""
+"""Turns a spec into groups of pods and the settings that they start with. The operator and `quartet serve` share it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from quartet_operator.spec.duration import seconds
+from quartet_operator.spec.models import ModelSpec
+from quartet_operator.spec.pod_groups import DecodeSpec, EncoderSpec, WorkerSpec
 from quartet_operator.spec.quantity import whole
-from quartet_operator.spec.resource import Decoders, Encoders, Hub, Model, Spec, Workers
+from quartet_operator.spec.resource import HubSpec, Spec
 from quartet_operator.spec.rules import SpecError
 from quartet_server.contract.limits import Limits
 from quartet_server.contract.roles import Role, placement
@@ -22,50 +24,57 @@ from quartet_server.contract.settings import (
 )
 
 GATEWAY = "gateway"
+"""The name that the gateway's pods have where a worker has its role."""
 WORKER_MODULE = "quartet_server.worker"
 GATEWAY_MODULE = "quartet_server.gateway"
 
 FolderFinder = Callable[[str], str]
-"""From a `pvc://` or `file://` URI to the path that workers see. It raises ValueError for one that it cannot reach."""
+"""Maps a `pvc://` or `file://` URI to the path that workers see. It raises ValueError for one that is out of reach."""
 
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    pods: Workers
+    """The pods of one worker role: what the spec says of them, and the settings file that each one reads."""
+
+    spec: WorkerSpec
     settings: WorkerSettings
 
     @property
-    def gpus(self) -> int:
-        """For each pod."""
-        return self.pods.data_parallel * self.pods.tensor_parallel if self.settings.device == "cuda" else 0
+    def gpus_per_pod(self) -> int:
+        if self.settings.device != "cuda":
+            return 0
+        return self.spec.data_parallel * self.spec.tensor_parallel
 
 
 def worker_groups(
-    spec: Spec, find_folder: FolderFinder, commits: Mapping[str, str] = {}, required: Sequence[str] = ()
+    spec: Spec, find_folder: FolderFinder, commits: Mapping[str, str] = {}, required_models: Sequence[str] = ()
 ) -> dict[Role, WorkerGroup]:
-    listed = spec.roles or {Role.DECODE: Workers()}
-    hosts = placement(listed)
+    """A group for each role that the spec lists, or one decode group if it lists none.
+
+    `commits` pins hub repositories, by their origin. A pod is not ready while one of `required_models` fails to load.
+    """
+    roles = spec.roles or {Role.DECODE: WorkerSpec()}
+    host_of_stage = placement(roles)
     models = [_worker_model(index, model, find_folder, commits) for index, model in enumerate(spec.models)]
-    return {
-        role: WorkerGroup(
-            pods,
-            WorkerSettings(
-                role=role,
-                stages={stage: _stage(listed.get(stage)) for stage, host in hosts.items() if host is role},
-                device=pods.device or spec.device,
-                data_parallel=pods.data_parallel,
-                tensor_parallel=pods.tensor_parallel,
-                stall_seconds=seconds(pods.stall_timeout),
-                memory=memory_policy(spec),
-                models=models,
-                required=list(required),
-            ),
+    groups = {}
+    for role, workers in roles.items():
+        settings = WorkerSettings(
+            role=role,
+            stages={stage: _stage_settings(roles.get(stage)) for stage, host in host_of_stage.items() if host is role},
+            device=workers.device or spec.device,
+            data_parallel=workers.data_parallel,
+            tensor_parallel=workers.tensor_parallel,
+            stall_seconds=seconds(workers.stall_timeout),
+            memory=memory_policy(spec),
+            models=models,
+            required=list(required_models),
         )
-        for role, pods in listed.items()
-    }
+        groups[role] = WorkerGroup(workers, settings)
+    return groups
 
 
 def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySettings:
+    """The gateway's settings file. `workers` has the `host:port` addresses at which it finds each role's pods."""
     models = [
         GatewayModel(
             name=model.served_name,
@@ -77,18 +86,18 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
         )
         for model in spec.models
     ]
-    given = spec.gateway.limits
+    limits_spec = spec.gateway.limits
     limits = Limits(
-        body_bytes=whole(given.body_size),
-        schema_bytes=whole(given.schema_size),
-        fetch_seconds=seconds(given.fetch_timeout),
-        **given.model_dump(exclude={"body_size", "schema_size", "fetch_timeout"}),
+        body_bytes=whole(limits_spec.body_size),
+        schema_bytes=whole(limits_spec.schema_size),
+        fetch_seconds=seconds(limits_spec.fetch_timeout),
+        **limits_spec.model_dump(exclude={"body_size", "schema_size", "fetch_timeout"}),
     )
     return GatewaySettings(
         models=models,
         workers=dict(workers),
         limits=limits,
-        sleepers=[stage for stage, role in placement(spec.roles).items() if spec.roles and spec.roles[role].may_sleep],
+        sleepers=_stages_that_may_scale_to_zero(spec),
         hold_seconds=seconds(spec.gateway.hold_timeout),
         fetch_media=spec.gateway.fetch_media,
         allowed_media_hosts=spec.gateway.allowed_media_hosts,
@@ -96,63 +105,81 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
 
 
 def memory_policy(spec: Spec) -> MemoryPolicy:
+    """`spec.memory` in seconds and bytes, as the pods and the memory controller read it."""
     memory = spec.memory
     return MemoryPolicy(
         high_watermark=memory.high_watermark,
         low_watermark=memory.low_watermark,
         min_residency=seconds(memory.min_residency),
         idle_unload_after=seconds(memory.idle_unload_after) if memory.idle_unload_after else None,
-        gpu_budget=_bytes(memory.gpu_budget),
+        gpu_budget=_optional_bytes(memory.gpu_budget),
     )
 
 
-def hub_variables(hub: Hub) -> dict[str, str]:
-    given = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": hub.offline and "1", "HF_ENDPOINT": hub.endpoint}
-    return {name: value for name, value in given.items() if value}
+def hub_variables(hub: HubSpec) -> dict[str, str]:
+    """The environment variables that configure `huggingface_hub` in a worker."""
+    variables = {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    if hub.offline:
+        variables["HF_HUB_OFFLINE"] = "1"
+    if hub.endpoint:
+        variables["HF_ENDPOINT"] = hub.endpoint
+    return variables
 
 
 def tracing_variables(spec: Spec) -> dict[str, str]:
+    """The environment variables that configure OpenTelemetry in every pod."""
     if spec.tracing is None:
         return {}
-    sampling = {
+    return {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": spec.tracing.endpoint,
         "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
         "OTEL_TRACES_SAMPLER_ARG": str(spec.tracing.sample_percent / 100),
     }
-    return {"OTEL_EXPORTER_OTLP_ENDPOINT": spec.tracing.endpoint, **sampling}
 
 
 def hub_source(uri: str) -> HubSource | None:
+    """Parses `hf://owner/repo[/folder][@revision]`. Returns None for a URI of another scheme."""
     if not uri.startswith("hf://"):
         return None
     location, _, revision = uri.removeprefix("hf://").partition("@")
-    steps = location.rstrip("/").split("/")
-    return HubSource(repo="/".join(steps[:2]), revision=revision or None, path="/".join(steps[2:]))
+    path_parts = location.rstrip("/").split("/")
+    return HubSource(repo="/".join(path_parts[:2]), revision=revision or None, path="/".join(path_parts[2:]))
 
 
 def hub_origins(spec: Spec) -> set[str]:
-    return {source.origin for model in spec.models if (source := hub_source(model.uri))}
+    """The origins, each a repository and a revision, that the spec's `hf://` models come from."""
+    sources = [hub_source(model.uri) for model in spec.models]
+    return {source.origin for source in sources if source}
 
 
-def _stage(pods: Workers | None) -> Stage:
-    if pods is None:
+def _stages_that_may_scale_to_zero(spec: Spec) -> list[Role]:
+    roles = spec.roles
+    if not roles:
+        return []
+    return [stage for stage, host in placement(roles).items() if roles[host].may_scale_to_zero]
+
+
+def _stage_settings(workers: WorkerSpec | None) -> Stage:
+    """The settings of a stage, from its role's spec. A stage whose role is left out gets the defaults."""
+    if workers is None:
         return Stage()
-    own: dict[str, Any] = {}
-    if isinstance(pods, Encoders):
-        own = {
-            "dtype": pods.dtype,
-            "quantization": pods.quantization,
-            "embedding_cache_bytes": _bytes(pods.embedding_cache_size),
+    role_fields: dict[str, Any] = {}
+    if isinstance(workers, EncoderSpec):
+        role_fields = {
+            "dtype": workers.dtype,
+            "quantization": workers.quantization,
+            "embedding_cache_bytes": _optional_bytes(workers.embedding_cache_size),
         }
-    elif isinstance(pods, Decoders):
-        own = {"segment_tokens": pods.segment_tokens, "admission": pods.admission}
-    return Stage(max_batch_size=pods.max_batch_size, max_waiting=pods.max_waiting, **own)
+    elif isinstance(workers, DecodeSpec):
+        role_fields = {"segment_tokens": workers.segment_tokens, "admission": workers.admission}
+    return Stage(max_batch_size=workers.max_batch_size, max_waiting=workers.max_waiting, **role_fields)
 
 
-def _bytes(size: int | str | None) -> int | None:
+def _optional_bytes(size: int | str | None) -> int | None:
     return None if size is None else whole(size)
 
 
-def _worker_model(index: int, model: Model, find_folder: FolderFinder, commits: Mapping[str, str]) -> WorkerModel:
+def _worker_model(index: int, model: ModelSpec, find_folder: FolderFinder, commits: Mapping[str, str]) -> WorkerModel:
     try:
         source = hub_source(model.uri) or FolderSource(path=find_folder(model.uri))
     except ValueError as error:
@@ -169,8 +196,8 @@ def _worker_model(index: int, model: Model, find_folder: FolderFinder, commits: 
         unquantized_layers=model.unquantized_layers,
         speculation=model.speculation,
         max_context=model.max_context,
-        kv_cache_bytes=_bytes(model.kv_cache.size),
+        kv_cache_bytes=_optional_bytes(model.kv_cache.size),
         kv_cache_dtype=model.kv_cache.dtype,
-        prefix_cache_bytes=_bytes(model.kv_cache.prefix_size),
+        prefix_cache_bytes=_optional_bytes(model.kv_cache.prefix_size),
         host_cache_bytes=whole(model.kv_cache.host_size),
     )

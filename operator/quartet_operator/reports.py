@@ -1,39 +1,45 @@
-"""Reading what workers and gateways say of themselves, and passing orders to workers."""
+"""The control plane's HTTP calls to pods: reading their reports, and sending memory orders to workers."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import aiohttp
 from pydantic import BaseModel
 
 from quartet_server.contract.report import MEMORY_PATH, MemoryOrder, MemoryResult
 
-M = TypeVar("M", bound=BaseModel)
+ReportT = TypeVar("ReportT", bound=BaseModel)
 
-_TIMEOUT = aiohttp.ClientTimeout(total=3)
+_REPORT_TIMEOUT = aiohttp.ClientTimeout(total=3)
 _ORDER_TIMEOUT = aiohttp.ClientTimeout(total=8)  # a pod waits 5 s for a release
+_NO_ANSWER = (aiohttp.ClientError, OSError, ValueError)
 
 
-async def read_report(session: aiohttp.ClientSession, url: str, kind: type[M], token: str) -> M | None:
-    """None if the pod does not answer."""
+async def read_report(session: aiohttp.ClientSession, url: str, kind: type[ReportT], token: str) -> ReportT | None:
+    """Fetches a report from its full URL. Returns None if the pod does not answer with one."""
     try:
-        async with session.get(url, headers={"Authorization": f"Bearer {token}"}, timeout=_TIMEOUT) as response:
+        async with session.get(url, headers=_authorization(token), timeout=_REPORT_TIMEOUT) as response:
             response.raise_for_status()
             return kind.model_validate_json(await response.read())
-    except (aiohttp.ClientError, OSError, ValueError):
+    except _NO_ANSWER:
         return None
 
 
 async def send_order(session: aiohttp.ClientSession, url: str, order: MemoryOrder, token: str) -> MemoryResult | None:
-    """None if the pod does not answer."""
-    options: dict[str, Any] = {"headers": {"Authorization": f"Bearer {token}"}, "timeout": _ORDER_TIMEOUT}
+    """Sends an order to the worker at this base URL. Returns None if the worker does not answer with a result."""
     try:
         async with session.post(
-            url + MEMORY_PATH, json=order.model_dump(), raise_for_status=True, **options
+            url + MEMORY_PATH, json=order.model_dump(), headers=_authorization(token), timeout=_ORDER_TIMEOUT
         ) as response:
+            response.raise_for_status()
             return MemoryResult.model_validate_json(await response.read())
-    except (aiohttp.ClientError, OSError, ValueError):
+    except _NO_ANSWER:
         return None
 
 
 def http_url(host: str, port: int) -> str:
+    """The base URL of a server, with brackets around an IPv6 address."""
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _authorization(token: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"}

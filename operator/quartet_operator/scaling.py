@@ -1,56 +1,94 @@
-"""How many pods a role should have. Decisions only: the reconciler applies them."""
+"""Autoscaling: decides how many pods a role should have. The reconciler applies the count."""
 
 import math
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from quartet_operator.spec.duration import seconds
-from quartet_operator.spec.resource import Autoscaling
+from quartet_operator.spec.pod_groups import AutoscalingSpec
 from quartet_server.contract.report import WorkerReport
 from quartet_server.contract.roles import Role
 
-KV_TARGET = 0.8
+TARGET_KV_USE = 0.8
+"""Decode is scaled to keep each model's KV cache no fuller than this."""
 
 
 def demand(report: WorkerReport, target: int) -> float:
-    """The pods that this one's work would fill."""
+    """The number of pods that this pod's work would fill, if each should have `target` requests in hand."""
     if Role.DECODE not in report.stages:
         return report.load / target
     models = report.models.values()
-    running, waiting = sum(it.running for it in models), sum(it.waiting for it in models)
+    running = sum(model.running for model in models)
+    waiting = sum(model.waiting for model in models)
     # Running streams are no queue, however many they are. Once some wait, the running ones show what a pod can take.
-    queued = (running + waiting) / max(running, target) if waiting else 0
-    return max([queued, *(it.kv_use / KV_TARGET for it in models)])
+    queue_demand = (running + waiting) / max(running, target) if waiting else 0
+    kv_demand = max((model.kv_use / TARGET_KV_USE for model in models), default=0)
+    return max(queue_demand, kv_demand)
 
 
 def is_in_use(report: WorkerReport, delay: float) -> bool:
-    """It also sees the requests that came and went between two readings."""
-    return any(it.state == "loading" or (it.parts and it.idle_seconds < delay) for it in report.models.values())
+    """Whether the pod is loading a model, or has served a request in the last `delay` seconds.
+
+    Unlike `demand`, this also sees the requests that came and went between two reports.
+    """
+    models = report.models.values()
+    return any(model.state == "loading" or (model.parts and model.idle_seconds < delay) for model in models)
+
+
+class _Recommendation(NamedTuple):
+    """The number of pods that the load called for at one time."""
+
+    time: float
+    replicas: int
 
 
 @dataclass
 class Scaler:
-    """Of one role. It goes up when two readings in a row ask for that, and down to the most that the delay has seen."""
+    """The autoscaler of one role.
+
+    It scales up when two rounds of reports in a row call for more pods, so that one burst starts none. It scales down
+    only as far as the highest recommendation of the last `scaleDownDelay`, like an HPA's stabilization window.
+    """
 
     replicas: int
-    _asked: deque[tuple[float, int]] = field(default_factory=deque)
+    _window: deque[_Recommendation] = field(default_factory=deque)
 
-    def within(self, policy: Autoscaling) -> int:
-        self.replicas = max(policy.min_replicas, min(self.replicas, policy.max_replicas or self.replicas))
+    def clamp(self, policy: AutoscalingSpec) -> int:
+        """Brings the count within the policy's bounds, and returns it."""
+        if policy.max_replicas is not None:
+            self.replicas = min(self.replicas, policy.max_replicas)
+        self.replicas = max(self.replicas, policy.min_replicas)
         return self.replicas
 
-    def update(self, policy: Autoscaling, readings: Collection[WorkerReport | None], wanted: bool, now: float) -> int:
-        """`readings` has None for a ready pod that did not answer. `wanted`: a gateway has a request for the role."""
-        reports, delay = [it for it in readings if it], seconds(policy.scale_down_delay)
-        asked = math.ceil(round(sum(demand(it, policy.target_queue) for it in reports), 6))
-        asked = max(asked, wanted, self.replicas if len(reports) < len(readings) else 0)
-        if not self._asked:  # after the operator's start, the past is taken to have needed what there is
-            self._asked.append((now, self.replicas))
-        rising = max(min(asked, self._asked[-1][1]), wanted)
-        self._asked.append((now, asked))
-        while now - self._asked[0][0] > delay:
-            self._asked.popleft()
-        staying = max(*(count for _, count in self._asked), any(is_in_use(it, delay) for it in reports))
-        self.replicas = int(max(rising, min(self.replicas, staying)))
-        return self.within(policy)
+    def update(
+        self, policy: AutoscalingSpec, readings: Collection[WorkerReport | None], wanted: bool, now: float
+    ) -> int:
+        """Takes in one round of reports, and returns the new count.
+
+        `readings` has the report of each ready pod, or None for one that did not answer. `wanted` says that a gateway
+        has a request for the role, which starts its first pod at once.
+        """
+        reports = [report for report in readings if report]
+        delay = seconds(policy.scale_down_delay)
+        floor = 1 if wanted else 0
+
+        total_demand = sum(demand(report, policy.target_queue) for report in reports)
+        recommended = max(math.ceil(round(total_demand, 6)), floor)  # rounded, or a float's error could add a pod
+        if len(reports) < len(readings):  # a pod that did not answer may be busy
+            recommended = max(recommended, self.replicas)
+
+        if not self._window:  # after the operator's start, the past is taken to have needed the pods that there are
+            self._window.append(_Recommendation(now, self.replicas))
+        recommended_twice = min(recommended, self._window[-1].replicas)
+        self._window.append(_Recommendation(now, recommended))
+        while now - self._window[0].time > delay:
+            self._window.popleft()
+
+        needed_lately = max(recommendation.replicas for recommendation in self._window)
+        if any(is_in_use(report, delay) for report in reports):
+            needed_lately = max(needed_lately, 1)
+        kept = min(self.replicas, needed_lately)
+        self.replicas = max(kept, recommended_twice, floor)
+        return self.clamp(policy)

@@ -22,11 +22,11 @@ CHAT = {"name": "chat", "uri": f"hf://{SMOLLM}"}
 
 
 class Command:
-    """Started as a shell starts a job: in a process group of its own, which is what Ctrl-C signals."""
+    """A command that is started as a shell starts a job: in a process group of its own, which Ctrl-C signals."""
 
     def __init__(self, log, *command):
         self._log = log
-        self._seen = set()
+        self._descendants_seen = set()
         with log.open("w") as stderr:
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, process_group=0)
 
@@ -35,23 +35,25 @@ class Command:
         return self._log.read_text()
 
     def client(self):
+        """Waits until the command serves, and returns a client for it."""
         line = self.process.stdout.readline()
         assert line.startswith("Serving on http://127.0.0.1:"), self.stderr
         return openai.OpenAI(base_url=f"{line.split()[-1]}/v1", api_key="unused", max_retries=0)
 
     def descendants(self):
-        found = psutil.Process(self.process.pid).children(recursive=True)
-        self._seen.update(found)
-        return found
+        descendants = psutil.Process(self.process.pid).children(recursive=True)
+        self._descendants_seen.update(descendants)
+        return descendants
 
     def pod(self, name):
-        settings = f"/{name}.json"
-        return next(it for it in psutil.Process(self.process.pid).children() if settings in " ".join(it.cmdline()))
+        """The process that stands in for this pod, which is known by its settings file."""
+        children = psutil.Process(self.process.pid).children()
+        return next(child for child in children if f"/{name}.json" in " ".join(child.cmdline()))
 
     def survivors(self):
-        """Of the descendants that were seen. An orphan stays a zombie where nothing reaps it."""
+        """The descendants seen so far that still run. A zombie does not count: nothing may be there to reap it."""
         alive = []
-        for process in self._seen:
+        for process in self._descendants_seen:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                     alive.append(process)

@@ -49,7 +49,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Multimodal models behind one OpenAI-compatible Service.
+        description: A ModelDeployment serves multimodal models behind one OpenAI-compatible Service.
         properties:
           apiVersion:
             type: string
@@ -58,32 +58,34 @@ spec:
           metadata:
             type: object
           spec:
-            description: The models, and the pods that serve them.
+            description: The spec lists the models to serve, and describes the pods that serve them.
             properties:
               audio:
-                description: Pods that encode sound. Left out, prefill does, or else decode.
+                description: Runs the audio encoders, which encode recordings, in pods of their own. If this role is left
+                  out, they run in the prefill pods, or in the decode pods if prefill is left out too.
                 properties:
                   autoscaling:
-                    description: In place of `replicas`.
+                    description: Scales the role with its load, in place of a fixed `replicas`.
                     properties:
                       external:
                         default: false
-                        description: Leave the Deployment's replicas to an HPA or KEDA.
+                        description: Leaves the Deployment's replica count to a HorizontalPodAutoscaler (HPA) or to KEDA.
                         type: boolean
                       maxReplicas:
-                        description: The most pods.
+                        description: The role never has more pods than this.
                         maximum: 1000
                         minimum: 1
                         type: integer
                       minReplicas:
                         default: 1
-                        description: The fewest pods. At 0, the gateway holds a request while its role is woken.
+                        description: 'The role never has fewer pods than this. 0 allows scale to zero: the gateway then
+                          holds a request while a pod is started for it.'
                         maximum: 1000
                         minimum: 0
                         type: integer
                       scaleDownDelay:
                         default: 5m
-                        description: How long fewer pods must have been enough before any is stopped.
+                        description: A pod is stopped only after fewer pods have been enough for this long.
                         maxLength: 20
                         type: string
                         x-kubernetes-validations:
@@ -91,8 +93,8 @@ spec:
                           rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                       targetQueue:
                         default: 4
-                        description: The files or requests that one pod should have in hand. Decode also scales to keep
-                          its KV under 80% full.
+                        description: The role is scaled so that each pod has about this many requests, or media files,
+                          running or waiting. Decode also scales to keep its KV cache under 80% full.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -104,8 +106,8 @@ spec:
                         && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
                   dataParallel:
                     default: 1
-                    description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
-                      GPUs.
+                    description: Sets the degree of data parallelism, which is how many copies of each model run in one
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -116,7 +118,7 @@ spec:
                     - cuda
                     type: string
                   dtype:
-                    description: Overrides each model's `dtype` for its encoder.
+                    description: Overrides each model's `dtype` for the encoder that runs in this role.
                     enum:
                     - auto
                     - float32
@@ -124,68 +126,72 @@ spec:
                     - bfloat16
                     type: string
                   embeddingCacheSize:
-                    description: 'Bytes of embeddings that each pod keeps for files that come again. Default: 256Mi or
-                      5% of the pod''s memory, whichever is less.'
+                    description: Sets the bytes of each pod's embedding cache, which saves encoding an image or a recording
+                      that is sent again. The default is 256Mi or 5% of the pod's memory, whichever is less.
                     minimum: 0
                     pattern: ^[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?$
                     x-kubernetes-int-or-string: true
                   maxBatchSize:
-                    description: In each group and for each model. For visual and audio, the tiles, images or windows
-                      in one encoder pass (default 8, or fewer if they would take over 15% of the memory). For prefill
-                      and decode, the requests running at once (default 64).
+                    description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
+                      it is the requests that continuous batching runs at once, and the default is 64. For visual and
+                      audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or fewer
+                      if they would take over 15% of the memory.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   maxWaiting:
                     default: 512
-                    description: The most requests, or files, that wait for one model in one pod. More get a 429.
+                    description: At most this many requests, or media files, queue for one model in one pod. Any more
+                      are refused with a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   podTemplate:
-                    description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
+                    description: Patches these pods with a strategic merge, as `kubectl patch` would. It is applied after
+                      `spec.podTemplate`.
                     properties:
                       metadata:
-                        description: The pods' labels and annotations.
+                        description: Adds labels and annotations to the pods.
                         properties:
                           annotations:
                             additionalProperties:
                               type: string
-                            description: Added to the pods' annotations.
+                            description: These annotations are added to the pods.
                             type: object
                           labels:
                             additionalProperties:
                               type: string
-                            description: Added to the pods' labels.
+                            description: These labels are added to the pods.
                             type: object
                         type: object
                       spec:
-                        description: Any part of a native pod spec. The container is named `main`.
+                        description: Takes any part of a Kubernetes pod spec, such as `nodeSelector` or `tolerations`.
+                          Quartet's container is named `main`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
                   quantization:
                     default: none
-                    description: Of each model's encoder in this role.
+                    description: '`int8` quantizes the weights of each model''s encoder in this role, as they are loaded.'
                     enum:
                     - none
                     - int8
                     type: string
                   replicas:
                     default: 1
-                    description: How many pods.
+                    description: Sets the number of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
                   resources:
-                    description: CPU and memory of each pod.
+                    description: Sets the CPU and memory requests and limits of each pod.
                     properties:
                       limits:
                         additionalProperties:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
-                        description: The most that each pod may use. A worker sizes its threads by `cpu` and its caches
+                        description: Each pod may use at most this much. A worker sizes its threads by `cpu` and its caches
                           by `memory`.
                         maxProperties: 8
                         type: object
@@ -198,8 +204,7 @@ spec:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
-                        description: The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each
-                          pod.
+                        description: The scheduler reserves this `cpu`, `memory` and `ephemeral-storage` for each pod.
                         maxProperties: 8
                         type: object
                         x-kubernetes-validations:
@@ -213,8 +218,8 @@ spec:
                         !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
                   stallTimeout:
                     default: 120s
-                    description: Ranks that finish no step for this long are taken to hang, and are restarted. Loads get
-                      more time.
+                    description: Ranks that finish no step for this long are considered hung, and are restarted. Loading
+                      a model is given more time.
                     maxLength: 20
                     type: string
                     x-kubernetes-validations:
@@ -222,8 +227,8 @@ spec:
                       rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   tensorParallel:
                     default: 1
-                    description: Ranks that share one copy of each model. A model that cannot be cut this many ways runs
-                      whole on one.
+                    description: Sets the degree of tensor parallelism, which is how many ranks (one GPU each, on CUDA)
+                      share one copy of each model. A model that cannot be sharded this many ways runs whole on one rank.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -232,38 +237,40 @@ spec:
                 - message: takes either replicas or autoscaling
                   rule: '!has(self.autoscaling) || self.replicas == 1'
               decode:
-                description: Pods that generate tokens. Left out, the last listed role does. With no role listed, one
-                  decode pod runs all.
+                description: Configures the pods that generate tokens. If this role is left out, the last listed of visual,
+                  audio and prefill generates them. If no role is listed, one decode pod runs everything.
                 properties:
                   admission:
                     default: forecast
-                    description: '`forecast` admits requests by the lengths of recent answers, and pauses some if that
-                      was wrong. `worstCase` keeps room for each one''s whole segment.'
+                    description: Chooses how requests are admitted to the batch. `forecast` predicts their lengths from
+                      recent answers, and preempts some requests if the prediction was too low. `worstCase` reserves KV
+                      cache for each request's whole segment.
                     enum:
                     - forecast
                     - worstCase
                     type: string
                   autoscaling:
-                    description: In place of `replicas`.
+                    description: Scales the role with its load, in place of a fixed `replicas`.
                     properties:
                       external:
                         default: false
-                        description: Leave the Deployment's replicas to an HPA or KEDA.
+                        description: Leaves the Deployment's replica count to a HorizontalPodAutoscaler (HPA) or to KEDA.
                         type: boolean
                       maxReplicas:
-                        description: The most pods.
+                        description: The role never has more pods than this.
                         maximum: 1000
                         minimum: 1
                         type: integer
                       minReplicas:
                         default: 1
-                        description: The fewest pods. At 0, the gateway holds a request while its role is woken.
+                        description: 'The role never has fewer pods than this. 0 allows scale to zero: the gateway then
+                          holds a request while a pod is started for it.'
                         maximum: 1000
                         minimum: 0
                         type: integer
                       scaleDownDelay:
                         default: 5m
-                        description: How long fewer pods must have been enough before any is stopped.
+                        description: A pod is stopped only after fewer pods have been enough for this long.
                         maxLength: 20
                         type: string
                         x-kubernetes-validations:
@@ -271,8 +278,8 @@ spec:
                           rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                       targetQueue:
                         default: 4
-                        description: The files or requests that one pod should have in hand. Decode also scales to keep
-                          its KV under 80% full.
+                        description: The role is scaled so that each pod has about this many requests, or media files,
+                          running or waiting. Decode also scales to keep its KV cache under 80% full.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -284,8 +291,8 @@ spec:
                         && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
                   dataParallel:
                     default: 1
-                    description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
-                      GPUs.
+                    description: Sets the degree of data parallelism, which is how many copies of each model run in one
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -296,55 +303,59 @@ spec:
                     - cuda
                     type: string
                   maxBatchSize:
-                    description: In each group and for each model. For visual and audio, the tiles, images or windows
-                      in one encoder pass (default 8, or fewer if they would take over 15% of the memory). For prefill
-                      and decode, the requests running at once (default 64).
+                    description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
+                      it is the requests that continuous batching runs at once, and the default is 64. For visual and
+                      audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or fewer
+                      if they would take over 15% of the memory.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   maxWaiting:
                     default: 512
-                    description: The most requests, or files, that wait for one model in one pod. More get a 429.
+                    description: At most this many requests, or media files, queue for one model in one pod. Any more
+                      are refused with a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   podTemplate:
-                    description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
+                    description: Patches these pods with a strategic merge, as `kubectl patch` would. It is applied after
+                      `spec.podTemplate`.
                     properties:
                       metadata:
-                        description: The pods' labels and annotations.
+                        description: Adds labels and annotations to the pods.
                         properties:
                           annotations:
                             additionalProperties:
                               type: string
-                            description: Added to the pods' annotations.
+                            description: These annotations are added to the pods.
                             type: object
                           labels:
                             additionalProperties:
                               type: string
-                            description: Added to the pods' labels.
+                            description: These labels are added to the pods.
                             type: object
                         type: object
                       spec:
-                        description: Any part of a native pod spec. The container is named `main`.
+                        description: Takes any part of a Kubernetes pod spec, such as `nodeSelector` or `tolerations`.
+                          Quartet's container is named `main`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
                   replicas:
                     default: 1
-                    description: How many pods.
+                    description: Sets the number of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
                   resources:
-                    description: CPU and memory of each pod.
+                    description: Sets the CPU and memory requests and limits of each pod.
                     properties:
                       limits:
                         additionalProperties:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
-                        description: The most that each pod may use. A worker sizes its threads by `cpu` and its caches
+                        description: Each pod may use at most this much. A worker sizes its threads by `cpu` and its caches
                           by `memory`.
                         maxProperties: 8
                         type: object
@@ -357,8 +368,7 @@ spec:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
-                        description: The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each
-                          pod.
+                        description: The scheduler reserves this `cpu`, `memory` and `ephemeral-storage` for each pod.
                         maxProperties: 8
                         type: object
                         x-kubernetes-validations:
@@ -372,14 +382,15 @@ spec:
                         !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
                   segmentTokens:
                     default: 2048
-                    description: A generation is given room for at most this many tokens at a time. Clients see one stream.
+                    description: A generation is given KV cache for at most this many new tokens at a time, and a longer
+                      answer is generated in several such segments. Clients still see one stream.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   stallTimeout:
                     default: 120s
-                    description: Ranks that finish no step for this long are taken to hang, and are restarted. Loads get
-                      more time.
+                    description: Ranks that finish no step for this long are considered hung, and are restarted. Loading
+                      a model is given more time.
                     maxLength: 20
                     type: string
                     x-kubernetes-validations:
@@ -387,8 +398,8 @@ spec:
                       rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   tensorParallel:
                     default: 1
-                    description: Ranks that share one copy of each model. A model that cannot be cut this many ways runs
-                      whole on one.
+                    description: Sets the degree of tensor parallelism, which is how many ranks (one GPU each, on CUDA)
+                      share one copy of each model. A model that cannot be sharded this many ways runs whole on one rank.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -398,18 +409,19 @@ spec:
                   rule: '!has(self.autoscaling) || self.replicas == 1'
               device:
                 default: cuda
-                description: Where the workers compute. It also chooses their image.
+                description: Chooses whether the workers compute on GPUs or on the CPU, and with that their container
+                  image.
                 enum:
                 - cpu
                 - cuda
                 type: string
               gateway:
-                description: Pods that take requests and route them to the workers.
+                description: Configures the pods that serve the OpenAI-compatible API and route requests to the workers.
                 properties:
                   allowedMediaHosts:
                     default: []
-                    description: Names, `*.domains`, addresses and CIDR blocks that may be fetched from although they
-                      are not public.
+                    description: Lists the host names, `*.domains`, IP addresses and CIDR blocks that media may be fetched
+                      from although they are not public.
                     items:
                       maxLength: 253
                       type: string
@@ -421,7 +433,8 @@ spec:
                     maxItems: 64
                     type: array
                   apiKeySecret:
-                    description: 'A Secret in which each line of each value is an API key. Default: no key is asked for.'
+                    description: 'Names a Secret of API keys for authentication: each line of each of its values is one
+                      key. By default the gateway asks for no key.'
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
@@ -429,46 +442,48 @@ spec:
                       rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
                   fetchMedia:
                     default: true
-                    description: Fetch the images and recordings that requests name by an http or https URL.
+                    description: Lets the gateway fetch the images and recordings that requests name by an http or https
+                      URL.
                     type: boolean
                   holdTimeout:
                     default: 5m
-                    description: How long a request waits for a role that has no pod, or for a model's first load.
+                    description: 'A request waits at most this long for a cold start: for a role that has no pod, or for
+                      a model''s first load.'
                     maxLength: 20
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration above zero, such as 90s or 1m30s
                       rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   limits:
-                    description: The most that one request may ask for.
+                    description: Limits what one request may ask for.
                     properties:
                       audioSeconds:
                         default: 1800
-                        description: Seconds of a recording in a chat request, as decoded.
+                        description: Limits the decoded length, in seconds, of a recording in a chat request.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
                       bodySize:
                         default: 64Mi
-                        description: A request's body, together with the files that it names by URL.
+                        description: Limits the size of a request's body, together with the files that it names by URL.
                         minimum: 1
                         pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?$
                         x-kubernetes-int-or-string: true
                       choices:
                         default: 128
-                        description: 'Answers to one request: `n`, times the number of prompts.'
+                        description: Limits the number of answers to one request, which is `n` times the number of prompts.
                         maximum: 4096
                         minimum: 1
                         type: integer
                       fetchRedirects:
                         default: 3
-                        description: Redirects that one fetch follows.
+                        description: Limits the number of redirects that one fetch follows.
                         maximum: 20
                         minimum: 0
                         type: integer
                       fetchTimeout:
                         default: 10s
-                        description: The time to fetch one file by URL, redirects included.
+                        description: Limits the time to fetch one file by URL, redirects included.
                         maxLength: 20
                         type: string
                         x-kubernetes-validations:
@@ -476,78 +491,82 @@ spec:
                           rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                       imagePixels:
                         default: 128000000
-                        description: Pixels in an image, as its header gives them.
+                        description: Limits the pixels of one image, as its file's header gives them.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
                       jsonDepth:
                         default: 64
-                        description: Levels of nesting in a JSON body.
+                        description: Limits the levels of nesting in a JSON body.
                         maximum: 200
                         minimum: 8
                         type: integer
                       mediaItems:
                         default: 32
-                        description: Images and recordings in a chat request.
+                        description: Limits the number of images and recordings in a chat request.
                         maximum: 4096
                         minimum: 0
                         type: integer
                       schemaSize:
                         default: 256Ki
-                        description: A request's `tools` and `response_format` together, as compact JSON.
+                        description: Limits the size of a request's `tools` and `response_format` together, measured as
+                          compact JSON.
                         minimum: 1
                         pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?$
                         x-kubernetes-int-or-string: true
                       speechCharacters:
                         default: 16384
-                        description: Characters of a text to speak.
+                        description: Limits the characters in the input of a text-to-speech request.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
                       transcriptionSeconds:
                         default: 14400
-                        description: Seconds of a recording to transcribe or translate. Memory does not grow with it.
+                        description: Limits the length, in seconds, of a recording to transcribe or translate. Memory
+                          use does not grow with that length.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
                     type: object
                   podTemplate:
-                    description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
+                    description: Patches these pods with a strategic merge, as `kubectl patch` would. It is applied after
+                      `spec.podTemplate`.
                     properties:
                       metadata:
-                        description: The pods' labels and annotations.
+                        description: Adds labels and annotations to the pods.
                         properties:
                           annotations:
                             additionalProperties:
                               type: string
-                            description: Added to the pods' annotations.
+                            description: These annotations are added to the pods.
                             type: object
                           labels:
                             additionalProperties:
                               type: string
-                            description: Added to the pods' labels.
+                            description: These labels are added to the pods.
                             type: object
                         type: object
                       spec:
-                        description: Any part of a native pod spec. The container is named `main`.
+                        description: Takes any part of a Kubernetes pod spec, such as `nodeSelector` or `tolerations`.
+                          Quartet's container is named `main`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
                   replicas:
                     default: 1
-                    description: How many pods.
+                    description: Sets the number of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
                   resources:
-                    description: CPU and memory of each pod.
+                    description: Sets the CPU and memory requests and limits of each pod.
                     properties:
                       limits:
                         additionalProperties:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
-                        description: The most that each pod may use. A worker sizes its threads by `cpu` and its caches
+                        description: Each pod may use at most this much. A worker sizes its threads by `cpu` and its caches
                           by `memory`.
                         maxProperties: 8
                         type: object
@@ -560,8 +579,7 @@ spec:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
-                        description: The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each
-                          pod.
+                        description: The scheduler reserves this `cpu`, `memory` and `ephemeral-storage` for each pod.
                         maxProperties: 8
                         type: object
                         x-kubernetes-validations:
@@ -574,16 +592,17 @@ spec:
                       rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
                         !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
                   service:
-                    description: The Service that clients call. It has the resource's name, on port 80.
+                    description: Configures the Service that clients call. The Service has the resource's name, and listens
+                      on port 80.
                     properties:
                       annotations:
                         additionalProperties:
                           type: string
-                        description: Added to the Service's annotations.
+                        description: These annotations are added to the Service.
                         type: object
                       type:
                         default: ClusterIP
-                        description: The Service's type.
+                        description: Sets the Service's type.
                         enum:
                         - ClusterIP
                         - NodePort
@@ -593,25 +612,25 @@ spec:
                 type: object
               gpuResourceName:
                 default: nvidia.com/gpu
-                description: The resource that GPUs are counted in.
+                description: Worker pods ask for their GPUs as this extended resource.
                 maxLength: 253
                 type: string
                 x-kubernetes-validations:
                 - message: must be an extended resource, such as nvidia.com/gpu
                   rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9][-A-Za-z0-9_.]*)$')
               hub:
-                description: How workers reach the Hugging Face hub, for `hf://` models.
+                description: Configures how workers download `hf://` models from the Hugging Face hub.
                 properties:
                   cacheClaim:
-                    description: 'A PersistentVolumeClaim that holds the hub''s cache, shared by the workers. Default:
-                      an emptyDir in each pod.'
+                    description: Names a PersistentVolumeClaim that holds the cache of downloaded models, which all workers
+                      share. By default each pod has its own cache in an emptyDir.
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: must be the name of an object in the same namespace
                       rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
                   endpoint:
-                    description: The URL of a mirror of the hub.
+                    description: Workers download from the mirror of the hub at this URL.
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
@@ -619,10 +638,11 @@ spec:
                       rule: self.matches(r'^(https?://[^ /]+(/[^ ]*)?)$')
                   offline:
                     default: false
-                    description: Use only what is in the cache, and mount it read-only.
+                    description: Makes workers use only what is already in the cache, as on an air-gapped cluster. The
+                      cache is then mounted read-only.
                     type: boolean
                   tokenSecret:
-                    description: A Secret whose key `token` holds a Hugging Face token, for gated and private models.
+                    description: Names a Secret whose key `token` holds a Hugging Face token, for gated and private models.
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
@@ -630,24 +650,24 @@ spec:
                       rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
                 type: object
               memory:
-                description: When models are evicted and reloaded. Pods follow a change without restarting.
+                description: Decides when models are evicted from memory and reloaded. Pods follow a change without restarting.
                 properties:
                   gpuBudget:
-                    description: 'Bytes that a pod may use of each of its GPUs. Default: the whole device.'
+                    description: Limits the GPU memory that a pod uses on each of its GPUs. The default is the whole device.
                     minimum: 1
                     pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?$
                     x-kubernetes-int-or-string: true
                   highWatermark:
                     default: 0.9
-                    description: Above this share of a pod's budget, at most 0.95, the operator has optional memory released,
-                      and then evicts.
+                    description: When a pod uses more than this share of its memory budget, the operator first has idle
+                      models release the memory that they can spare, and then evicts models. The share is at most 0.95.
                     type: number
                     x-kubernetes-validations:
                     - message: must be a share above 0 and at most 0.95
                       rule: self > 0.0 && self <= 0.95
                   idleUnloadAfter:
-                    description: 'Evict a model that has had no request for this long, even if there is room. Default:
-                      never.'
+                    description: A model that has had no request for this long is evicted, even if there is room. By default
+                      idle models stay.
                     maxLength: 20
                     type: string
                     x-kubernetes-validations:
@@ -655,15 +675,17 @@ spec:
                       rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   lowWatermark:
                     default: 0.75
-                    description: It evicts down to this share, and reloads models up to it.
+                    description: The operator evicts models until a pod uses no more than this share of its memory budget,
+                      and reloads evicted models while they fit under it.
                     type: number
                     x-kubernetes-validations:
                     - message: must be a share above 0 and at most 0.95
                       rule: self > 0.0 && self <= 0.95
                   minResidency:
                     default: 30s
-                    description: How long a model stays once loaded, unless it is idle and a request needs its room. Room
-                      must last as long before a model is reloaded.
+                    description: A model that has been loaded stays for at least this long, unless it is idle and a request
+                      needs its room. The operator reloads an evicted model only after there has been room for it for
+                      as long.
                     maxLength: 20
                     type: string
                     x-kubernetes-validations:
@@ -674,20 +696,22 @@ spec:
                 - message: lowWatermark must be below highWatermark; they are 0.75 and 0.9 unless set
                   rule: self.lowWatermark < self.highWatermark
               models:
-                description: The models to serve. Every worker loads its own part of those that fit, and of the others
-                  on demand. Pods follow a change without restarting, except that of a listed model's `uri`, or one that
-                  needs another claim.
+                description: Lists the models to serve. Every worker loads its own part of the models that fit in its
+                  memory, and loads the others on demand. Pods follow a change to this list without restarting, unless
+                  a listed model's `uri` changes or another PersistentVolumeClaim has to be mounted.
                 items:
+                  description: An entry of `spec.models` names one checkpoint and says how to serve it.
                   properties:
                     chatTemplate:
-                      description: A Jinja template that replaces the checkpoint's.
+                      description: Replaces the checkpoint's chat template with this Jinja template.
                       maxLength: 65536
                       minLength: 1
                       type: string
                     dtype:
                       default: auto
-                      description: The width of the weights. On the CPU, `auto` is the narrowest width that holds them
-                        exactly, and sums are always float32. On CUDA it is the checkpoint's.
+                      description: Sets the data type of the weights. On CUDA, `auto` is the checkpoint's type. On the
+                        CPU, `auto` is the narrowest type that holds the weights exactly, and sums are always accumulated
+                        in float32.
                       enum:
                       - auto
                       - float32
@@ -696,18 +720,19 @@ spec:
                       type: string
                     imageDetail:
                       default: high
-                      description: The detail of images whose request names none. `low` is one tile an image.
+                      description: Sets the `detail` of an image whose request does not give one. With `low`, each image
+                        is encoded as one tile.
                       enum:
                       - low
                       - high
                       type: string
                     kvCache:
-                      description: The model's cache of keys and values.
+                      description: Configures the model's KV cache and prefix cache.
                       properties:
                         dtype:
                           default: auto
-                          description: The width of cached keys and values. `auto` is float16 on the CPU, and the model's
-                            dtype on CUDA.
+                          description: Sets the data type of cached keys and values. `auto` is float16 on the CPU, and
+                            the model's dtype on CUDA.
                           enum:
                           - auto
                           - float32
@@ -716,75 +741,78 @@ spec:
                           type: string
                         hostSize:
                           default: 0
-                          description: Bytes of the host's memory, in each group, for the prefixes that the cache drops.
+                          description: Sets the bytes of host memory, in each data-parallel replica, to which prefixes
+                            are offloaded when the prefix cache drops them. 0 turns KV cache offloading off.
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
                         prefixSize:
-                          description: 'How much of it may keep the prefixes of finished requests; 0 for none. Default:
-                            all of it on CUDA or when `size` is set, and otherwise one full context or 8,192 tokens, whichever
-                            is more.'
+                          description: Limits the prefix cache, which is the part of the KV cache that keeps the prefixes
+                            of finished requests for reuse. 0 turns prefix caching off. On CUDA, or when `size` is set,
+                            the default is the whole KV cache. Otherwise it is one full context or 8,192 tokens, whichever
+                            is more.
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
                         size:
-                          description: 'Bytes of KV cache for this model in each `dataParallel` group of prefill and decode.
-                            Default: sized from the pod''s memory.'
+                          description: Sets the bytes of KV cache that this model gets in each data-parallel replica of
+                            a prefill or decode pod. By default the cache is sized from the pod's memory.
                           minimum: 1
                           pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
                       type: object
                     maxContext:
-                      description: 'The most tokens in a prompt and its answer together. Default: the model''s own limit.'
+                      description: Limits the context length, which is the tokens of a prompt and its answer together.
+                        The default is the model's own limit.
                       maximum: 2147483647
                       minimum: 1
                       type: integer
                     maxImagePixels:
-                      description: 'Larger images are shrunk to this many pixels before the model''s own processing. Default:
-                        no limit.'
+                      description: Larger images are scaled down to this many pixels before the model's own preprocessing.
+                        By default there is no limit.
                       maximum: 2147483647
                       minimum: 1
                       type: integer
                     name:
-                      description: 'What requests call the model. Default: the URI without its scheme and revision, so
-                        the repository id.'
+                      description: Requests ask for the model by this name. The default is the URI without its scheme
+                        and revision, which for an `hf://` model is the repository id.
                       maxLength: 256
                       minLength: 1
                       type: string
                     pinned:
                       default: false
-                      description: Always keep it in memory.
+                      description: A pinned model always stays in memory, and is never evicted.
                       type: boolean
                     priority:
                       default: 0
-                      description: A model with a higher one is loaded sooner and evicted later.
+                      description: A model with a higher priority is loaded sooner and evicted later.
                       maximum: 2147483647
                       minimum: -2147483648
                       type: integer
                     quantization:
                       default: none
-                      description: '`int8` rounds the language model''s weights as they are loaded. The encoders have
-                        a field of their own.'
+                      description: '`int8` quantizes the language model''s weights as they are loaded. The encoders are
+                        quantized separately, by `visual.quantization` and `audio.quantization`.'
                       enum:
                       - none
                       - int8
                       type: string
                     speakWith:
-                      description: Another model of this list, which speaks this one's answers when a request asks for
-                        audio.
+                      description: Names a text-to-speech model of this list, which speaks this model's answers when a
+                        request asks for audio.
                       maxLength: 256
                       minLength: 1
                       type: string
                     speculation:
                       default: none
-                      description: '`promptLookup` guesses tokens from earlier ones, which speeds up answers that repeat
-                        their prompt.'
+                      description: '`promptLookup` turns on speculative decoding with n-gram prompt lookup. Draft tokens
+                        are copied from earlier in the context, which speeds up answers that repeat their prompt.'
                       enum:
                       - none
                       - promptLookup
                       type: string
                     task:
-                      description: 'What the model is for. Default: found from its config.'
+                      description: Says what the model is for. By default the task is detected from the checkpoint's config.
                       enum:
                       - chat
                       - transcribe
@@ -794,14 +822,15 @@ spec:
                       - classify
                       type: string
                     transcribeWith:
-                      description: Another model of this list, which turns `input_audio` into text for this one.
+                      description: Names a speech-to-text model of this list, which transcribes `input_audio` so that
+                        this model gets it as text.
                       maxLength: 256
                       minLength: 1
                       type: string
                     unquantizedLayers:
                       default: []
-                      description: 'Layers that no `quantization` touches, such as `lm_head`, `layers.0` or `mlp.*_proj`:
-                        any run of the dotted parts of a tensor''s name, with `*` for any text.'
+                      description: Lists the layers that are never quantized, such as `lm_head`, `layers.0` or `mlp.*_proj`.
+                        An entry matches any consecutive dotted parts of a tensor's name, and `*` matches any text.
                       items:
                         maxLength: 256
                         minLength: 1
@@ -809,8 +838,9 @@ spec:
                       maxItems: 64
                       type: array
                     uri:
-                      description: 'Where the checkpoint is: `hf://repo[/folder][@revision]`, `pvc://claim/path` on a
-                        cluster, or `file:///path` locally. For a Piper voice, its folder or its `.onnx` file.'
+                      description: 'Says where the checkpoint is: `hf://repo[/folder][@revision]` on the Hugging Face
+                        hub, `pvc://claim/path` in a PersistentVolumeClaim, or `file:///path` under `quartet serve`. For
+                        a Piper voice, name its folder or its `.onnx` file.'
                       maxLength: 512
                       type: string
                       x-kubernetes-validations:
@@ -837,51 +867,54 @@ spec:
                   rule: 'self.all(a, !has(a.speakWith) || a.speakWith != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2))
                     && self.exists(b, a.speakWith == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
               podTemplate:
-                description: Merged over every pod, the gateway's too, as `kubectl patch` would.
+                description: Patches every pod, the gateway's too, with a strategic merge, as `kubectl patch` would.
                 properties:
                   metadata:
-                    description: The pods' labels and annotations.
+                    description: Adds labels and annotations to the pods.
                     properties:
                       annotations:
                         additionalProperties:
                           type: string
-                        description: Added to the pods' annotations.
+                        description: These annotations are added to the pods.
                         type: object
                       labels:
                         additionalProperties:
                           type: string
-                        description: Added to the pods' labels.
+                        description: These labels are added to the pods.
                         type: object
                     type: object
                   spec:
-                    description: Any part of a native pod spec. The container is named `main`.
+                    description: Takes any part of a Kubernetes pod spec, such as `nodeSelector` or `tolerations`. Quartet's
+                      container is named `main`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
               prefill:
-                description: Pods that read prompts. Left out, decode does.
+                description: 'Turns on disaggregated prefill: these pods process prompts, and hand the KV cache to the
+                  decode pods. If this role is left out, the decode pods process prompts themselves.'
                 properties:
                   autoscaling:
-                    description: In place of `replicas`.
+                    description: Scales the role with its load, in place of a fixed `replicas`.
                     properties:
                       external:
                         default: false
-                        description: Leave the Deployment's replicas to an HPA or KEDA.
+                        description: Leaves the Deployment's replica count to a HorizontalPodAutoscaler (HPA) or to KEDA.
                         type: boolean
                       maxReplicas:
-                        description: The most pods.
+                        description: The role never has more pods than this.
                         maximum: 1000
                         minimum: 1
                         type: integer
                       minReplicas:
                         default: 1
-                        description: The fewest pods. At 0, the gateway holds a request while its role is woken.
+                        description: 'The role never has fewer pods than this. 0 allows scale to zero: the gateway then
+                          holds a request while a pod is started for it.'
                         maximum: 1000
                         minimum: 0
                         type: integer
                       scaleDownDelay:
                         default: 5m
-                        description: How long fewer pods must have been enough before any is stopped.
+                        description: A pod is stopped only after fewer pods have been enough for this long.
                         maxLength: 20
                         type: string
                         x-kubernetes-validations:
@@ -889,8 +922,8 @@ spec:
                           rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                       targetQueue:
                         default: 4
-                        description: The files or requests that one pod should have in hand. Decode also scales to keep
-                          its KV under 80% full.
+                        description: The role is scaled so that each pod has about this many requests, or media files,
+                          running or waiting. Decode also scales to keep its KV cache under 80% full.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -902,8 +935,8 @@ spec:
                         && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
                   dataParallel:
                     default: 1
-                    description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
-                      GPUs.
+                    description: Sets the degree of data parallelism, which is how many copies of each model run in one
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -914,55 +947,59 @@ spec:
                     - cuda
                     type: string
                   maxBatchSize:
-                    description: In each group and for each model. For visual and audio, the tiles, images or windows
-                      in one encoder pass (default 8, or fewer if they would take over 15% of the memory). For prefill
-                      and decode, the requests running at once (default 64).
+                    description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
+                      it is the requests that continuous batching runs at once, and the default is 64. For visual and
+                      audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or fewer
+                      if they would take over 15% of the memory.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   maxWaiting:
                     default: 512
-                    description: The most requests, or files, that wait for one model in one pod. More get a 429.
+                    description: At most this many requests, or media files, queue for one model in one pod. Any more
+                      are refused with a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   podTemplate:
-                    description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
+                    description: Patches these pods with a strategic merge, as `kubectl patch` would. It is applied after
+                      `spec.podTemplate`.
                     properties:
                       metadata:
-                        description: The pods' labels and annotations.
+                        description: Adds labels and annotations to the pods.
                         properties:
                           annotations:
                             additionalProperties:
                               type: string
-                            description: Added to the pods' annotations.
+                            description: These annotations are added to the pods.
                             type: object
                           labels:
                             additionalProperties:
                               type: string
-                            description: Added to the pods' labels.
+                            description: These labels are added to the pods.
                             type: object
                         type: object
                       spec:
-                        description: Any part of a native pod spec. The container is named `main`.
+                        description: Takes any part of a Kubernetes pod spec, such as `nodeSelector` or `tolerations`.
+                          Quartet's container is named `main`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
                   replicas:
                     default: 1
-                    description: How many pods.
+                    description: Sets the number of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
                   resources:
-                    description: CPU and memory of each pod.
+                    description: Sets the CPU and memory requests and limits of each pod.
                     properties:
                       limits:
                         additionalProperties:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
-                        description: The most that each pod may use. A worker sizes its threads by `cpu` and its caches
+                        description: Each pod may use at most this much. A worker sizes its threads by `cpu` and its caches
                           by `memory`.
                         maxProperties: 8
                         type: object
@@ -975,8 +1012,7 @@ spec:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
-                        description: The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each
-                          pod.
+                        description: The scheduler reserves this `cpu`, `memory` and `ephemeral-storage` for each pod.
                         maxProperties: 8
                         type: object
                         x-kubernetes-validations:
@@ -990,8 +1026,8 @@ spec:
                         !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
                   stallTimeout:
                     default: 120s
-                    description: Ranks that finish no step for this long are taken to hang, and are restarted. Loads get
-                      more time.
+                    description: Ranks that finish no step for this long are considered hung, and are restarted. Loading
+                      a model is given more time.
                     maxLength: 20
                     type: string
                     x-kubernetes-validations:
@@ -999,8 +1035,8 @@ spec:
                       rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   tensorParallel:
                     default: 1
-                    description: Ranks that share one copy of each model. A model that cannot be cut this many ways runs
-                      whole on one.
+                    description: Sets the degree of tensor parallelism, which is how many ranks (one GPU each, on CUDA)
+                      share one copy of each model. A model that cannot be sharded this many ways runs whole on one rank.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -1010,17 +1046,19 @@ spec:
                   rule: '!has(self.autoscaling) || self.replicas == 1'
               rolloutTimeout:
                 default: 30m
-                description: A new version is rolled back if this long passes without another of its pods becoming ready.
+                description: A rolling update is rolled back if this long passes without another of the new pods becoming
+                  ready.
                 maxLength: 20
                 type: string
                 x-kubernetes-validations:
                 - message: must be a duration above zero, such as 90s or 1m30s
                   rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
               tracing:
-                description: 'Where the pods send OpenTelemetry traces. Default: nowhere.'
+                description: Makes the pods export OpenTelemetry traces. By default they export none.
                 properties:
                   endpoint:
-                    description: The base URL of a collector that takes OTLP over HTTP, such as `http://collector.monitoring:4318`.
+                    description: Traces go to the collector at this base URL, such as `http://collector.monitoring:4318`.
+                      It must take OTLP over HTTP.
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
@@ -1028,7 +1066,8 @@ spec:
                       rule: self.matches(r'^(https?://[^ /]+(/[^ ]*)?)$')
                   samplePercent:
                     default: 100
-                    description: Of the requests whose callers have not decided, how many are traced.
+                    description: This percentage of requests is traced. A request whose caller has already made a sampling
+                      decision follows that decision instead.
                     maximum: 100
                     minimum: 0
                     type: integer
@@ -1036,29 +1075,31 @@ spec:
                 - endpoint
                 type: object
               visual:
-                description: Pods that encode images. Left out, prefill does, or else decode.
+                description: Runs the vision encoders, which encode images, in pods of their own. If this role is left
+                  out, they run in the prefill pods, or in the decode pods if prefill is left out too.
                 properties:
                   autoscaling:
-                    description: In place of `replicas`.
+                    description: Scales the role with its load, in place of a fixed `replicas`.
                     properties:
                       external:
                         default: false
-                        description: Leave the Deployment's replicas to an HPA or KEDA.
+                        description: Leaves the Deployment's replica count to a HorizontalPodAutoscaler (HPA) or to KEDA.
                         type: boolean
                       maxReplicas:
-                        description: The most pods.
+                        description: The role never has more pods than this.
                         maximum: 1000
                         minimum: 1
                         type: integer
                       minReplicas:
                         default: 1
-                        description: The fewest pods. At 0, the gateway holds a request while its role is woken.
+                        description: 'The role never has fewer pods than this. 0 allows scale to zero: the gateway then
+                          holds a request while a pod is started for it.'
                         maximum: 1000
                         minimum: 0
                         type: integer
                       scaleDownDelay:
                         default: 5m
-                        description: How long fewer pods must have been enough before any is stopped.
+                        description: A pod is stopped only after fewer pods have been enough for this long.
                         maxLength: 20
                         type: string
                         x-kubernetes-validations:
@@ -1066,8 +1107,8 @@ spec:
                           rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                       targetQueue:
                         default: 4
-                        description: The files or requests that one pod should have in hand. Decode also scales to keep
-                          its KV under 80% full.
+                        description: The role is scaled so that each pod has about this many requests, or media files,
+                          running or waiting. Decode also scales to keep its KV cache under 80% full.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -1079,8 +1120,8 @@ spec:
                         && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
                   dataParallel:
                     default: 1
-                    description: Copies of each model in a pod. On CUDA a pod gets `dataParallel` times `tensorParallel`
-                      GPUs.
+                    description: Sets the degree of data parallelism, which is how many copies of each model run in one
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -1091,7 +1132,7 @@ spec:
                     - cuda
                     type: string
                   dtype:
-                    description: Overrides each model's `dtype` for its encoder.
+                    description: Overrides each model's `dtype` for the encoder that runs in this role.
                     enum:
                     - auto
                     - float32
@@ -1099,68 +1140,72 @@ spec:
                     - bfloat16
                     type: string
                   embeddingCacheSize:
-                    description: 'Bytes of embeddings that each pod keeps for files that come again. Default: 256Mi or
-                      5% of the pod''s memory, whichever is less.'
+                    description: Sets the bytes of each pod's embedding cache, which saves encoding an image or a recording
+                      that is sent again. The default is 256Mi or 5% of the pod's memory, whichever is less.
                     minimum: 0
                     pattern: ^[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?$
                     x-kubernetes-int-or-string: true
                   maxBatchSize:
-                    description: In each group and for each model. For visual and audio, the tiles, images or windows
-                      in one encoder pass (default 8, or fewer if they would take over 15% of the memory). For prefill
-                      and decode, the requests running at once (default 64).
+                    description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
+                      it is the requests that continuous batching runs at once, and the default is 64. For visual and
+                      audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or fewer
+                      if they would take over 15% of the memory.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   maxWaiting:
                     default: 512
-                    description: The most requests, or files, that wait for one model in one pod. More get a 429.
+                    description: At most this many requests, or media files, queue for one model in one pod. Any more
+                      are refused with a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   podTemplate:
-                    description: Merged over these pods as `kubectl patch` would, after `spec.podTemplate`.
+                    description: Patches these pods with a strategic merge, as `kubectl patch` would. It is applied after
+                      `spec.podTemplate`.
                     properties:
                       metadata:
-                        description: The pods' labels and annotations.
+                        description: Adds labels and annotations to the pods.
                         properties:
                           annotations:
                             additionalProperties:
                               type: string
-                            description: Added to the pods' annotations.
+                            description: These annotations are added to the pods.
                             type: object
                           labels:
                             additionalProperties:
                               type: string
-                            description: Added to the pods' labels.
+                            description: These labels are added to the pods.
                             type: object
                         type: object
                       spec:
-                        description: Any part of a native pod spec. The container is named `main`.
+                        description: Takes any part of a Kubernetes pod spec, such as `nodeSelector` or `tolerations`.
+                          Quartet's container is named `main`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
                   quantization:
                     default: none
-                    description: Of each model's encoder in this role.
+                    description: '`int8` quantizes the weights of each model''s encoder in this role, as they are loaded.'
                     enum:
                     - none
                     - int8
                     type: string
                   replicas:
                     default: 1
-                    description: How many pods.
+                    description: Sets the number of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
                   resources:
-                    description: CPU and memory of each pod.
+                    description: Sets the CPU and memory requests and limits of each pod.
                     properties:
                       limits:
                         additionalProperties:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
-                        description: The most that each pod may use. A worker sizes its threads by `cpu` and its caches
+                        description: Each pod may use at most this much. A worker sizes its threads by `cpu` and its caches
                           by `memory`.
                         maxProperties: 8
                         type: object
@@ -1173,8 +1218,7 @@ spec:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
-                        description: The `cpu`, `memory` and `ephemeral-storage` that the scheduler sets aside for each
-                          pod.
+                        description: The scheduler reserves this `cpu`, `memory` and `ephemeral-storage` for each pod.
                         maxProperties: 8
                         type: object
                         x-kubernetes-validations:
@@ -1188,8 +1232,8 @@ spec:
                         !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
                   stallTimeout:
                     default: 120s
-                    description: Ranks that finish no step for this long are taken to hang, and are restarted. Loads get
-                      more time.
+                    description: Ranks that finish no step for this long are considered hung, and are restarted. Loading
+                      a model is given more time.
                     maxLength: 20
                     type: string
                     x-kubernetes-validations:
@@ -1197,8 +1241,8 @@ spec:
                       rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                   tensorParallel:
                     default: 1
-                    description: Ranks that share one copy of each model. A model that cannot be cut this many ways runs
-                      whole on one.
+                    description: Sets the degree of tensor parallelism, which is how many ranks (one GPU each, on CUDA)
+                      share one copy of each model. A model that cannot be sharded this many ways runs whole on one rank.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -1210,33 +1254,35 @@ spec:
             - models
             type: object
           status:
-            description: What the operator last saw.
+            description: The status is what the operator last observed of the pods and the models.
             properties:
               conditions:
-                description: Whether requests are answered, and what is wrong.
+                description: The conditions say whether requests are answered, whether a rollout is under way, and what
+                  is wrong.
                 items:
+                  description: A condition says whether one thing is true of the resource, and why.
                   properties:
                     lastTransitionTime:
-                      description: When `status` last changed.
+                      description: The condition's `status` last changed at this time.
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for a person.
+                      description: Gives the cause in full, for a person to read.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that it was judged for.
+                      description: The condition was evaluated for this generation of the spec.
                       type: integer
                     reason:
-                      description: The cause, in one word.
+                      description: Gives the cause in one word, for programs to read.
                       type: string
                     status:
-                      description: Whether the condition holds.
+                      description: Says whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       type: string
                     type:
-                      description: '`Ready`, `Progressing` or `Degraded`.'
+                      description: The type is `Ready`, `Progressing` or `Degraded`.
                       type: string
                   required:
                   - type
@@ -1251,30 +1297,32 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               models:
-                description: Each model.
+                description: Describes each model.
                 items:
+                  description: An entry of `status.models` describes one model.
                   properties:
                     commit:
-                      description: That all pods use, for an `hf://` model.
+                      description: For an `hf://` model, all pods use this commit of its repository.
                       type: string
                     message:
-                      description: The role on which it failed and why, or what it waits for, such as a download.
+                      description: Says on which role the model failed and why, or what it is waiting for, such as a download.
                       type: string
                     name:
-                      description: What requests call the model.
+                      description: Requests ask for the model by this name.
                       type: string
                     notes:
-                      description: 'What works, but not as the spec asks: such as a `tensorParallel` that the model cannot
-                        be cut for.'
+                      description: Lists what works, but not as the spec asks, such as a `tensorParallel` that the model
+                        cannot be sharded for.
                       items:
                         type: string
                       type: array
                     resident:
                       default: false
-                      description: Whether each of its parts is in some pod's memory.
+                      description: A model is resident when each of its parts is in the memory of some pod.
                       type: boolean
                     state:
-                      description: '`Ready` when a gateway can answer for it, perhaps after loading it.'
+                      description: A model is `Ready` when a gateway can answer requests for it, even if it must be loaded
+                        first.
                       enum:
                       - Pending
                       - Ready
@@ -1286,35 +1334,37 @@ spec:
                   type: object
                 type: array
               observedGeneration:
-                description: The generation of the spec that the operator last saw.
+                description: The operator last saw this generation of the spec.
                 type: integer
               readyModels:
-                description: Ready models out of those listed.
+                description: Counts the ready models out of those that the spec lists.
                 type: string
               readyPods:
-                description: Ready pods out of those wanted, such as `5/5`.
+                description: Counts the ready pods out of those that there should be, such as `5/5`.
                 type: string
               residentModels:
-                description: The names of the resident models.
+                description: Names the models that are in memory.
                 type: string
               roles:
-                description: Each group of pods.
+                description: Describes each group of pods.
                 items:
+                  description: An entry of `status.roles` describes the pods of one role, or those of the gateway.
                   properties:
                     gpusPerPod:
-                      description: The GPU limit of each pod.
+                      description: Each pod has a limit of this many GPUs.
                       type: integer
                     name:
-                      description: A role, or `gateway`.
+                      description: Names the role, or is `gateway`.
                       type: string
                     readyReplicas:
-                      description: The pods that are ready.
+                      description: This many of the role's pods are ready.
                       type: integer
                     replicas:
-                      description: The pods that are wanted.
+                      description: The role should have this many pods.
                       type: integer
                     stages:
-                      description: 'What these pods run: their own stage, and those of the roles that were left out.'
+                      description: 'Lists the stages that these pods run: their own, and those of the roles that the spec
+                        leaves out.'
                       items:
                         type: string
                       type: array
@@ -1327,7 +1377,7 @@ spec:
                   type: object
                 type: array
               url:
-                description: The base URL for OpenAI clients inside the cluster.
+                description: OpenAI clients inside the cluster use this as their base URL.
                 type: string
             type: object
         required:

@@ -1,4 +1,4 @@
-"""One timed request of each kind."""
+"""Sends one request of each kind to an OpenAI-compatible server, and times its answer."""
 
 import json
 import time
@@ -11,160 +11,204 @@ from typing import Any
 import aiohttp
 
 from quartet_operator.bench import inputs
-from quartet_operator.bench.workloads import Kind, Workload
+from quartet_operator.bench.workloads import RequestKind, Workload
 
-EMBEDDED_AT_ONCE = 8
-PCM_BYTES_A_SECOND = 48_000
+TEXTS_PER_EMBEDDING_REQUEST = 8
+PCM_BYTES_PER_SECOND = 48_000  # OpenAI's `pcm` format has 16-bit samples at 24 kHz
+
+_TASK_OF_ENCODER: dict[RequestKind, str] = {"visual": "chat", "audio": "transcribe"}
+"""The task of the models whose encoder each encoder-only workload measures."""
 
 
 class BenchError(Exception):
-    pass
+    """A server's answer cannot be measured."""
 
 
 @dataclass
-class Call:
-    """Its times are from `time.perf_counter`."""
+class RequestTiming:
+    """What was measured of one request. The times are from `time.perf_counter`."""
 
     start: float = 0.0
     arrivals: list[float] = field(default_factory=list)
-    """Of each part of the answer."""
+    """When each chunk of the answer arrived. An answer that is not streamed is one chunk."""
     prompt_tokens: int = 0
     output_tokens: int = 0
-    sound_seconds: float = 0.0
+    audio_seconds: float = 0.0
     error: str | None = None
 
-    def note(self) -> None:
+    @property
+    def time_to_first_chunk(self) -> float:
+        return self.arrivals[0] - self.start
+
+    @property
+    def end(self) -> float:
+        """When the last chunk arrived, or the start if none did."""
+        return self.arrivals[-1] if self.arrivals else self.start
+
+    @property
+    def latency(self) -> float:
+        return self.end - self.start
+
+    def record_arrival(self) -> None:
         self.arrivals.append(time.perf_counter())
 
-    def count(self, usage: dict[str, int] | None) -> None:
+    def record_usage(self, usage: dict[str, int] | None) -> None:
         if usage:
-            self.prompt_tokens, self.output_tokens = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
+            self.prompt_tokens = usage.get("prompt_tokens", 0)
+            self.output_tokens = usage.get("completion_tokens", 0)
 
 
-Request = Callable[[Call], Awaitable[None]]
+PreparedRequest = Callable[[RequestTiming], Awaitable[None]]
+"""Sends a request whose inputs are already made, and records its answer in the given timing."""
 
 
 @dataclass
 class Server:
+    """A server to measure, and what is known of it."""
+
     name: str
     url: str
-    """Up to `/v1`."""
+    """The base URL, which ends in `/v1`."""
     model: str | None = None
+    """With None, the first model that suits the workload is used."""
     audio: bytes = b""
+    """The recording that the transcribe and audio workloads send."""
     template_tokens: int = 0
-    """What a chat's prompt has besides its words."""
+    """The tokens that the chat template adds to a prompt."""
 
     @classmethod
     def at(cls, url: str, model: str | None = None, audio: bytes = b"") -> "Server":
-        whole = url if "://" in url else f"http://{url}"
-        return cls(url, whole.rstrip("/").removesuffix("/v1") + "/v1", model, audio)
+        """The server at a URL as a user gives it, with or without its scheme and `/v1`."""
+        with_scheme = url if "://" in url else f"http://{url}"
+        return cls(url, with_scheme.rstrip("/").removesuffix("/v1") + "/v1", model, audio)
 
 
 class Client:
+    """Prepares the requests for one server."""
+
     def __init__(self, session: aiohttp.ClientSession, server: Server) -> None:
         self._session = session
         self.server = server
 
     async def choose_model(self, workload: Workload) -> None:
-        """The first that can do it, as far as the server says."""
-        if self.server.model is None:
-            async with self._session.get(f"{self.server.url}/models") as response:
-                models = [it for it in (await _body(response))["data"] if _suits(it, workload)]
-            if not models:
-                raise BenchError("it lists no model for this workload. Name one with --model")
-            self.server.model = models[0]["id"]
+        """Unless the user named a model, chooses the first that the server lists as able to do the workload."""
+        if self.server.model is not None:
+            return
+        async with self._session.get(f"{self.server.url}/models") as response:
+            listing = await _json_body(response)
+        models = [model for model in listing["data"] if _suits(model, workload)]
+        if not models:
+            raise BenchError("it lists no model for this workload. Name one with --model")
+        self.server.model = models[0]["id"]
 
-    def request(self, workload: Workload, random: Random) -> Request:
-        """Its inputs are made now, so that making them is not timed."""
-        images = [
-            {"url": inputs.data_url("image/jpeg", inputs.image(random)), "detail": "low"}
-            for _ in range(workload.images)
-        ]
+    def prepare(self, workload: Workload, random: Random) -> PreparedRequest:
+        """Makes the inputs of one request now, so that making them is not timed."""
+        image_parts = [_image_part(random) for _ in range(workload.images)]
         match workload.kind:
             case "chat":
                 text = inputs.words(random, workload.prompt_tokens - self.server.template_tokens)
-                parts = [*({"type": "image_url", "image_url": it} for it in images), {"type": "text", "text": text}]
-                return partial(self._chat, parts if images else text, workload.output_tokens)
+                content = [*image_parts, {"type": "text", "text": text}] if image_parts else text
+                return partial(self._chat, content, workload.output_tokens)
             case "transcribe":
                 return partial(self._transcribe, inputs.recording(random, self.server.audio))
             case "speak":
                 return partial(self._speak, inputs.sentences(random))
             case "embed":
-                texts = [inputs.words(random, workload.prompt_tokens) for _ in range(EMBEDDED_AT_ONCE)]
-                return partial(self._whole, "embeddings", {"input": texts, "encoding_format": "base64"})
+                texts = [inputs.words(random, workload.prompt_tokens) for _ in range(TEXTS_PER_EMBEDDING_REQUEST)]
+                return partial(self._unstreamed, "embeddings", {"input": texts, "encoding_format": "base64"})
             case "visual":
-                return partial(
-                    self._whole, "encode", {"content": [{"type": "image_url", "image_url": it} for it in images]}
-                )
+                return partial(self._unstreamed, "encode", {"content": image_parts})
             case "audio":
                 url = inputs.data_url("audio/wav", inputs.recording(random, self.server.audio))
-                return partial(self._whole, "encode", {"content": [{"type": "audio_url", "audio_url": {"url": url}}]})
+                audio_part = {"type": "audio_url", "audio_url": {"url": url}}
+                return partial(self._unstreamed, "encode", {"content": [audio_part]})
 
     def _post(self, route: str, body: dict[str, Any]) -> Any:
         return self._session.post(f"{self.server.url}/{route}", json={"model": self.server.model, **body})
 
-    async def _chat(self, content: object, tokens: int, call: Call) -> None:
-        body = {"messages": [{"role": "user", "content": content}], "max_tokens": tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+    async def _chat(self, content: object, max_tokens: int, timing: RequestTiming) -> None:
+        body = {
+            "messages": [{"role": "user", "content": content}],
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
         finished = False
         async with self._post("chat/completions", body) as response:
-            await _check(response)
+            await _raise_for_status(response)
             async for line in response.content:
-                if line.startswith(b"data:") and b"{" in line:
-                    if (chunk := json.loads(line.removeprefix(b"data:"))).get("error"):
-                        raise BenchError(_message(chunk))
-                    call.count(chunk.get("usage"))
-                    for choice in chunk["choices"]:
-                        finished |= bool(choice.get("finish_reason"))
-                        delta = choice.get("delta", {})
-                        if delta.get("content") or delta.get("reasoning_content") or (finished and not call.arrivals):
-                            call.note()
+                if not line.startswith(b"data:") or b"{" not in line:  # a blank line, a comment or [DONE]
+                    continue
+                chunk = json.loads(line.removeprefix(b"data:"))
+                if chunk.get("error"):
+                    raise BenchError(_error_message(chunk))
+                timing.record_usage(chunk.get("usage"))
+                for choice in chunk["choices"]:
+                    finished |= bool(choice.get("finish_reason"))
+                    delta = choice.get("delta", {})
+                    has_text = delta.get("content") or delta.get("reasoning_content")
+                    if has_text or (finished and not timing.arrivals):  # an answer with no text arrives at its end
+                        timing.record_arrival()
         if not finished:
             raise BenchError("a stream ended before its answer did")
-        call.output_tokens = call.output_tokens or len(call.arrivals)
+        if not timing.output_tokens:  # the server gave no usage
+            timing.output_tokens = len(timing.arrivals)
 
-    async def _transcribe(self, file: bytes, call: Call) -> None:
+    async def _transcribe(self, file: bytes, timing: RequestTiming) -> None:
         form = aiohttp.FormData({"model": self.server.model, "temperature": "0"})
         form.add_field("file", file, filename="speech.wav")
         async with self._session.post(f"{self.server.url}/audio/transcriptions", data=form) as response:
-            if not (await _body(response))["text"].strip():
-                raise BenchError("the transcript is empty")
-        call.note()
+            transcript = await _json_body(response)
+        if not transcript["text"].strip():
+            raise BenchError("the transcript is empty")
+        timing.record_arrival()
 
-    async def _speak(self, text: str, call: Call) -> None:
+    async def _speak(self, text: str, timing: RequestTiming) -> None:
         async with self._post("audio/speech", {"input": text, "voice": "alloy", "response_format": "pcm"}) as response:
-            await _check(response)
+            await _raise_for_status(response)
             async for chunk in response.content.iter_any():
-                call.note()
-                call.sound_seconds += len(chunk) / PCM_BYTES_A_SECOND
-        if not call.arrivals:
+                timing.record_arrival()
+                timing.audio_seconds += len(chunk) / PCM_BYTES_PER_SECOND
+        if not timing.arrivals:
             raise BenchError("the speech is empty")
 
-    async def _whole(self, route: str, body: dict[str, Any], call: Call) -> None:
+    async def _unstreamed(self, route: str, body: dict[str, Any], timing: RequestTiming) -> None:
         async with self._post(route, body) as response:
-            call.count((await _body(response)).get("usage"))
-        call.note()
+            answer = await _json_body(response)
+        timing.record_usage(answer.get("usage"))
+        timing.record_arrival()
+
+
+def _image_part(random: Random) -> dict[str, Any]:
+    url = inputs.data_url("image/jpeg", inputs.image(random))
+    return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
 
 
 def _suits(model: dict[str, Any], workload: Workload) -> bool:
-    tasks: dict[Kind, str] = {"visual": "chat", "audio": "transcribe"}
-    sees = not workload.images or "image" in model.get("input_modalities", ["image"])
-    return sees and model.get("task") in (None, tasks.get(workload.kind, workload.kind))
+    """Whether an entry of `/v1/models` can do the workload. A server that does not say is taken to be able."""
+    if workload.images and "image" not in model.get("input_modalities", ["image"]):
+        return False
+    task = _TASK_OF_ENCODER.get(workload.kind, workload.kind)
+    return model.get("task") in (None, task)
 
 
-async def _check(response: aiohttp.ClientResponse) -> None:
-    if response.status != 200:
-        try:
-            cause = _message(await response.json(content_type=None))
-        except (ValueError, TypeError, KeyError):
-            cause = response.reason or ""
-        raise BenchError(f"HTTP {response.status}: {cause}")
+async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
+    if response.status == 200:
+        return
+    try:
+        cause = _error_message(await response.json(content_type=None))
+    except (ValueError, TypeError, KeyError):
+        cause = response.reason or ""
+    raise BenchError(f"HTTP {response.status}: {cause}")
 
 
-async def _body(response: aiohttp.ClientResponse) -> Any:
-    await _check(response)
+async def _json_body(response: aiohttp.ClientResponse) -> Any:
+    await _raise_for_status(response)
     return await response.json(content_type=None)
 
 
-def _message(body: Any) -> str:
-    return str(body["error"]["message"] if isinstance(body["error"], dict) else body["error"])
+def _error_message(body: Any) -> str:
+    error = body["error"]
+    return str(error["message"] if isinstance(error, dict) else error)

@@ -1,4 +1,4 @@
-"""Prompts and files that no cache has seen. One seed gives every server the same."""
+"""Makes prompts and files that no cache has seen. The same seed gives every server the same inputs."""
 
 import base64
 import io
@@ -6,7 +6,7 @@ from random import Random
 
 from PIL import Image, ImageDraw
 
-# Each is one token in the usual vocabularies.
+# Each of these words is one token in the usual vocabularies.
 _WORDS = "time year people way day man thing woman life child world school state family student group country hand"
 _SENTENCES = [
     "The morning train left the station a little later than usual.",
@@ -19,24 +19,28 @@ IMAGE_SIDE = 512
 
 
 def words(random: Random, count: int) -> str:
+    """A prompt of this many tokens, and of at least one."""
     return " ".join(random.choices(_WORDS.split(), k=max(1, count)))
 
 
 def sentences(random: Random) -> str:
+    """A short text to speak."""
     return " ".join(random.sample(_SENTENCES, 3))
 
 
 def image(random: Random) -> bytes:
+    """A JPEG file of coloured circles."""
     picture = Image.new("RGB", (IMAGE_SIDE, IMAGE_SIDE), tuple(random.randbytes(3)))
     for _ in range(8):
-        x, y = random.randrange(IMAGE_SIDE), random.randrange(IMAGE_SIDE)
-        ImageDraw.Draw(picture).circle((x, y), IMAGE_SIDE // 8, tuple(random.randbytes(3)))
-    picture.save(file := io.BytesIO(), "JPEG")
+        centre = (random.randrange(IMAGE_SIDE), random.randrange(IMAGE_SIDE))
+        ImageDraw.Draw(picture).circle(centre, IMAGE_SIDE // 8, tuple(random.randbytes(3)))
+    file = io.BytesIO()
+    picture.save(file, "JPEG")
     return file.getvalue()
 
 
 def recording(random: Random, file: bytes) -> bytes:
-    """Decoders pass over bytes after a file's end, and a cache's key does not."""
+    """The file with random bytes after its end. Decoders ignore them, but they change the key of any cache."""
     return file + random.randbytes(6)
 
 

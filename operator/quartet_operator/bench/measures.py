@@ -1,4 +1,4 @@
-"""From a run's times to its figures."""
+"""Turns a run's timings into its figures: throughput, goodput, time to first token and inter-token latency."""
 
 import itertools
 import math
@@ -7,22 +7,33 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quartet_operator.bench.client import Call
+from quartet_operator.bench.client import RequestTiming
 from quartet_operator.bench.load import Run
 from quartet_operator.bench.workloads import Headline
 
 
 @dataclass(frozen=True)
-class Limits:
-    """In seconds. A request that keeps to both counts towards goodput."""
+class GoodputLimits:
+    """The latencies, in seconds, that a request must keep to if it is to count towards goodput."""
 
     first: float = math.inf
+    """The longest time to the first token."""
     gap: float = math.inf
+    """The longest time between two tokens."""
+
+    def are_kept_by(self, request: RequestTiming) -> bool:
+        return request.time_to_first_chunk <= self.first and max(gaps(request), default=0) <= self.gap
+
+
+Limits = GoodputLimits  # benchmarks/ imports it by this name
 
 
 @dataclass(frozen=True)
 class Measures:
-    """Times are in seconds. `first` is to the first token or sound. Failed requests count only in `failed`."""
+    """The figures of one run, under the names that `--json` gives them. Failed requests count only in `failed`.
+
+    Times are in seconds. `first` is the time to the first token or audio, and `gap` the time between two chunks.
+    """
 
     seconds: float
     failed: int
@@ -43,55 +54,69 @@ class Measures:
 
 
 class Spread(NamedTuple):
+    """The median and the range of one figure over the rounds."""
+
     median: float
     least: float
     most: float
 
 
-def gaps(call: Call) -> list[float]:
-    return [after - before for before, after in itertools.pairwise(call.arrivals)]
+def gaps(request: RequestTiming) -> list[float]:
+    """The seconds between each two chunks of an answer."""
+    return [after - before for before, after in itertools.pairwise(request.arrivals)]
 
 
 def percentile(values: Iterable[float], share: float) -> float | None:
-    """By nearest rank, so it is a value that was seen."""
+    """The percentile by nearest rank, so that it is a value that was seen. It is None if there are no values."""
     ordered = sorted(values)
     return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None
 
 
-def measure(run: Run, limits: Limits) -> Measures:
-    everything, calls = run.calls + run.interruptions, [call for call in run.calls if not call.error]
-    seconds = max((it.arrivals or [it.start])[-1] for it in everything) - min(it.start for it in everything) or math.inf
-    firsts, between = [it.arrivals[0] - it.start for it in calls], [gap for it in calls for gap in gaps(it)]
-    good = [it for it in calls if it.arrivals[0] - it.start <= limits.first and max(gaps(it), default=0) <= limits.gap]
-    streams = [it for it in calls if it.output_tokens > 1 and it.arrivals[-1] > it.arrivals[0]]
+def measure(run: Run, limits: GoodputLimits) -> Measures:
+    """The figures of a run. Its interruptions count only in its length and its failures."""
+    started = min(request.start for request in run.all_requests)
+    ended = max(request.end for request in run.all_requests)
+    seconds = (ended - started) or math.inf  # if nothing arrived, every rate is 0
+
+    succeeded = [request for request in run.requests if not request.error]
+    within_limits = [request for request in succeeded if limits.are_kept_by(request)]
+    times_to_first = [request.time_to_first_chunk for request in succeeded]
+    all_gaps = [gap for request in succeeded for gap in gaps(request)]
+    streams = [request for request in succeeded if request.output_tokens > 1 and request.end > request.arrivals[0]]
+    stream_rates = [(stream.output_tokens - 1) / sum(gaps(stream)) for stream in streams]
+    real_time_factors = [request.latency / request.audio_seconds for request in succeeded if request.audio_seconds]
     return Measures(
-        seconds=seconds if calls else 0,
-        failed=sum(bool(it.error) for it in everything),
-        requests_per_second=len(calls) / seconds,
-        good_requests_per_second=len(good) / seconds,
-        prompt_tokens=percentile((it.prompt_tokens for it in calls), 0.5),
-        output_tokens=percentile((it.output_tokens for it in calls), 0.5),
-        prompt_tokens_per_second=sum(it.prompt_tokens for it in calls) / seconds,
-        output_tokens_per_second=sum(it.output_tokens for it in calls) / seconds,
-        stream_tokens_per_second=percentile(((it.output_tokens - 1) / sum(gaps(it)) for it in streams), 0.5),
-        first_p50=percentile(firsts, 0.5),
-        first_p99=percentile(firsts, 0.99),
-        gap_p50=percentile(between, 0.5),
-        gap_p99=percentile(between, 0.99),
-        gap_max=percentile(between, 1),
-        latency_p50=percentile((it.arrivals[-1] - it.start for it in calls), 0.5),
-        real_time_factor=percentile(
-            ((it.arrivals[-1] - it.start) / it.sound_seconds for it in calls if it.sound_seconds), 0.5
-        ),
+        seconds=seconds if succeeded else 0,
+        failed=sum(bool(request.error) for request in run.all_requests),
+        requests_per_second=len(succeeded) / seconds,
+        good_requests_per_second=len(within_limits) / seconds,
+        prompt_tokens=percentile((request.prompt_tokens for request in succeeded), 0.5),
+        output_tokens=percentile((request.output_tokens for request in succeeded), 0.5),
+        prompt_tokens_per_second=sum(request.prompt_tokens for request in succeeded) / seconds,
+        output_tokens_per_second=sum(request.output_tokens for request in succeeded) / seconds,
+        stream_tokens_per_second=percentile(stream_rates, 0.5),
+        first_p50=percentile(times_to_first, 0.5),
+        first_p99=percentile(times_to_first, 0.99),
+        gap_p50=percentile(all_gaps, 0.5),
+        gap_p99=percentile(all_gaps, 0.99),
+        gap_max=percentile(all_gaps, 1),
+        latency_p50=percentile((request.latency for request in succeeded), 0.5),
+        real_time_factor=percentile(real_time_factors, 0.5),
     )
 
 
 def spread(values: Iterable[float | None]) -> Spread | None:
+    """The spread of the values that are known, or None if none is."""
     known = [value for value in values if value is not None]
     return Spread(statistics.median(known), min(known), max(known)) if known else None
 
 
 def ratio(headline: Headline, ours: Sequence[Measures], baseline: Sequence[Measures]) -> Spread | None:
-    """Round by round. Above 1 is better than the baseline, whichever way the figure runs."""
-    pairs = ((getattr(a, headline.measure), getattr(b, headline.measure)) for a, b in zip(ours, baseline, strict=True))
-    return spread(a / b if headline.more_is_better else b / a for a, b in pairs if a and b)
+    """Compares a figure with the baseline's, round by round. Above 1 is better, whichever way the figure runs."""
+    ratios = []
+    for our_round, baseline_round in zip(ours, baseline, strict=True):
+        our_figure = getattr(our_round, headline.measure)
+        baseline_figure = getattr(baseline_round, headline.measure)
+        if our_figure and baseline_figure:
+            ratios.append(our_figure / baseline_figure if headline.more_is_better else baseline_figure / our_figure)
+    return spread(ratios)

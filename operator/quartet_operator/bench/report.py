@@ -1,4 +1,4 @@
-"""The results, as a table and as JSON."""
+"""Presents the results as a table and as JSON."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quartet_operator.bench.load import Runs
-from quartet_operator.bench.measures import Limits, Measures, Spread, measure, ratio, spread
+from quartet_operator.bench.measures import GoodputLimits, Measures, Spread, measure, ratio, spread
 from quartet_operator.bench.workloads import Workload
 
 _COLUMNS = {
@@ -19,65 +19,86 @@ _COLUMNS = {
     "Req/s all/good": ("requests_per_second", "good_requests_per_second"),
     "Wall, s": ("seconds",),
 }
+"""The fields of `Measures` that each column of the table shows."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """Of one workload. The first server is the baseline."""
+    """The runs of one workload on every server. The first server is the baseline."""
 
     workload: Workload
     runs: Runs
-    limits: Limits
+    limits: GoodputLimits
 
     def rounds(self, server: str) -> list[Measures]:
+        """The server's figures in each round."""
         return [measure(run, self.limits) for run in self.runs[server]]
 
     def figure(self, server: str, name: str | None = None) -> Spread | None:
-        return spread(getattr(it, name or self.workload.headline.measure) for it in self.rounds(server))
+        """One field of `Measures` over the rounds. The default is the workload's headline figure."""
+        name = name or self.workload.headline.measure
+        return spread(getattr(measures, name) for measures in self.rounds(server))
 
     def ratio(self, server: str) -> Spread | None:
+        """How many times better than the baseline's the server's headline figure is. The baseline itself has None."""
         baseline = next(iter(self.runs))
-        return None if server == baseline else ratio(self.workload.headline, self.rounds(server), self.rounds(baseline))
+        if server == baseline:
+            return None
+        return ratio(self.workload.headline, self.rounds(server), self.rounds(baseline))
 
     def errors(self, server: str) -> list[str]:
-        return [call.error for run in self.runs[server] for call in run.calls + run.interruptions if call.error]
+        """The error of each request to the server that failed."""
+        return [request.error for run in self.runs[server] for request in run.all_requests if request.error]
 
 
 def number(value: float) -> str:
+    """A figure with three significant digits, or with all the digits of its whole part."""
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def ratio_text(found: Spread | None) -> str:
-    return f"{found.median:.2f}\u00d7 ({found.least:.2f} to {found.most:.2f})" if found else ""
+def ratio_text(ratios: Spread | None) -> str:
+    """The median ratio and its range, or nothing."""
+    return f"{ratios.median:.2f}\u00d7 ({ratios.least:.2f} to {ratios.most:.2f})" if ratios else ""
 
 
 def table(results: Mapping[str, Result]) -> Table:
-    view = Table("Workload", "Server", "Result", "Ratio", *_COLUMNS, "Failed", box=box.SIMPLE_HEAD, pad_edge=False)
+    """A table of the medians, with a row for each workload on each server."""
+    medians = Table("Workload", "Server", "Result", "Ratio", *_COLUMNS, "Failed", box=box.SIMPLE_HEAD, pad_edge=False)
     for name, result in results.items():
         for server in result.runs:
-            found = result.figure(server)
-            cells = [name, server, f"{number(found.median)} {result.workload.headline.unit}" if found else ""]
-            cells.append(ratio_text(result.ratio(server)))
-            for fields in _COLUMNS.values():
-                figures = (result.figure(server, field) for field in fields)
-                cells.append("/".join(number(it.median) for it in figures if it and it.most))
-            view.add_row(*map(Text, [*cells, str(len(result.errors(server)))]))
-    return view
+            cells = [name, server, *_figure_cells(result, server)]
+            medians.add_row(*map(Text, cells))
+    return medians
 
 
 def as_json(results: Mapping[str, Result]) -> dict[str, Any]:
-    def of_server(result: Result, server: str) -> dict[str, Any]:
-        spreads = {"result": result.figure(server), "ratio": result.ratio(server)}
-        return {
-            **{key: it and it._asdict() for key, it in spreads.items()},
-            "rounds": list(map(asdict, result.rounds(server))),
-            "errors": sorted(set(result.errors(server))),
-        }
-
+    """The figures of every round, as `--json` writes them."""
     return {
         name: {
             "workload": asdict(result.workload) | {"headline": result.workload.headline._asdict()},
-            "servers": {server: of_server(result, server) for server in result.runs},
+            "servers": {server: _server_json(result, server) for server in result.runs},
         }
         for name, result in results.items()
+    }
+
+
+def _figure_cells(result: Result, server: str) -> list[str]:
+    headline = result.figure(server)
+    headline_text = f"{number(headline.median)} {result.workload.headline.unit}" if headline else ""
+    cells = [headline_text, ratio_text(result.ratio(server))]
+    for fields in _COLUMNS.values():
+        figures = [result.figure(server, field) for field in fields]
+        cells.append("/".join(number(figure.median) for figure in figures if figure and figure.most))
+    cells.append(str(len(result.errors(server))))
+    return cells
+
+
+def _server_json(result: Result, server: str) -> dict[str, Any]:
+    headline = result.figure(server)
+    ratios = result.ratio(server)
+    return {
+        "result": headline._asdict() if headline else None,
+        "ratio": ratios._asdict() if ratios else None,
+        "rounds": [asdict(measures) for measures in result.rounds(server)],
+        "errors": sorted(set(result.errors(server))),
     }

@@ -1,1 +1,1 @@
-"""The `quartet` command."""
+"""The `quartet` command. Each subcommand imports its optional dependencies only when it runs."""

@@ -1,11 +1,12 @@
-"""The `quartet` command."""
+"""The `quartet` command: `serve`, `render`, `status` and `bench`."""
 
 import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from http.client import HTTPException
-from importlib import metadata, util
+from importlib import util
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -15,18 +16,19 @@ from pydantic import ValidationError
 from rich.console import Console
 
 from quartet_operator.bench.command import bench
-from quartet_operator.cli import status as overview
+from quartet_operator.cli.status import read_status, status_tables
 from quartet_operator.kube.names import Owner
-from quartet_operator.kube.objects import Circumstances, desired_objects
+from quartet_operator.kube.objects import RenderContext, desired_objects
 from quartet_operator.kube.pods import Images
-from quartet_operator.kube.policies import Network
+from quartet_operator.kube.policies import NetworkPeers
 from quartet_operator.local import adapt
 from quartet_operator.plan import worker_groups
 from quartet_operator.spec.manifest import read_manifest
 from quartet_operator.spec.resource import KIND, ModelDeployment, Spec
 from quartet_operator.spec.rules import SpecError
 
-BAD_INPUT = 2
+EXIT_FAILURE = 1
+EXIT_BAD_INPUT = 2
 
 # These show that the `server` extra is installed. `av` is left out, since only decoding a file needs it.
 _SERVER_MODULES = ("aiohttp", "fastapi", "torch", "transformers", "uvloop")
@@ -39,9 +41,9 @@ def main() -> None:
 
 
 @app.callback(invoke_without_command=True)
-def quartet(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+def quartet(show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """Serve multimodal models as visual, audio, prefill and decode pods."""
-    if version:
+    if show_version:
         print(_installed_version())
         raise typer.Exit
 
@@ -64,78 +66,87 @@ def serve(
     with _reporting_problems(file):
         spec = _only_spec(file) if file else adapt.shorthand_spec(models or [])
         groups = worker_groups(spec, adapt.find_folder)
-    if not file:
+    if not file:  # with no spec to name a device, the worker takes a GPU if there is one
         groups = {
             role: replace(group, settings=group.settings.model_copy(update={"device": "auto"}))
             for role, group in groups.items()
         }
-    if unused := adapt.cluster_only_fields(spec):
+    unused = adapt.cluster_only_fields(spec)
+    if unused:
         _note(f"These fields apply only on a cluster: {', '.join(unused)}.")
-    if missing := [module for module in _SERVER_MODULES if not util.find_spec(module)]:
-        _fail(f"Serving needs {', '.join(missing)}. In Quartet's source folder, run: pip install '.[server]'", 1)
+    missing = [module for module in _SERVER_MODULES if not util.find_spec(module)]
+    if missing:
+        _fail(
+            f"Serving needs {', '.join(missing)}. In Quartet's source folder, run: pip install '.[server]'",
+            EXIT_FAILURE,
+        )
 
-    from quartet_operator.local import supervisor  # needs the extra
+    from quartet_operator.local import supervisor  # it needs the `server` extra
 
     try:
         supervisor.serve(spec, groups, host, port)
     except supervisor.ServeError as error:
-        _fail(str(error), 1)
+        _fail(str(error), EXIT_FAILURE)
 
 
 @app.command()
 def render(
     file: Annotated[Path, typer.Option("--file", "-f", help="ModelDeployments, or - for standard input.")],
-    namespace: Annotated[str, typer.Option("--namespace", "-n", help="For resources that name none.")] = "default",
-    cpu_image: Annotated[str, typer.Option(help="Of the gateway and of workers on the CPU.")] = Images.cpu,
-    cuda_image: Annotated[str, typer.Option(help="Of workers on CUDA.")] = Images.cuda,
-    operator_namespace: Annotated[str, typer.Option(help="For the NetworkPolicy.")] = Network.operator_namespace,
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", help="The namespace of resources that name none.")
+    ] = "default",
+    cpu_image: Annotated[str, typer.Option(help="The image of the gateway and of CPU workers.")] = Images.cpu,
+    cuda_image: Annotated[str, typer.Option(help="The image of CUDA workers.")] = Images.cuda,
+    operator_namespace: Annotated[
+        str, typer.Option(help="The operator's namespace, which the NetworkPolicy lets in.")
+    ] = NetworkPeers.operator_namespace,
 ) -> None:
     """Print the objects that the operator would apply."""
+    images = Images(cpu_image, cuda_image)
+    context = RenderContext(NetworkPeers(operator_namespace))
+    objects = []
     with _reporting_problems(file):
-        objects = [
-            child
-            for it in _read(file)
-            for child in desired_objects(
-                Owner(it.metadata.name, it.metadata.namespace or namespace, it.metadata.uid),
-                it.spec,
-                Images(cpu_image, cuda_image),
-                token="generated-by-the-operator",
-                given=Circumstances(Network(operator_namespace)),
-            )
-        ]
-    yaml.dump_all(objects, sys.stdout, _Dumper, sort_keys=False)
+        for resource in _read_resources(file):
+            metadata = resource.metadata
+            owner = Owner(metadata.name, metadata.namespace or namespace, metadata.uid)
+            objects += desired_objects(owner, resource.spec, images, token="generated-by-the-operator", context=context)
+    yaml.dump_all(objects, sys.stdout, _DumperWithoutAliases, sort_keys=False)
 
 
 @app.command()
 def status(
-    url: Annotated[str, typer.Argument(help="Of a gateway.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[str | None, typer.Option(envvar="QUARTET_API_KEY", help="If it wants one.")] = None,
+    url: Annotated[str, typer.Argument(help="The URL of a gateway.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[
+        str | None, typer.Option(envvar="QUARTET_API_KEY", help="The gateway's API key, if it asks for one.")
+    ] = None,
 ) -> None:
     """Show a deployment's pods and models, with their memory."""
     try:
-        view = overview.read_status(url, api_key)
+        view = read_status(url, api_key)
     except (OSError, ValueError, HTTPException) as error:
         cause = "it is not a Quartet gateway" if isinstance(error, ValidationError) else getattr(error, "reason", error)
-        _fail(f"Cannot read the status of {url}: {cause}.", 1)
-    Console(width=None if sys.stdout.isatty() else 200).print(*overview.tables(view), sep="\n")
+        _fail(f"Cannot read the status of {url}: {cause}.", EXIT_FAILURE)
+    Console(width=None if sys.stdout.isatty() else 200).print(*status_tables(view), sep="\n")
 
 
 app.command()(bench)
 
 
-class _Dumper(yaml.SafeDumper):
+class _DumperWithoutAliases(yaml.SafeDumper):
+    """Writes a value out in full each time, where PyYAML would refer back to it with an anchor."""
+
     def ignore_aliases(self, data: object) -> bool:
         return True
 
 
 def _installed_version() -> str:
     try:
-        return metadata.version("quartet")
-    except metadata.PackageNotFoundError:
+        return version("quartet")
+    except PackageNotFoundError:
         return "unknown (running from a source tree that is not installed)"
 
 
-def _read(file: Path) -> list[ModelDeployment]:
+def _read_resources(file: Path) -> list[ModelDeployment]:
     manifest = read_manifest(sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes())
     if manifest.other_kinds:
         _note(f"Skipping what is not a {KIND}: {', '.join(manifest.other_kinds)}.")
@@ -143,7 +154,7 @@ def _read(file: Path) -> list[ModelDeployment]:
 
 
 def _only_spec(file: Path) -> Spec:
-    first, *others = _read(file)
+    first, *others = _read_resources(file)
     if others:
         raise SpecError([f"there are {1 + len(others)} {KIND}s in the file, and `quartet serve` runs one"])
     return first.spec
@@ -151,6 +162,7 @@ def _only_spec(file: Path) -> Spec:
 
 @contextlib.contextmanager
 def _reporting_problems(file: Path | None) -> Iterator[None]:
+    """Turns a bad spec or an unreadable file into a message, and ends the command."""
     try:
         yield
     except SpecError as error:
@@ -163,6 +175,6 @@ def _note(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def _fail(message: str, code: int = BAD_INPUT) -> NoReturn:
+def _fail(message: str, code: int = EXIT_BAD_INPUT) -> NoReturn:
     _note(message)
     raise typer.Exit(code)

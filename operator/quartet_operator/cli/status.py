@@ -1,4 +1,4 @@
-"""`quartet status`: a gateway's `/status` as tables."""
+"""`quartet status`: shows a gateway's `/status` as tables."""
 
 import urllib.request
 from collections.abc import Iterator
@@ -11,44 +11,66 @@ from quartet_server.contract.eviction import size_text
 from quartet_server.contract.report import ModelReport
 
 
-def read_status(url: str, key: str | None = None) -> GatewayView:
-    """`url` may be as an OpenAI client has it. Raises OSError or ValueError."""
-    base = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
-    if not base.startswith(("http://", "https://")):
+def read_status(url: str, api_key: str | None = None) -> GatewayView:
+    """Fetches a gateway's status. `url` may end in `/v1`, as an OpenAI client's does. Raises OSError or ValueError."""
+    if "://" not in url:
+        url = f"http://{url}"
+    base_url = url.strip().rstrip("/").removesuffix("/v1")
+    if not base_url.startswith(("http://", "https://")):
         raise ValueError("it must begin with http:// or https://")
-    request = urllib.request.Request(base + GATEWAY_STATUS_PATH)
-    if key:
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
+    request = urllib.request.Request(base_url + GATEWAY_STATUS_PATH)
+    if api_key:
+        request.add_unredirected_header("Authorization", f"Bearer {api_key}")
     with urllib.request.urlopen(request, timeout=10) as response:
         return GatewayView.model_validate_json(response.read())
 
 
-def tables(view: GatewayView) -> Iterator[Table | Text]:
-    pods = Table("POD", "ROLE", "DEVICE", "USED", "BUDGET", "", "RUNNING", "WAITING", box=None)
+def status_tables(view: GatewayView) -> Iterator[Table | Text]:
+    """What the command prints: a table of pods, a table of models, and each model's error."""
+    yield _pod_table(view)
+    yield Text()
+    yield _model_table(view)
+    for name, model in view.models.items():
+        if model.error:
+            yield Text(f"{name}: {model.error}")
+
+
+def _pod_table(view: GatewayView) -> Table:
+    table = Table("POD", "ROLE", "DEVICE", "USED", "BUDGET", "", "RUNNING", "WAITING", box=None)
     for pod in view.pods:
-        if (report := pod.report) is None:
-            pods.add_row(Text(pod.address), "silent")
+        report = pod.report
+        if report is None:
+            table.add_row(Text(pod.address), "silent")
             continue
-        device, models = report.device, report.models.values()
-        pods.add_row(
+        device = report.device
+        table.add_row(
             Text(pod.address),
             report.role + (" (draining)" if report.draining else ""),
-            *(device.device, size_text(device.used_bytes), size_text(device.budget_bytes), f"{device.share:.0%}"),
-            *(str(sum(it.running for it in models)), str(sum(it.waiting for it in models))),
+            device.device,
+            size_text(device.used_bytes),
+            size_text(device.budget_bytes),
+            f"{device.share:.0%}",
+            str(sum(model.running for model in report.models.values())),
+            str(sum(model.waiting for model in report.models.values())),
         )
-    yield pods
-    yield Text()
+    return table
+
+
+def _model_table(view: GatewayView) -> Table:
     table = Table("MODEL", "STATE", "RESIDENT ON", "WEIGHTS", "RELEASABLE", "IDLE", "LOADS", "PRIORITY", box=None)
+    reports = [pod.report for pod in view.pods if pod.report]
     for name, model in view.models.items():
-        parts = [(r.role, r.models[name]) for pod in view.pods if (r := pod.report) and name in r.models]
-        own = [part for _, part in parts if part.parts]
-        where = ", ".join(dict.fromkeys(role for role, part in parts if part.resident))
-        table.add_row(Text(name), model.state, where or "-", *(_figures(own) if own else ()))
-    yield table
-    yield from (Text(f"{name}: {model.error}") for name, model in view.models.items() if model.error)
+        with_a_part = [report for report in reports if name in report.models and report.models[name].parts]
+        resident_roles = dict.fromkeys(report.role for report in with_a_part if report.models[name].resident)
+        figures = _model_figures([report.models[name] for report in with_a_part])
+        table.add_row(Text(name), model.state, ", ".join(resident_roles) or "-", *figures)
+    return table
 
 
-def _figures(parts: list[ModelReport]) -> list[str]:
+def _model_figures(parts: list[ModelReport]) -> list[str]:
+    """The cells from WEIGHTS on, for a model that has these parts on the pods."""
+    if not parts:
+        return []
     return [
         size_text(sum(part.weight_bytes for part in parts)),
         size_text(sum(part.releasable_bytes for part in parts)),

@@ -1,4 +1,4 @@
-"""The operator's process. kopf watches; every event wakes the pass over the resource that it concerns."""
+"""The operator's process. kopf runs the watches, and each event wakes the reconciler of the resource it concerns."""
 
 import argparse
 import asyncio
@@ -9,19 +9,23 @@ import aiohttp
 import kopf
 from kubernetes.aio import client, config
 
-from quartet_operator.kube.api import API_VERSIONS, Api, plural
+from quartet_operator.kube.api import API_VERSIONS, KubeApi, plural
 from quartet_operator.kube.children import LISTED_KINDS
 from quartet_operator.kube.names import DEPLOYMENT_LABEL, MANAGED_BY_LABEL, MANAGER
 from quartet_operator.kube.pods import Images
-from quartet_operator.kube.policies import Network
+from quartet_operator.kube.policies import NetworkPeers
 from quartet_operator.kube.queue import KeyedQueue
 from quartet_operator.kube.reconciler import Reconciler
 from quartet_operator.spec.resource import KIND
 
 HEALTH_PORT = 8080
 STUCK_SECONDS = 300
+"""If some resource has ended no pass for this long, the liveness probe fails."""
 
-Queue = KeyedQueue[tuple[str, str]]
+_WATCHED_CHILD_KINDS = (*LISTED_KINDS, "Pod")
+
+ResourceQueue = KeyedQueue[tuple[str, str]]
+"""A queue whose keys are the namespace and the name of a ModelDeployment."""
 
 
 def main() -> None:
@@ -33,15 +37,17 @@ def main() -> None:
     parser.add_argument("--watch-namespace", help="default: all")
     parser.add_argument("--own-namespace", help="with this, workers get a NetworkPolicy that lets the operator in")
     parser.add_argument("--scraper-namespace", action="append", default=[], help="that policy lets these in too")
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     kopf.configure(quiet=True, log_format=kopf.LogFormat.JSON)
     logging.getLogger("quartet_operator").setLevel(logging.INFO)
-    images = Images(given.cpu_image, given.cuda_image, given.pull_policy, tuple(given.pull_secret))
-    network = Network(given.own_namespace, tuple(given.scraper_namespace)) if given.own_namespace else None
-    asyncio.run(_operate(images, network, given.watch_namespace))
+    images = Images(arguments.cpu_image, arguments.cuda_image, arguments.pull_policy, tuple(arguments.pull_secret))
+    network_peers = None
+    if arguments.own_namespace:
+        network_peers = NetworkPeers(arguments.own_namespace, tuple(arguments.scraper_namespace))
+    asyncio.run(_operate(images, network_peers, arguments.watch_namespace))
 
 
-async def _operate(images: Images, network: Network | None, namespace: str | None) -> None:
+async def _operate(images: Images, network_peers: NetworkPeers | None, namespace: str | None) -> None:
     configuration = client.Configuration()
     config.load_incluster_config(configuration)
     async with (
@@ -49,13 +55,14 @@ async def _operate(images: Images, network: Network | None, namespace: str | Non
         aiohttp.ClientSession() as http,
         asyncio.TaskGroup() as tasks,
     ):
-        api = Api(api_client)
-        await api.find(KIND, namespace, {})  # without the CRD, kopf would idle; this fails, and the pod restarts
-        queue: Queue = KeyedQueue(tasks, lambda key: Reconciler(api, http, images, network, *key))
+        api = KubeApi(api_client)
+        # Without the CRD, kopf would idle for ever. This call fails instead, and the pod is restarted.
+        await api.list_objects(KIND, namespace, {})
+        queue: ResourceQueue = KeyedQueue(tasks, lambda key: Reconciler(api, http, images, network_peers, *key))
         try:
             await kopf.operator(
                 registry=_handlers(queue),
-                settings=_settings(),
+                settings=_kopf_settings(),
                 standalone=True,
                 clusterwide=namespace is None,
                 namespaces=[namespace] if namespace else [],
@@ -65,18 +72,24 @@ async def _operate(images: Images, network: Network | None, namespace: str | Non
             queue.close()
 
 
-def _settings() -> kopf.OperatorSettings:
+def _kopf_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # it would need to watch CRDs and namespaces
     settings.posting.enabled = False  # it would turn log lines into Events
     settings.networking.connect_timeout = 10
-    for kind in (*LISTED_KINDS, "Pod"):
-        settings.watching.label_selectors[_resource(kind)] = f"{MANAGED_BY_LABEL}={MANAGER},{DEPLOYMENT_LABEL}"
+    for kind in _WATCHED_CHILD_KINDS:
+        settings.watching.label_selectors[_group_version_plural(kind)] = (
+            f"{MANAGED_BY_LABEL}={MANAGER},{DEPLOYMENT_LABEL}"
+        )
     return settings
 
 
-def _handlers(queue: Queue) -> kopf.OperatorRegistry:
-    """Only `on.event`: kopf's other handlers write annotations, or add a finalizer that outlives the operator."""
+def _handlers(queue: ResourceQueue) -> kopf.OperatorRegistry:
+    """Registers the handlers that wake the queue, and the liveness probe.
+
+    Changes are handled only by `on.event`. kopf's other handlers write annotations, or add a finalizer that would
+    outlive the operator.
+    """
     registry = kopf.OperatorRegistry()
 
     async def login(settings: kopf.OperatorSettings, logger: kopf.Logger, **_: Any) -> kopf.ConnectionInfo | None:
@@ -86,23 +99,25 @@ def _handlers(queue: Queue) -> kopf.OperatorRegistry:
         queue.wake((body["metadata"]["namespace"], body["metadata"]["name"]))
 
     async def child_changed(body: kopf.Body, **_: Any) -> None:
-        if name := body.metadata.labels.get(DEPLOYMENT_LABEL):
+        name = body.metadata.labels.get(DEPLOYMENT_LABEL)
+        if name:
             queue.wake((body["metadata"]["namespace"], name))
 
     async def oldest_pass_seconds(**_: Any) -> float:
-        if (age := queue.oldest_pass_age()) > STUCK_SECONDS:
+        age = queue.oldest_pass_age()
+        if age > STUCK_SECONDS:
             raise kopf.PermanentError(f"A resource has had no pass for {age:.0f} s.")
         return round(age, 1)
 
     kopf.on.login(registry=registry)(login)
     kopf.on.probe(registry=registry, id="oldestPassSeconds")(oldest_pass_seconds)
-    kopf.on.event(*_resource(KIND), registry=registry)(resource_changed)
-    for kind in (*LISTED_KINDS, "Pod"):
-        kopf.on.event(*_resource(kind), registry=registry, id=f"{kind}Changed")(child_changed)
+    kopf.on.event(*_group_version_plural(KIND), registry=registry)(resource_changed)
+    for kind in _WATCHED_CHILD_KINDS:
+        kopf.on.event(*_group_version_plural(kind), registry=registry, id=f"{kind}Changed")(child_changed)
     return registry
 
 
-def _resource(kind: str) -> tuple[str, str, str]:
+def _group_version_plural(kind: str) -> tuple[str, str, str]:
     group, _, version = API_VERSIONS[kind].rpartition("/")
     return group, version, plural(kind)
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from kubernetes.aio.client import ApiClient
 
-from quartet_operator.kube.names import MANAGER, Object
+from quartet_operator.kube.names import MANAGER, KubeObject
 from quartet_operator.spec.resource import API_VERSION, KIND
 
 TIMEOUT_SECONDS = 20
-_APPLY = "application/apply-patch+yaml"
+_APPLY_PATCH = "application/apply-patch+yaml"
+_MERGE_PATCH = "application/merge-patch+json"
 
 API_VERSIONS = {
     KIND: API_VERSION,
@@ -25,25 +26,31 @@ API_VERSIONS = {
 
 
 def plural(kind: str) -> str:
+    """The name that a kind has in the API's paths."""
     return "networkpolicies" if kind == "NetworkPolicy" else f"{kind.lower()}s"
 
 
 class ApiError(Exception):
+    """The API server answered with an error status."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
     @property
     def is_refusal(self) -> bool:
-        """The object itself is at fault. An apply with an unknown or mistyped field is answered with a 500."""
+        """Whether the object itself is at fault. An apply with an unknown or mistyped field is answered with a 500."""
         return self.status in (400, 403, 422) or "failed to create typed patch object" in str(self)
 
 
-class Api:
+class KubeApi:
+    """A client for the kinds in `API_VERSIONS`. Its calls raise ApiError when the API server refuses them."""
+
     def __init__(self, client: ApiClient) -> None:
         self._client = client
 
-    async def get(self, kind: str, namespace: str, name: str) -> Object | None:
+    async def get(self, kind: str, namespace: str, name: str) -> KubeObject | None:
+        """Reads one object. Returns None if there is none of this name."""
         try:
             return await self._call("GET", _path(kind, namespace, name))
         except ApiError as error:
@@ -51,51 +58,53 @@ class Api:
                 return None
             raise
 
-    async def find(self, kind: str, namespace: str | None, labels: dict[str, str]) -> list[Object]:
+    async def list_objects(self, kind: str, namespace: str | None, labels: dict[str, str]) -> list[KubeObject]:
+        """Lists the objects that have these labels, in one namespace or, with None, in all."""
         selector = ",".join(f"{label}={value}" for label, value in labels.items())
-        found = await self._call("GET", _path(kind, namespace), query={"labelSelector": selector})
-        return [item | {"kind": kind} for item in found["items"]]
+        listing = await self._call("GET", _path(kind, namespace), query={"labelSelector": selector})
+        return [item | {"kind": kind} for item in listing["items"]]  # the items of a list come without their kind
 
-    async def apply(self, body: Object, *, subresource: str = "", dry_run: bool = False) -> Object:
-        """Server-side, taking back any of our fields that someone else has set."""
+    async def apply(self, body: KubeObject, *, subresource: str = "", dry_run: bool = False) -> KubeObject:
+        """Applies an object server-side, taking back any of the operator's fields that someone else has set."""
         query = {"fieldManager": MANAGER, "force": "true", "fieldValidation": "Strict"}
-        path = _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"], subresource)
-        return await self._call("PATCH", path, body, query | ({"dryRun": "All"} if dry_run else {}), _APPLY)
+        if dry_run:
+            query["dryRun"] = "All"
+        return await self._call("PATCH", _path_of(body, subresource), body, query, _APPLY_PATCH)
 
-    async def share_replicas(self, deployment: Object) -> None:
-        """Gives the count a second owner, so that it stays when we stop applying it. Else it would be reset to 1."""
+    async def hand_over_replicas(self, deployment: KubeObject) -> None:
+        """Gives a Deployment's replica count a second field manager, before the operator stops applying it.
+
+        A field that its only manager stops applying is reset, and the Deployment would go back to one pod.
+        """
         metadata = {key: deployment["metadata"][key] for key in ("name", "namespace", "uid")}
-        body: Object = {"apiVersion": API_VERSIONS["Deployment"], "kind": "Deployment", "metadata": metadata}
+        body: KubeObject = {"apiVersion": API_VERSIONS["Deployment"], "kind": "Deployment", "metadata": metadata}
         body["spec"] = {"replicas": deployment["spec"]["replicas"]}
-        path = _path("Deployment", metadata["namespace"], metadata["name"])
         try:
-            await self._call("PATCH", path, body, {"fieldManager": f"{MANAGER}-handover"}, _APPLY)
+            await self._call("PATCH", _path_of(body), body, {"fieldManager": f"{MANAGER}-handover"}, _APPLY_PATCH)
         except ApiError as error:
             if error.status != 409:  # another scaler has changed it since, and so owns it
                 raise
 
-    async def annotate(self, body: Object, annotations: dict[str, str]) -> None:
-        path = _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"])
-        await self._call(
-            "PATCH", path, {"metadata": {"annotations": annotations}}, None, "application/merge-patch+json"
-        )
+    async def annotate(self, body: KubeObject, annotations: dict[str, str]) -> None:
+        patch = {"metadata": {"annotations": annotations}}
+        await self._call("PATCH", _path_of(body), patch, content_type=_MERGE_PATCH)
 
-    async def create(self, body: Object) -> None:
+    async def create(self, body: KubeObject) -> None:
         await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body)
 
-    async def delete(self, body: Object) -> None:
-        metadata = body["metadata"]
-        options = {"preconditions": {"uid": metadata["uid"]}, "propagationPolicy": "Background"}
-        await self._call("DELETE", _path(body["kind"], metadata["namespace"], metadata["name"]), options)
+    async def delete(self, body: KubeObject) -> None:
+        """Deletes this very object, and not a newer one of the same name."""
+        options = {"preconditions": {"uid": body["metadata"]["uid"]}, "propagationPolicy": "Background"}
+        await self._call("DELETE", _path_of(body), options)
 
     async def _call(
         self,
         method: str,
         path: str,
-        body: Object | None = None,
+        body: KubeObject | None = None,
         query: dict[str, str] | None = None,
         content_type: str = "application/json",
-    ) -> Object:
+    ) -> KubeObject:
         request = await self._client.param_serialize(
             method,
             path,
@@ -107,19 +116,24 @@ class Api:
         response = await self._client.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
         content = await response.read()
         if response.status >= 400:
-            raise ApiError(response.status, _message(content))
-        answer: Object = json.loads(content)
+            raise ApiError(response.status, _error_message(content))
+        answer: KubeObject = json.loads(content)
         return answer
 
 
 def _path(kind: str, namespace: str | None, *rest: str) -> str:
-    version = API_VERSIONS[kind]
-    parts = ("apis" if "/" in version else "api", version, namespace and f"namespaces/{namespace}", plural(kind), *rest)
-    return "".join(f"/{part}" for part in parts if part)
+    api_version = API_VERSIONS[kind]
+    root = "apis" if "/" in api_version else "api"  # the core group has a root of its own
+    scope = f"namespaces/{namespace}" if namespace else ""
+    return "".join(f"/{part}" for part in (root, api_version, scope, plural(kind), *rest) if part)
 
 
-def _message(content: bytes) -> Any:
+def _path_of(body: KubeObject, subresource: str = "") -> str:
+    return _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"], subresource)
+
+
+def _error_message(content: bytes) -> Any:
     try:
         return json.loads(content)["message"]
-    except (ValueError, KeyError, TypeError):  # from a proxy on the way
+    except (ValueError, KeyError, TypeError):  # the answer came from a proxy on the way
         return content.decode(errors="replace")

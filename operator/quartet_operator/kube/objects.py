@@ -1,4 +1,4 @@
-"""Every object that a ModelDeployment stands for, as a pure function of its spec."""
+"""Builds every Kubernetes object that a ModelDeployment stands for, as a pure function of its spec."""
 
 import base64
 import hashlib
@@ -10,141 +10,178 @@ from functools import partial
 from pydantic import BaseModel
 
 from quartet_operator.kube import pods
-from quartet_operator.kube.names import CHECKSUM_ANNOTATION, VERSION_ANNOTATION, Object, Owner
-from quartet_operator.kube.policies import Network, disruption_budget, network_policy
+from quartet_operator.kube.names import CHECKSUM_ANNOTATION, VERSION_ANNOTATION, KubeObject, Owner
+from quartet_operator.kube.policies import NetworkPeers, disruption_budget, network_policy
 from quartet_operator.plan import GATEWAY, gateway_settings, worker_groups
 from quartet_operator.spec.duration import seconds
-from quartet_operator.spec.resource import GatewayService, Spec, Workers
+from quartet_operator.spec.gateway import GatewayServiceSpec
+from quartet_operator.spec.pod_groups import WorkerSpec
+from quartet_operator.spec.resource import Spec
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import LIVE_FIELDS, PORT
 
 SERVICE_PORT = 80
-RECORD_KEY = "rollout"
+ROLLOUT_STATE_KEY = "rollout"
+
+_MAX_PROGRESS_DEADLINE_SECONDS = 2**31 - 2  # Kubernetes takes the largest 32-bit integer to mean no deadline
 
 
 @dataclass(frozen=True)
-class Circumstances:
-    """All that the objects depend on besides the spec. The defaults are those of a new resource."""
+class RenderContext:
+    """Everything that the objects depend on besides the spec. The defaults are those of a new resource."""
 
-    network: Network | None = field(default_factory=Network)
-    """None for no NetworkPolicy."""
-    replicas: Mapping[Role, int] = field(default_factory=dict)
-    """Of the roles that the operator scales."""
-    record: str = ""
+    network_peers: NetworkPeers | None = field(default_factory=NetworkPeers)
+    """Who else may call the workers. With None, no NetworkPolicy is made."""
+    autoscaled_replicas: Mapping[Role, int] = field(default_factory=dict)
+    """The number of pods of each role that the operator scales."""
+    rollout_state: str = ""
+    """The `RolloutState` as JSON, to be kept in the Secret. The next three fields come from it."""
     epoch: int = 0
-    required: Sequence[str] = ()
+    required_models: Sequence[str] = ()
     commits: Mapping[str, str] = field(default_factory=dict)
-    """The last four are those of `rollout.Record`."""
-    older_settings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """By role and key: those that pods of earlier versions still read, also when they restart."""
+    settings_in_use: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """The settings files that existing pods mount, by role and checksum. An old pod needs its own if it restarts."""
+
+
+@dataclass(frozen=True)
+class _Workload:
+    """What differs between the Deployments of one resource."""
+
+    role: str
+    replicas: int | None
+    """None leaves the count to an external autoscaler."""
+    pod_template: Callable[[str], KubeObject]
+    """Makes the template of pods that read their settings from this key of the ConfigMap."""
+    settings: BaseModel
+    checksum_salt: str
+    """Anything besides the settings whose change must replace the pods."""
+    may_surge: bool
+    """Whether a new pod starts before an old one is stopped."""
 
 
 def desired_objects(
-    owner: Owner, spec: Spec, images: pods.Images, token: str, given: Circumstances | None = None
-) -> list[Object]:
-    """In the order to apply them: a Deployment comes after what its pods mount."""
-    given = given or Circumstances()
-    groups = worker_groups(spec, pods.find_folder, given.commits, given.required)
-    workload = partial(_workload, owner, spec, given)
-    objects = [_secret(owner, token, given.record), _client_service(owner, spec.gateway.service)]
-    objects += [network_policy(owner, given.network)] if given.network else []
+    owner: Owner, spec: Spec, images: pods.Images, token: str, context: RenderContext | None = None
+) -> list[KubeObject]:
+    """The resource's children, in the order to apply them: a Deployment comes after what its pods mount.
+
+    `token` is the secret with which the pods, and the operator, authenticate to the workers.
+    """
+    context = context or RenderContext()
+    groups = worker_groups(spec, pods.find_folder, context.commits, context.required_models)
+    objects = [_secret(owner, token, context.rollout_state), _client_service(owner, spec.gateway.service)]
+    if context.network_peers:
+        objects.append(network_policy(owner, context.network_peers))
+
     for role, group in groups.items():
-        template, replicas = (
-            partial(pods.worker_pod, owner, spec, group, images),
-            _replicas(group.pods, given.replicas.get(role)),
+        workers = _Workload(
+            role=role,
+            replicas=_replicas(group.spec, context.autoscaled_replicas.get(role)),
+            pod_template=partial(pods.worker_pod, owner, spec, group, images),
+            settings=group.settings,
+            checksum_salt=f"{token}{context.epoch}",
+            may_surge=not group.gpus_per_pod,  # there may be no spare GPU for a new pod to start on
         )
         objects.append(_headless_service(owner, role))
-        objects += workload(role, replicas, template, group.settings, f"{token}{given.epoch}", surge=not group.gpus)
+        objects += _workload_objects(owner, spec, context, workers)
 
-    hosts = {role: [f"{owner.headless_service(role)}.{owner.namespace}.svc:{PORT}"] for role in groups}
-    keys = {"api_key_folder": pods.API_KEY_FOLDER} if spec.gateway.api_key_secret else {}
-    settings, template = (
-        gateway_settings(spec, hosts).model_copy(update=keys),
-        partial(pods.gateway_pod, owner, spec, images),
+    addresses = {role: [f"{owner.headless_service_name(role)}.{owner.namespace}.svc:{PORT}"] for role in groups}
+    settings = gateway_settings(spec, addresses)
+    if spec.gateway.api_key_secret:
+        settings = settings.model_copy(update={"api_key_folder": pods.API_KEY_FOLDER})
+    gateways = _Workload(
+        role=GATEWAY,
+        replicas=spec.gateway.replicas,
+        pod_template=partial(pods.gateway_pod, owner, spec, images),
+        settings=settings,
+        checksum_salt=token,
+        may_surge=True,
     )
-    return objects + workload(GATEWAY, spec.gateway.replicas, template, settings, token, surge=True)
+    return objects + _workload_objects(owner, spec, context, gateways)
 
 
-def _replicas(workers: Workers, scaled: int | None) -> int | None:
-    """None leaves the field to someone else."""
+def _replicas(workers: WorkerSpec, autoscaled: int | None) -> int | None:
+    """The replica count of a role's Deployment, or None if an external autoscaler owns that field."""
     if workers.autoscaling is None:
         return workers.replicas
-    return None if workers.autoscaling.external else workers.autoscaling.min_replicas if scaled is None else scaled
+    if workers.autoscaling.external:
+        return None
+    return workers.autoscaling.min_replicas if autoscaled is None else autoscaled
 
 
-def _secret(owner: Owner, token: str, record: str) -> Object:
-    values = {pods.TOKEN_KEY: token, RECORD_KEY: record}
+def _secret(owner: Owner, token: str, rollout_state: str) -> KubeObject:
+    values = {pods.TOKEN_KEY: token, ROLLOUT_STATE_KEY: rollout_state}
     data = {key: base64.b64encode(value.encode()).decode() for key, value in values.items() if value}
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": owner.metadata(owner.secret), "data": data}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": owner.metadata(owner.secret_name), "data": data}
 
 
-def _client_service(owner: Owner, service: GatewayService) -> Object:
-    annotations = {"annotations": service.annotations} if service.annotations else {}
+def _client_service(owner: Owner, service: GatewayServiceSpec) -> KubeObject:
+    """The Service through which clients reach the gateways."""
+    metadata = owner.metadata(owner.name, GATEWAY)
+    if service.annotations:
+        metadata["annotations"] = service.annotations
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": owner.metadata(owner.name, GATEWAY) | annotations,
-        "spec": {"type": service.type, "selector": owner.selector(GATEWAY), "ports": [_port(SERVICE_PORT)]},
+        "metadata": metadata,
+        "spec": {"type": service.type, "selector": owner.selector(GATEWAY), "ports": [_service_port(SERVICE_PORT)]},
     }
 
 
-def _headless_service(owner: Owner, role: Role) -> Object:
+def _headless_service(owner: Owner, role: Role) -> KubeObject:
+    """The Service through whose DNS name the gateways discover a role's pods."""
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": owner.metadata(owner.headless_service(role), role),
+        "metadata": owner.metadata(owner.headless_service_name(role), role),
         "spec": {
             "clusterIP": "None",
             "publishNotReadyAddresses": True,  # the gateway reads each pod's report, which is newer than its probe
             "selector": owner.selector(role),
-            "ports": [_port(PORT)],
+            "ports": [_service_port(PORT)],
         },
     }
 
 
-def _port(number: int) -> Object:
+def _service_port(number: int) -> KubeObject:
     return {"name": pods.PORT_NAME, "port": number, "protocol": "TCP", "targetPort": pods.PORT_NAME}
 
 
-def _workload(
-    owner: Owner,
-    spec: Spec,
-    given: Circumstances,
-    role: str,
-    replicas: int | None,
-    pod: Callable[[str], Object],
-    settings: BaseModel,
-    salt: str,
-    surge: bool,
-) -> list[Object]:
-    metadata = owner.metadata(owner.group(role), role)
-    # Without defaults, so that an operator with new settings does not stop the pods of an older image.
-    text = settings.model_dump_json(exclude_defaults=True)
-    # A pod reads these once, so a change must replace it. The checksum is also the settings' key.
-    checksum = _digest(salt + settings.model_dump_json(exclude_defaults=True, exclude=LIVE_FIELDS))
-    template = pod(checksum)
-    marks = {CHECKSUM_ANNOTATION: checksum, VERSION_ANNOTATION: _digest(json.dumps(template, sort_keys=True))}
-    annotations = template["metadata"].get("annotations", {}) | marks
-    # There may be no spare GPU for a new pod to start on, so a pod that holds some goes first.
-    pace = {"maxSurge": int(surge), "maxUnavailable": int(not surge)}
-    data = {**given.older_settings.get(role, {}), checksum: text}
+def _workload_objects(owner: Owner, spec: Spec, context: RenderContext, workload: _Workload) -> list[KubeObject]:
+    """The ConfigMap, the Deployment and the PodDisruptionBudget of one role, or of the gateway.
+
+    Pods follow a change of the `LIVE_FIELDS` in their settings file, and read the other fields only once. So the file's
+    key in the ConfigMap is a checksum of those others: a change of one gives a new key, and with it a new pod template.
+    """
+    role = workload.role
+    # Defaults are left out, so that an operator with new settings does not stop the pods of an older image.
+    settings_text = workload.settings.model_dump_json(exclude_defaults=True)
+    startup_settings_text = workload.settings.model_dump_json(exclude_defaults=True, exclude=LIVE_FIELDS)
+    checksum = _digest(workload.checksum_salt + startup_settings_text)
+    files = {**context.settings_in_use.get(role, {}), checksum: settings_text}
+
+    replicas = {} if workload.replicas is None else {"replicas": workload.replicas}
+    rolling_update = {"maxSurge": int(workload.may_surge), "maxUnavailable": int(not workload.may_surge)}
+    deployment_spec = {
+        **replicas,
+        "progressDeadlineSeconds": min(seconds(spec.rollout_timeout), _MAX_PROGRESS_DEADLINE_SECONDS),
+        "revisionHistoryLimit": 2,
+        "selector": {"matchLabels": owner.selector(role)},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": rolling_update},
+        "template": _with_hashes(workload.pod_template(checksum), checksum),
+    }
+    metadata = owner.metadata(owner.workload_name(role), role)
     return [
-        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data},
-        {
-            "apiVersion": "apps/v1",
-            "kind": "Deployment",
-            "metadata": metadata,
-            "spec": {
-                **({} if replicas is None else {"replicas": replicas}),
-                "progressDeadlineSeconds": min(seconds(spec.rollout_timeout), 2**31 - 2),
-                "revisionHistoryLimit": 2,
-                "selector": {"matchLabels": owner.selector(role)},
-                "strategy": {"type": "RollingUpdate", "rollingUpdate": pace},
-                "template": template | {"metadata": template["metadata"] | {"annotations": annotations}},
-            },
-        },
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": files},
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment_spec},
         disruption_budget(owner, role),
     ]
+
+
+def _with_hashes(template: KubeObject, settings_checksum: str) -> KubeObject:
+    """The pod template, annotated with the checksum of its settings and with its own hash."""
+    hashes = {CHECKSUM_ANNOTATION: settings_checksum, VERSION_ANNOTATION: _digest(json.dumps(template, sort_keys=True))}
+    annotations = template["metadata"].get("annotations", {}) | hashes
+    return template | {"metadata": template["metadata"] | {"annotations": annotations}}
 
 
 def _digest(text: str) -> str:

@@ -1,8 +1,8 @@
-"""What may disturb a resource's pods, and what may call its workers."""
+"""Builds the PodDisruptionBudgets and the NetworkPolicy of a resource."""
 
 from dataclasses import dataclass
 
-from quartet_operator.kube.names import DEPLOYMENT_LABEL, ROLE_LABEL, Object, Owner
+from quartet_operator.kube.names import DEPLOYMENT_LABEL, ROLE_LABEL, KubeObject, Owner
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import PORT
 
@@ -10,18 +10,23 @@ _NAMESPACE_LABEL = "kubernetes.io/metadata.name"
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkPeers:
+    """Who may call a resource's workers, besides the resource's own pods."""
+
     operator_namespace: str = "quartet"
-    scrapers: tuple[str, ...] = ()
-    """The namespaces from which metrics are read."""
+    scraper_namespaces: tuple[str, ...] = ()
+    """The namespaces from which Prometheus scrapes metrics."""
 
 
-def disruption_budget(owner: Owner, role: str) -> Object:
-    """It never blocks a drain, even of a role's only pod: the gateway holds requests until that is back."""
+def disruption_budget(owner: Owner, role: str) -> KubeObject:
+    """A budget that lets one of a role's pods be evicted at a time.
+
+    It never blocks a node's drain, even for a role's only pod, since the gateway holds requests until that is back.
+    """
     return {
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",
-        "metadata": owner.metadata(owner.group(role), role),
+        "metadata": owner.metadata(owner.workload_name(role), role),
         "spec": {
             "maxUnavailable": 1,
             "unhealthyPodEvictionPolicy": "AlwaysAllow",
@@ -30,26 +35,29 @@ def disruption_budget(owner: Owner, role: str) -> Object:
     }
 
 
-def network_policy(owner: Owner, network: Network) -> Object:
-    """Gateways are left out, since who may call those is for the cluster's own policies to say."""
+def network_policy(owner: Owner, peers: NetworkPeers) -> KubeObject:
+    """A policy that lets only the resource's own pods and its peers call the workers.
 
-    def namespace(name: str) -> Object:
+    It does not cover the gateways, since who may call those is for the cluster's own policies to say.
+    """
+
+    def namespace(name: str) -> KubeObject:
         return {"namespaceSelector": {"matchLabels": {_NAMESPACE_LABEL: name}}}
 
-    own = {"matchLabels": {DEPLOYMENT_LABEL: owner.name}}
-    operator = {"podSelector": {"matchLabels": {"app.kubernetes.io/name": "quartet-operator"}}}
+    pods_of_resource = {"matchLabels": {DEPLOYMENT_LABEL: owner.name}}
+    of_a_worker_role = {"matchExpressions": [{"key": ROLE_LABEL, "operator": "In", "values": list(map(str, Role))}]}
+    operator_pod = {"podSelector": {"matchLabels": {"app.kubernetes.io/name": "quartet-operator"}}}
     callers = [
-        {"podSelector": own},
-        namespace(network.operator_namespace) | operator,
-        *map(namespace, network.scrapers),
+        {"podSelector": pods_of_resource},
+        namespace(peers.operator_namespace) | operator_pod,
+        *map(namespace, peers.scraper_namespaces),
     ]
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
         "metadata": owner.metadata(f"{owner.name}-workers"),
         "spec": {
-            "podSelector": own
-            | {"matchExpressions": [{"key": ROLE_LABEL, "operator": "In", "values": list(map(str, Role))}]},
+            "podSelector": pods_of_resource | of_a_worker_role,
             "policyTypes": ["Ingress"],
             "ingress": [{"from": callers, "ports": [{"port": PORT, "protocol": "TCP"}]}],
         },

@@ -1,4 +1,16 @@
-"""One pass over one ModelDeployment: converge its children, read its pods' reports, write its status, and act."""
+"""The control loop of one ModelDeployment.
+
+The queue calls a `Reconciler` when an object of its resource changes, and every few seconds besides. One pass:
+
+1. Syncs with the API server: it reads the resource, chooses the version to run (`rollout`), renders that version's
+   objects (`objects`), and applies them (`children`). A pass that only the timer asked for skips this step.
+2. Polls the pods for their reports (`pod_reports`).
+3. Works out the status (`status`), and writes it if it has changed.
+4. Acts on the reports: it runs the memory controller and the autoscalers, and reviews the rollout.
+
+The autoscalers and the review change only what the reconciler remembers. They then ask for another pass at once, whose
+first step applies the change. So the children are written from one place.
+"""
 
 import asyncio
 import contextlib
@@ -10,188 +22,231 @@ from datetime import UTC, datetime
 
 import aiohttp
 
-from quartet_operator.health import GATEWAY_STATUS_PATH, GatewayView
+from quartet_operator.health import GatewayView
 from quartet_operator.kube import rollout
-from quartet_operator.kube.api import Api, ApiError
+from quartet_operator.kube.api import ApiError, KubeApi
 from quartet_operator.kube.children import Children, NotAppliedError
-from quartet_operator.kube.names import MANAGER, Object, Owner
-from quartet_operator.kube.objects import Circumstances, desired_objects
+from quartet_operator.kube.diagnosis import Failure
+from quartet_operator.kube.names import MANAGER, KubeObject, Owner, role_of
+from quartet_operator.kube.objects import RenderContext, desired_objects
+from quartet_operator.kube.pod_reports import PodReports
 from quartet_operator.kube.pods import Images
-from quartet_operator.kube.policies import Network
-from quartet_operator.kube.status import Observation, next_status, notices
-from quartet_operator.kube.troubles import Trouble, is_current, is_ready, role_of
-from quartet_operator.memory.controller import Steward
+from quartet_operator.kube.policies import NetworkPeers
+from quartet_operator.kube.rollout import RolloutState
+from quartet_operator.kube.status import Observation, next_status, status_notices
+from quartet_operator.memory.controller import MemoryController
 from quartet_operator.notice import Notice
-from quartet_operator.plan import GATEWAY, hub_source, memory_policy
-from quartet_operator.reports import http_url, read_report, send_order
+from quartet_operator.plan import hub_source, memory_policy
+from quartet_operator.reports import send_order
 from quartet_operator.scaling import Scaler
 from quartet_operator.spec.manifest import validate
 from quartet_operator.spec.resource import API_VERSION, KIND, Spec
 from quartet_operator.spec.rules import SpecError
 from quartet_operator.spec.status import Status
-from quartet_server.contract.report import REPORT_PATH, WorkerReport
+from quartet_server.contract.report import WorkerReport
 from quartet_server.contract.roles import Role, placement
-from quartet_server.contract.settings import PORT
 
 RESYNC_SECONDS = 30
-REPORT_SECONDS = 3
-UNSETTLED_REPORT_SECONDS = 1
+"""The API server is read this often even if no watch has seen a change, in case one was missed."""
+POLL_SECONDS = 3
+PROGRESSING_POLL_SECONDS = 1
 
 logger = logging.getLogger(__name__)
 
 
 class Reconciler:
-    """An event only wakes it, and it then reads the API server: kopf's indexes miss deletions between two watches."""
+    """Runs the passes over one resource, and holds what must be remembered between them.
+
+    A watch event only wakes the reconciler, which then reads the API server itself. kopf's indexes would be cheaper,
+    but they miss the deletions that happen between two watches.
+    """
 
     def __init__(
-        self, api: Api, http: aiohttp.ClientSession, images: Images, network: Network | None, namespace: str, name: str
+        self,
+        api: KubeApi,
+        http: aiohttp.ClientSession,
+        images: Images,
+        network_peers: NetworkPeers | None,
+        namespace: str,
+        name: str,
     ) -> None:
         self._api = api
-        self._http = http
         self._images = images
-        self._network = network
+        self._network_peers = network_peers
         self._children = Children(api, Owner(name, namespace))
+        self._reports = PodReports(http)
+        self._memory_controller = MemoryController(
+            lambda url, order: send_order(http, url, order, self._children.token)
+        )
         self._scalers: dict[Role, Scaler] = {}
-        self._version_at = 0.0
-        self._readings: list[rollout.Reading] = []
-        self._seen: Observation | None = None
-        self._seen_at = 0.0
         self._status = Status()
-        self._reports: dict[tuple[str, int], WorkerReport | GatewayView] = {}
-        self._steward = Steward(lambda url, order: send_order(http, url, order, self._children.token))
+        """The status that the API server has."""
+        self._last_sync: Observation | None = None
+        """What the last sync observed, without the pods' reports. It is None if the resource is gone."""
+        self._synced_at = 0.0
+        self._version_applied_at: float | None = None
+        """When the current version was first applied by this process."""
 
     async def __call__(self, changed: bool) -> float | None:
-        if changed or time.monotonic() - self._seen_at > RESYNC_SECONDS:
-            self._seen, self._seen_at = await self._converge(), time.monotonic()
-        if self._seen is None:
+        """Runs one pass. Returns the seconds until the next one, or None if the resource is gone."""
+        if changed or time.monotonic() - self._synced_at > RESYNC_SECONDS:
+            self._last_sync = await self._sync()
+            self._synced_at = time.monotonic()
+        if self._last_sync is None:
             return None
-        workers = await self._read_reports(self._seen.pods)
-        seen = replace(self._seen, reports=list(self._reports.values()))
-        status = next_status(seen, self._status, _now())
-        if status != self._status:
-            await self._write(status)
-        if seen.spec:
-            for notice in await self._steward.tend(workers, memory_policy(seen.spec)):
-                await self._announce(notice)
-            if await self._scale(seen.spec, workers) | self._review(seen, seen.spec):
-                self._seen_at = -math.inf
-                return 0
-        return UNSETTLED_REPORT_SECONDS if status.holds("Progressing") else REPORT_SECONDS
 
-    async def _converge(self) -> Observation | None:
+        await self._reports.poll(self._last_sync.pods, self._children.token)
+        observation = replace(self._last_sync, reports=self._reports.last_known_reports())
+        status = next_status(observation, self._status, _timestamp())
+        if status != self._status:
+            await self._write_status(status)
+
+        spec = observation.spec
+        if spec:
+            for notice in await self._memory_controller.run_round(
+                self._reports.fresh_from_workers, memory_policy(spec)
+            ):
+                await self._record_event(notice)
+            replicas_changed = await self._autoscale(spec)
+            rollout_changed = self._review_rollout(observation, spec)
+            if replicas_changed or rollout_changed:
+                self._synced_at = -math.inf  # the next pass must sync, to apply the change
+                return 0
+        return PROGRESSING_POLL_SECONDS if status.holds("Progressing") else POLL_SECONDS
+
+    async def _sync(self) -> Observation | None:
+        """Reads the resource and its children, and applies the version that should run. None means that it is gone."""
         owner = self._children.owner
         resource = await self._api.get(KIND, owner.namespace, owner.name)
         if resource is None or "deletionTimestamp" in resource["metadata"]:
             return None
-        if resource["metadata"]["uid"] != owner.uid:
+        if resource["metadata"]["uid"] != owner.uid:  # this is the first pass, or the resource was made anew
             owner = replace(owner, uid=resource["metadata"]["uid"])
-            self._children, self._scalers = Children(self._api, owner), {}
+            self._children = Children(self._api, owner)
+            self._scalers = {}
         self._status = Status.model_validate(resource.get("status", {}))
-        pods, _ = await asyncio.gather(self._api.find("Pod", owner.namespace, owner.mark), self._children.read())
+        pods, _ = await asyncio.gather(
+            self._api.list_objects("Pod", owner.namespace, owner.managed_labels), self._children.read()
+        )
 
-        generation, spec, refusal = resource["metadata"]["generation"], None, None
+        spec, spec_failure = await self._apply_resource(resource, pods)
+        return Observation(
+            owner=owner,
+            generation=resource["metadata"]["generation"],
+            spec=spec,
+            spec_failure=spec_failure,
+            deployments=self._children.deployments,
+            pods=pods,
+            reports=[],
+            commits=_commits_by_model(spec, self._rollout_state) if spec else {},
+        )
+
+    @property
+    def _rollout_state(self) -> RolloutState:
+        return self._children.rollout_state or RolloutState()
+
+    async def _apply_resource(self, resource: KubeObject, pods: list[KubeObject]) -> tuple[Spec | None, Failure | None]:
+        """Applies the resource's spec, or an earlier one if that cannot run.
+
+        Returns the spec that the pods are to be judged by, and the reason if the resource's own spec does not run.
+        """
+        spec = None
         try:
             spec = validate(resource).spec
-            spec = await self._apply(spec, generation, pods)
+            spec = await self._roll_out(spec, resource["metadata"]["generation"], pods)
         except SpecError as error:
-            refusal = Trouble("InvalidSpec", str(error))
+            failure = Failure("InvalidSpec", str(error))
         except NotAppliedError as error:
-            refusal = error.trouble
-        record = self._children.record or rollout.Record()
-        if refusal and record.current:  # its pods go on, and are still scaled
+            failure = error.failure
+        else:
+            return spec, _rollback_failure(self._rollout_state)
+
+        # The pods of the version before go on serving, so they must still be repaired and scaled.
+        if self._rollout_state.current:
             with contextlib.suppress(SpecError, NotAppliedError):
-                spec = await self._run(record, pods)
-        elif record.rejection:
-            message = f"The last good version runs again, until the spec or the images change. {record.rejection.cause}"
-            refusal = Trouble("RolledBack", message)
-        sources = {it.served_name: hub_source(it.uri) for it in spec.models} if spec else {}
-        commits = {
-            name: record.commits[it.origin] for name, it in sources.items() if it and it.origin in record.commits
-        }
-        return Observation(owner, generation, spec, refusal, self._children.deployments, pods, [], commits)
+                spec = await self._apply_current_version(self._rollout_state, pods)
+        return spec, failure
 
-    async def _apply(self, spec: Spec, generation: int, pods: list[Object]) -> Spec:
-        before = self._children.record or rollout.Record()
-        running = await self._run(record := rollout.choose(before, spec, self._images, generation), pods)
-        if record.current != before.current or not self._version_at:
-            self._version_at = time.monotonic()
-        self._children.record = record
-        return running
+    async def _roll_out(self, spec: Spec, generation: int, pods: list[KubeObject]) -> Spec:
+        """Applies this spec, or the last good one if this was rolled back. Returns the one that it applied."""
+        before = self._rollout_state
+        state = rollout.choose_version(before, spec, self._images, generation)
+        applied_spec = await self._apply_current_version(state, pods)
+        # The new state is kept only now, so that a spec which the API server refuses never becomes the current version.
+        self._children.rollout_state = state
+        if state.current != before.current or self._version_applied_at is None:
+            self._version_applied_at = time.monotonic()
+        return applied_spec
 
-    async def _run(self, record: rollout.Record, pods: list[Object]) -> Spec:
-        """Applies the record's current version."""
-        assert record.current is not None
-        children, spec = self._children, rollout.spec_of(record.current)
-        live = {role_of(it): it["spec"]["replicas"] for it in children.deployments}
-        policies = {
-            role: it.autoscaling for role, it in spec.roles.items() if it.autoscaling and not it.autoscaling.external
-        }
-        self._scalers = {role: self._scalers.get(role) or Scaler(live.get(role, 0)) for role in policies}
-        given = Circumstances(
-            self._network,
-            {role: self._scalers[role].within(policy) for role, policy in policies.items()},
-            record.model_dump_json(exclude_defaults=True),
-            record.current.epoch,
-            record.required,
-            record.commits,
-            children.settings_in_use(pods),
+    async def _apply_current_version(self, state: RolloutState, pods: list[KubeObject]) -> Spec:
+        """Renders and applies the state's current version, and stores the state in the Secret. Returns its spec."""
+        version = state.current
+        assert version is not None
+        spec = version.parsed_spec()
+        context = RenderContext(
+            network_peers=self._network_peers,
+            autoscaled_replicas=self._match_scalers_to(spec),
+            rollout_state=state.model_dump_json(exclude_defaults=True),
+            epoch=version.epoch,
+            required_models=state.required_models,
+            commits=state.commits,
+            settings_in_use=self._children.settings_in_use(pods),
         )
-        objects = desired_objects(children.owner, spec, record.current.images, children.token, given)
-        for notice in await children.converge(objects):
-            await self._announce(notice)
+        objects = desired_objects(self._children.owner, spec, version.images, self._children.token, context)
+        for notice in await self._children.converge(objects):
+            await self._record_event(notice)
         return spec
 
-    async def _scale(self, spec: Spec, workers: dict[str, WorkerReport | None]) -> bool:
-        """Whether a role's count has changed."""
-        gateways = [report for _, report in self._readings if isinstance(report, GatewayView)]
-        wanted, changed = {placement(spec.roles)[stage] for it in gateways for stage in it.wanted}, False
+    def _match_scalers_to(self, spec: Spec) -> dict[Role, int]:
+        """Keeps one scaler for each role that the operator scales, and returns each one's count within its bounds.
+
+        A new scaler starts from the count that the Deployment has, so that restarting the operator resizes nothing.
+        """
+        live_replicas = {
+            role_of(deployment): deployment["spec"]["replicas"] for deployment in self._children.deployments
+        }
+        scalers = {}
+        replicas = {}
+        for role, workers in spec.roles.items():
+            if workers.autoscaling and not workers.autoscaling.external:
+                scalers[role] = self._scalers.get(role) or Scaler(live_replicas.get(role, 0))
+                replicas[role] = scalers[role].clamp(workers.autoscaling)
+        self._scalers = scalers
+        return replicas
+
+    async def _autoscale(self, spec: Spec) -> bool:
+        """Gives each scaler its role's reports. Returns whether any role's count has changed."""
+        gateways = [report for report in self._reports.last_known_reports() if isinstance(report, GatewayView)]
+        host_of_stage = placement(spec.roles)
+        wanted_roles = {host_of_stage[stage] for gateway in gateways for stage in gateway.wanted}
+        changed = False
         for role, scaler in self._scalers.items():
-            if role in spec.roles and (policy := spec.roles[role].autoscaling):
-                urls = [_url(pod) for pod, _ in self._readings if role_of(pod) == role and is_ready(pod)]
-                before, readings = scaler.replicas, [workers.get(url) for url in urls]
-                if scaler.update(policy, readings, role in wanted, time.monotonic()) != before:
-                    changed = True
-                    await self._announce(Notice("Scaled", f"Scaled {role} from {before} to {scaler.replicas}."))
+            policy = spec.roles[role].autoscaling if role in spec.roles else None
+            if policy is None:
+                continue
+            before = scaler.replicas
+            after = scaler.update(policy, self._reports.fresh_from_role(role), role in wanted_roles, time.monotonic())
+            if after != before:
+                changed = True
+                await self._record_event(Notice("Scaled", f"Scaled {role} from {before} to {after}."))
         return changed
 
-    def _review(self, seen: Observation, spec: Spec) -> bool:
-        """Whether the record has changed."""
-        if (before := self._children.record) is None:
+    def _review_rollout(self, observation: Observation, spec: Spec) -> bool:
+        """Pins commits, and accepts or rejects the version on trial. Returns whether the rollout state has changed."""
+        before = self._children.rollout_state
+        if before is None:
             return False
-        record = rollout.pin(before, spec, (it for it in seen.reports if isinstance(it, WorkerReport)))
-        age = time.monotonic() - self._version_at
-        self._children.record = rollout.judge(
-            record, seen.generation, seen.deployments, self._readings, self._status, age
+        workers = [report for report in observation.reports if isinstance(report, WorkerReport)]
+        state = rollout.pin_commits(before, spec, workers)
+        age = time.monotonic() - (self._version_applied_at or 0)
+        state = rollout.review(
+            state, observation.generation, observation.deployments, self._reports.last_known, self._status, age
         )
-        return self._children.record != before
+        self._children.rollout_state = state
+        return state != before
 
-    async def _read_reports(self, pods: list[Object]) -> dict[str, WorkerReport | None]:
-        """Returns what each ready worker has just said, by its URL.
-
-        For the status, a process that misses one reading keeps its last report: the probes say whether it is gone.
-        """
-        running = {_process(pod): pod for pod in pods if is_current(pod) and pod.get("status", {}).get("podIP")}
-        readings = await asyncio.gather(*map(self._read_report, running.values()))
-        self._reports = {
-            process: report
-            for process, reading in zip(running, readings, strict=True)
-            if (report := reading or self._reports.get(process))
-        }
-        self._readings = [(pod, self._reports.get(process)) for process, pod in running.items()]
-        self._readings += [(pod, None) for pod in pods if is_current(pod) and not pod.get("status", {}).get("podIP")]
-        return {
-            _url(pod): reading
-            for pod, reading in zip(running.values(), readings, strict=True)
-            if role_of(pod) != GATEWAY and is_ready(pod) and not isinstance(reading, GatewayView)
-        }
-
-    async def _read_report(self, pod: Object) -> WorkerReport | GatewayView | None:
-        url, token = _url(pod), self._children.token
-        if role_of(pod) == GATEWAY:
-            return await read_report(self._http, url + GATEWAY_STATUS_PATH, GatewayView, token)
-        return await read_report(self._http, url + REPORT_PATH, WorkerReport, token)
-
-    async def _write(self, status: Status) -> None:
+    async def _write_status(self, status: Status) -> None:
+        """Writes the status, and records an Event for each change in it that a user should hear of."""
         owner = self._children.owner
         body = {
             "apiVersion": API_VERSION,
@@ -200,39 +255,53 @@ class Reconciler:
             "status": status.model_dump(by_alias=True, exclude_none=True),
         }
         await self._api.apply(body, subresource="status")
-        previous, self._status = self._status, status
-        for notice in notices(previous, status):
-            await self._announce(notice)
+        previous = self._status
+        self._status = status
+        for notice in status_notices(previous, status):
+            await self._record_event(notice)
 
-    async def _announce(self, notice: Notice) -> None:
-        owner, now = self._children.owner, _now()
+    async def _record_event(self, notice: Notice) -> None:
+        """Logs the notice, and makes it an Event of the resource."""
+        owner = self._children.owner
         logger.info("%s/%s: %s: %s", owner.namespace, owner.name, notice.reason, notice.message)
-        event = {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"generateName": f"{owner.name}-", "namespace": owner.namespace},
-            "involvedObject": owner.reference() | {"namespace": owner.namespace},
-            "type": "Warning" if notice.warning else "Normal",
-            "reason": notice.reason,
-            "message": notice.message,
-            "source": {"component": MANAGER},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
         try:
-            await self._api.create(event)
+            await self._api.create(_event(owner, notice))
         except ApiError as error:  # a quota on Events must not hold up the pass
             logger.warning("%s/%s: the Event was refused: %s", owner.namespace, owner.name, error)
 
 
-def _url(pod: Object) -> str:
-    return http_url(pod["status"].get("podIP", ""), PORT)
+def _rollback_failure(state: RolloutState) -> Failure | None:
+    if state.rejection is None:
+        return None
+    message = f"The last good version runs again, until the spec or the images change. {state.rejection.cause}"
+    return Failure("RolledBack", message)
 
 
-def _process(pod: Object) -> tuple[str, int]:
-    return pod["metadata"]["uid"], sum(it["restartCount"] for it in pod["status"].get("containerStatuses", []))
+def _commits_by_model(spec: Spec, state: RolloutState) -> dict[str, str]:
+    commits = {}
+    for model in spec.models:
+        source = hub_source(model.uri)
+        if source and source.origin in state.commits:
+            commits[model.served_name] = state.commits[source.origin]
+    return commits
 
 
-def _now() -> str:
+def _event(owner: Owner, notice: Notice) -> KubeObject:
+    now = _timestamp()
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{owner.name}-", "namespace": owner.namespace},
+        "involvedObject": owner.reference() | {"namespace": owner.namespace},
+        "type": "Warning" if notice.warning else "Normal",
+        "reason": notice.reason,
+        "message": notice.message,
+        "source": {"component": MANAGER},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+
+
+def _timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,20 +1,13 @@
-"""From what was observed to the resource's status, and to the Events that a change of it deserves."""
+"""Works out a resource's status from what the reconciler observed, and the Events that a change of status calls for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from quartet_operator.health import GatewayView, load_failures, model_statuses
-from quartet_operator.kube.names import Object, Owner
+from quartet_operator.kube.diagnosis import Failure, deployment_failure, is_active, is_ready, is_rolled_out, pod_failure
+from quartet_operator.kube.names import KubeObject, Owner, role_of
 from quartet_operator.kube.pods import gpu_limit
-from quartet_operator.kube.troubles import (
-    Trouble,
-    deployment_trouble,
-    is_current,
-    is_ready,
-    is_rolled_out,
-    pod_trouble,
-    role_of,
-)
 from quartet_operator.notice import Notice
 from quartet_operator.plan import GATEWAY
 from quartet_operator.spec.quantity import whole
@@ -24,134 +17,186 @@ from quartet_server.contract.report import WorkerReport
 from quartet_server.contract.roles import Role, placement
 
 MAX_MESSAGE_LENGTH = 4096
-LISTED_MODELS = 4
+MAX_MODELS_IN_COLUMN = 4
 
-_ORDER = (*Role, GATEWAY)
-
-_Verdict = tuple[bool, str, str]
-"""Whether a condition holds, its reason and its message."""
+_ROLE_ORDER = (*Role, GATEWAY)
 
 
 @dataclass(frozen=True)
 class Observation:
+    """Everything that one pass of the reconciler has seen of a resource."""
+
     owner: Owner
     generation: int
     spec: Spec | None
-    """None if the API server stored one that this operator cannot read."""
-    refusal: Trouble | None
-    """Why the spec was not applied. The pods are then those of an earlier one."""
-    deployments: list[Object]
-    pods: list[Object]
+    """None if the API server stored a spec that this operator cannot read, and no earlier one runs in its place."""
+    spec_failure: Failure | None
+    """The reason that the resource's spec does not run. The pods are then those of an earlier spec."""
+    deployments: list[KubeObject]
+    pods: list[KubeObject]
     reports: list[WorkerReport | GatewayView]
-    """Of the pods that are current."""
+    """The last known report of each active pod."""
     commits: Mapping[str, str] = field(default_factory=dict)
-    """By model."""
+    """The commit that each hub model is pinned to, by the model's name."""
 
 
-def next_status(seen: Observation, previous: Status, now: str) -> Status:
-    deployments = {name: it for name in _ORDER for it in seen.deployments if role_of(it) == name}
-    pods = sorted((it for it in seen.pods if is_current(it) and role_of(it) in deployments), key=_pod_order)
-    workers = [role for role in Role if role in deployments]
-    roles = [_role_status(name, it, pods, workers, seen.spec) for name, it in deployments.items()]
-    names = [model.served_name for model in seen.spec.models] if seen.spec else [it.name for it in previous.models]
-    models = model_statuses(
-        names,
-        [report for report in seen.reports if isinstance(report, WorkerReport)],
-        [report for report in seen.reports if isinstance(report, GatewayView)],
-    )
-    models = [it.model_copy(update={"commit": seen.commits.get(it.name)}) for it in models]
-    sleepers = [str(role) for role, it in seen.spec.roles.items() if it.may_sleep] if seen.spec else []
-    found = [seen.refusal, *map(deployment_trouble, deployments.values()), *map(pod_trouble, pods)]
-    found += [Trouble("ModelFailed", failure) for failure in load_failures(models)]
-    troubles = list(dict.fromkeys(filter(None, found)))
+class _Verdict(NamedTuple):
+    """A condition without its type and its times."""
+
+    holds: bool
+    reason: str
+    message: str = ""
+
+
+def next_status(observation: Observation, previous: Status, now: str) -> Status:
+    """The status for this observation. It equals `previous` unless something has changed, whatever `now` is."""
+    by_role = {role_of(deployment): deployment for deployment in observation.deployments}
+    deployments = {role: by_role[role] for role in _ROLE_ORDER if role in by_role}
+    pods = [pod for pod in observation.pods if is_active(pod) and role_of(pod) in deployments]
+    pods.sort(key=_pod_order)
+
+    roles = _role_statuses(deployments, pods, observation.spec)
+    models = _model_statuses(observation, previous)
+    failures = _failures(observation, deployments.values(), pods, models)
     verdicts = {
-        "Ready": _ready(roles, sleepers, models, troubles, previous.holds("Ready")),
+        "Ready": _ready(roles, models, failures, observation.spec, was_ready=previous.holds("Ready")),
         "Progressing": _progressing(deployments, models),
-        "Degraded": (True, *_summary(troubles)) if troubles else (False, "AsExpected", ""),
+        "Degraded": _citing(failures, holds=True) if failures else _Verdict(False, "AsExpected"),
     }
+    generation = observation.generation
     return Status(
-        observed_generation=seen.generation,
-        url=f"http://{seen.owner.name}.{seen.owner.namespace}.svc/v1",
+        observed_generation=generation,
+        url=f"http://{observation.owner.name}.{observation.owner.namespace}.svc/v1",
         ready_pods=f"{sum(role.ready_replicas for role in roles)}/{sum(role.replicas for role in roles)}",
         ready_models=f"{sum(model.state == 'Ready' for model in models)}/{len(models)}",
-        resident_models=_listed([model.name for model in models if model.resident]),
-        conditions=[_condition(kind, verdict, seen.generation, previous, now) for kind, verdict in verdicts.items()],
+        resident_models=_column_text([model.name for model in models if model.resident]),
+        conditions=[_condition(kind, verdict, generation, previous, now) for kind, verdict in verdicts.items()],
         roles=roles,
         models=models,
     )
 
 
-def notices(previous: Status, status: Status) -> Iterator[Notice]:
-    ready, was_ready = status.condition("Ready"), previous.holds("Ready")
+def status_notices(previous: Status, status: Status) -> Iterator[Notice]:
+    """The notices for a change of status: of becoming ready or not ready, of each new failure, and of recovery."""
+    ready = status.condition("Ready")
+    was_ready = previous.holds("Ready")
     if ready and status.holds("Ready") != was_ready:
         yield Notice("NotReady" if was_ready else "Ready", ready.message, warning=was_ready)
-    degraded, before = status.condition("Degraded"), previous.condition("Degraded")
-    if degraded and status.holds("Degraded") and not (before and before.message == degraded.message):
-        yield Notice(degraded.reason, degraded.message, warning=True)
-    if previous.holds("Degraded") and not status.holds("Degraded"):
+
+    degraded = status.condition("Degraded")
+    degraded_before = previous.condition("Degraded")
+    if degraded and status.holds("Degraded"):
+        if degraded_before is None or degraded_before.message != degraded.message:
+            yield Notice(degraded.reason, degraded.message, warning=True)
+    elif previous.holds("Degraded"):
         yield Notice("Recovered", "Nothing is degraded any more.")
 
 
-def _listed(names: list[str]) -> str:
-    """Short enough for a column, and never empty."""
-    more = f" +{len(names) - LISTED_MODELS}" if len(names) > LISTED_MODELS else ""
-    return ",".join(names[:LISTED_MODELS]) + more or "none"
+def _pod_order(pod: KubeObject) -> tuple[int, str]:
+    return _ROLE_ORDER.index(role_of(pod)), pod["metadata"]["name"]
 
 
-def _pod_order(pod: Object) -> tuple[int, str]:
-    return _ORDER.index(role_of(pod)), pod["metadata"]["name"]
+def _role_statuses(
+    deployments: Mapping[str, KubeObject], pods: list[KubeObject], spec: Spec | None
+) -> list[RoleStatus]:
+    host_of_stage = placement([role for role in Role if role in deployments])
+    statuses = []
+    for role, deployment in deployments.items():
+        replicas = deployment["spec"]["replicas"]
+        ready_pods = sum(is_ready(pod) for pod in pods if role_of(pod) == role)
+        statuses.append(
+            RoleStatus(
+                name=str(role),
+                stages=[str(stage) for stage, host in host_of_stage.items() if host == role],
+                replicas=replicas,
+                ready_replicas=min(replicas, ready_pods),  # a rolling update may surge past the count
+                gpus_per_pod=whole(gpu_limit(deployment["spec"]["template"], spec)) if spec else 0,
+            )
+        )
+    return statuses
 
 
-def _role_status(
-    name: str, deployment: Object, pods: list[Object], workers: list[Role], spec: Spec | None
-) -> RoleStatus:
-    replicas = deployment["spec"]["replicas"]
-    return RoleStatus(
-        name=str(name),
-        stages=[str(stage) for stage, host in placement(workers).items() if host == name],
-        replicas=replicas,
-        ready_replicas=min(replicas, sum(is_ready(pod) for pod in pods if role_of(pod) == name)),
-        gpus_per_pod=whole(gpu_limit(deployment["spec"]["template"], spec)) if spec else 0,
-    )
+def _model_statuses(observation: Observation, previous: Status) -> list[ModelStatus]:
+    if observation.spec:
+        names = [model.served_name for model in observation.spec.models]
+    else:
+        names = [model.name for model in previous.models]
+    workers = [report for report in observation.reports if isinstance(report, WorkerReport)]
+    gateways = [report for report in observation.reports if isinstance(report, GatewayView)]
+    return [
+        model.model_copy(update={"commit": observation.commits.get(model.name)})
+        for model in model_statuses(names, workers, gateways)
+    ]
+
+
+def _failures(
+    observation: Observation, deployments: Iterable[KubeObject], pods: list[KubeObject], models: list[ModelStatus]
+) -> list[Failure]:
+    """Everything that is wrong, from the spec down to the models. Replicas that fail alike are listed once."""
+    failures = [observation.spec_failure, *map(deployment_failure, deployments), *map(pod_failure, pods)]
+    failures += [Failure("ModelFailed", message) for message in load_failures(models)]
+    return list(dict.fromkeys(failure for failure in failures if failure))
 
 
 def _ready(
-    roles: list[RoleStatus], sleepers: list[str], models: list[ModelStatus], troubles: list[Trouble], was_ready: bool
+    roles: list[RoleStatus], models: list[ModelStatus], failures: list[Failure], spec: Spec | None, was_ready: bool
 ) -> _Verdict:
-    """Decode stands in for a prefill that is lost, but a resource is first ready only once all of its roles are."""
-    spare = Role.PREFILL if was_ready and any(role.name == Role.DECODE for role in roles) else None
-    waking = [name for name in sleepers if not any(it.message.startswith(f"{name}: ") for it in troubles)]
-    absent = [role.name for role in roles if not role.ready_replicas and role.name not in (spare, *waking)]
+    """A resource is ready when some model can be served, and every role that is needed has a ready pod."""
+    dispensable: set[str] = set()
+    # Decode stands in for a prefill that is lost, but a resource is first ready only once all of its roles are.
+    if was_ready and any(role.name == Role.DECODE for role in roles):
+        dispensable.add(Role.PREFILL)
+    # A role that may scale to zero needs no pod, unless a failure shows that it could not get one.
+    listed_roles = spec.roles if spec else {}
+    for name, workers in listed_roles.items():
+        if workers.may_scale_to_zero and not any(failure.message.startswith(f"{name}: ") for failure in failures):
+            dispensable.add(name)
+
+    missing = [role.name for role in roles if not role.ready_replicas and role.name not in dispensable]
     serving = [model.name for model in models if model.state == "Ready"]
-    if serving and not absent:
-        return True, "Serving", f"Serving {', '.join(serving)}."
-    if troubles:
-        return False, *_summary(troubles)
-    if absent:
-        return False, "Starting", f"Waiting for a ready pod of {', '.join(absent)}."
-    return False, "Loading", "No gateway reports a model as ready."
+    if serving and not missing:
+        return _Verdict(True, "Serving", f"Serving {', '.join(serving)}.")
+    if failures:
+        return _citing(failures, holds=False)
+    if missing:
+        return _Verdict(False, "Starting", f"Waiting for a ready pod of {', '.join(missing)}.")
+    return _Verdict(False, "Loading", "No gateway reports a model as ready.")
 
 
-def _progressing(deployments: dict[str, Object], models: list[ModelStatus]) -> _Verdict:
-    if changing := [name for name, deployment in deployments.items() if not is_rolled_out(deployment)]:
-        return True, "RollingOut", f"The pods of {', '.join(changing)} are changing."
-    if deployments and (loading := [model.name for model in models if model.state == "Pending"]):
-        return True, "Loading", f"Waiting for {', '.join(loading)}."
-    return False, "Settled", ""
+def _progressing(deployments: Mapping[str, KubeObject], models: list[ModelStatus]) -> _Verdict:
+    changing = [role for role, deployment in deployments.items() if not is_rolled_out(deployment)]
+    if changing:
+        return _Verdict(True, "RollingOut", f"The pods of {', '.join(changing)} are changing.")
+    loading = [model.name for model in models if model.state == "Pending"]
+    if deployments and loading:
+        return _Verdict(True, "Loading", f"Waiting for {', '.join(loading)}.")
+    return _Verdict(False, "Settled")
 
 
-def _summary(troubles: list[Trouble]) -> tuple[str, str]:
-    return troubles[0].reason, "\n".join(trouble.message for trouble in troubles)[:MAX_MESSAGE_LENGTH]
+def _citing(failures: list[Failure], holds: bool) -> _Verdict:
+    """A verdict with the reason of the first failure, and the messages of all."""
+    message = "\n".join(failure.message for failure in failures)
+    return _Verdict(holds, failures[0].reason, message[:MAX_MESSAGE_LENGTH])
 
 
 def _condition(kind: str, verdict: _Verdict, generation: int, previous: Status, now: str) -> Condition:
-    holds, reason, message = verdict
     before = previous.condition(kind)
+    transition_time = now
+    if before and previous.holds(kind) == verdict.holds:
+        transition_time = before.last_transition_time
     return Condition(
         type=kind,
-        status="True" if holds else "False",
-        reason=reason,
-        message=message,
+        status="True" if verdict.holds else "False",
+        reason=verdict.reason,
+        message=verdict.message,
         observed_generation=generation,
-        last_transition_time=before.last_transition_time if before and previous.holds(kind) == holds else now,
+        last_transition_time=transition_time,
     )
+
+
+def _column_text(names: list[str]) -> str:
+    """The names as a text that is short enough for a column of `kubectl get`, and never empty."""
+    text = ",".join(names[:MAX_MODELS_IN_COLUMN])
+    if len(names) > MAX_MODELS_IN_COLUMN:
+        text += f" +{len(names) - MAX_MODELS_IN_COLUMN}"
+    return text or "none"

@@ -1,12 +1,13 @@
-"""What a spec means where there is no cluster."""
+"""Adapts a spec to `quartet serve`, where there is no cluster."""
 
 from pathlib import Path
 from typing import Any
 
 from quartet_operator.plan import GATEWAY, hub_variables, tracing_variables
 from quartet_operator.spec.manifest import validate
+from quartet_operator.spec.pod_groups import WorkerSpec
 from quartet_operator.spec.quantity import whole
-from quartet_operator.spec.resource import API_VERSION, KIND, Pods, Spec
+from quartet_operator.spec.resource import API_VERSION, KIND, Spec
 from quartet_operator.spec.rules import SpecError
 from quartet_server.contract.settings import CPU_LIMIT_VARIABLE, MEMORY_LIMIT_VARIABLE
 
@@ -25,7 +26,7 @@ _GATEWAY_LIMITS = ("gateway.resources.limits.cpu", "gateway.resources.limits.mem
 
 
 def shorthand_spec(models: list[str]) -> Spec:
-    """One worker for these models: each a URI, a folder or a repository id."""
+    """The spec for `quartet serve MODEL...`, with one worker. Each model is a URI, a folder or a repository id."""
 
     def entry(model: str) -> dict[str, str]:
         if "://" in model:
@@ -41,24 +42,30 @@ def shorthand_spec(models: list[str]) -> Spec:
 
 
 def find_folder(uri: str) -> str:
+    """The path that a `file://` URI names. This is the `FolderFinder` of `quartet serve`."""
     if not uri.startswith("file://"):
         raise ValueError("pvc:// needs a cluster; name a folder on this machine with file:///path")
     return uri.removeprefix("file://")
 
 
-def worker_variables(spec: Spec, pods: Pods) -> dict[str, str]:
-    limits = pods.resources.limits
-    sizes = {name: whole(limits.get(resource, 0)) for resource, name in _LIMIT_VARIABLES.items()}
-    return hub_variables(spec.hub) | tracing_variables(spec) | {name: str(size) for name, size in sizes.items() if size}
+def worker_variables(spec: Spec, workers: WorkerSpec) -> dict[str, str]:
+    """The environment of a worker process. It has the resource limits, as the Downward API would give them to a pod."""
+    variables = hub_variables(spec.hub) | tracing_variables(spec)
+    for resource, variable in _LIMIT_VARIABLES.items():
+        limit = whole(workers.resources.limits.get(resource, 0))
+        if limit:
+            variables[variable] = str(limit)
+    return variables
 
 
 def cluster_only_fields(spec: Spec) -> list[str]:
-    """The fields that are set and have no effect here."""
-    given = spec.model_dump(by_alias=True, exclude_defaults=True)
+    """The paths of the fields that the spec sets, and that have no effect without a cluster."""
+    set_fields = spec.model_dump(by_alias=True, exclude_defaults=True)
     per_group = (f"{group}.{field}" for group in (*spec.roles, GATEWAY) for field in _CLUSTER_POD_FIELDS)
-    return [f"spec.{path}" for path in (*_CLUSTER_FIELDS, *per_group, *_GATEWAY_LIMITS) if _has(given, path)]
+    paths = (*_CLUSTER_FIELDS, *per_group, *_GATEWAY_LIMITS)
+    return [f"spec.{path}" for path in paths if _has_path(set_fields, path)]
 
 
-def _has(fields: dict[str, Any], path: str) -> bool:
+def _has_path(fields: dict[str, Any], path: str) -> bool:
     first, _, rest = path.partition(".")
-    return first in fields and (not rest or _has(fields[first], rest))
+    return first in fields and (not rest or _has_path(fields[first], rest))

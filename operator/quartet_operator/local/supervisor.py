@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from quartet_operator.health import GATEWAY_STATUS_PATH, GatewayView, load_failures, model_statuses
 from quartet_operator.local.adapt import worker_variables
 from quartet_operator.local.pod import LocalPod, describe_exit
-from quartet_operator.memory.controller import Steward
+from quartet_operator.memory.controller import MemoryController
 from quartet_operator.plan import (
     GATEWAY,
     GATEWAY_MODULE,
@@ -30,14 +30,19 @@ from quartet_operator.plan import (
 from quartet_operator.reports import http_url, read_report, send_order
 from quartet_operator.spec.resource import Spec
 from quartet_operator.spec.status import ModelStatus
+from quartet_server.contract.backoff import Backoff
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import API_KEY_VARIABLE, REFUSED_EXIT_CODE, TOKEN_VARIABLE, MemoryPolicy
 
 LOOPBACK = "127.0.0.1"
-PROBE_SECONDS = 0.1
-REPORT_SECONDS = 2
-MAX_RESTART_DELAY_SECONDS = 30
+STARTUP_POLL_SECONDS = 0.1
+MEMORY_POLL_SECONDS = 2
+RESTART_BACKOFF = Backoff(first_seconds=1, longest_seconds=30)
+STABLE_SECONDS = 2 * RESTART_BACKOFF.longest_seconds
+"""A process that ran for longer than this was not in a crash loop, and is restarted at once."""
+
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 class ServeError(Exception):
@@ -45,49 +50,48 @@ class ServeError(Exception):
 
 
 def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> None:
-    """Returns after SIGTERM, once open requests have ended. Ctrl-C does not wait for them."""
+    """Serves until SIGTERM, and then until the open requests have ended. Ctrl-C does not wait for them."""
     if spec.gateway.api_key_secret and not os.environ.get(API_KEY_VARIABLE, "").strip():
         raise ServeError(f"gateway.apiKeySecret cannot be read without a cluster. Put the key in {API_KEY_VARIABLE}.")
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(32)
     with contextlib.ExitStack() as stack:
-        front = stack.enter_context(_listen(host, port))
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quartet-")))
+        public_listener = stack.enter_context(_listen(host, port))
+        settings_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quartet-")))
 
-        def pod(name: str, module: str, settings: BaseModel, variables: dict[str, str], on: socket.socket) -> LocalPod:
-            (path := folder / f"{name}.json").write_text(settings.model_dump_json(), encoding="utf-8")
-            return LocalPod(name, module, path, variables | {TOKEN_VARIABLE: token}, on)
+        def new_pod(
+            name: str, module: str, settings: BaseModel, variables: dict[str, str], listener: socket.socket
+        ) -> LocalPod:
+            settings_file = settings_folder / f"{name}.json"
+            settings_file.write_text(settings.model_dump_json(), encoding="utf-8")
+            return LocalPod(name, module, settings_file, variables | {TOKEN_VARIABLE: token}, listener)
 
-        workers = {
-            role: [
-                pod(
-                    f"{role}-{index}",
-                    WORKER_MODULE,
-                    group.settings,
-                    worker_variables(spec, group.pods),
-                    stack.enter_context(_listen(LOOPBACK, 0)),
-                )
-                for index in range(group.pods.replicas)
-            ]
-            for role, group in groups.items()
-        }
-        addresses = {role: [f"{LOOPBACK}:{it.listener.getsockname()[1]}" for it in workers[role]] for role in workers}
+        workers = []
+        addresses: dict[Role, list[str]] = {role: [] for role in groups}
+        for role, group in groups.items():
+            variables = worker_variables(spec, group.spec)
+            for index in range(group.spec.replicas):
+                listener = stack.enter_context(_listen(LOOPBACK, 0))
+                worker = new_pod(f"{role}-{index}", WORKER_MODULE, group.settings, variables, listener)
+                workers.append(worker)
+                addresses[role].append(f"{LOOPBACK}:{worker.port}")
+
+        # Nothing is autoscaled here, so no role can be at zero.
         settings = gateway_settings(spec, addresses).model_copy(update={"sleepers": []})
-        # Gateways accept from one socket, as they would stand behind one Service.
+        # The gateways accept from one socket, as they would stand behind one Service.
         gateways = [
-            pod(f"{GATEWAY}-{i}", GATEWAY_MODULE, settings, tracing_variables(spec), front)
-            for i in range(spec.gateway.replicas)
+            new_pod(f"{GATEWAY}-{index}", GATEWAY_MODULE, settings, tracing_variables(spec), public_listener)
+            for index in range(spec.gateway.replicas)
         ]
-        supervisor = _Supervisor([it for pods in workers.values() for it in pods], gateways, token, memory_policy(spec))
-        asyncio.run(supervisor.run(*front.getsockname()[:2]))
+        bound_host, bound_port = public_listener.getsockname()[:2]
+        asyncio.run(_Supervisor(workers, gateways, token, memory_policy(spec)).run(bound_host, bound_port))
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=socket.SOMAXCONN
-        )
+        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
-        reason = str(error.strerror).partition(" (while")[0]
+        reason = str(error.strerror).partition(" (while")[0]  # the rest only repeats the address
         raise ServeError(f"Cannot listen on {host} port {port}: {reason}. Choose another --port or --host.") from None
 
 
@@ -96,6 +100,8 @@ def _say(message: str) -> None:
 
 
 class _Supervisor:
+    """Does for local processes what the kubelet and the operator do for pods."""
+
     def __init__(self, workers: list[LocalPod], gateways: list[LocalPod], token: str, policy: MemoryPolicy) -> None:
         self._policy = policy
         self._workers = workers
@@ -109,11 +115,11 @@ class _Supervisor:
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._keep_running(pod)) for pod in (*self._workers, *self._gateways)]
-                tasks.append(group.create_task(self._announce(host, port)))
-                tasks.append(group.create_task(self._tend_memory()))
+                tasks.append(group.create_task(self._announce_when_serving(host, port)))
+                tasks.append(group.create_task(self._control_memory()))
                 await self._terminated.wait()
                 if self._serving:
-                    # Gateways first: the requests that they finish still need the workers.
+                    # The gateways stop first, since the requests that they finish still need the workers.
                     await asyncio.gather(*(pod.drain() for pod in self._gateways))
                 for task in tasks:
                     task.cancel()
@@ -121,7 +127,8 @@ class _Supervisor:
             raise errors.exceptions[0] from None
 
     async def _keep_running(self, pod: LocalPod) -> None:
-        delay = 0
+        """Restarts the pod whenever it exits. An exit before the deployment first serves ends the whole command."""
+        quick_restarts = 0
         while True:
             started = time.monotonic()
             async with pod.running() as process:
@@ -132,30 +139,36 @@ class _Supervisor:
                 raise ServeError(f"{pod.name} refused to start, for the reason above.")
             if not self._serving:
                 raise ServeError(f"{pod.name} {describe_exit(code)} while starting.")
-            if time.monotonic() - started > 2 * MAX_RESTART_DELAY_SECONDS:
-                delay = 0
-            _say(f"{pod.name} {describe_exit(code)}. Restarting it{f' in {delay} s' if delay else ''}.")
+            if time.monotonic() - started > STABLE_SECONDS:
+                quick_restarts = 0
+            delay = RESTART_BACKOFF.after(quick_restarts)
+            when = f" in {delay:g} s" if delay else ""
+            _say(f"{pod.name} {describe_exit(code)}. Restarting it{when}.")
             await asyncio.sleep(delay)
-            delay = min(max(2 * delay, 1), MAX_RESTART_DELAY_SECONDS)
+            quick_restarts += 1
 
-    async def _tend_memory(self) -> None:
-        urls = [http_url(*pod.listener.getsockname()[:2]) for pod in self._workers]
+    async def _control_memory(self) -> None:
+        urls = [http_url(LOOPBACK, pod.port) for pod in self._workers]
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
-            steward = Steward(lambda url, order: send_order(session, url, order, self._token))
+            controller = MemoryController(lambda url, order: send_order(session, url, order, self._token))
             while True:
-                await asyncio.sleep(REPORT_SECONDS)
-                if self._serving:
-                    reading = (read_report(session, url + REPORT_PATH, WorkerReport, self._token) for url in urls)
-                    reports = dict(zip(urls, await asyncio.gather(*reading), strict=True))
-                    for notice in await steward.tend(reports, self._policy):
-                        _say(notice.message)
+                await asyncio.sleep(MEMORY_POLL_SECONDS)
+                if not self._serving:
+                    continue
+                reports = await asyncio.gather(
+                    *(read_report(session, url + REPORT_PATH, WorkerReport, self._token) for url in urls)
+                )
+                reports_by_url = dict(zip(urls, reports, strict=True))
+                for notice in await controller.run_round(reports_by_url, self._policy):
+                    _say(notice.message)
 
-    async def _announce(self, host: str, port: int) -> None:
-        url = http_url({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port) + GATEWAY_STATUS_PATH
+    async def _announce_when_serving(self, host: str, port: int) -> None:
+        """Waits until every model has loaded or failed, and then prints the address."""
+        url = http_url(_LOOPBACK_OF_WILDCARD.get(host, host), port) + GATEWAY_STATUS_PATH
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
             models = None
             while models is None:
-                await asyncio.sleep(PROBE_SECONDS)
+                await asyncio.sleep(STARTUP_POLL_SECONDS)
                 view = await read_report(session, url, GatewayView, self._token)
                 models = _settled_models(view, len(self._workers)) if view else None
         for failure in load_failures(models):
@@ -166,10 +179,11 @@ class _Supervisor:
         print(f"Serving on {http_url(host, port)}", flush=True)
 
 
-def _settled_models(view: GatewayView, workers: int) -> list[ModelStatus] | None:
-    """None until the gateway sees every worker, and every first load has ended."""
+def _settled_models(view: GatewayView, worker_count: int) -> list[ModelStatus] | None:
+    """The models' statuses, or None until the gateway sees every worker and every first load has ended."""
     reports = [pod.report for pod in view.pods if pod.report]
-    states = [model.state for holder in reports for model in holder.models.values()]
-    if len(reports) < workers or "loading" in (*states, *(model.state for model in view.models.values())):
+    states: list[str] = [model.state for report in reports for model in report.models.values()]
+    states += [model.state for model in view.models.values()]
+    if len(reports) < worker_count or "loading" in states:
         return None
     return model_statuses(view.models, reports, [view])

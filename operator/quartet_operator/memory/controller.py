@@ -1,61 +1,93 @@
-"""Carries out `residency`'s plans. The operator and `quartet serve` both call it every few seconds."""
+"""Carries out the memory planner's decisions. The operator and `quartet serve` both run a round every few seconds."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from quartet_operator.memory import planner
-from quartet_operator.memory.planner import Action
+from quartet_operator.memory.planner import MemoryAction
 from quartet_operator.notice import Notice
 from quartet_server.contract.eviction import size_text
 from quartet_server.contract.report import MemoryOrder, MemoryResult, WorkerReport
 from quartet_server.contract.settings import MemoryPolicy
 
 STALE_SECONDS = 10
+"""If a round's releases take longer than this, its reports are too old to evict by."""
 
-Order = Callable[[str, MemoryOrder], Awaitable[MemoryResult | None]]
-"""Given a pod. None if it does not answer."""
+SendOrder = Callable[[str, MemoryOrder], Awaitable[MemoryResult | None]]
+"""Sends an order to the given pod. Returns the result, or None if the pod does not answer."""
 
-_WORDS = {
-    "release": ("Released", "Released {size} that model {model} could spare on {roles}, since {why}."),
-    "evict": ("Evicted", "Evicted model {model} from {roles}, freeing {size}, since {why}."),
-    "load": ("Reloading", "Reloading model {model} ({size}) on {roles}, since {why}."),
+_REASON_AND_MESSAGE = {
+    "release": ("Released", 'Released {size} that model "{model}" could spare on {roles}, since {why}.'),
+    "evict": ("Evicted", 'Evicted model "{model}" from {roles}, freeing {size}, since {why}.'),
+    "load": ("Reloading", 'Reloading model "{model}" ({size}) on {roles}, since {why}.'),
 }
 
 
-class Steward:
-    def __init__(self, order: Order) -> None:
-        self._order = order
-        self._roomy_since: dict[str, float] = {}
+@dataclass
+class _Round:
+    """What is known, and what has been done, in one round of the controller."""
 
-    async def tend(self, readings: Mapping[str, WorkerReport | None], policy: MemoryPolicy) -> list[Notice]:
-        """`readings` has every serving worker, and None for one that has not just answered."""
+    reports: dict[str, WorkerReport]
+    """The latest report of each pod. The result of every order brings a newer one."""
+    all_answered: bool
+    notices: list[Notice] = field(default_factory=list)
+
+
+class MemoryController:
+    """Keeps one deployment's workers between their memory watermarks, by ordering releases, evictions and loads."""
+
+    def __init__(self, send_order: SendOrder) -> None:
+        self._send_order = send_order
+        self._room_since: dict[str, float] = {}
+        """The time since which there has been room to reload each evicted model."""
+
+    async def run_round(self, readings: Mapping[str, WorkerReport | None], policy: MemoryPolicy) -> list[Notice]:
+        """Orders what these reports call for, and returns a notice of each action that the pods carried out.
+
+        `readings` has every serving worker, with None for one that has not just answered.
+        """
         clock = asyncio.get_running_loop().time
-        reports = {pod: report for pod, report in readings.items() if report and not report.draining}
-        complete, began = None not in readings.values(), clock()
-        notices = []
+        started = clock()
+        this_round = _Round(
+            reports={pod: report for pod, report in readings.items() if report and not report.draining},
+            all_answered=None not in readings.values(),
+        )
+        await self._carry_out_all(planner.plan_releases(this_round.reports, policy), this_round)
 
-        async def carry_out(action: Action) -> None:
-            nonlocal complete
-            order = MemoryOrder(action=action.verb, model=action.model)
-            results = dict(
-                zip(action.pods, await asyncio.gather(*(self._order(p, order) for p in action.pods)), strict=True)
-            )
-            complete &= None not in results.values()
-            reports.update({pod: result.report for pod, result in results.items() if result})
-            if done := [result for result in results.values() if result and result.done]:
-                reason, text = _WORDS[action.verb]
-                roles = " and ".join(dict.fromkeys(result.report.role for result in done))
-                size = size_text(sum(result.size for result in done))
-                notices.append(
-                    Notice(reason, text.format(model=f'"{action.model}"', roles=roles, size=size, why=action.why))
-                )
+        # A release concerns one pod, but evictions and reloads need the whole picture: an unseen part may be in use.
+        if not this_round.all_answered or clock() - started > STALE_SECONDS:
+            self._room_since = {}
+            return this_round.notices
 
-        await asyncio.gather(*map(carry_out, planner.releases(reports, policy)))
-        if not complete or clock() - began > STALE_SECONDS:  # a part that was not seen may be in use
-            self._roomy_since = {}
-            return notices
-        evictions = planner.evictions(reports, policy)
-        candidates = [] if evictions or notices else planner.loadable(reports, policy)
-        loads, self._roomy_since = planner.lasting(self._roomy_since, candidates, clock(), policy)
-        await asyncio.gather(*map(carry_out, [*evictions, *loads]))
-        return notices
+        actions = planner.plan_evictions(this_round.reports, policy)
+        had_to_free_memory = bool(actions or this_round.notices)
+        candidates = [] if had_to_free_memory else planner.reload_candidates(this_round.reports, policy)
+        reload, self._room_since = planner.choose_reload(self._room_since, candidates, clock(), policy)
+        if reload:
+            actions.append(reload)
+        await self._carry_out_all(actions, this_round)
+        return this_round.notices
+
+    async def _carry_out_all(self, actions: Iterable[MemoryAction], this_round: _Round) -> None:
+        await asyncio.gather(*(self._carry_out(action, this_round) for action in actions))
+
+    async def _carry_out(self, action: MemoryAction, this_round: _Round) -> None:
+        order = MemoryOrder(action=action.verb, model=action.model)
+        results = await asyncio.gather(*(self._send_order(pod, order) for pod in action.pods))
+        for pod, result in zip(action.pods, results, strict=True):
+            if result:
+                this_round.reports[pod] = result.report
+            else:
+                this_round.all_answered = False
+        # A pod may decline an order, for example because the model has become busy since its report.
+        carried_out = [result for result in results if result and result.done]
+        if carried_out:
+            this_round.notices.append(_notice(action, carried_out))
+
+
+def _notice(action: MemoryAction, results: list[MemoryResult]) -> Notice:
+    reason, message = _REASON_AND_MESSAGE[action.verb]
+    roles = " and ".join(dict.fromkeys(result.report.role for result in results))
+    size = size_text(sum(result.size for result in results))
+    return Notice(reason, message.format(model=action.model, roles=roles, size=size, why=action.why))

@@ -1,47 +1,18 @@
-"""The CustomResourceDefinition, from the pydantic classes."""
+"""Builds the CustomResourceDefinition from the pydantic classes."""
 
 from typing import Any
 
 from pydantic import BaseModel
 
-from quartet_operator.spec.resource import GROUP, KIND, LOCAL_ONLY, NAME_RULES, PLURAL, VERSION, Spec
+from quartet_operator.spec.models import LOCAL_ONLY
+from quartet_operator.spec.resource import GROUP, KIND, NAME_RULES, PLURAL, VERSION, Spec
 from quartet_operator.spec.status import Status
 
 Schema = dict[str, Any]
 
 
 def definition() -> dict[str, Any]:
-    spec: Schema = structural_schema(Spec) | {"description": "The models, and the pods that serve them."}
-    uri = spec["properties"]["models"]["items"]["properties"]["uri"]
-    uri["x-kubernetes-validations"].append({"rule": "!self.startsWith('file://')", "message": LOCAL_ONLY})
-    schema = {
-        "description": "Multimodal models behind one OpenAI-compatible Service.",
-        "type": "object",
-        "required": ["spec"],
-        "properties": {
-            "apiVersion": {"type": "string"},
-            "kind": {"type": "string"},
-            "metadata": {"type": "object"},
-            "spec": spec,
-            "status": structural_schema(Status) | {"description": "What the operator last saw."},
-        },
-        # Only a rule at the root can see the name.
-        "x-kubernetes-validations": [
-            {"rule": rule.cel.replace("self", "self.metadata.name"), "message": f"metadata.name: {rule.reason}"}
-            for rule in NAME_RULES
-        ],
-    }
-    columns = [
-        _column("Ready", _condition("Ready", "status")),
-        _column("Pods", ".status.readyPods"),
-        _column("Models", ".status.readyModels"),
-        _column("Status", _condition("Ready", "reason")),
-        _column("Degraded", _condition("Degraded", "status")),
-        _column("Resident", ".status.residentModels"),
-        _column("Age", ".metadata.creationTimestamp") | {"type": "date"},
-        _column("URL", ".status.url") | {"priority": 1},
-        _column("Message", _condition("Degraded", "message")) | {"priority": 1},
-    ]
+    """The whole CustomResourceDefinition, as it is applied to a cluster."""
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -59,11 +30,36 @@ def definition() -> dict[str, Any]:
                     "served": True,
                     "storage": True,
                     "subresources": {"status": {}},
-                    "additionalPrinterColumns": columns,
-                    "schema": {"openAPIV3Schema": schema},
+                    "additionalPrinterColumns": _printer_columns(),
+                    "schema": {"openAPIV3Schema": resource_schema()},
                 }
             ],
         },
+    }
+
+
+def resource_schema() -> Schema:
+    """The OpenAPI schema of a whole ModelDeployment."""
+    spec = structural_schema(Spec)
+    # pydantic does not have this rule, since `quartet serve` validates with the same classes and takes file://.
+    uri = spec["properties"]["models"]["items"]["properties"]["uri"]
+    uri["x-kubernetes-validations"].append({"rule": "!self.startsWith('file://')", "message": LOCAL_ONLY})
+    return {
+        "description": "A ModelDeployment serves multimodal models behind one OpenAI-compatible Service.",
+        "type": "object",
+        "required": ["spec"],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": spec,
+            "status": structural_schema(Status),
+        },
+        # Only a rule at the root can see the name.
+        "x-kubernetes-validations": [
+            {"rule": rule.cel.replace("self", "self.metadata.name"), "message": f"metadata.name: {rule.reason}"}
+            for rule in NAME_RULES
+        ],
     }
 
 
@@ -74,11 +70,12 @@ def structural_schema(model: type[BaseModel]) -> Schema:
 
     def convert(node: Schema) -> Schema:
         node = dict(node)
-        if "anyOf" in node:
-            [only] = [option for option in node.pop("anyOf") if option != {"type": "null"}]
-            node = only | node
+        if "anyOf" in node:  # pydantic's form of `X | None`
+            [not_null] = [option for option in node.pop("anyOf") if option != {"type": "null"}]
+            node = not_null | node
         if "$ref" in node:
-            node = definitions[node.pop("$ref").rpartition("/")[2]] | node
+            class_name = node.pop("$ref").rpartition("/")[2]
+            node = definitions[class_name] | node
         node.pop("title", None)
         if node.get("default") is None or node.get("type") == "object":
             node.pop("default", None)  # an object's defaults are those of its fields
@@ -98,7 +95,22 @@ def structural_schema(model: type[BaseModel]) -> Schema:
     return convert(root)
 
 
-def _condition(kind: str, field: str) -> str:
+def _printer_columns() -> list[dict[str, Any]]:
+    """The columns of `kubectl get`. Those with a priority show only with `-o wide`."""
+    return [
+        _column("Ready", _condition_path("Ready", "status")),
+        _column("Pods", ".status.readyPods"),
+        _column("Models", ".status.readyModels"),
+        _column("Status", _condition_path("Ready", "reason")),
+        _column("Degraded", _condition_path("Degraded", "status")),
+        _column("Resident", ".status.residentModels"),
+        _column("Age", ".metadata.creationTimestamp") | {"type": "date"},
+        _column("URL", ".status.url") | {"priority": 1},
+        _column("Message", _condition_path("Degraded", "message")) | {"priority": 1},
+    ]
+
+
+def _condition_path(kind: str, field: str) -> str:
     return f'.status.conditions[?(@.type=="{kind}")].{field}'
 
 

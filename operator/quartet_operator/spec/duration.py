@@ -7,7 +7,7 @@ from pydantic import Field
 
 from quartet_operator.spec.rules import matching
 
-_UNITS = {"h": 3600, "m": 60, "s": 1}
+_UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 Duration = Annotated[
     str,
@@ -17,4 +17,5 @@ Duration = Annotated[
 
 
 def seconds(duration: str) -> int:
-    return sum(int(count) * _UNITS[unit] for count, unit in re.findall("([0-9]+)([hms])", duration))
+    """The length in seconds of a duration that has been validated."""
+    return sum(int(count) * _UNIT_SECONDS[unit] for count, unit in re.findall("([0-9]+)([hms])", duration))

@@ -13,19 +13,25 @@ _UNITS |= {f"{unit}i": Decimal(1024**power) for power, unit in enumerate("KMGTP"
 
 
 def amount(quantity: int | str) -> Decimal:
+    """The exact value of a quantity that has been validated."""
     text = str(quantity)
     number = text.rstrip("".join(_UNITS))
-    return Decimal(number) * _UNITS[text[len(number) :]]
+    unit = text.removeprefix(number)
+    return Decimal(number) * _UNITS[unit]
 
 
 def whole(quantity: int | str) -> int:
-    """Rounded up, as the Downward API does."""
+    """The value of a quantity, rounded up to a whole number as the Downward API does."""
     return math.ceil(amount(quantity))
 
 
-def _accepting(pattern: str, minimum: int, reason: str) -> tuple[PlainValidator, WithJsonSchema]:
+def _int_or_string(pattern: str, minimum: int, reason: str) -> tuple[PlainValidator, WithJsonSchema]:
+    """The annotations of a field that takes an integer of at least `minimum`, or a string that matches `pattern`."""
+
     def check(value: Any) -> Any:
-        if (type(value) is int and value >= minimum) or (isinstance(value, str) and re.fullmatch(pattern, value)):
+        if type(value) is int and value >= minimum:  # `isinstance` would let a bool through
+            return value
+        if isinstance(value, str) and re.fullmatch(pattern, value):
             return value
         raise ValueError(reason)
 
@@ -33,15 +39,14 @@ def _accepting(pattern: str, minimum: int, reason: str) -> tuple[PlainValidator,
     return PlainValidator(check), WithJsonSchema(schema)
 
 
-_ANY = _accepting(
+_ANY_QUANTITY = _int_or_string(
     r"[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?", 0, 'must be a whole number, or a quantity such as 500m, "1.5" or 2Gi'
 )
-_BYTES = _accepting(
+_POSITIVE_SIZE = _int_or_string(
     r"([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?", 1, "must be a size above zero, such as 512Mi"
 )
+_SIZE_OR_ZERO = _int_or_string(r"[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?", 0, "must be 0, or a size such as 512Mi")
 
-_ROOM = _accepting(r"[0-9]+(\.[0-9]+)?([kMGTP]|[KMGTP]i)?", 0, "must be 0, or a size such as 512Mi")
-
-Quantity = Annotated[int | str, *_ANY]
-Bytes = Annotated[int | str, *_BYTES]
-BytesOrZero = Annotated[int | str, *_ROOM]
+Quantity = Annotated[int | str, *_ANY_QUANTITY]
+Bytes = Annotated[int | str, *_POSITIVE_SIZE]
+BytesOrZero = Annotated[int | str, *_SIZE_OR_ZERO]

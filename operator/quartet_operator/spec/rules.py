@@ -1,4 +1,4 @@
-"""Checks that a JSON schema cannot state, each written for both of its judges: the API server and pydantic."""
+"""Checks that a JSON schema cannot state. Each is written in CEL for the API server, and in Python for pydantic."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -19,19 +19,22 @@ class SpecError(Exception):
 
 @dataclass(frozen=True)
 class Rule:
-    """An annotation for a field. `cel` and `holds` say the same thing."""
+    """A validation rule, which is put on a field with `Annotated`."""
 
     reason: str
+    """The message for a value that breaks the rule."""
     cel: str
+    """The check that the API server runs."""
     holds: Callable[[Any], bool]
+    """The same check in Python."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         return core_schema.no_info_after_validator_function(self._check, handler(source))
 
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        described = handler(schema)
-        rules = [*described.get("x-kubernetes-validations", []), {"rule": self.cel, "message": self.reason}]
-        return described | {"x-kubernetes-validations": rules}
+        json_schema = handler(schema)
+        rules = [*json_schema.get("x-kubernetes-validations", []), {"rule": self.cel, "message": self.reason}]
+        return json_schema | {"x-kubernetes-validations": rules}
 
     def _check(self, value: object) -> object:
         if not self.holds(value):
@@ -40,5 +43,5 @@ class Rule:
 
 
 def matching(pattern: str, reason: str) -> Rule:
-    """A rule, not a schema `pattern`, so that the user reads the reason instead of the expression."""
+    """The rule that a string matches a regex. A schema's own `pattern` would show the user the regex, not a reason."""
     return Rule(reason, f"self.matches(r'^({pattern})$')", lambda text: bool(re.fullmatch(pattern, text)))

@@ -1,82 +1,94 @@
-"""The status of a ModelDeployment. It holds states, not figures that move, so it is written seldom."""
+"""The status of a ModelDeployment. It holds states and no figures that move, so the operator seldom has to write it."""
 
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from quartet_operator.spec.resource import Fields
+from quartet_operator.spec.base import SchemaObject
 
 
-class _Observed(Fields):
+class _StatusObject(SchemaObject):
+    """An object of the status. It is built in Python too, and may be read with fields from another release."""
+
     model_config = ConfigDict(extra="ignore", populate_by_name=True)
 
 
-class Condition(_Observed):
+class Condition(_StatusObject):
+    """A condition says whether one thing is true of the resource, and why."""
+
     type: str
-    """`Ready`, `Progressing` or `Degraded`."""
+    """The type is `Ready`, `Progressing` or `Degraded`."""
     status: Literal["True", "False"]
-    """Whether the condition holds."""
+    """Says whether the condition holds."""
     reason: str
-    """The cause, in one word."""
+    """Gives the cause in one word, for programs to read."""
     message: str
-    """The cause, for a person."""
+    """Gives the cause in full, for a person to read."""
     observed_generation: int
-    """The generation of the spec that it was judged for."""
+    """The condition was evaluated for this generation of the spec."""
     last_transition_time: Annotated[str, Field(json_schema_extra={"format": "date-time"})]
-    """When `status` last changed."""
+    """The condition's `status` last changed at this time."""
 
 
-class RoleStatus(_Observed):
+class RoleStatus(_StatusObject):
+    """An entry of `status.roles` describes the pods of one role, or those of the gateway."""
+
     name: str
-    """A role, or `gateway`."""
+    """Names the role, or is `gateway`."""
     stages: list[str]
-    """What these pods run: their own stage, and those of the roles that were left out."""
+    """Lists the stages that these pods run: their own, and those of the roles that the spec leaves out."""
     replicas: int
-    """The pods that are wanted."""
+    """The role should have this many pods."""
     ready_replicas: int
-    """The pods that are ready."""
+    """This many of the role's pods are ready."""
     gpus_per_pod: int
-    """The GPU limit of each pod."""
+    """Each pod has a limit of this many GPUs."""
 
 
-class ModelStatus(_Observed):
+class ModelStatus(_StatusObject):
+    """An entry of `status.models` describes one model."""
+
     name: str
-    """What requests call the model."""
+    """Requests ask for the model by this name."""
     state: Literal["Pending", "Ready", "Failed"]
-    """`Ready` when a gateway can answer for it, perhaps after loading it."""
+    """A model is `Ready` when a gateway can answer requests for it, even if it must be loaded first."""
     resident: bool = False
-    """Whether each of its parts is in some pod's memory."""
+    """A model is resident when each of its parts is in the memory of some pod."""
     commit: str | None = None
-    """That all pods use, for an `hf://` model."""
+    """For an `hf://` model, all pods use this commit of its repository."""
     message: str | None = None
-    """The role on which it failed and why, or what it waits for, such as a download."""
+    """Says on which role the model failed and why, or what it is waiting for, such as a download."""
     notes: list[str] | None = None
-    """What works, but not as the spec asks: such as a `tensorParallel` that the model cannot be cut for."""
+    """Lists what works, but not as the spec asks, such as a `tensorParallel` that the model cannot be sharded for."""
 
 
-class Status(_Observed):
+class Status(_StatusObject):
+    """The status is what the operator last observed of the pods and the models."""
+
     observed_generation: int | None = None
-    """The generation of the spec that the operator last saw."""
+    """The operator last saw this generation of the spec."""
     url: str | None = None
-    """The base URL for OpenAI clients inside the cluster."""
+    """OpenAI clients inside the cluster use this as their base URL."""
     ready_pods: str | None = None
-    """Ready pods out of those wanted, such as `5/5`."""
+    """Counts the ready pods out of those that there should be, such as `5/5`."""
     ready_models: str | None = None
-    """Ready models out of those listed."""
+    """Counts the ready models out of those that the spec lists."""
     resident_models: str | None = None
-    """The names of the resident models."""
+    """Names the models that are in memory."""
     conditions: Annotated[
         list[Condition],
         Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}),
     ] = Field(default_factory=list)
-    """Whether requests are answered, and what is wrong."""
+    """The conditions say whether requests are answered, whether a rollout is under way, and what is wrong."""
     roles: list[RoleStatus] = Field(default_factory=list)
-    """Each group of pods."""
+    """Describes each group of pods."""
     models: list[ModelStatus] = Field(default_factory=list)
-    """Each model."""
+    """Describes each model."""
 
     def condition(self, kind: str) -> Condition | None:
+        """The condition of this type, if the status has one."""
         return next((condition for condition in self.conditions if condition.type == kind), None)
 
     def holds(self, kind: str) -> bool:
+        """Whether the condition of this type is `True`."""
         return any(condition.type == kind and condition.status == "True" for condition in self.conditions)

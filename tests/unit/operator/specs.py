@@ -10,6 +10,7 @@ MODEL = {"name": "chat", "uri": "hf://org/chat"}
 
 
 def resource(name: str = "demo", **spec: Any) -> dict[str, Any]:
+    """A ModelDeployment with one model, and these fields in its spec."""
     return {
         "apiVersion": "quartet.dev/v1alpha1",
         "kind": "ModelDeployment",
@@ -19,14 +20,17 @@ def resource(name: str = "demo", **spec: Any) -> dict[str, Any]:
 
 
 def with_model(**fields: Any) -> dict[str, Any]:
+    """A ModelDeployment whose one model has these fields."""
     return resource(models=[MODEL | fields])
 
 
 class Bad(NamedTuple):
+    """A resource that must be refused, and what the refusal must say."""
+
     resource: dict[str, Any]
     field: str
     reason: str
-    """Part of the message. Where the API server has its own words, they follow a `|`."""
+    """A regex for part of the message. Where the API server has its own words, they follow a `|`."""
 
 
 _NAME_REASON = "at most 50 of a-z, 0-9 and -"
@@ -37,7 +41,7 @@ BAD_SPECS = {
     "name that starts with a digit": Bad(resource("7b"), "metadata.name", _NAME_REASON),
     "name too long": Bad(resource("a" * 51), "metadata.name", _NAME_REASON),
     "name of another's child": Bad(resource("demo-decode-pods"), "metadata.name", "must not end in"),
-    "no spec": Bad({key: it for key, it in resource().items() if key != "spec"}, "spec", "required|Required"),
+    "no spec": Bad({key: value for key, value in resource().items() if key != "spec"}, "spec", "required|Required"),
     "no models": Bad(resource(models=None), "spec.models", "required|Required"),
     "empty models": Bad(resource(models=[]), "spec.models", "at least 1 item"),
     "too many models": Bad(

@@ -1,12 +1,16 @@
+"""How many pods the autoscaler gives a role."""
+
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet_operator.scaling import Scaler, demand
-from quartet_operator.spec.resource import Autoscaling
+from quartet_operator.spec.pod_groups import AutoscalingSpec
 from quartet_server.contract.report import ModelReport, WorkerReport
 
-POLICY = Autoscaling(minReplicas=0, maxReplicas=5, scaleDownDelay="30s")
+POLICY = AutoscalingSpec(minReplicas=0, maxReplicas=5, scaleDownDelay="30s")
 
 
 def pod(role="visual", **fields):
@@ -30,7 +34,8 @@ def test_each_role_has_its_own_signal(report, pods):
 
 
 def counts(scaler, *steps):
-    return [scaler.update(POLICY, readings, wanted, 10.0 * n) for n, (readings, wanted) in enumerate(steps)]
+    """The count after each step. A step is the pods' reports and whether a gateway wants the role, every 10 s."""
+    return [scaler.update(POLICY, readings, wanted, 10.0 * index) for index, (readings, wanted) in enumerate(steps)]
 
 
 def test_a_request_wakes_a_role_at_once_and_it_sleeps_after_the_delay():
@@ -38,7 +43,7 @@ def test_a_request_wakes_a_role_at_once_and_it_sleeps_after_the_delay():
 
 
 def test_a_queue_must_be_seen_twice_and_pods_that_are_starting_add_nothing():
-    busy = [pod(waiting=9)], False
+    busy = ([pod(waiting=9)], False)
     assert counts(Scaler(1), busy, ([pod()], False), busy, busy, busy) == [1, 1, 1, 3, 3]
 
 
@@ -53,7 +58,9 @@ def test_a_new_operator_scales_nothing_down_before_the_delay():
 
 @given(st.integers(0, 9), st.lists(st.tuples(st.integers(0, 40), st.booleans()), min_size=1, max_size=30))
 def test_the_count_keeps_its_bounds_and_never_falls_below_what_the_delay_has_seen(first, steps):
-    found = counts(Scaler(first), *(([pod(waiting=queue)], wanted) for queue, wanted in steps))
-    for number, (before, count) in enumerate(zip([first, *found], found, strict=False)):
-        needed = max(-(-queue // 4) for queue, _ in steps[max(0, number - 3) : number + 1])
-        assert max(steps[number][1], min(before, needed, 5)) <= count <= 5
+    history = counts(Scaler(first), *(([pod(waiting=queue)], wanted) for queue, wanted in steps))
+    for number, (before, count) in enumerate(zip([first, *history], history, strict=False)):
+        steps_in_delay = steps[max(0, number - 3) : number + 1]
+        needed = max(math.ceil(queue / 4) for queue, _ in steps_in_delay)
+        _, wanted = steps[number]
+        assert max(wanted, min(before, needed, 5)) <= count <= 5

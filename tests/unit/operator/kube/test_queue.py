@@ -1,12 +1,15 @@
+"""When the work queue runs a pass, and what it tells the pass."""
+
 import asyncio
 
 from quartet_operator.kube.queue import KeyedQueue
+from quartet_server.contract.backoff import Backoff
 
 
-async def run(passes, *keys):
-    """Until every key's pass has returned None."""
+async def run(reconcile, *keys):
+    """Wakes these keys, and runs the queue until the pass over each has returned None."""
     async with asyncio.TaskGroup() as tasks:
-        queue = KeyedQueue(tasks, lambda key: lambda changed: passes(queue, key, changed), retry_seconds=(0, 0))
+        queue = KeyedQueue(tasks, lambda key: lambda changed: reconcile(queue, key, changed), backoff=Backoff(0, 0))
         for key in keys:
             queue.wake(key)
     return queue
@@ -15,7 +18,7 @@ async def run(passes, *keys):
 async def test_wakes_during_a_pass_make_one_more_pass_after_it():
     log = []
 
-    async def passes(queue, key, changed):
+    async def reconcile(queue, key, changed):
         log.append("start")
         if len(log) == 1:
             for _ in range(3):
@@ -23,32 +26,35 @@ async def test_wakes_during_a_pass_make_one_more_pass_after_it():
                 await asyncio.sleep(0)
         log.append("end")
 
-    queue = await run(passes, "a", "a")
+    queue = await run(reconcile, "a", "a")
     assert log == ["start", "end", "start", "end"]
     assert queue.oldest_pass_age() == 0
 
 
 async def test_a_pass_knows_a_timer_from_a_wake_and_a_failure_counts_as_a_wake():
-    outcomes, seen = iter([0, OSError("the API server is away"), 0, None]), []
+    outcomes = iter([0, OSError("the API server is away"), 0, None])
+    told_of_change = []
 
-    async def passes(queue, key, changed):
-        seen.append(changed)
-        if isinstance(outcome := next(outcomes), Exception):
+    async def reconcile(queue, key, changed):
+        told_of_change.append(changed)
+        outcome = next(outcomes)
+        if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    await run(passes, "a")
-    assert seen == [True, False, True, False]
+    await run(reconcile, "a")
+    assert told_of_change == [True, False, True, False]
 
 
 async def test_a_slow_key_holds_up_no_other():
-    finished, other_done = [], asyncio.Event()
+    finished = []
+    other_done = asyncio.Event()
 
-    async def passes(queue, key, changed):
+    async def reconcile(queue, key, changed):
         if key == "slow":
             await other_done.wait()
         finished.append(key)
         other_done.set()
 
-    await run(passes, "slow", "quick")
+    await run(reconcile, "slow", "quick")
     assert finished == ["quick", "slow"]

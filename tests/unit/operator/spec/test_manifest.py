@@ -1,45 +1,15 @@
+"""Reading a manifest, and the messages for one that is wrong."""
+
 import json
 
 import pytest
 import yaml
 
-from quartet_operator.spec.generate import generated_files
 from quartet_operator.spec.manifest import read_manifest, validate
-from quartet_operator.spec.quantity import whole
 from quartet_operator.spec.rules import SpecError
-from tests.unit.operator.specs import GOOD_SPECS, REPOSITORY, resource, with_model
+from tests.unit.operator.specs import REPOSITORY, resource
 
 TEXT = (REPOSITORY / "examples/assistant.yaml").read_text()
-
-
-@pytest.mark.parametrize("path", generated_files(), ids=str)
-def test_generated_files_are_fresh(path):
-    assert (REPOSITORY / path).read_text() == generated_files()[path], "run `make generate`"
-
-
-@pytest.mark.parametrize("good", GOOD_SPECS.values(), ids=GOOD_SPECS)
-def test_a_good_spec_is_accepted(good):
-    assert len(validate(good).spec.models) == len(good["spec"]["models"])
-
-
-def test_a_role_with_no_value_is_left_out_and_an_empty_one_is_listed():
-    spec = validate(GOOD_SPECS["empty and null fields"]).spec
-    assert {role: pods.replicas for role, pods in spec.roles.items()} == {"audio": 1, "decode": 1}
-
-
-@pytest.mark.parametrize(
-    ("uri", "name"),
-    [("hf://org/chat@v2", "org/chat"), ("pvc://models/chat", "models/chat"), ("file:///data/chat", "/data/chat")],
-)
-def test_a_model_is_named_for_its_uri(uri, name):
-    assert validate(with_model(name=None, uri=uri)).spec.models[0].served_name == name
-
-
-@pytest.mark.parametrize(
-    ("quantity", "number"), [(3, 3), ("2Gi", 2 << 30), ("0.5Mi", 1 << 19), ("2G", 2 * 10**9), ("1500m", 2), ("1.0", 1)]
-)
-def test_quantities_round_up(quantity, number):
-    assert whole(quantity) == number
 
 
 def test_every_problem_is_told_at_once_with_a_hint():

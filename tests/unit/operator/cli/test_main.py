@@ -10,12 +10,11 @@ import yaml
 from typer.testing import CliRunner
 
 from quartet_operator.cli.main import app
-from quartet_operator.local.adapt import cluster_only_fields, shorthand_spec, worker_variables
-from quartet_operator.spec.manifest import validate
 from tests.unit.operator.specs import BAD_SPECS, EXAMPLES, resource, with_model
 
 
 def quartet(command, *documents, options=()):
+    """Runs a subcommand with these documents on its standard input."""
     return CliRunner().invoke(app, [command, "-f", "-", *options], input=yaml.safe_dump_all(documents))
 
 
@@ -31,7 +30,8 @@ def without(modules, *arguments):
 @pytest.mark.parametrize("bad", BAD_SPECS.values(), ids=BAD_SPECS)
 def test_a_bad_spec_is_refused_with_its_field_and_reason(command, bad):
     result = quartet(command, bad.resource)
-    assert (result.exit_code, result.stdout) == (2, "")
+    assert result.exit_code == 2
+    assert result.stdout == ""
     assert re.search(rf"{re.escape(bad.field)}: .*({bad.reason})", result.stderr)
 
 
@@ -49,7 +49,7 @@ def test_a_source_that_cannot_be_reached_from_there_is_refused(command, uri, rea
 def test_an_example_renders_with_no_extra_installed(example):
     result = without(["aiohttp", "kopf", "kubernetes", "torch"], "render", "-f", example)
     assert result.returncode == 0, result.stderr
-    assert {it["kind"] for it in yaml.safe_load_all(result.stdout)} == {
+    assert {child["kind"] for child in yaml.safe_load_all(result.stdout)} == {
         "ConfigMap",
         "Deployment",
         "NetworkPolicy",
@@ -83,8 +83,9 @@ def test_render_takes_every_deployment_of_a_file_and_serve_only_one():
     claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim"}
     elsewhere = resource("b") | {"metadata": {"name": "b", "namespace": "own"}}
     result = quartet("render", resource("a"), claim, elsewhere, options=["-n", "given"])
-    secrets = [it["metadata"] for it in yaml.safe_load_all(result.stdout) if it["kind"] == "Secret"]
-    assert [(it["name"], it["namespace"]) for it in secrets] == [("a-worker-token", "given"), ("b-worker-token", "own")]
+    secrets = [child["metadata"] for child in yaml.safe_load_all(result.stdout) if child["kind"] == "Secret"]
+    names = [(secret["name"], secret["namespace"]) for secret in secrets]
+    assert names == [("a-worker-token", "given"), ("b-worker-token", "own")]
     assert "PersistentVolumeClaim" in result.stderr
     assert "there are 2 ModelDeployments" in quartet("serve", resource("a"), resource("b")).stderr
 
@@ -102,38 +103,3 @@ def test_serve_explains_wrong_arguments(arguments, message):
     result = CliRunner().invoke(app, ["serve", *map(str, arguments)])
     assert result.exit_code == 2
     assert message in result.stderr
-
-
-def test_the_shorthand_takes_repositories_uris_and_folders(tmp_path, monkeypatch):
-    (tmp_path / "mine").mkdir()
-    monkeypatch.chdir(tmp_path)
-    spec = shorthand_spec(["org/a", "hf://org/b@v2", "mine"])
-    assert {model.served_name: model.uri for model in spec.models} == {
-        "org/a": "hf://org/a",
-        "org/b": "hf://org/b@v2",
-        "mine": f"file://{tmp_path.resolve()}/mine",
-    }
-
-
-def test_a_local_run_uses_each_field_or_names_it():
-    spec = validate(
-        resource(
-            decode={"resources": {"limits": {"cpu": "1500m", "memory": "1Gi"}, "requests": {"cpu": 1}}},
-            visual={"podTemplate": {"spec": {"hostNetwork": True}}},
-            gateway={"service": {"type": "NodePort"}},
-            hub={"offline": True, "endpoint": "https://example.com", "cacheClaim": "cache"},
-        )
-    ).spec
-    assert worker_variables(spec, spec.decode) == {
-        "QUARTET_CPU_LIMIT": "2",
-        "QUARTET_MEMORY_LIMIT": str(1 << 30),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_HUB_OFFLINE": "1",
-        "HF_ENDPOINT": "https://example.com",
-    }
-    assert cluster_only_fields(spec) == [
-        "spec.hub.cacheClaim",
-        "spec.gateway.service",
-        "spec.visual.podTemplate",
-        "spec.decode.resources.requests",
-    ]

@@ -1,0 +1,97 @@
+"""The fields of `spec.gateway`."""
+
+# pydantic copies a mutable default for each instance.
+# ruff: noqa: RUF012
+
+import ipaddress
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from quartet_operator.spec.base import DNS_LABEL_PATTERN, Count, ObjectName, SchemaObject
+from quartet_operator.spec.duration import Duration
+from quartet_operator.spec.pod_groups import PodGroupSpec
+from quartet_operator.spec.quantity import Bytes
+from quartet_operator.spec.rules import Rule
+from quartet_server.contract.limits import DEFAULT_LIMITS
+from quartet_server.contract.settings import HOLD_SECONDS
+
+_HOST_PATTERN = rf"(\*\.)?({DNS_LABEL_PATTERN}\.)*[a-z]([-a-z0-9]*[a-z0-9])?"
+
+
+class GatewayServiceSpec(SchemaObject):
+    """The settings of the Service that clients call."""
+
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """Sets the Service's type."""
+    annotations: dict[str, str] = {}
+    """These annotations are added to the Service."""
+
+
+class RequestLimitsSpec(SchemaObject):
+    """The most that one request may ask for."""
+
+    body_size: Bytes = f"{DEFAULT_LIMITS.body_bytes >> 20}Mi"
+    """Limits the size of a request's body, together with the files that it names by URL."""
+    json_depth: Annotated[int, Field(ge=8, le=200)] = DEFAULT_LIMITS.json_depth
+    """Limits the levels of nesting in a JSON body."""
+    media_items: Annotated[int, Field(ge=0, le=4096)] = DEFAULT_LIMITS.media_items
+    """Limits the number of images and recordings in a chat request."""
+    image_pixels: Count = DEFAULT_LIMITS.image_pixels
+    """Limits the pixels of one image, as its file's header gives them."""
+    audio_seconds: Count = DEFAULT_LIMITS.audio_seconds
+    """Limits the decoded length, in seconds, of a recording in a chat request."""
+    transcription_seconds: Count = DEFAULT_LIMITS.transcription_seconds
+    """Limits the length, in seconds, of a recording to transcribe or translate. Memory use does not grow with that
+    length."""
+    schema_size: Bytes = f"{DEFAULT_LIMITS.schema_bytes >> 10}Ki"
+    """Limits the size of a request's `tools` and `response_format` together, measured as compact JSON."""
+    speech_characters: Count = DEFAULT_LIMITS.speech_characters
+    """Limits the characters in the input of a text-to-speech request."""
+    choices: Annotated[int, Field(ge=1, le=4096)] = DEFAULT_LIMITS.choices
+    """Limits the number of answers to one request, which is `n` times the number of prompts."""
+    fetch_timeout: Duration = f"{DEFAULT_LIMITS.fetch_seconds}s"
+    """Limits the time to fetch one file by URL, redirects included."""
+    fetch_redirects: Annotated[int, Field(ge=0, le=20)] = DEFAULT_LIMITS.fetch_redirects
+    """Limits the number of redirects that one fetch follows."""
+
+
+def _is_host_or_network(text: str) -> bool:
+    if re.fullmatch(_HOST_PATTERN, text):
+        return True
+    try:
+        ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        return False
+    return True
+
+
+MediaHost = Annotated[
+    str,
+    Field(max_length=253),
+    Rule(
+        "must be a host's name in lower case, *.domain, an address or a CIDR block, with no scheme or port",
+        f"self.matches(r'^({_HOST_PATTERN})$') || isIP(self) || isCIDR(self)",
+        _is_host_or_network,
+    ),
+]
+
+
+class GatewaySpec(PodGroupSpec):
+    """The fields of the gateway's pods."""
+
+    api_key_secret: ObjectName | None = None
+    """Names a Secret of API keys for authentication: each line of each of its values is one key. By default the gateway
+    asks for no key."""
+    hold_timeout: Duration = f"{HOLD_SECONDS // 60}m"
+    """A request waits at most this long for a cold start: for a role that has no pod, or for a model's first load."""
+    limits: RequestLimitsSpec = RequestLimitsSpec()
+    """Limits what one request may ask for."""
+    fetch_media: bool = True
+    """Lets the gateway fetch the images and recordings that requests name by an http or https URL."""
+    allowed_media_hosts: Annotated[list[MediaHost], Field(max_length=64)] = []
+    """Lists the host names, `*.domains`, IP addresses and CIDR blocks that media may be fetched from although they are
+    not public."""
+    service: GatewayServiceSpec = GatewayServiceSpec()
+    """Configures the Service that clients call. The Service has the resource's name, and listens on port 80."""

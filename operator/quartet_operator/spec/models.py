@@ -1,0 +1,138 @@
+"""The fields of `spec.models`, and the rules that hold between the models of one list."""
+
+# pydantic copies a mutable default for each instance.
+# ruff: noqa: RUF012
+
+from typing import Annotated
+
+from pydantic import Field
+from pydantic.alias_generators import to_camel
+
+from quartet_operator.spec.base import INT32_MAX, INT32_MIN, OBJECT_NAME_PATTERN, Count, SchemaObject
+from quartet_operator.spec.quantity import Bytes, BytesOrZero
+from quartet_operator.spec.rules import Rule, matching
+from quartet_server.contract.settings import Dtype, ImageDetail, Quantization, Speculation, Task
+
+MAX_MODELS = 64  # the API server prices the rules that compare models by the square of this
+
+LOCAL_ONLY = "file:// works only with `quartet serve`; on a cluster, use pvc://claim/path"
+
+_REPO_PART = "[A-Za-z0-9_][-A-Za-z0-9_.]*"
+
+ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+ModelUri = Annotated[
+    str,
+    Field(max_length=512),
+    matching(
+        rf"hf://{_REPO_PART}(/{_REPO_PART})*/?(@[-A-Za-z0-9_./]+)?|pvc://{OBJECT_NAME_PATTERN}(/.*)?|file:///.*",
+        "must be hf://repo, hf://repo/folder, either with @revision, pvc://claim/path or file:///path",
+    ),
+    Rule("must not contain /../", "!(self + '/').contains('/../')", lambda uri: "/../" not in f"{uri}/"),
+]
+
+
+class KvCacheSpec(SchemaObject):
+    """The sizes and the data type of one model's KV cache."""
+
+    size: Bytes | None = None
+    """Sets the bytes of KV cache that this model gets in each data-parallel replica of a prefill or decode pod. By
+    default the cache is sized from the pod's memory."""
+    dtype: Dtype = "auto"
+    """Sets the data type of cached keys and values. `auto` is float16 on the CPU, and the model's dtype on CUDA."""
+    prefix_size: BytesOrZero | None = None
+    """Limits the prefix cache, which is the part of the KV cache that keeps the prefixes of finished requests for
+    reuse. 0 turns prefix caching off. On CUDA, or when `size` is set, the default is the whole KV cache. Otherwise it
+    is one full context or 8,192 tokens, whichever is more."""
+    host_size: BytesOrZero = 0
+    """Sets the bytes of host memory, in each data-parallel replica, to which prefixes are offloaded when the prefix
+    cache drops them. 0 turns KV cache offloading off."""
+
+
+class ModelSpec(SchemaObject):
+    """An entry of `spec.models` names one checkpoint and says how to serve it."""
+
+    name: ModelName | None = None
+    """Requests ask for the model by this name. The default is the URI without its scheme and revision, which for an
+    `hf://` model is the repository id."""
+    uri: ModelUri
+    """Says where the checkpoint is: `hf://repo[/folder][@revision]` on the Hugging Face hub, `pvc://claim/path` in a
+    PersistentVolumeClaim, or `file:///path` under `quartet serve`. For a Piper voice, name its folder or its `.onnx`
+    file."""
+    task: Task | None = None
+    """Says what the model is for. By default the task is detected from the checkpoint's config."""
+    pinned: bool = False
+    """A pinned model always stays in memory, and is never evicted."""
+    priority: Annotated[int, Field(ge=INT32_MIN, le=INT32_MAX)] = 0
+    """A model with a higher priority is loaded sooner and evicted later."""
+    image_detail: ImageDetail = "high"
+    """Sets the `detail` of an image whose request does not give one. With `low`, each image is encoded as one tile."""
+    max_image_pixels: Count | None = None
+    """Larger images are scaled down to this many pixels before the model's own preprocessing. By default there is no
+    limit."""
+    transcribe_with: ModelName | None = None
+    """Names a speech-to-text model of this list, which transcribes `input_audio` so that this model gets it as text."""
+    speak_with: ModelName | None = None
+    """Names a text-to-speech model of this list, which speaks this model's answers when a request asks for audio."""
+    dtype: Dtype = "auto"
+    """Sets the data type of the weights. On CUDA, `auto` is the checkpoint's type. On the CPU, `auto` is the narrowest
+    type that holds the weights exactly, and sums are always accumulated in float32."""
+    quantization: Quantization = "none"
+    """`int8` quantizes the language model's weights as they are loaded. The encoders are quantized separately, by
+    `visual.quantization` and `audio.quantization`."""
+    unquantized_layers: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)] = []
+    """Lists the layers that are never quantized, such as `lm_head`, `layers.0` or `mlp.*_proj`. An entry matches any
+    consecutive dotted parts of a tensor's name, and `*` matches any text."""
+    speculation: Speculation = "none"
+    """`promptLookup` turns on speculative decoding with n-gram prompt lookup. Draft tokens are copied from earlier in
+    the context, which speeds up answers that repeat their prompt."""
+    max_context: Count | None = None
+    """Limits the context length, which is the tokens of a prompt and its answer together. The default is the model's
+    own limit."""
+    kv_cache: KvCacheSpec = KvCacheSpec()
+    """Configures the model's KV cache and prefix cache."""
+    chat_template: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
+    """Replaces the checkpoint's chat template with this Jinja template."""
+
+    @property
+    def served_name(self) -> str:
+        """The name that requests ask for the model by."""
+        location = self.uri.partition("://")[2]
+        return self.name or location.partition("@")[0]
+
+
+def _served_name_in_cel(variable: str) -> str:
+    """The CEL expression for the `ModelSpec.served_name` of the model in this CEL variable."""
+    return f"(has({variable}.name) ? {variable}.name : {variable}.uri.find('//[^@]*').substring(2))"
+
+
+def _names_another_model(field: str) -> Rule:
+    """The rule that a field such as `transcribe_with`, where it is set, names a different model of the same list."""
+
+    def holds(models: list[ModelSpec]) -> bool:
+        for model in models:
+            named = getattr(model, field)
+            other_names = [other.served_name for other in models if other is not model]
+            if named is not None and named not in other_names:
+                return False
+        return True
+
+    alias = to_camel(field)
+    return Rule(
+        f"{alias} must name another model of this list",
+        f"self.all(a, !has(a.{alias}) || a.{alias} != {_served_name_in_cel('a')}"
+        f" && self.exists(b, a.{alias} == {_served_name_in_cel('b')}))",
+        holds,
+    )
+
+
+ModelList = Annotated[
+    list[ModelSpec],
+    Field(min_length=1, max_length=MAX_MODELS),
+    Rule(
+        "two models have the same name; give each its own",
+        f"self.all(a, self.exists_one(b, {_served_name_in_cel('a')} == {_served_name_in_cel('b')}))",
+        lambda models: len({model.served_name for model in models}) == len(models),
+    ),
+    _names_another_model("transcribe_with"),
+    _names_another_model("speak_with"),
+]
