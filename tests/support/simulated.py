@@ -1,7 +1,8 @@
-"""The real residency logic over ranks that only count bytes, on a clock that skips ahead."""
+"""The real residency controller over ranks that only count bytes, on a clock that skips ahead."""
 
 import asyncio
 import contextlib
+from typing import NamedTuple
 
 import looptime
 
@@ -10,15 +11,20 @@ from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import FolderSource, MemoryPolicy, WorkerModel
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.rank_messages import KvProfile, ModelProfile
-from quartet_server.worker.residency.accounting import MemoryAccounting
 from quartet_server.worker.residency.controller import ResidencyController
-from quartet_server.worker.residency.kv_sizing import Room
+from quartet_server.worker.residency.inventory import ModelInventory
+from quartet_server.worker.residency.reports import model_reports
+from quartet_server.worker.residency.snapshot import MemoryUse, OptionalMemory
 
-BUDGET, BASE, POOL = 1000, 100, 40
+BUDGET = 1000
+BASE = 100
+"""The bytes that a pod uses with no model."""
+POOL = 40
 LOAD_SECONDS = 2
 
 
 def on_a_virtual_clock(coroutine):
+    """Runs a coroutine on a loop whose sleeps take no real time."""
     with asyncio.Runner(loop_factory=lambda: looptime.new_event_loop(start=0, noop_cycles=0)) as runner:
         return runner.run(asyncio.wait_for(coroutine, 10_000))
 
@@ -28,49 +34,101 @@ def now():
 
 
 def entry(name, weights, **fields):
-    """A model's path is its size. One whose name begins with "kv" has a pool of `POOL` bytes, which any use fills."""
+    """The settings of a model with this many bytes of weights.
+
+    A model whose name begins with "kv" also has a pool of `POOL` bytes, which any use fills.
+    """
     return WorkerModel(name=name, source=FolderSource(path=str(weights)), kv_cache_bytes=POOL, **fields)
 
 
-class CountingRanks:
-    def __init__(self, role):
-        self.role, self.up = role, [True]
-        self.weights, self.pools, self.extra, self.peak = {}, {}, 0, 0
-        self.calls, self.release_seconds, self.leaky, self.broken = [], 0.01, False, set()
-        self.starving = 0
+def profile_of(settings, role=Role.DECODE):
+    """What inspecting the files of an `entry` finds."""
+    kv = None
+    if settings.name.startswith("kv"):
+        kv = KvProfile(
+            page_size=256,
+            page_bytes=POOL,
+            group_page_bytes=POOL,
+            context=256,
+            cross_attention_tokens=0,
+            running=1,
+            on_gpu=False,
+        )
+    size = int(settings.source.path)
+    return ModelProfile(
+        fingerprint=str(size),
+        stages=[role],
+        home=Role.DECODE,
+        on_gpu=False,
+        file_bytes=size,
+        weight_bytes=size,
+        loading_bytes=0,
+        working_bytes=0,
+        kv=kv,
+        notes=[],
+        card=None,
+    )
 
-    def room(self):
+
+class Call(NamedTuple):
+    """One load, release or unload that the ranks were asked for."""
+
+    verb: str
+    model: str
+    time: float
+
+
+class CountingRanks:
+    """One replica that follows the `Ranks` protocol, records its calls, and can be given faults."""
+
+    def __init__(self, role):
+        self.role = role
+        self.up = [True]
+        self.weights = {}
+        self.pools = {}
+        self.calls = []
+        self.peak = 0
+        self.extra = 0
+        """Bytes in use that belong to no model."""
+        self.release_seconds = 0.01
+        self.leaky = False
+        """If set, a release gives no memory back."""
+        self.broken = set()
+        """The names of the models whose loads fail."""
+        self.pools_to_refuse = 0
+        """This many of the next pools run out of memory."""
+
+    def measure(self):
         used = BASE + self.extra + sum(self.weights.values()) + POOL * len(self.pools)
         self.peak = max(self.peak, used)
-        return Room(BUDGET, used)
+        return MemoryUse(BUDGET, used)
 
     def ready(self, model):
         return [model.name in self.weights and (model.pool is None or model.name in self.pools)]
 
-    def optional_bytes(self, model):
-        return POOL * (model.pool is not None), 0
+    def optional_memory(self, model):
+        return OptionalMemory(releasable=0 if model.pool is None else POOL)
 
     async def inspect(self, model):
-        kv = KvProfile(256, POOL, POOL, 256, 0, 1, False) if model.name.startswith("kv") else None
-        size = int(model.settings.source.path)
-        return ModelProfile(str(size), [self.role], Role.DECODE, False, size, size, 0, 0, kv, [], None)
+        return profile_of(model.settings, self.role)
 
     async def apply(self, model):
         if model.name not in self.weights:
-            self.calls.append(("load", model.name, now()))
+            self.calls.append(Call("load", model.name, now()))
             await asyncio.sleep(LOAD_SECONDS)
             if model.name in self.broken:
                 raise ServingError(503, "The checkpoint has no tensor x.")
-            self.weights[model.name] = model.weight_bytes = model.profile.weight_bytes
-        if model.pool and self.starving:
-            self.starving -= 1
+            self.weights[model.name] = model.profile.weight_bytes
+            model.note_weights(model.profile.weight_bytes)
+        if model.pool and self.pools_to_refuse:
+            self.pools_to_refuse -= 1
             raise ServingError(503, "No room.", code="out_of_memory")
         if model.pool:
             self.pools[model.name] = model.pool
-        self.room()
+        self.measure()  # for the peak
 
     async def release(self, model):
-        self.calls.append(("release", model.name, now()))
+        self.calls.append(Call("release", model.name, now()))
         await asyncio.sleep(self.release_seconds)
         if model.pool is None and self.pools.pop(model.name, None) and self.leaky:
             self.extra += POOL
@@ -78,33 +136,41 @@ class CountingRanks:
     async def unload(self, model):
         if model.name in self.weights:
             assert not model.holds
-            self.calls.append(("unload", model.name, now()))
+            self.calls.append(Call("unload", model.name, now()))
             await asyncio.sleep(0.01)
             del self.weights[model.name]
             self.pools.pop(model.name, None)
 
 
 class SimulatedPod:
+    """What requests and the operator can do to a worker, without HTTP."""
+
     def __init__(self, role, entries, policy, tasks):
         self.ranks = CountingRanks(role)
-        self.residency = ResidencyController(MemoryAccounting(role, self.ranks, policy), self.ranks, tasks)
+        self.residency = ResidencyController(ModelInventory(role, self.ranks, policy), self.ranks, tasks)
         self.residency.configure(entries, policy)
         self.models = self.residency.models
 
-    def hold(self, name, **options):
-        return self.residency.hold(self.models[name], **options)
+    def hold(self, name, *, passing=False):
+        """Holds a model. A `passing` request is one that another pod has admitted."""
+        return self.residency.hold(self.models[name], admitted_elsewhere=passing)
 
     async def use(self, name, seconds=0.1):
+        """Makes one request, which holds the model for this long."""
         async with self.hold(name):
             assert name in self.ranks.weights
             await asyncio.sleep(seconds)
 
     def did(self, verb=None):
-        return [name if verb else (done, name) for done, name, _ in self.ranks.calls if verb in (None, done)]
+        """The models that the ranks were given this verb for, in order. With no verb, every (verb, model)."""
+        if verb is None:
+            return [(call.verb, call.model) for call in self.ranks.calls]
+        return [call.model for call in self.ranks.calls if call.verb == verb]
 
     def report(self):
-        device = DeviceReport(device="cpu", budget_bytes=BUDGET, used_bytes=self.ranks.room().used)
-        role, models = self.ranks.role, self.residency.ledger.reports()
+        role = self.ranks.role
+        device = DeviceReport(device="cpu", budget_bytes=BUDGET, used_bytes=self.ranks.measure().used)
+        models = model_reports(self.residency.inventory.snapshot())
         return WorkerReport(pod=role, role=role, stages=[role], devices=[device], models=models)
 
     async def obey(self, order):
@@ -114,7 +180,7 @@ class SimulatedPod:
 
 @contextlib.asynccontextmanager
 async def simulated(*entries, role=Role.DECODE, **policy):
-    """Entered once the first loads have ended, and with no call on record."""
+    """Yields a running pod with these models, once its first loads have ended and with no call on record."""
     async with asyncio.TaskGroup() as tasks:
         pod = SimulatedPod(role, list(entries), MemoryPolicy(**policy), tasks)
         running = tasks.create_task(pod.residency.run())

@@ -1,4 +1,4 @@
-"""`python -m quartet_server.worker --settings FILE`"""
+"""The entry point of a worker pod: `python -m quartet_server.worker --settings FILE`."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,7 @@ from quartet_server.worker.routes import create_app
 
 @contextlib.asynccontextmanager
 async def start(settings: WorkerSettings, token: str) -> AsyncIterator[Service[WorkerSettings]]:
+    """Starts the pod's ranks and its residency controller, and stops them when the block is left."""
     with tracing.exporting(settings.role):
         async with WorkerClient(token) as client, asyncio.TaskGroup() as background:
             pod = Worker(settings, client, background)

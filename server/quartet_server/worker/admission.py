@@ -1,4 +1,4 @@
-"""A request's way into the pod: a place in its model's queue, the model in memory, and a group of ranks to run it."""
+"""A request's way into the pod: a place in its model's queue, the model in memory, and a replica to run it on."""
 
 import asyncio
 import contextlib
@@ -18,44 +18,48 @@ from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.residency.controller import ResidencyController
 from quartet_server.worker.residency.entry import ModelEntry
 
-E = TypeVar("E", bound=Outcome)
+EventT = TypeVar("EventT", bound=Outcome)
 
 
 @dataclass
-class Ticket:
+class AdmittedRequest:
+    """A request that holds its model and has a job on a replica. It counts as queued until the job's first event."""
+
     job: Job
     model: ModelEntry
     stage: Role
-    urgent: bool
+    resumed: bool
     running: bool = False
 
-    async def turn(self, expected: type[E]) -> E:
-        """The first event, which ends the wait."""
+    async def wait_until_running(self, expected: type[EventT]) -> EventT:
+        """Waits for the request's turn in the rank's own queue, and returns the job's first event."""
         try:
-            async with asyncio.timeout(None if self.urgent else MAX_QUEUE_SECONDS):
+            async with asyncio.timeout(None if self.resumed else MAX_QUEUE_SECONDS):
                 event = await self.job.next(expected)
         except TimeoutError:
             raise overloaded(f"The request waited {MAX_QUEUE_SECONDS} seconds for its turn in {self.stage}.") from None
         self.running = True
-        self.model.waiting[self.stage] -= 1
-        self.model.running += 1
+        self.model.begin_running(self.stage)
         return event
 
 
-class Registry:
-    def __init__(self, settings: WorkerSettings, crew: DataParallelGroup, residency: ResidencyController) -> None:
+class AdmissionControl:
+    """Checks that the pod can serve a request, bounds the queues, and spreads the requests over the replicas."""
+
+    def __init__(self, settings: WorkerSettings, ranks: DataParallelGroup, residency: ResidencyController) -> None:
         self.residency = residency
         self._settings = settings
-        self._crew = crew
-        self._turns = 0
+        self._ranks = ranks
+        self._rotation = 0
 
-    def stage(self, role: Role) -> Stage:
-        return self._settings.stages[role]
+    def stage_settings(self, stage: Role) -> Stage:
+        return self._settings.stages[stage]
 
-    def model(self, name: str, stage: Role | None = None, fingerprint: str | None = None) -> ModelEntry:
-        """One whose facts are known."""
+    def find_model(self, name: str, stage: Role | None = None, fingerprint: str | None = None) -> ModelEntry:
+        """The model of this name, whose profile is known. It must have the stage and the fingerprint, if given."""
         role = self._settings.role
-        if (model := self.residency.models.get(name)) is None:
+        model = self.residency.models.get(name)
+        if model is None:
             raise ServingError(503, f'The {role} pod has no model "{name}".', code="model_unavailable")
         if model.profile is None:
             raise ServingError(503, model.error or f'Model "{name}" is still loading.', code="model_unavailable")
@@ -66,39 +70,50 @@ class Registry:
         return model
 
     @contextlib.asynccontextmanager
-    async def use(
+    async def admit(
         self,
         model: ModelEntry,
         stage: Role,
-        marks: PrefixHashes,
+        prefix_hashes: PrefixHashes,
         *,
-        urgent: bool = False,
-        passing: bool = False,
+        resumed: bool = False,
+        admitted_elsewhere: bool = False,
         on_load: Callable[[], object] | None = None,
-    ) -> AsyncIterator[Ticket]:
-        """An urgent request is one whose answer has begun. No bound on the queue turns it away."""
-        if not urgent and model.waiting[stage] >= (most := self.stage(stage).max_waiting):
-            raise overloaded(f'{most} requests already wait for "{model.name}" in {stage}.')
-        ticket = None
-        model.waiting[stage] += 1
-        try:
-            async with self.residency.hold(model, passing=passing, on_load=on_load):
-                with self._group(model, marks).job() as job:
-                    job.model = model.name
-                    yield (ticket := Ticket(job, model, stage, urgent))
-        finally:
-            if ticket and ticket.running:
-                model.running -= 1
-            else:
-                model.waiting[stage] -= 1
+    ) -> AsyncIterator[AdmittedRequest]:
+        """Queues a request until its model can answer, and opens a job for it. Leaving the block frees both.
 
-    def _group(self, model: ModelEntry, marks: PrefixHashes) -> DataParallelReplica:
-        groups = [group for group, ready in zip(self._crew.groups, self._crew.ready(model), strict=True) if ready]
-        if not groups:
+        A `resumed` request is one whose answer has begun, so no bound on the queue turns it away. The other options
+        are those of `ResidencyController.hold`.
+        """
+        max_waiting = self.stage_settings(stage).max_waiting
+        if not resumed and model.queued[stage] >= max_waiting:
+            raise overloaded(f'{max_waiting} requests already wait for "{model.name}" in {stage}.')
+        request = None
+        model.enter_queue(stage)
+        try:
+            async with self.residency.hold(model, admitted_elsewhere=admitted_elsewhere, on_load=on_load):
+                with self._choose_replica(model, prefix_hashes).job() as job:
+                    job.model = model.name
+                    request = AdmittedRequest(job, model, stage, resumed)
+                    yield request
+        finally:
+            if request and request.running:
+                model.finish_running()
+            else:
+                model.leave_queue(stage)
+
+    def _choose_replica(self, model: ModelEntry, prefix_hashes: PrefixHashes) -> DataParallelReplica:
+        """The replica with the fewest jobs, allowing for the prefix that each is likely to have cached."""
+        readiness = zip(self._ranks.replicas, self._ranks.ready(model), strict=True)
+        replicas = [replica for replica, ready in readiness if ready]
+        if not replicas:
             raise ServingError(503, "The pod's ranks are restarting.", code="worker_lost")
-        self._turns += 1  # equals take turns, which spreads the caches too
-        group = min(
-            groups, key=lambda it: (it.history.cost(len(it.jobs), marks), (it.index - self._turns) % len(groups))
-        )
-        group.history.note(marks)
-        return group
+        self._rotation += 1  # equals take turns, which spreads the caches too
+
+        def cost(replica: DataParallelReplica) -> tuple[tuple[float, int], int]:
+            place_in_rotation = (replica.index - self._rotation) % len(replicas)
+            return replica.affinity.cost(len(replica.jobs), prefix_hashes), place_in_rotation
+
+        chosen = min(replicas, key=cost)
+        chosen.affinity.note(prefix_hashes)
+        return chosen

@@ -1,7 +1,8 @@
-"""What a worker does for each kind of request. Each is cancelled when its caller leaves."""
+"""What a worker does for each kind of request. A handler is cancelled when its caller leaves."""
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections import Counter
@@ -40,172 +41,227 @@ from quartet_server.wire.messages import (
     Warmed,
 )
 from quartet_server.wire.rank_messages import Feed, StartEncode, StartGeneration, StartScore, StartVoicing
-from quartet_server.worker.admission import Registry, Ticket
-from quartet_server.worker.embedding_cache import EmbeddingCache, Entry
+from quartet_server.worker.admission import AdmissionControl, AdmittedRequest
+from quartet_server.worker.embedding_cache import CachedFile, EmbeddingCache
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.residency import kv_sizing
 from quartet_server.worker.residency.entry import ModelEntry
 
 log = logging.getLogger(__name__)
 
-Send = Callable[[Reply], Awaitable[None]]
+SendReply = Callable[[Reply], Awaitable[None]]
+"""Sends one frame of the reply to the caller."""
 
-WARNING_SECONDS = 60
+FALLBACK_WARNING_SECONDS = 60
+"""The least time between two warnings that no prefill pod is up."""
 
 
-class Stages:
-    def __init__(self, registry: Registry, client: WorkerClient, caches: dict[Role, EmbeddingCache]) -> None:
-        self._registry = registry
+class Handlers:
+    """One method for each request in `wire.messages`, whose table says who calls it and what it replies."""
+
+    def __init__(self, admission: AdmissionControl, client: WorkerClient, caches: dict[Role, EmbeddingCache]) -> None:
+        self._admission = admission
         self._client = client
-        self._warned = -float("inf")
-        self._asking: dict[tuple[ModelEntry, str], asyncio.Task[None]] = {}
+        self._warned_at = -math.inf
+        self._warming: dict[tuple[ModelEntry, str], asyncio.Task[None]] = {}
+        """The open calls that have another pod load a model, by model and pod."""
         self.caches = caches
         self.handoff_bytes: Counter[tuple[str, str]] = Counter()
-        """By model and direction."""
+        """The KV that has passed between this pod and others, by model and direction."""
         self.fallback_prefills: Counter[str] = Counter()
 
-    async def card(self, request: CardRequest, send: Send) -> None:
-        model = self._registry.model(request.model)
-        if not (model.profile and (card := model.profile.card)):
+    async def card(self, request: CardRequest, send: SendReply) -> None:
+        """Replies with the model's card, its context cut to what this pod's KV pool can hold."""
+        model = self._admission.find_model(request.model)
+        profile = model.profile
+        if not (profile and profile.card):
             raise ServingError(400, f'This pod has no card of "{model.name}".')
-        kv, pool = model.profile.kv, model.least_pool
-        await send(replace(card, context=kv_sizing.context_of(kv, pool)) if kv and pool else card)
+        card = profile.card
+        if profile.kv and model.least_pool:
+            card = replace(card, context=kv_sizing.context_of(profile.kv, model.least_pool))
+        await send(card)
 
-    async def warm(self, request: Warm, send: Send) -> None:
-        """It holds nothing once the model is there, so it never keeps another waiting."""
-        model = self._registry.model(request.model, fingerprint=request.fingerprint)
+    async def warm(self, request: Warm, send: SendReply) -> None:
+        """Loads a model. The hold ends as soon as the model is there, so it never keeps another one waiting."""
+        model = self._admission.find_model(request.model, fingerprint=request.fingerprint)
         if model.profile and model.profile.stages:
-            async with self._registry.residency.hold(model, on_load=partial(self._warm, model, request.prefill_pod)):
+            on_load = partial(self._warm_prefill_pod, model, request.prefill_pod)
+            async with self._admission.residency.hold(model, on_load=on_load):
                 pass
         await send(Warmed())
 
-    async def score(self, request: Score, send: Send) -> None:
-        model = self._registry.model(request.model, Role.PREFILL, request.fingerprint)
-        async with self._registry.use(model, Role.PREFILL, PrefixHashes()) as ticket:
-            ticket.job.send(StartScore(ticket.job.id, request))
-            await ticket.turn(Admitted)
-            scores = await ticket.job.next(Scores)
+    async def score(self, request: Score, send: SendReply) -> None:
+        """Embeds, reranks or classifies a batch of inputs."""
+        model = self._admission.find_model(request.model, Role.PREFILL, request.fingerprint)
+        async with self._admission.admit(model, Role.PREFILL, PrefixHashes()) as admitted:
+            job = admitted.job
+            job.send(StartScore(job.id, request))
+            await admitted.wait_until_running(Admitted)
+            scores = await job.next(Scores)
         await send(scores)
 
-    async def encode(self, request: Encode, send: Send) -> None:
+    async def encode(self, request: Encode, send: SendReply) -> None:
+        """Encodes an image or a recording, and keeps its embeddings for other pods to pull until the caller leaves."""
         stage = ENCODER_STAGES[request.kind]
-        model = self._registry.model(request.model, stage, request.fingerprint)
-        key = secrets.token_hex()
-        if request.cache:  # the stage's widths are not in the fingerprint, but change what other pods compute from this
-            own = self._registry.stage(stage)
-            key = f"{(await asyncio.to_thread(content_digest, request)).hex()}{own.dtype or ''}{own.quantization}"
+        model = self._admission.find_model(request.model, stage, request.fingerprint)
+        cache = self.caches[stage]
+        key = await self._file_key(request, stage)
 
-        async def run(entry: Entry) -> None:
-            async with self._registry.use(model, stage, PrefixHashes()) as ticket:
-                ticket.job.send(StartEncode(ticket.job.id, request, key))
-                entry.prepared.set_result(prepared := await ticket.turn(Prepared))
-                for ref in prepared.media:
-                    embedding = await ticket.job.next(Embedding)
-                    self.caches[stage].require_room(entry)  # a burst has all come in before any of it is held
-                    entry.embeddings[ref.key] = embedding
+        async def run_encoder(file: CachedFile) -> None:
+            async with self._admission.admit(model, stage, PrefixHashes()) as admitted:
+                job = admitted.job
+                job.send(StartEncode(job.id, request, key))
+                prepared = await admitted.wait_until_running(Prepared)
+                file.prepared.set_result(prepared)
+                for media in prepared.media:
+                    embedding = await job.next(Embedding)
+                    cache.require_room(besides=file)  # a burst of files is all let in before any of them takes room
+                    file.embeddings[media.key] = embedding
 
-        with self.caches[stage].hold(model.name, key, run, keep=request.cache) as entry:
-            await send(await entry.description())
-            await entry.done()
+        with cache.hold(model.name, key, run_encoder, keep=request.cache) as file:
+            await send(await file.wait_until_prepared())
+            await file.wait_until_encoded()
             await send(Encoded())
             await asyncio.Event().wait()  # the open connection is the lease on the embeddings
 
-    async def pull(self, request: Pull, send: Send) -> None:
-        if (embedding := self._embedding(request.key)) is None:
+    async def _file_key(self, request: Encode, stage: Role) -> str:
+        """The name of a file's embeddings, here and in the prefix caches of other pods."""
+        if not request.cache:
+            return secrets.token_hex()
+        digest = await asyncio.to_thread(content_digest, request)
+        # The stage's precision is not in the model's fingerprint, but it changes what other pods compute from these.
+        settings = self._admission.stage_settings(stage)
+        return f"{digest.hex()}{settings.dtype or ''}{settings.quantization}"
+
+    async def pull(self, request: Pull, send: SendReply) -> None:
+        """Replies with one embedding that `encode` has made."""
+        embedding = self._local_embedding(request.key)
+        if embedding is None:
             raise ServingError(503, "The encoder no longer has this request's media.", code="embedding_gone")
         await send(embedding)
 
-    async def prefill(self, request: Prefill, send: Send) -> None:
+    async def prefill(self, request: Prefill, send: SendReply) -> None:
+        """Computes a prompt for a decode pod, and streams it the KV and then the first token."""
         generation = request.generation
-        async with self._use(generation, Role.PREFILL) as ticket:
-            (job := ticket.job).send(StartGeneration(job.id, generation, Handoff.SEND, request.skip))
-            with job.beside(self._feed(job, generation, await ticket.turn(Admitted), None)):
-                reply: KvChunk | Tokens
-                while isinstance(reply := await job.next(KvChunk, Tokens), KvChunk):
+        async with self._admit_generation(generation, Role.PREFILL) as admitted:
+            job = admitted.job
+            job.send(StartGeneration(job.id, generation, Handoff.SEND, request.skip))
+            needs = await admitted.wait_until_running(Admitted)
+            with job.in_background(self._feed_inputs(job, generation, needs, None)):
+                reply: KvChunk | Tokens = await job.next(KvChunk, Tokens)
+                while isinstance(reply, KvChunk):
                     self.handoff_bytes[generation.model, "sent"] += len(reply.tensors)
                     await send(reply)
+                    reply = await job.next(KvChunk, Tokens)
                 await send(reply)
 
-    async def generate(self, request: Generate, send: Send) -> None:
-        generation, handoff = request.generation, Handoff.RECEIVE if request.prefill_pod else Handoff.NONE
-        async with self._use(generation, Role.DECODE, request.prefill_pod) as ticket:
-            (job := ticket.job).send(StartGeneration(job.id, generation, handoff, stopped=request.stopped))
+    async def generate(self, request: Generate, send: SendReply) -> None:
+        """Streams a generation's tokens. Its prompt is computed here, or in the prefill pod that the request names."""
+        generation = request.generation
+        handoff = Handoff.RECEIVE if request.prefill_pod else Handoff.NONE
+        async with self._admit_generation(generation, Role.DECODE, request.prefill_pod) as admitted:
+            job = admitted.job
+            job.send(StartGeneration(job.id, generation, handoff, stopped=request.stopped))
             if request.fallback:
                 self._note_fallback(generation.model)
-            with job.beside(self._feed(job, generation, await ticket.turn(Admitted), request.prefill_pod)):
-                await _pass_on(job.next, send)
+            needs = await admitted.wait_until_running(Admitted)
+            with job.in_background(self._feed_inputs(job, generation, needs, request.prefill_pod)):
+                await _forward_tokens(job.next, send)
 
-    async def speak(self, request: Speak, send: Send) -> None:
+    async def speak(self, request: Speak, send: SendReply) -> None:
+        """Has a decode pod's talker generate frames, and streams them on with the sound that the vocoder makes."""
         generation = request.generate.generation
-        model = self._registry.model(generation.model, Role.AUDIO, generation.fingerprint)
+        model = self._admission.find_model(generation.model, Role.AUDIO, generation.fingerprint)
         async with self._client.call(request.decode_pod, request.generate) as frames:
-            first: Tokens | Paused = await frames.next(Tokens, Paused)  # holds are taken in one order: decode first
-            async with self._registry.use(model, Role.AUDIO, PrefixHashes(), urgent=True, passing=True) as ticket:
-                (job := ticket.job).send(StartVoicing(job.id, model.name, generation.latents))
-                await ticket.turn(Admitted)
+            # Every request takes its hold on decode first. Two that took theirs in opposite orders could deadlock.
+            first: Tokens | Paused = await frames.next(Tokens, Paused)
+            async with self._admission.admit(
+                model, Role.AUDIO, PrefixHashes(), resumed=True, admitted_elsewhere=True
+            ) as admitted:
+                job = admitted.job
+                job.send(StartVoicing(job.id, model.name, generation.latents))
+                await admitted.wait_until_running(Admitted)
 
-                async def feed(frame: Tokens | Paused) -> None:
+                async def feed_vocoder(frame: Tokens | Paused) -> None:
                     job.send(Feed(job.id, frame))
 
-                with job.beside(_pass_on(frames.next, feed, first)):
-                    await _pass_on(job.next, send)
+                with job.in_background(_forward_tokens(frames.next, feed_vocoder, first)):
+                    await _forward_tokens(job.next, send)
 
-    async def read(self, request: Read, send: Send) -> None:
-        model = self._registry.model(request.model, Role.AUDIO, request.fingerprint)
-        async with self._registry.use(model, Role.AUDIO, PrefixHashes()) as ticket:
-            ticket.job.send(StartVoicing(ticket.job.id, model.name, request))
-            await ticket.turn(Admitted)
-            spoken = await ticket.job.next(Tokens)
+    async def read(self, request: Read, send: SendReply) -> None:
+        """Reads a text aloud with a voice that needs no talker."""
+        model = self._admission.find_model(request.model, Role.AUDIO, request.fingerprint)
+        async with self._admission.admit(model, Role.AUDIO, PrefixHashes()) as admitted:
+            job = admitted.job
+            job.send(StartVoicing(job.id, model.name, request))
+            await admitted.wait_until_running(Admitted)
+            spoken = await job.next(Tokens)
         await send(spoken)
 
-    def _use(
+    def _admit_generation(
         self, generation: Generation, stage: Role, prefill_pod: str | None = None
-    ) -> AbstractAsyncContextManager[Ticket]:
-        model = self._registry.model(generation.model, stage, generation.fingerprint)
-        # The group that has a paused generation's prefix is the one that was full.
-        marks = PrefixHashes() if generation.paused and stage is Role.DECODE else PrefixHashes.of_prompt(generation)
-        urgent = generation.resumed
-        passing, on_load = urgent or stage is Role.PREFILL, partial(self._warm, model, prefill_pod)
-        return self._registry.use(model, stage, marks, urgent=urgent, passing=passing, on_load=on_load)
+    ) -> AbstractAsyncContextManager[AdmittedRequest]:
+        model = self._admission.find_model(generation.model, stage, generation.fingerprint)
+        # A paused generation gets no affinity, since the replica that has its prefix is the one that was full.
+        was_paused_here = generation.paused and stage is Role.DECODE
+        return self._admission.admit(
+            model,
+            stage,
+            PrefixHashes() if was_paused_here else PrefixHashes.of_prompt(generation),
+            resumed=generation.resumed,
+            admitted_elsewhere=generation.resumed or stage is Role.PREFILL,
+            on_load=partial(self._warm_prefill_pod, model, prefill_pod),
+        )
 
-    def _warm(self, model: ModelEntry, pod: str | None) -> None:
-        """Has that pod load it beside this one. Any sooner, and it might evict what this one has yet to finish with."""
-        if pod and model.profile and (model, pod) not in self._asking:
+    def _warm_prefill_pod(self, model: ModelEntry, pod: str | None) -> None:
+        """Has the prefill pod load the model while this pod does.
+
+        If it were asked any sooner, it might evict a model that this pod's requests still need there.
+        """
+        if pod and model.profile and (model, pod) not in self._warming:
             task = asyncio.create_task(self._client.warm(pod, Warm(model.name, model.profile.fingerprint)))
-            self._asking[model, pod] = task
-            task.add_done_callback(lambda _: self._asking.pop((model, pod)))
+            self._warming[model, pod] = task
+            task.add_done_callback(lambda _: self._warming.pop((model, pod)))
 
     def _note_fallback(self, model: str) -> None:
         self.fallback_prefills[model] += 1
-        if time.monotonic() - self._warned > WARNING_SECONDS:
-            self._warned = time.monotonic()
+        if time.monotonic() - self._warned_at > FALLBACK_WARNING_SECONDS:
+            self._warned_at = time.monotonic()
             log.warning('No prefill pod is up for model "%s", so decode computes the prompts.', model)
 
-    async def _feed(self, job: Job, generation: Generation, admitted: Admitted, prefill_pod: str | None) -> None:
-        for ref in (generation.media[index] for index in admitted.wanted):
-            job.send(Feed(job.id, self._embedding(ref.key) or await self._pull(ref)))
-        if admitted.handoff is Handoff.RECEIVE and prefill_pod:
-            async with self._client.call(prefill_pod, Prefill(generation, admitted.cached)) as replies:
-                reply: KvChunk | Tokens
-                while isinstance(reply := await replies.next(KvChunk, Tokens), KvChunk):
+    async def _feed_inputs(self, job: Job, generation: Generation, needs: Admitted, prefill_pod: str | None) -> None:
+        """Fetches what the rank said it needs: the embeddings of the media, and the prompt's KV from a prefill pod."""
+        for index in needs.wanted:
+            media = generation.media[index]
+            embedding = self._local_embedding(media.key) or await self._pull_embedding(media)
+            job.send(Feed(job.id, embedding))
+        if needs.handoff is Handoff.RECEIVE and prefill_pod:
+            async with self._client.call(prefill_pod, Prefill(generation, needs.cached)) as replies:
+                reply: KvChunk | Tokens = await replies.next(KvChunk, Tokens)
+                while isinstance(reply, KvChunk):
                     self.handoff_bytes[generation.model, "received"] += len(reply.tensors)
                     job.send(Feed(job.id, reply))
+                    reply = await replies.next(KvChunk, Tokens)
                 job.send(Feed(job.id, reply))
 
-    def _embedding(self, key: str) -> Embedding | None:
-        return next(filter(None, (cache.get(key) for cache in self.caches.values())), None)
+    def _local_embedding(self, key: str) -> Embedding | None:
+        for cache in self.caches.values():
+            embedding = cache.get(key)
+            if embedding:
+                return embedding
+        return None
 
-    async def _pull(self, media: MediaRef) -> Embedding:
+    async def _pull_embedding(self, media: MediaRef) -> Embedding:
         async with self._client.call(media.pod, Pull(media.key)) as replies:
             return await replies.next(Embedding)
 
 
-async def _pass_on(
+async def _forward_tokens(
     source: Callable[..., Awaitable[Tokens | Paused]],
     sink: Callable[[Tokens | Paused], Awaitable[None]],
     first: Tokens | Paused | None = None,
 ) -> None:
-    """A generation's replies, up to its last."""
+    """Passes a generation's replies on, up to the one that finishes or pauses it. `first` was already received."""
     reply = first or await source(Tokens, Paused)
     while isinstance(reply, Tokens) and not reply.finish:
         await sink(reply)

@@ -1,4 +1,4 @@
-"""A worker pod's state, and its life from start to drain."""
+"""A worker pod's parts put together, and its life from start to drain."""
 
 import asyncio
 import contextlib
@@ -9,79 +9,96 @@ from quartet_server.contract.report import MemoryOrder, MemoryResult, WorkerRepo
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime import resources
 from quartet_server.wire.client import WorkerClient
-from quartet_server.worker.admission import Registry
+from quartet_server.worker.admission import AdmissionControl
 from quartet_server.worker.embedding_cache import embedding_caches
-from quartet_server.worker.handlers import Stages
+from quartet_server.worker.handlers import Handlers
 from quartet_server.worker.ranks.data_parallel import DataParallelGroup
-from quartet_server.worker.residency.accounting import MemoryAccounting
+from quartet_server.worker.residency import accounting
 from quartet_server.worker.residency.controller import ResidencyController
+from quartet_server.worker.residency.inventory import ModelInventory
+from quartet_server.worker.residency.reports import model_reports
 
-NOTICE_SECONDS = 2  # gateways read each report once a second
+DRAIN_NOTICE_SECONDS = 2
+"""The time in which every gateway learns that the pod drains. Gateways read each report once a second."""
 
 
 class Worker:
+    """One worker pod. Making it starts the ranks and the residency controller, as `tasks`."""
+
     def __init__(self, settings: WorkerSettings, client: WorkerClient, tasks: asyncio.TaskGroup) -> None:
         caches = embedding_caches(settings, resources.memory_budget())
-        self.crew = DataParallelGroup(settings, caches.values())
-        self.residency = ResidencyController(
-            MemoryAccounting(settings.role, self.crew, settings.memory), self.crew, tasks
-        )
-        self.stages = Stages(Registry(settings, self.crew, self.residency), client, caches)
+        self.ranks = DataParallelGroup(settings, caches.values())
+        self._inventory = ModelInventory(settings.role, self.ranks, settings.memory)
+        self.residency = ResidencyController(self._inventory, self.ranks, tasks)
+        self.handlers = Handlers(AdmissionControl(settings, self.ranks, self.residency), client, caches)
         self._settings = settings
-        self._has_settled = False
+        self._first_loads_over = False
         self._draining = False
-        self._calls = 0
+        self._open_calls = 0
         self._idle = asyncio.Event()
         self._idle.set()
         self.configure(settings)
-        groups = (group.run(self.residency.wake, self.residency.relieve) for group in self.crew.groups)
-        self.tasks = [tasks.create_task(work) for work in (self.residency.run(), *groups)]
+        self.tasks = [tasks.create_task(self.residency.run())]
+        for replica in self.ranks.replicas:
+            self.tasks.append(tasks.create_task(replica.run(self.residency.wake, self.residency.relieve)))
 
     def configure(self, settings: WorkerSettings) -> None:
-        """Takes what may change while the pod runs."""
-        self._required = settings.required
-        self.crew.gpu_budget = settings.memory.gpu_budget
+        """Takes the settings that may change while the pod runs."""
+        self._required_models = settings.required
+        self.ranks.gpu_budget = settings.memory.gpu_budget
         self.residency.configure(settings.models, settings.memory)
 
     @property
     def ready(self) -> bool:
-        """Once each of its first models has been tried. One that is added later does not take the pod out."""
-        if not self._has_settled and all(model.tried for model in self.residency.models.values()):
-            reports = self.residency.ledger.reports()
-            self._has_settled = not any(reports[name].error for name in self._required if name in reports)
-        return self._has_settled and any(self.crew.up) and not self._draining
+        """The answer to the readiness probe.
+
+        The pod becomes ready once each of its first models has been tried, unless a required one has failed. A model
+        that is added later does not take it out of service.
+        """
+        if not self._first_loads_over and all(model.first_load_over for model in self.residency.models.values()):
+            reports = model_reports(self._inventory.snapshot())
+            self._first_loads_over = not any(reports[name].error for name in self._required_models if name in reports)
+        return self._first_loads_over and any(self.ranks.up) and not self._draining
 
     def report(self) -> WorkerReport:
+        devices = self.ranks.devices()
+        snapshot = self._inventory.snapshot(self.ranks.use_of_models_device(devices))
         report = WorkerReport(
             pod=socket.gethostname(),
             role=self._settings.role,
             stages=list(self._settings.stages),
             draining=self._draining,
-            devices=self.crew.devices(),
-            models=self.residency.ledger.reports(),
+            devices=devices,
+            models=model_reports(snapshot),
         )
         for name, model in report.models.items():
-            model.kv_use, model.on_trial = self.crew.kv_use(name), name in self._required
-        report.device.reserved_bytes = self.residency.ledger.reserved()
+            model.kv_use = self.ranks.kv_use(name)
+            model.on_trial = name in self._required_models
+        report.device.reserved_bytes = accounting.reserved_bytes(snapshot)
         return report
 
     async def obey(self, order: MemoryOrder) -> MemoryResult:
+        """Carries out an order from the operator, and answers with a fresh report."""
         size = await self.residency.obey(order)
         return MemoryResult(done=size is not None, size=size or 0, report=self.report())
 
     @contextlib.contextmanager
-    def call(self) -> Iterator[None]:
-        self._calls += 1
+    def open_call(self) -> Iterator[None]:
+        """Counts a call from another pod as open, so that `drain` waits for it."""
+        self._open_calls += 1
         self._idle.clear()
         try:
             yield
         finally:
-            self._calls -= 1
-            if not self._calls:
+            self._open_calls -= 1
+            if not self._open_calls:
                 self._idle.set()
 
     async def drain(self) -> None:
-        """The socket stays open meanwhile, since a request that is under way may still call: to pull, for one."""
+        """Tells the gateways to send nothing new, and waits for the open calls to end.
+
+        The socket stays open meanwhile, since a request that is under way may still call, as it does for an embedding.
+        """
         self._draining = True
-        await asyncio.sleep(NOTICE_SECONDS)
+        await asyncio.sleep(DRAIN_NOTICE_SECONDS)
         await self._idle.wait()

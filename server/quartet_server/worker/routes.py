@@ -1,4 +1,7 @@
-"""A worker's HTTP routes."""
+"""A worker's HTTP routes: probes and metrics for anyone, and the rest for callers with the deployment's token.
+
+The calls between pods are described in `wire.messages`, where each request class has its path.
+"""
 
 import asyncio
 import time
@@ -19,15 +22,16 @@ from quartet_server.runtime.responses import LeasedResponse
 from quartet_server.wire import messages
 from quartet_server.wire.engine_events import failure
 from quartet_server.wire.frames import KEEPALIVE, KEEPALIVE_SECONDS, frame
-from quartet_server.worker import handlers
+from quartet_server.worker.handlers import SendReply
 from quartet_server.worker.metrics import PodCollector
 from quartet_server.worker.pod import Worker
 from quartet_server.worker.profiling import Profiler
 
-R = TypeVar("R", bound=messages.Request)
+RequestT = TypeVar("RequestT", bound=messages.Request)
 
 
 def create_app(pod: Worker, token: str) -> FastAPI:
+    """The HTTP application of this pod."""
     app = FastAPI(openapi_url=None)
     metrics = prometheus_client.CollectorRegistry()
     metrics.register(PodCollector(pod))
@@ -58,31 +62,35 @@ def create_app(pod: Worker, token: str) -> FastAPI:
     async def memory(order: MemoryOrder) -> Response:
         return Response((await pod.obey(order)).model_dump_json(), media_type="application/json")
 
-    _add_call(private, pod, messages.Warm, pod.stages.warm)
-    _add_call(private, pod, messages.Score, pod.stages.score)
-    _add_call(private, pod, messages.CardRequest, pod.stages.card)
-    _add_call(private, pod, messages.Encode, pod.stages.encode)
-    _add_call(private, pod, messages.Pull, pod.stages.pull)
-    _add_call(private, pod, messages.Prefill, pod.stages.prefill)
-    _add_call(private, pod, messages.Generate, pod.stages.generate)
-    _add_call(private, pod, messages.Speak, pod.stages.speak)
-    _add_call(private, pod, messages.Read, pod.stages.read)
-    _add_call(private, pod, messages.Profile, Profiler(pod.crew.groups).profile)
+    _add_call(private, pod, messages.Warm, pod.handlers.warm)
+    _add_call(private, pod, messages.Score, pod.handlers.score)
+    _add_call(private, pod, messages.CardRequest, pod.handlers.card)
+    _add_call(private, pod, messages.Encode, pod.handlers.encode)
+    _add_call(private, pod, messages.Pull, pod.handlers.pull)
+    _add_call(private, pod, messages.Prefill, pod.handlers.prefill)
+    _add_call(private, pod, messages.Generate, pod.handlers.generate)
+    _add_call(private, pod, messages.Speak, pod.handlers.speak)
+    _add_call(private, pod, messages.Read, pod.handlers.read)
+    _add_call(private, pod, messages.Profile, Profiler(pod.ranks.replicas).profile)
     app.include_router(private)
     return app
 
 
 def _add_call(
-    router: APIRouter, pod: Worker, kind: type[R], answer: Callable[[R, handlers.Send], Awaitable[None]]
+    router: APIRouter,
+    pod: Worker,
+    request_type: type[RequestT],
+    handle: Callable[[RequestT, SendReply], Awaitable[None]],
 ) -> None:
-    decoder = msgspec.msgpack.Decoder(kind)
+    """Adds the route of one request type. Its reply is a stream of frames, so an error is a frame too, under a 200."""
+    decoder = msgspec.msgpack.Decoder(request_type)
 
-    @router.post(kind.PATH)
+    @router.post(request_type.PATH)
     async def call(request: Request) -> Response:
         try:
             message = decoder.decode(await request.body())
         except (msgspec.DecodeError, ClientDisconnect) as error:
-            raise HTTPException(400, f"The body is not a {kind.__name__}: {error}") from error
+            raise HTTPException(400, f"The body is not a {request_type.__name__}: {error}") from error
 
         async def respond(send: Send) -> None:
             async def write(body: bytes | bytearray) -> None:
@@ -93,31 +101,44 @@ def _add_call(
                     await asyncio.sleep(KEEPALIVE_SECONDS)
                     await write(KEEPALIVE)
 
-            with pod.call(), _recorded(kind.__name__.lower(), request, message) as fields:
+            with pod.open_call(), _logged_and_traced(request_type.__name__.lower(), request, message) as fields:
                 headers = [(b"content-type", b"application/octet-stream")]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
-                alive = asyncio.create_task(keep_alive())
+                keeping_alive = asyncio.create_task(keep_alive())
                 try:
-                    await answer(message, lambda reply: write(frame(reply)))
+                    await handle(message, lambda reply: write(frame(reply)))
                 except Exception as error:
-                    fields["status"] = (failed := failure(error)).status
-                    await write(frame(failed))
+                    last_reply = failure(error)
+                    fields["status"] = last_reply.status
+                    await write(frame(last_reply))
                 finally:
-                    alive.cancel()
+                    keeping_alive.cancel()
                 await send({"type": "http.response.body"})
 
         return LeasedResponse(respond)
 
 
 @contextmanager
-def _recorded(name: str, request: Request, message: object) -> Iterator[dict[str, Any]]:
-    """A caller that leaves is no failure: that is how a lease on embeddings ends, and a stream at its stop string."""
+def _logged_and_traced(name: str, request: Request, message: messages.Request) -> Iterator[dict[str, Any]]:
+    """Gives a call its span and its log line, and yields their fields for the caller to set the status in.
+
+    A caller that leaves is no failure: that is how a lease on embeddings ends, and a stream at its stop string.
+    """
     logs.adopt_request_id(request.headers)
-    inner = getattr(message, "generate", message)
-    fields = {"call": name, "model": getattr(getattr(inner, "generation", inner), "model", ""), "status": 200}
+    fields = {"call": name, "model": _model_of(message), "status": 200}
     began = time.monotonic()
     try:
         with tracing.serving(name, request.headers, fields):
             yield fields
     finally:
-        logs.requests.info("A call ended.", extra={"fields": fields | {"seconds": round(time.monotonic() - began, 3)}})
+        seconds = round(time.monotonic() - began, 3)
+        logs.requests.info("A call ended.", extra={"fields": fields | {"seconds": seconds}})
+
+
+def _model_of(message: messages.Request) -> str:
+    """The name of the model that a request is for, or "" if it names none."""
+    if isinstance(message, messages.Speak):
+        return message.generate.generation.model
+    if isinstance(message, messages.Generate | messages.Prefill):
+        return message.generation.model
+    return getattr(message, "model", "")

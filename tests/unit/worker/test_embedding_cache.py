@@ -1,3 +1,5 @@
+"""An encoder stage's cache of embeddings, with an encoder that only records what it is asked for."""
+
 import asyncio
 
 import pytest
@@ -7,79 +9,94 @@ from quartet_server.wire.messages import Embedding, MediaRef, Prepared
 from quartet_server.worker.embedding_cache import ENTRY_BYTES, EmbeddingCache
 
 SIZE = ENTRY_BYTES + 1000
+"""What one encoded file takes."""
 
 
 class Files:
-    def __init__(self, entries, most_held=10 * SIZE):
-        self.cache = EmbeddingCache(entries * SIZE, most_held)
-        self.encoded, self.abandoned, self.go = [], [], asyncio.Event()
-        self.go.set()
+    """A cache that keeps this many idle files, and its encoder. A file's key is one letter, or "bad"."""
+
+    def __init__(self, idle_files, most_held=10 * SIZE):
+        self.cache = EmbeddingCache(idle_files * SIZE, most_held)
+        self.encoded = []
+        self.abandoned = []
+        self.may_finish = asyncio.Event()
+        self.may_finish.set()
 
     def hold(self, key, **options):
-        async def encode(entry):
+        async def encode(file):
             self.encoded.append(key)
             if key == "bad":
                 raise ServingError(400, "Not a picture.")
-            entry.prepared.set_result(Prepared([MediaRef(f"{key}-0", 1)]))
+            file.prepared.set_result(Prepared([MediaRef(f"{key}-0", 1)]))
             try:
-                await self.go.wait()
+                await self.may_finish.wait()
             except asyncio.CancelledError:
                 self.abandoned.append(key)
                 raise
-            entry.embeddings[f"{key}-0"] = Embedding(key.encode() * 1000)
+            file.embeddings[f"{key}-0"] = Embedding(key.encode() * 1000)
 
         return self.cache.hold("model", key, encode, **options)
 
     async def use(self, key, **options):
-        with self.hold(key, **options) as entry:
-            (ref,) = (await entry.description()).media
-            await entry.done()
-            return self.cache.get(ref.key).tensors[:1].decode()
+        """Has a file encoded, and returns the first letter of its embedding, which should be its key."""
+        with self.hold(key, **options) as file:
+            (media,) = (await file.wait_until_prepared()).media
+            await file.wait_until_encoded()
+            return self.cache.get(media.key).tensors[:1].decode()
 
 
 async def test_the_least_recently_used_file_makes_room():
     files = Files(2)
     assert [await files.use(key) for key in "abacab"] == list("abacab")
-    assert (files.encoded, files.cache.hits) == (list("abcb"), 2)
-    assert (files.cache.held, files.cache.idle) == (0, 2 * SIZE)
+    assert files.encoded == list("abcb")
+    assert files.cache.hits == 2
+    assert files.cache.held_bytes == 0
+    assert files.cache.idle_bytes == 2 * SIZE
 
 
 async def test_a_file_in_flight_twice_is_encoded_once_and_survives_its_first_caller():
     files = Files(0)
-    files.go.clear()
-    first, second = (asyncio.ensure_future(files.use("a")) for _ in range(2))
+    files.may_finish.clear()
+    first = asyncio.ensure_future(files.use("a"))
+    second = asyncio.ensure_future(files.use("a"))
     await asyncio.sleep(0.01)
     first.cancel()
     await asyncio.wait([first])
-    files.go.set()
-    assert (await second, files.encoded, files.cache.get("a-0")) == ("a", ["a"], None)
+    files.may_finish.set()
+    assert await second == "a"
+    assert files.encoded == ["a"]
+    assert files.cache.get("a-0") is None
 
 
 async def test_work_that_nobody_waits_for_is_cancelled_and_not_kept():
     files = Files(2)
-    files.go.clear()
-    with files.hold("a") as entry:
-        await entry.description()
-    files.go.set()
-    assert (await files.use("a"), files.encoded, files.abandoned) == ("a", ["a", "a"], ["a"])
+    files.may_finish.clear()
+    with files.hold("a") as file:
+        await file.wait_until_prepared()
+    files.may_finish.set()
+    assert await files.use("a") == "a"
+    assert files.encoded == ["a", "a"]
+    assert files.abandoned == ["a"]
 
 
 async def test_a_failure_reaches_every_caller_and_is_not_kept():
     files = Files(2)
     errors = await asyncio.gather(files.use("bad"), files.use("bad"), return_exceptions=True)
-    assert ([error.status for error in errors], files.cache.idle) == ([400, 400], 0)
+    assert [error.status for error in errors] == [400, 400]
+    assert files.cache.idle_bytes == 0
 
 
 async def test_what_must_not_be_cached_is_dropped():
     files = Files(2)
     await files.use("a", keep=False)
-    assert (files.cache.idle, files.cache.get("a-0")) == (0, None)
+    assert files.cache.idle_bytes == 0
+    assert files.cache.get("a-0") is None
 
 
 async def test_held_embeddings_are_never_dropped_and_past_their_bound_new_files_are_refused():
     files = Files(0, most_held=SIZE - 1)
-    with files.hold("a") as entry:
-        await entry.done()
+    with files.hold("a") as file:
+        await file.wait_until_encoded()
         assert await files.use("a") == "a"
         with pytest.raises(ServingError, match="memory is full"):
             await files.use("b")

@@ -1,10 +1,10 @@
-"""The pod's groups of ranks, as one: what `ResidencyController` asks of a model is done in all of them."""
+"""All of the pod's data-parallel replicas as one: what the residency controller asks for a model is done in each."""
 
 import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Iterable
-from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -14,154 +14,198 @@ from quartet_server.contract.settings import HubSource, WorkerSettings
 from quartet_server.runtime import heap, resources
 from quartet_server.storage.download import commit_of, fetch
 from quartet_server.wire import rank_messages
+from quartet_server.wire.engine_events import RunnerStats
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Failure
-from quartet_server.wire.rank_messages import Command, Done, Loaded, ModelProfile, PoolSize
+from quartet_server.wire.rank_messages import Accelerator, Command, Done, Loaded, ModelProfile, PoolSize
 from quartet_server.worker.embedding_cache import EmbeddingCache
 from quartet_server.worker.ranks.group import DataParallelReplica
 from quartet_server.worker.residency import kv_sizing
 from quartet_server.worker.residency.entry import ModelEntry
-from quartet_server.worker.residency.kv_sizing import Room
+from quartet_server.worker.residency.snapshot import MemoryUse, OptionalMemory
 
+# A load counts as stalled only after this long, plus the time that the slowest volume would take to read its files.
 LOAD_SECONDS = 300
-SLOWEST_VOLUME = 10 << 20  # bytes a second
+SLOWEST_VOLUME_BYTES_PER_SECOND = 10 << 20
 
 
 class DataParallelGroup:
+    """The pod's real ranks. The `Ranks` protocol describes the methods that the residency code calls."""
+
     def __init__(self, settings: WorkerSettings, caches: Iterable[EmbeddingCache]) -> None:
-        self.groups = [DataParallelReplica(index, settings) for index in range(settings.data_parallel)]
+        self.replicas = [DataParallelReplica(index, settings) for index in range(settings.data_parallel)]
         self.gpu_budget = settings.memory.gpu_budget
         self._caches = list(caches)
         self._meter = resources.MemoryMeter()
 
     @property
     def up(self) -> list[bool]:
-        return [group.started for group in self.groups]
+        return [replica.started for replica in self.replicas]
 
     def devices(self) -> list[DeviceReport]:
-        """The host's memory, and then each GPU. With a budget of its own, a GPU may be shared, so only ours counts."""
-        used = self._meter.used(os.getpid(), *(pid for group in self.groups for pid in group.pids))
-        found = [DeviceReport(device="cpu", budget_bytes=self._meter.budget, used_bytes=used)]
-        for gpu in (gpu for group in self.groups for gpu in group.accelerators):
-            budget, used = (min(self.gpu_budget, gpu.total), gpu.ours) if self.gpu_budget else (gpu.total, gpu.used)
-            found.append(DeviceReport(device=gpu.name, budget_bytes=budget, used_bytes=used))
-        return found
+        """Measures the host's memory, and then each GPU."""
+        rank_pids = [pid for replica in self.replicas for pid in replica.pids]
+        used = self._meter.used(os.getpid(), *rank_pids)
+        host = DeviceReport(device="cpu", budget_bytes=self._meter.budget, used_bytes=used)
+        return [host, *(self._gpu_report(gpu) for replica in self.replicas for gpu in replica.accelerators)]
 
-    def room(self) -> Room:
-        host, *gpus = self.devices()
+    def _gpu_report(self, gpu: Accelerator) -> DeviceReport:
+        if self.gpu_budget:  # the GPU may be shared with other pods, so only what torch holds here counts
+            return DeviceReport(device=gpu.name, budget_bytes=min(self.gpu_budget, gpu.total), used_bytes=gpu.ours)
+        return DeviceReport(device=gpu.name, budget_bytes=gpu.total, used_bytes=gpu.used)
+
+    def measure(self) -> MemoryUse:
+        return self.use_of_models_device(self.devices())
+
+    @staticmethod
+    def use_of_models_device(devices: list[DeviceReport]) -> MemoryUse:
+        """Picks from `devices()` the one that decides what fits: the fullest GPU, or else the host's memory."""
+        host, *gpus = devices
         device = max(gpus, key=lambda gpu: gpu.share, default=host)
-        return Room(device.budget_bytes, device.used_bytes)
+        return MemoryUse(device.budget_bytes, device.used_bytes)
 
     def ready(self, model: ModelEntry) -> list[bool]:
         return [
-            model.name in group.loaded and (model.pool is None or group.pools.get(model.name) is model.pool)
-            for group in self.groups
+            model.name in replica.loaded and (model.pool is None or replica.pools.get(model.name) is model.pool)
+            for replica in self.replicas
         ]
 
-    def optional_bytes(self, model: ModelEntry) -> tuple[int, int]:
-        if (profile := model.profile) is None:
-            return 0, 0
-        pool = kv_sizing.pool_bytes(profile.kv, model.pool)
-        if profile.on_gpu:
-            return pool + max(group.graph_bytes(model.name) for group in self.groups), 0
-        touched = 0
+    def optional_memory(self, model: ModelEntry) -> OptionalMemory:
+        profile = model.profile
+        if profile is None:
+            return OptionalMemory()
+        pool_bytes = kv_sizing.pool_bytes(profile.kv, model.pool)
+        if profile.on_gpu:  # a pool there takes all its memory at once
+            graph_bytes = max(replica.graph_bytes(model.name) for replica in self.replicas)
+            return OptionalMemory(releasable=pool_bytes + graph_bytes)
+        touched_bytes = 0
         if profile.kv and model.pool:
-            runner_stats = [stats for group in self.groups for stats in group.runner_stats.get(model.name, {}).values()]
-            touched = min(pool, sum(stats.kv_pages_touched for stats in runner_stats) * profile.kv.group_page_bytes)
-        return touched + sum(cache.idle_of(model.name) for cache in self._caches), pool - touched
+            touched_pages = sum(stats.kv_pages_touched for stats in self._runner_stats(model.name))
+            touched_bytes = min(pool_bytes, touched_pages * profile.kv.group_page_bytes)
+        embedding_bytes = sum(cache.idle_bytes_of(model.name) for cache in self._caches)
+        return OptionalMemory(releasable=touched_bytes + embedding_bytes, reserved=pool_bytes - touched_bytes)
 
     def kv_use(self, model: str) -> float:
-        runner_stats = [stats for group in self.groups for stats in group.runner_stats.get(model, {}).values()]
-        return sum(it.kv_pages_used for it in runner_stats) / max(1, sum(it.kv_pages for it in runner_stats))
+        """The share of the model's KV pages that requests hold, over all replicas."""
+        runner_stats = self._runner_stats(model)
+        used_pages = sum(stats.kv_pages_used for stats in runner_stats)
+        all_pages = sum(stats.kv_pages for stats in runner_stats)
+        return used_pages / max(1, all_pages)
+
+    def _runner_stats(self, model: str) -> list[RunnerStats]:
+        return [stats for replica in self.replicas for stats in replica.runner_stats.get(model, {}).values()]
 
     async def inspect(self, model: ModelEntry) -> ModelProfile:
+        folder = await self._fetch(model)
+        try:
+            with model.inspection():
+                try:
+                    return await self._read_profile(model, folder)
+                except ServingError as error:
+                    if error.code != "worker_lost":
+                        raise
+                    return await self._read_profile(model, folder)  # one lost rank may be chance
+        finally:
+            heap.trim()
+
+    async def _fetch(self, model: ModelEntry) -> Path:
+        """Fetches the model's files, at the commit that all pods agree on if there is one by the end."""
         source = model.settings.source
         if isinstance(source, HubSource) and model.settings.commit:
             source = source.model_copy(update={"revision": model.settings.commit})
         try:
-            folder = model.folder = await asyncio.to_thread(fetch, source, partial(setattr, model, "downloaded"))
+            folder = await asyncio.to_thread(fetch, source, model.note_download)
         finally:
-            model.downloaded = None
-        model.commit = commit_of(source, folder)
-        if model.commit and model.settings.commit not in (None, model.commit, getattr(source, "revision", None)):
-            return await self.inspect(model)  # the branch has moved, and another pod fetched it first
-        model.reading = True
-        try:
-            return await self._inspect(model, str(folder))
-        except ServingError as error:
-            if error.code != "worker_lost":
-                raise
-            return await self._inspect(model, str(folder))  # once may be chance
-        finally:
-            model.reading = False
-            heap.trim()
+            model.note_download(None)
+        model.note_files(folder, commit_of(source, folder))
+        agreed_commit = model.settings.commit  # the settings may have changed during the download
+        if model.commit and agreed_commit not in (None, model.commit, getattr(source, "revision", None)):
+            return await self._fetch(model)  # the branch has moved, and another pod fetched it first
+        return folder
 
-    async def _inspect(self, model: ModelEntry, folder: str) -> ModelProfile:
-        for group in reversed(self.groups):  # the pod's own size is measured next
-            await group.up.wait()
-        with self.groups[0].job() as job:
-            job.patience = LOAD_SECONDS
-            job.send(rank_messages.Inspect(job.id, model.settings.model_dump_json(), folder))
+    async def _read_profile(self, model: ModelEntry, folder: Path) -> ModelProfile:
+        # The pod's own size is measured next, so all replicas must be up. The one that gets the job is awaited last.
+        for replica in reversed(self.replicas):
+            await replica.up.wait()
+        with self.replicas[0].job() as job:
+            job.extra_stall_seconds = LOAD_SECONDS
+            job.send(rank_messages.Inspect(job.id, model.settings.model_dump_json(), str(folder)))
             return await job.next(ModelProfile)
 
     async def apply(self, model: ModelEntry) -> None:
-        results = await asyncio.gather(*(self._apply(model, group) for group in self.groups), return_exceptions=True)
-        for result in results:
+        # Every replica finishes before an error is raised, so that the caller's unload finds all that was loaded.
+        applying = [self._apply_to(replica, model) for replica in self.replicas]
+        for result in await asyncio.gather(*applying, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
-        if loaded := [group.loaded[model.name] for group in self.groups if model.name in group.loaded]:
-            ranks = [sum(parts.values()) for it in loaded for parts in it.weight_bytes]
-            model.weight_bytes = max(ranks) if model.profile and model.profile.on_gpu else sum(ranks)
+        loads = [replica.loaded[model.name] for replica in self.replicas if model.name in replica.loaded]
+        if loads:
+            bytes_by_rank = [sum(parts.values()) for loaded in loads for parts in loaded.weight_bytes]
+            on_gpu = model.profile is not None and model.profile.on_gpu
+            model.note_weights(max(bytes_by_rank) if on_gpu else sum(bytes_by_rank))  # CPU ranks share one memory
 
-    async def _apply(self, model: ModelEntry, group: DataParallelReplica) -> None:
-        if (profile := model.profile) is None or model.folder is None:
+    async def _apply_to(self, replica: DataParallelReplica, model: ModelEntry) -> None:
+        profile = model.profile
+        pool = model.pool
+        if profile is None or model.folder is None:
             return
-        name, pool = model.name, model.pool
-        if name not in group.loaded:
-            with group.job() as job:
-                job.patience = LOAD_SECONDS + profile.file_bytes / SLOWEST_VOLUME
-                job.send(
-                    rank_messages.Load(job.id, model.settings.model_dump_json(), str(model.folder), profile.fingerprint)
-                )
-                group.loaded[name] = await job.next(Loaded)
-        if profile.kv and model.least_pool and pool and group.pools.get(name) is not pool:
+        if model.name not in replica.loaded:
+            with replica.job() as job:
+                job.extra_stall_seconds = LOAD_SECONDS + profile.file_bytes / SLOWEST_VOLUME_BYTES_PER_SECOND
+                settings = model.settings.model_dump_json()
+                job.send(rank_messages.Load(job.id, settings, str(model.folder), profile.fingerprint))
+                replica.loaded[model.name] = await job.next(Loaded)
+        if profile.kv and model.least_pool and pool and replica.pools.get(model.name) is not pool:
             context = kv_sizing.context_of(profile.kv, model.least_pool)
-            with group.job() as job:
-                job.send(rank_messages.Open(job.id, name, self._within_host(profile, pool), context))
+            with replica.job() as job:
+                job.send(rank_messages.Open(job.id, model.name, self._limit_host_pages(profile, pool), context))
                 await job.next(Done)
-            group.pools[name] = pool
+            replica.pools[model.name] = pool
 
-    def _within_host(self, profile: ModelProfile, pool: PoolSize) -> PoolSize:
-        """Beside a GPU the second level is not in the ledger, so it takes no more than half of what is free."""
+    def _limit_host_pages(self, profile: ModelProfile, pool: PoolSize) -> PoolSize:
+        """Cuts the prefix cache's second level down to half of the host's free memory, shared among the replicas.
+
+        A GPU pod's memory accounting covers only the GPU, so nothing else bounds these pages.
+        """
         if not (profile.on_gpu and profile.kv and pool.host_pages):
             return pool
         host = self.devices()[0]
-        free = max(0, int(CEILING * host.budget_bytes) - host.used_bytes) // (2 * len(self.groups))
-        return replace(pool, host_pages=min(pool.host_pages, free // profile.kv.group_page_bytes))
+        free_bytes = max(0, int(CEILING * host.budget_bytes) - host.used_bytes)
+        allowed_bytes = free_bytes // (2 * len(self.replicas))
+        return replace(pool, host_pages=min(pool.host_pages, allowed_bytes // profile.kv.group_page_bytes))
 
     async def release(self, model: ModelEntry) -> None:
         self._drop_embeddings(model)
-        groups = [group for group in self.groups if group.pools.pop(model.name, None) or group.graph_bytes(model.name)]
-        await self._each(groups, lambda job_id: rank_messages.Release(job_id, model.name))
+        affected = []
+        for replica in self.replicas:
+            pool = replica.pools.pop(model.name, None)
+            if pool or replica.graph_bytes(model.name):
+                affected.append(replica)
+        await _run_on_each(affected, lambda job_id: rank_messages.Release(job_id, model.name))
 
     async def unload(self, model: ModelEntry) -> None:
         self._drop_embeddings(model)
-        groups = [group for group in self.groups if group.loaded.pop(model.name, None)]
-        for group in groups:
-            group.pools.pop(model.name, None)
-            for job in group.jobs.values():
-                if job.model == model.name:  # only when it has failed in another group
+        affected = [replica for replica in self.replicas if model.name in replica.loaded]
+        for replica in affected:
+            del replica.loaded[model.name]
+            replica.pools.pop(model.name, None)
+            for job in replica.jobs.values():
+                if job.model == model.name:  # requests still run only if the model has failed in another replica
                     job.events.put_nowait(Failure(503, f'Model "{model.name}" had to be unloaded.', "model_failed"))
-        await self._each(groups, lambda job_id: rank_messages.Unload(job_id, model.name))
+        await _run_on_each(affected, lambda job_id: rank_messages.Unload(job_id, model.name))
 
     def _drop_embeddings(self, model: ModelEntry) -> None:
-        if sum(cache.drop(model.name) for cache in self._caches):
+        freed_bytes = sum(cache.drop(model.name) for cache in self._caches)
+        if freed_bytes:
             heap.trim()
 
-    async def _each(self, groups: list[DataParallelReplica], command: Callable[[int], Command]) -> None:
-        async def one(group: DataParallelReplica) -> None:
-            with contextlib.suppress(ServingError), group.job() as job:  # a group that has died holds nothing
-                job.send(command(job.id))
-                await job.next(Done)
 
-        await asyncio.gather(*map(one, groups))
+async def _run_on_each(replicas: list[DataParallelReplica], command_for: Callable[[int], Command]) -> None:
+    """Has these replicas free something, side by side. `command_for` makes the command from a job's id."""
+
+    async def run_on(replica: DataParallelReplica) -> None:
+        with contextlib.suppress(ServingError), replica.job() as job:  # a replica that has died holds nothing
+            job.send(command_for(job.id))
+            await job.next(Done)
+
+    await asyncio.gather(*map(run_on, replicas))

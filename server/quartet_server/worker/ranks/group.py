@@ -1,4 +1,7 @@
-"""A group of ranks, as the pod's HTTP process sees it: kept running, and watched for death and for silence."""
+"""One data-parallel replica, as the pod's HTTP process sees it: a tensor-parallel group of ranks that is kept running.
+
+Logs, metrics and process titles call a replica a "group".
+"""
 
 import asyncio
 import contextlib
@@ -10,6 +13,7 @@ from typing import Literal, NoReturn
 
 import msgspec
 
+from quartet_server.contract.backoff import Backoff
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime.process import CrashedError, RefusedError
 from quartet_server.wire.affinity import AffinityIndex
@@ -30,42 +34,56 @@ from quartet_server.wire.rank_messages import (
     Retry,
 )
 from quartet_server.worker.ranks.jobs import Job
-from quartet_server.worker.ranks.launch import Rank, launch
+from quartet_server.worker.ranks.launch import RankProcess, launch
 
 log = logging.getLogger(__name__)
 
-START_SECONDS = 300  # to import torch and meet. Downloads are the HTTP process's own work, and do not count.
+START_SECONDS = 300
+"""The time that ranks have to import torch and find each other. Downloads are this process's work, and do not count."""
 PING_SECONDS = 2
 MOST_FAILURES = 4
+"""If a replica fails this many times in a row, the last time while idle, the pod exits and Kubernetes restarts it."""
 STEADY_SECONDS = 60
+"""A replica that has run for this long begins its count of failures anew."""
+RESTART_BACKOFF = Backoff(first_seconds=1, longest_seconds=8)
+BLAME_SECONDS = 0.1
+"""A rank fails when another is killed. Its exit is reported this much later, so that the killed one is named."""
 
-Relief = Callable[[Literal["release", "evict"]], Awaitable[None]]
+Relieve = Callable[[Literal["release", "evict"]], Awaitable[None]]
+"""Frees memory by the given remedy, for a step that has run out of it."""
 
 _decoder = msgspec.msgpack.Decoder(Notice)
 _RESTARTING = Failure(503, "A worker's rank ended while it had this request. Send it again.", "worker_lost")
 
 
 class DataParallelReplica:
+    """Runs jobs on one set of ranks, and restarts the ranks when one of them dies or they fall silent.
+
+    All commands go to the leading rank, and all events come from it.
+    """
+
     def __init__(self, index: int, settings: WorkerSettings) -> None:
         self.index = index
         self.restarts = 0
         self.jobs: dict[int, Job] = {}
-        self._settings = settings
-        self._ids = itertools.count()
         self.up = asyncio.Event()
         self.accelerators: list[Accelerator] = []
-        """As last heard, so also while the ranks restart."""
-        self._forget()
+        """The GPUs as the ranks last reported them. This outlasts a restart, so the pod's devices stay the same."""
+        self._settings = settings
+        self._job_ids = itertools.count()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
+        """Sets all that belongs to one life of the ranks to how it is before they start."""
         self.up.clear()
         self.loaded: dict[str, Loaded] = {}
         self.pools: dict[str, PoolSize] = {}
         self.runner_stats: dict[str, dict[str, RunnerStats]] = {}
-        self.history = AffinityIndex()
-        self._ranks: list[Rank] = []
-        self._silent = 0.0
-        self._pinged = False
+        """The latest stats, by model and part."""
+        self.affinity = AffinityIndex()
+        self._ranks: list[RankProcess] = []
+        self._silent_seconds = 0.0
+        self._awaiting_pong = False
 
     @property
     def pids(self) -> list[int]:
@@ -76,14 +94,15 @@ class DataParallelReplica:
         return self.up.is_set()
 
     def graph_bytes(self, model: str) -> int:
+        """The memory that the model's CUDA graphs take."""
         return sum(stats.graph_bytes for stats in self.runner_stats.get(model, {}).values())
 
     @contextlib.contextmanager
     def job(self) -> Iterator[Job]:
-        """Leaving the block frees all that the job holds in the ranks."""
+        """Opens a job. Leaving the block frees all that the job holds in the ranks."""
         if not self.started:
             raise _RESTARTING.error()
-        job = Job(next(self._ids), self._sender())
+        job = Job(next(self._job_ids), self._sender())
         self.jobs[job.id] = job
         try:
             yield job
@@ -92,37 +111,48 @@ class DataParallelReplica:
             job.send(Close(job.id))
 
     def _sender(self) -> Callable[[Command], None]:
-        """Bound to the ranks of today, so that those that replace them hear nothing of older jobs."""
+        """A function that sends to the present ranks only, so that those that replace them hear of no older job."""
         writer = self._ranks[0].writer
-        return lambda command: None if writer.is_closing() else writer.write(frame(command))
 
-    async def run(self, on_start: Callable[[], None], relieve: Relief) -> NoReturn:
-        """Restarts the ranks when one fails. It raises, which ends the pod, once that has stopped helping."""
+        def send(command: Command) -> None:
+            if not writer.is_closing():
+                writer.write(frame(command))
+
+        return send
+
+    async def run(self, on_start: Callable[[], None], relieve: Relieve) -> NoReturn:
+        """Starts the ranks, and restarts them when one fails. Raises, to end the pod, once that stops helping."""
         failures = 0
         while True:
-            began = time.monotonic()
+            launched_at = time.monotonic()
             async with launch(self._settings, self.index) as self._ranks:
                 try:
                     await self._watch(on_start, relieve)
                 except CrashedError as error:
-                    steady = self.started and time.monotonic() - began > STEADY_SECONDS
-                    failures = 1 if steady else failures + 1
-                    # A request may be the cause, and is sent again. That must not end the pod's other groups.
-                    if failures >= MOST_FAILURES and not any(job.model for job in self.jobs.values()):
+                    was_steady = self.started and time.monotonic() - launched_at > STEADY_SECONDS
+                    failures = 1 if was_steady else failures + 1
+                    # A request may be the cause, and is sent again. That must not end the pod's other replicas.
+                    had_requests = any(job.model for job in self.jobs.values())
+                    if failures >= MOST_FAILURES and not had_requests:
                         raise CrashedError(f"{error} The group has failed {failures} times in a row.") from None
                     log.error("%s Restarting the group.", error)
                 finally:
                     for job in self.jobs.values():
                         job.events.put_nowait(_RESTARTING)
                     self.jobs = {}
-                    self._forget()
+                    self._reset()
             self.restarts += 1
-            await asyncio.sleep(2 ** (min(failures, MOST_FAILURES) - 1) - 1)
+            await asyncio.sleep(restart_delay(failures))
 
-    async def _watch(self, on_start: Callable[[], None], relieve: Relief) -> None:
-        starved: asyncio.Queue[OutOfMemory] = asyncio.Queue()
-        watchers = [self._ping(), self._listen(on_start, starved), self._feed(starved, relieve)]
-        watchers += [*map(self._exit, range(len(self._ranks)))]
+    async def _watch(self, on_start: Callable[[], None], relieve: Relieve) -> None:
+        """Serves the running ranks until one of the watchers finds that they have failed, and raises its error."""
+        out_of_memory: asyncio.Queue[OutOfMemory] = asyncio.Queue()
+        watchers = [
+            self._watch_for_stall(),
+            self._listen(on_start, out_of_memory),
+            self._answer_out_of_memory(out_of_memory, relieve),
+            *(self._watch_for_exit(rank) for rank in range(len(self._ranks))),
+        ]
         tasks = [asyncio.create_task(watcher) for watcher in watchers]
         try:
             await asyncio.gather(*tasks)
@@ -130,55 +160,82 @@ class DataParallelReplica:
             for task in tasks:
                 task.cancel()
 
-    async def _exit(self, rank: int) -> NoReturn:
-        if (code := await self._ranks[rank].process.wait()) >= 0:
-            await asyncio.sleep(0.1)  # a rank fails when another is killed, and that one is the cause
+    async def _watch_for_exit(self, rank: int) -> NoReturn:
+        code = await self._ranks[rank].process.wait()
+        if code >= 0:
+            await asyncio.sleep(BLAME_SECONDS)
         cause = f"was ended by signal {-code}" if code < 0 else "failed"
         raise CrashedError(f"Rank {rank} of {self._settings.role} group {self.index} {cause}.")
 
-    async def _ping(self) -> NoReturn:
-        """It counts its own turns and not the clock, so that a pause of this process is not blamed on the ranks."""
-        send, stall = self._sender(), self._settings.stall_seconds
-        interval = min(PING_SECONDS, stall / 4)
-        while True:
-            if not self._pinged:
-                send(Ping())
-                self._pinged = True
-            self._silent += interval
-            await asyncio.sleep(interval)
-            limit = stall + sum(job.patience for job in self.jobs.values()) if self.started else START_SECONDS
-            if self._silent > limit:
-                what = "has not answered for" if self.started else "has not started within"
-                raise CrashedError(f"{self._settings.role} group {self.index} {what} {limit:g} seconds.")
+    async def _watch_for_stall(self) -> NoReturn:
+        """Pings the ranks, and raises when they have been silent for too long.
 
-    async def _feed(self, starved: asyncio.Queue[OutOfMemory], relieve: Relief) -> NoReturn:
+        Silence is counted in turns of this loop and not by the clock, so that a pause of this process is not blamed on
+        the ranks.
+        """
+        send = self._sender()
+        interval = min(PING_SECONDS, self._settings.stall_seconds / 4)
+        while True:
+            if not self._awaiting_pong:
+                send(Ping())
+                self._awaiting_pong = True
+            self._silent_seconds += interval
+            await asyncio.sleep(interval)
+            limit = self._longest_silence()
+            if self._silent_seconds > limit:
+                complaint = "has not answered for" if self.started else "has not started within"
+                raise CrashedError(f"{self._settings.role} group {self.index} {complaint} {limit:g} seconds.")
+
+    def _longest_silence(self) -> float:
+        if not self.started:
+            return START_SECONDS
+        return self._settings.stall_seconds + sum(job.extra_stall_seconds for job in self.jobs.values())
+
+    async def _answer_out_of_memory(self, notices: asyncio.Queue[OutOfMemory], relieve: Relieve) -> NoReturn:
+        """Frees memory for each step that has run out of it, and has the step tried again.
+
+        This is a task of its own because freeing waits for events that `_listen` has to deliver.
+        """
         send = self._sender()
         while True:
-            notice = await starved.get()
+            notice = await notices.get()
             log.warning(
                 'The %s of model "%s" ran out of memory. Trying to %s.', notice.part, notice.model, notice.remedy
             )
             await relieve(notice.remedy)
             send(Retry(notice.model, notice.part))
 
-    async def _listen(self, on_start: Callable[[], None], starved: asyncio.Queue[OutOfMemory]) -> None:
+    async def _listen(self, on_start: Callable[[], None], out_of_memory: asyncio.Queue[OutOfMemory]) -> None:
+        """Reads all that the leading rank sends, and hands each event to its job."""
         reader = self._ranks[0].reader
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):  # `_exit` will say why
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):  # `_watch_for_exit` will say why
             while True:
                 notice = _decoder.decode(await read_frame(reader))
                 if isinstance(notice, Refused):
                     raise RefusedError(notice.reason)
                 if isinstance(notice, Pong):
-                    self.accelerators, self._silent, self._pinged = notice.accelerators, 0, False
-                    if not self.started:
-                        self.up.set()
-                        on_start()
+                    self._note_pong(notice, on_start)
                     continue
                 if isinstance(notice, OutOfMemory):
-                    starved.put_nowait(notice)
+                    out_of_memory.put_nowait(notice)
                     continue
-                if notice.runner_stats is not None:  # it comes from the inference thread, which is therefore not stuck
-                    self.runner_stats, self._silent = notice.runner_stats, 0
+                if notice.runner_stats is not None:
+                    self.runner_stats = notice.runner_stats
+                    self._silent_seconds = 0  # stats come from the inference thread, which is therefore not stuck
                 for job_id, event in notice.events:
-                    if job := self.jobs.get(job_id):
+                    job = self.jobs.get(job_id)
+                    if job:
                         job.events.put_nowait(event)
+
+    def _note_pong(self, pong: Pong, on_start: Callable[[], None]) -> None:
+        self.accelerators = pong.accelerators
+        self._silent_seconds = 0
+        self._awaiting_pong = False
+        if not self.started:
+            self.up.set()
+            on_start()
+
+
+def restart_delay(failures: int) -> float:
+    """The seconds before a restart: 0, 1, 3 and then 7. The backoff is shifted so that the first is immediate."""
+    return RESTART_BACKOFF.after(failures) - RESTART_BACKOFF.first_seconds

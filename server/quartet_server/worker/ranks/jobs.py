@@ -1,4 +1,4 @@
-"""One request, or one load, in a group of ranks, as the pod's HTTP process sees it."""
+"""One request, or one load, on a replica's ranks, as the pod's HTTP process sees it."""
 
 import asyncio
 import contextlib
@@ -10,20 +10,23 @@ from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Failure
 from quartet_server.wire.rank_messages import Command, Outcome
 
-E = TypeVar("E", bound=Outcome)
+EventT = TypeVar("EventT", bound=Outcome)
 
 
 class Job:
+    """Commands go to the ranks through `send`, and the events that carry the job's id come back through `next`."""
+
     def __init__(self, job_id: int, send: Callable[[Command], None]) -> None:
         self.id = job_id
         self.send = send
         self.events: asyncio.Queue[Outcome] = asyncio.Queue()
         self.model: str | None = None
-        """That a request runs on."""
-        self.patience = 0.0
-        """The seconds for which it may keep the inference thread, beyond what counts as a stall."""
+        """The model that a request runs on. None for the pod's own jobs, such as loads."""
+        self.extra_stall_seconds = 0.0
+        """How much longer than the stall limit the job may keep the inference thread."""
 
-    async def next(self, *expected: type[E]) -> E:
+    async def next(self, *expected: type[EventT]) -> EventT:
+        """The job's next event, which must be of an expected type. A `Failure` is raised as the error that it holds."""
         event = await self.events.get()
         if isinstance(event, Failure):
             raise event.error()
@@ -32,14 +35,16 @@ class Job:
         return event
 
     @contextlib.contextmanager
-    def beside(self, work: Coroutine[None, None, None]) -> Iterator[None]:
-        """Runs `work` until the block is left. Its failure is the job's."""
+    def in_background(self, work: Coroutine[None, None, None]) -> Iterator[None]:
+        """Runs `work` until the block is left. If it fails, `next` raises its error."""
 
-        def report(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()):
+        def report_failure(task: asyncio.Task[None]) -> None:
+            error = None if task.cancelled() else task.exception()
+            if error:
                 self.events.put_nowait(failure(error))
 
-        (task := asyncio.create_task(work)).add_done_callback(report)
+        task = asyncio.create_task(work)
+        task.add_done_callback(report_failure)
         try:
             yield
         finally:

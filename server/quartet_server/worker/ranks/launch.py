@@ -1,4 +1,4 @@
-"""Starting and ending the processes of one group of ranks."""
+"""Starting and ending the processes of one replica: a rank for each tensor-parallel shard."""
 
 import asyncio
 import contextlib
@@ -14,26 +14,28 @@ from quartet_server.runtime import heap, resources
 from quartet_server.wire.frames import frame
 from quartet_server.wire.rank_messages import Setup
 
+READ_BUFFER_BYTES = 1 << 20
+
 
 @dataclass(frozen=True)
-class Rank:
+class RankProcess:
+    """A running rank, and this process's end of the socket to it."""
+
     process: asyncio.subprocess.Process
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
 
 @contextlib.asynccontextmanager
-async def launch(settings: WorkerSettings, group: int) -> AsyncIterator[list[Rank]]:
-    """They start side by side. Leaving the block kills them, and waits for that."""
-    ranks: list[Rank] = []
+async def launch(settings: WorkerSettings, replica: int) -> AsyncIterator[list[RankProcess]]:
+    """Starts a replica's ranks side by side, the leader first. Leaving the block kills them, and waits for that."""
+    ranks: list[RankProcess] = []
     try:
         with contextlib.ExitStack() as inherited:
             rendezvous = inherited.enter_context(tempfile.TemporaryFile()).fileno()  # no name, so no crash leaves it
-            pairs = [socket.socketpair() for _ in range(settings.tensor_parallel - 1)]
-            ends = [[inherited.enter_context(end).fileno() for end in pair] for pair in pairs]
-            for rank, peers in enumerate([[leader for leader, _ in ends], *([follower] for _, follower in ends)]):
+            for rank, peers in enumerate(_connect_peers(settings.tensor_parallel, inherited)):
                 setup = Setup(settings.model_dump_json(), peers, rendezvous)
-                ranks.append(await _start(settings, group, rank, setup))
+                ranks.append(await _start(settings, replica, rank, setup))
         yield ranks
     finally:
         for started in ranks:
@@ -43,12 +45,23 @@ async def launch(settings: WorkerSettings, group: int) -> AsyncIterator[list[Ran
         await asyncio.gather(*(started.process.wait() for started in ranks))
 
 
-async def _start(settings: WorkerSettings, group: int, rank: int, setup: Setup) -> Rank:
+def _connect_peers(rank_count: int, inherited: contextlib.ExitStack) -> list[list[int]]:
+    """Joins the leader to each follower by a socket pair, and returns the file descriptors that each rank inherits."""
+    leader_peers = []
+    follower_peers = []
+    for _ in range(rank_count - 1):
+        leader_end, follower_end = socket.socketpair()
+        leader_peers.append(inherited.enter_context(leader_end).fileno())
+        follower_peers.append([inherited.enter_context(follower_end).fileno()])
+    return [leader_peers, *follower_peers]
+
+
+async def _start(settings: WorkerSettings, replica: int, rank: int, setup: Setup) -> RankProcess:
     ours, theirs = socket.socketpair()
     with theirs:
-        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
+        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=READ_BUFFER_BYTES)
         writer.write(frame(setup))
-        options = {"group": group, "rank": rank, "fd": theirs.fileno(), "parent": os.getpid()}
+        options = {"group": replica, "rank": rank, "fd": theirs.fileno(), "parent": os.getpid()}
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "quartet_server.rank", settings.role),
             *(f"--{name}={value}" for name, value in options.items()),
@@ -56,22 +69,24 @@ async def _start(settings: WorkerSettings, group: int, rank: int, setup: Setup) 
             pass_fds=[theirs.fileno(), setup.rendezvous, *setup.peers],
             env=_environment(settings),
         )
-    return Rank(process, reader, writer)
+    return RankProcess(process, reader, writer)
 
 
 def _environment(settings: WorkerSettings) -> dict[str, str]:
+    """A rank's environment. The pod's own variables override all of these but the last."""
     threads = resources.thread_count() // (settings.data_parallel * settings.tensor_parallel)
     return {
         "OMP_NUM_THREADS": str(max(1, threads)),
         "OMP_WAIT_POLICY": "PASSIVE",  # torch's threads would otherwise spin on the cores that ours need
         "MALLOC_ARENA_MAX": "1",  # glibc never gives back the end of another thread's heap
-        # Or a pass's tensors would leave the heap twice their size. Huge pages make up for mapping each anew.
+        # Large blocks are mapped one by one, or a pass's tensors would leave the heap twice their size.
+        # Huge pages make up for the cost of mapping each anew.
         "MALLOC_MMAP_THRESHOLD_": str(heap.RANK_MMAP_BYTES),
         "MALLOC_TRIM_THRESHOLD_": str(heap.RANK_TRIM_BYTES),
         "THP_MEM_ALLOC_ENABLE": "1",
         "OPENBLAS_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",
-        "GLOO_SOCKET_IFNAME": "lo",  # they take no token, so nothing outside the pod may reach them
+        "GLOO_SOCKET_IFNAME": "lo",  # gloo and NCCL check no token, so nothing outside the pod may reach them
         "NCCL_SOCKET_IFNAME": "lo",
         **os.environ,
         "HF_HUB_OFFLINE": "1",  # the parent has fetched the files

@@ -1,384 +1,330 @@
-"""Which models are in the pod's memory.
+"""Carries out the planner's actions on the ranks, and makes requests wait until their model can answer.
 
-The operator plans ahead. This acts when the pod cannot wait: a request needs a model that is absent, memory is nearly
-full, or a step has run out of it. One task makes room and loads, so no two loads count on the same bytes.
+One task makes room and loads, so no two loads count on the same bytes. Releases and evictions also come from other
+tasks (the operator's orders, and steps that run out of memory), so each one checks again that it is allowed.
 """
 
 import asyncio
 import contextlib
 import logging
-import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from typing import Literal, NoReturn
+from typing import Literal, NoReturn, assert_never
 
-from quartet_server.contract.eviction import CEILING, enough_of, eviction_order, release_order, size_text
+from quartet_server.contract.backoff import Backoff
+from quartet_server.contract.eviction import size_text
 from quartet_server.contract.limits import MAX_QUEUE_SECONDS
 from quartet_server.contract.report import MemoryOrder
 from quartet_server.contract.settings import MemoryPolicy, WorkerModel
 from quartet_server.wire.errors import ServingError
-from quartet_server.worker.residency.accounting import MemoryAccounting, notes
-from quartet_server.worker.residency.entry import ModelEntry, Ranks, State, Waiter
-from quartet_server.worker.residency.release import release
+from quartet_server.wire.rank_messages import PoolSize
+from quartet_server.worker.residency import accounting, actions, planner, reports
+from quartet_server.worker.residency.actions import Action, EvictionReason
+from quartet_server.worker.residency.entry import ModelEntry, Ranks, Waiter
+from quartet_server.worker.residency.inventory import ModelInventory
+from quartet_server.worker.residency.snapshot import State
 
 log = logging.getLogger(__name__)
 
-BUSY_SECONDS, IDLE_SECONDS = 0.2, 2.0  # between two looks at the memory, which announces nothing itself
-PASSING_SECONDS = 1.0
-HEAD_START_SECONDS, MOST_HEAD_STARTS = 5, 6
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 10, 300
+# Memory use sends no event when it changes, so it is measured this often, with requests in the pod and without.
+BUSY_POLL_SECONDS = 0.2
+IDLE_POLL_SECONDS = 2.0
+DRAIN_GRACE_SECONDS = 1.0
+"""For this long, a draining model still takes the requests that another pod has admitted."""
+RELEASE_SECONDS = 5
+"""The longest that anybody waits for a release."""
+PREPARE_BACKOFF = Backoff(first_seconds=10, longest_seconds=300)
 MOST_ERROR_CHARACTERS = 600
-
-Reason = Literal["request", "full", "out_of_memory", "operator", "spec"]
 
 
 class ResidencyController:
-    def __init__(self, ledger: MemoryAccounting, ranks: Ranks, tasks: asyncio.TaskGroup) -> None:
-        self.ledger = ledger
-        self.models = ledger.models
-        self.evictions: Counter[tuple[str, Reason]] = Counter()
+    """Keeps the models that are needed in memory, within the pod's budget."""
+
+    def __init__(self, inventory: ModelInventory, ranks: Ranks, tasks: asyncio.TaskGroup) -> None:
+        self.inventory = inventory
+        self.models = inventory.models
+        self.evictions: Counter[tuple[str, EvictionReason]] = Counter()
         self._ranks = ranks
         self._tasks = tasks
         self._preparing: dict[ModelEntry, asyncio.Task[None]] = {}
-        self._first: ModelEntry | None = None
         self._changed = asyncio.Event()
         self._now = asyncio.get_running_loop().time
 
     def wake(self) -> None:
+        """Has the next plan made at once, and not at the next poll."""
         self._changed.set()
 
-    def configure(self, entries: list[WorkerModel], policy: MemoryPolicy) -> None:
-        """An entry that has changed in more than its place in the order is a new model, and the old one drains."""
-        self.ledger.policy, old = policy, dict(self.models)
-        self.models.clear()
-        for entry in entries:
-            if entry.name in old and _same_weights(old[entry.name], entry):
-                self.models[entry.name] = old.pop(entry.name)
-                self.models[entry.name].settings = entry
-            else:
-                self.models[entry.name] = model = ModelEntry(entry, self._now())
-                self._preparing[model] = self._tasks.create_task(self._prepare(model))
-        for model in old.values():
+    def configure(self, listed: list[WorkerModel], policy: MemoryPolicy) -> None:
+        """Follows new settings. A model that they change or remove first finishes the requests that hold it."""
+        self.inventory.policy = policy
+        added, retired = self.inventory.relist(listed)
+        for model in added:
+            self._preparing[model] = self._tasks.create_task(self._keep_prepared(model))
+        for model in retired:
             self._preparing.pop(model).cancel()
-            self._refuse(model, f'Model "{model.name}" was changed or removed.', "model_unavailable")
-            self.ledger.retired.append(model)
+            model.refuse_waiters(_retired_message(model), "model_unavailable")
         self.wake()
+
+    # Requests
 
     @contextlib.asynccontextmanager
     async def hold(
-        self, model: ModelEntry, *, passing: bool = False, on_load: Callable[[], object] | None = None
+        self, model: ModelEntry, *, admitted_elsewhere: bool = False, on_load: Callable[[], object] | None = None
     ) -> AsyncIterator[None]:
-        """Entered once the model can answer, which it then can until the block is left.
+        """Waits until the model can answer, and keeps it so until the block is left.
 
-        A request that is `passing` was admitted in another pod, perhaps before this model began to drain.
+        A request that another pod has admitted may have set out before this model began to drain, so it is let in for
+        a moment longer. `on_load` is called if the request has to wait for the weights to load.
         """
-        draining = model.yielding is not None and not (passing and self._now() - model.yielding < PASSING_SECONDS)
-        if self._usable(model) and not draining:
-            model.holds += 1
+        if model.can_answer(self._ranks) and self._admits(model, admitted_elsewhere):
+            model.take_hold()
         else:
-            await self._wait(model, on_load)
+            await self._wait_for_hold(model, on_load)
         try:
             yield
         finally:
-            self._let_go(model)
+            self._drop_hold(model)
 
-    async def release(self, model: ModelEntry) -> int:
-        try:
-            return await release(model, self._ranks)
-        finally:
-            self.wake()
-
-    async def evict(self, model: ModelEntry, reason: Reason) -> int | None:
-        """The bytes that it had, or None if it may not go now."""
-        if model.state is not State.RESIDENT or model.holds or model.releasing:
-            return None
-        if reason != "spec" and (model.settings.pinned or (reason == "operator" and model.waiters)):
-            return None
-        size = model.weight_bytes + self._ranks.optional_bytes(model)[0]
-        model.state, model.pool, model.yielding = State.UNLOADING, None, None
-        await asyncio.shield(self._tasks.create_task(self._unload(model)))
-        self.evictions[model.name, reason] += 1
-        log.info('Evicted model "%s" from %s (%s; cause: %s).', model.name, self.ledger.role, size_text(size), reason)
-        return size
-
-    async def obey(self, order: MemoryOrder) -> int | None:
-        """The bytes that it concerned, or None if it was not carried out."""
-        if (model := self.models.get(order.model)) is None or model.profile is None:
-            return None
-        if order.action == "release":
-            return await self.release(model) or None
-        if order.action == "evict":
-            return await self.evict(model, "operator")
-        if model.state is not State.ABSENT:
-            return None
-        model.ahead = True
-        self.wake()
-        return model.weight_bytes or model.profile.weight_bytes
-
-    async def relieve(self, remedy: Literal["release", "evict"], sparing: ModelEntry | None = None) -> None:
-        """For work that ran out of memory. A step's own model is busy, and so is left alone."""
-        reports = {name: it for name, it in self.ledger.reports().items() if self.models[name] is not sparing}
-        if remedy == "release":
-            await asyncio.gather(*(self.release(self.models[name]) for name in release_order(reports)))
-        elif idle := [name for name in eviction_order(reports, 0, for_request=True) if not reports[name].busy]:
-            await self.evict(self.models[idle[0]], "out_of_memory")
-
-    async def run(self) -> NoReturn:
-        try:
-            while True:
-                self._changed.clear()
-                if not (all(self._ranks.up) and await self._act()):
-                    active = any(model.holds or model.waiters for model in self.models.values())
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(BUSY_SECONDS if active else IDLE_SECONDS):
-                            await self._changed.wait()
-        finally:
-            for task in self._preparing.values():
-                task.cancel()
-
-    async def _act(self) -> bool:
-        """Does the one most urgent thing, if there is any."""
-        for model in list(self.ledger.retired):
-            await self.evict(model, "spec")
-            if not model.in_memory:
-                self.ledger.retired.remove(model)
-        for model in self.models.values():
-            if model.state is State.RESIDENT and not all(self._ranks.ready(model)) and not model.releasing:
-                await self._apply(model)  # a group has restarted
-                return True
-        return await self._stay_under_the_ceiling() or await self._serve() or await self._load_ahead()
-
-    async def _stay_under_the_ceiling(self) -> bool:
-        if (room := self._ranks.room()).used <= CEILING * room.budget:
-            return False
-        reports = self.ledger.reports()
-        if names := [name for name in release_order(reports) if not reports[name].releasing]:
-            await self.release(self.models[names[0]])
+    def _admits(self, model: ModelEntry, admitted_elsewhere: bool) -> bool:
+        if model.draining_since is None:
             return True
-        names = [name for name in eviction_order(reports, 0) if not reports[name].busy]
-        return bool(names) and await self.evict(self.models[names[0]], "full") is not None
+        return admitted_elsewhere and self._now() - model.draining_since < DRAIN_GRACE_SECONDS
 
-    async def _serve(self) -> bool:
-        """One model at a time has room made for it, and keeps its turn until it has that."""
-        wanted = [it for it in self.models.values() if it.waiters or (it.settings.pinned and it.state is State.ABSENT)]
-        misfits = self.ledger.misfits() if wanted else {}
-        first = None
-        for model in sorted(wanted, key=lambda it: (it is not self._first, _turn(it))):
-            if model.name in misfits:
-                self._refuse(model, misfits[model.name], "model_failed")
-            elif (
-                model.state not in (State.ABSENT, State.RESIDENT)
-                or model.releasing
-                or self._replacing(model)
-                or (model.yielding is not None and first)
-            ):
-                continue
-            elif self._usable(model):
-                model.yielding = None
-                self._grant(model)
-            elif (first is None or model.state is State.RESIDENT) and self.ledger.shortfall(model) <= 0:
-                self._first = first
-                await self._load(model)
-                return True
-            else:
-                first = first or model
-        self._first = first
-        if first is None:
-            self._drain([])
-        return first is not None and await self._make_room(first)
-
-    async def _make_room(self, model: ModelEntry) -> bool:
-        reports = {name: report for name, report in self.ledger.reports().items() if name != model.name}
-        if names := [name for name in release_order(reports, reservations=True) if not reports[name].releasing]:
-            await self.release(self.models[names[0]])
-            return True
-        if any(it.state is State.UNLOADING for it in self.ledger.in_memory()):
-            return False
-        shortfall = self.ledger.shortfall(model)
-        order = eviction_order(reports, self.ledger.policy.min_residency, for_request=True)
-        sizes = {name: it.weight_bytes + it.releasable_bytes + it.reserved_bytes for name, it in reports.items()}
-        victims = enough_of(order, sizes, shortfall)
-        if sum(sizes[name] for name in victims) < shortfall:
-            kept = {name: it for name, it in reports.items() if it.resident and name not in order}
-            if self.ledger.retired or any(it.releasing or not it.pinned for it in kept.values()):
-                return self._drain([])  # more may go later
-            if pooled := [name for name, it in kept.items() if it.releasable_bytes or it.reserved_bytes]:
-                return self._drain([*victims, *pooled])  # a pinned model keeps its weights, but not its pool
-        if not victims and self.ledger.shortfall(model, share=1) <= 0:  # the pod has grown since the model was judged
-            await self._load(model)
-            return True
-        if not victims:
-            pinned = [it for it in self.ledger.in_memory() if it is not model]
-            base = self._ranks.room().used - sum(it.weight_bytes for it in self.ledger.in_memory())
-            await self._fail(model, self.ledger.no_room(model, pinned, base))
-            return True
-        if any(reports[name].busy for name in victims):
-            return self._drain(victims)
-        await self.evict(self.models[victims[0]], "request")  # and then measure again
-        return True
-
-    def _drain(self, names: list[str]) -> bool:
-        """These stop admitting, and the others go on. Returns whether any that was draining now does."""
-        resumed = False
-        for name, model in self.models.items():
-            if name not in names:
-                resumed |= model.yielding is not None
-                model.yielding = None
-            elif model.yielding is None:
-                model.yielding = self._now()
-        return resumed
-
-    async def _load_ahead(self) -> bool:
-        ahead = [model for model in self.models.values() if model.ahead and not self._replacing(model)]
-        if not ahead or any(model.reading for model in self.models.values()):  # so that the first go by priority
-            return False
-        model = min(ahead, key=lambda it: -it.settings.priority)
-        share = self.ledger.policy.low_watermark if self.ledger.in_memory() else CEILING
-        wanted = any(it.waiters and it.profile for it in self.models.values())
-        if model.state is State.ABSENT and not wanted and self.ledger.shortfall(model, share) <= 0:
-            await self._load(model)
-        else:
-            model.ahead, model.tried, model.error = False, True, None
-        return True
-
-    async def _load(self, model: ModelEntry) -> None:
-        if model.state is State.ABSENT:
-            for waiter in model.waiters:
-                if waiter.on_load:
-                    waiter.on_load()
-            model.state = State.LOADING
-            if not await self._apply(model):
-                return
-            model.state, model.loaded_at, model.loads = State.RESIDENT, self._now(), model.loads + 1
-            model.ahead, model.tried, model.error, model.failures = False, True, None, 0
-            stages = ", ".join(model.profile.stages if model.profile else ())
-            log.info('Model "%s" is ready for %s.', model.name, stages)
-        if model.waiters:
-            model.pool = model.pool or self.ledger.pool(model)
-            if await self._apply(model):
-                self._grant(model)
-
-    async def _apply(self, model: ModelEntry) -> bool:
-        model.holds += 1  # so that nothing takes it away meanwhile
-        try:
-            await self._ranks.apply(model)
-            model.crashes = 0
-            return True
-        except ServingError as error:
-            problem = error
-        finally:
-            model.holds -= 1
-        model.crashes += 1
-        if problem.code not in ("worker_lost", "out_of_memory") or model.crashes > 1:  # once may be chance
-            await self._fail(model, problem.message)
-            return False
-        if model.state is State.LOADING:
-            await self._unload(model)
-        if problem.code == "out_of_memory":
-            if model.pool and not model.holds:
-                model.pool = model.least_pool
-            await self.relieve("release", sparing=model)
-            await self.relieve("evict", sparing=model)
-        return False
-
-    async def _unload(self, model: ModelEntry) -> None:
-        await self._ranks.unload(model)
-        model.state = State.ABSENT
-        self.wake()
-
-    async def _prepare(self, model: ModelEntry) -> None:
-        """Tries until it works: a hub comes back, and a volume gets its files."""
-        while True:
-            try:
-                profile = await self._ranks.inspect(model)
-                self.ledger.note_base()
-                model.least_pool = self.ledger.least_pool(model, profile)
-            except (ServingError, ValueError) as error:
-                await self._fail(model, str(error))
-            else:
-                model.profile, model.ahead = profile, bool(profile.stages)
-                model.state = State.ABSENT if profile.stages else State.PREPARING
-                if not profile.stages:
-                    model.tried, model.error = True, None
-                for note in notes(model):
-                    log.warning('Model "%s" on %s: %s', model.name, self.ledger.role, note)
-            self.wake()
-            await model.broken.wait()
-            model.broken.clear()
-            await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2 ** min(model.failures - 1, 8), LAST_RETRY_SECONDS))
-
-    async def _fail(self, model: ModelEntry, message: str) -> None:
-        model.error = " ".join(message.split())[:MOST_ERROR_CHARACTERS]
-        log.error('Model "%s" cannot be loaded on %s: %s', model.name, self.ledger.role, model.error)
-        self._refuse(model, model.error, "model_failed")
-        if model.in_memory:
-            model.state, model.pool = State.UNLOADING, None
-            await self._ranks.unload(model)
-        model.state, model.profile, model.folder, model.ahead, model.tried = State.PREPARING, None, None, False, True
-        model.failures += 1
-        model.broken.set()
-
-    def _replacing(self, model: ModelEntry) -> bool:
-        """The ranks know a model by its name, so the one before it must be gone."""
-        return any(old.name == model.name for old in self.ledger.retired)
-
-    def _usable(self, model: ModelEntry) -> bool:
-        whole = model.state is State.RESIDENT and (model.pool is not None or model.least_pool is None)
-        return whole and any(self._ranks.ready(model))
-
-    async def _wait(self, model: ModelEntry, on_load: Callable[[], object] | None) -> None:
-        if self.models.get(model.name) is not model:
-            raise ServingError(503, f'Model "{model.name}" was changed or removed.', code="model_unavailable")
+    async def _wait_for_hold(self, model: ModelEntry, on_load: Callable[[], object] | None) -> None:
+        if not self.inventory.is_listed(model):
+            raise ServingError(503, _retired_message(model), code="model_unavailable")
         if model.error:
             raise ServingError(503, model.error, code="model_failed")
-        model.waiters.append(waiter := Waiter(self._now(), asyncio.get_running_loop().create_future(), on_load))
-        if on_load and model.state is State.LOADING:
-            on_load()
+        waiter = Waiter(self._now(), asyncio.get_running_loop().create_future(), on_load)
+        model.add_waiter(waiter)
         self.wake()
         try:
             await asyncio.wait([waiter.granted], timeout=MAX_QUEUE_SECONDS)
         except asyncio.CancelledError:
-            if waiter.granted.done() and not waiter.granted.exception():
-                self._let_go(model)
+            if waiter.granted.done() and not waiter.granted.exception():  # the hold came just as the caller left
+                self._drop_hold(model)
             raise
         finally:
             if waiter in model.waiters:
-                model.waiters.remove(waiter)
+                model.remove_waiter(waiter)
                 self.wake()
         if not waiter.granted.done():
-            message = (
-                f'Model "{model.name}" could not be loaded on {self.ledger.role} within {MAX_QUEUE_SECONDS} seconds.'
-            )
+            role = self.inventory.role
+            message = f'Model "{model.name}" could not be loaded on {role} within {MAX_QUEUE_SECONDS} seconds.'
             raise ServingError(503, message, code="model_not_ready")
-        waiter.granted.result()
+        waiter.granted.result()  # raises a refusal
 
-    def _grant(self, model: ModelEntry) -> None:
-        model.holds += len(model.waiters)
-        for waiter in model.waiters:
-            waiter.granted.set_result(None)
-        model.waiters = []
-
-    def _refuse(self, model: ModelEntry, message: str, code: str) -> None:
-        for waiter in model.waiters:
-            waiter.granted.set_exception(ServingError(503, message, code=code))
-        model.waiters = []
-
-    def _let_go(self, model: ModelEntry) -> None:
-        model.holds -= 1
-        model.last_used = self._now()
+    def _drop_hold(self, model: ModelEntry) -> None:
+        model.drop_hold(self._now())
         if not model.holds:
             self.wake()
 
+    # The loop: measure, plan, act
 
-def _turn(model: ModelEntry) -> float:
-    """The longest wait goes first, so none starves. A crowd gets a head start, since one load then serves more."""
-    if not model.waiters:
-        return -math.inf
-    return model.waiters[0].since - HEAD_START_SECONDS * min(len(model.waiters), MOST_HEAD_STARTS)
+    async def run(self) -> NoReturn:
+        """Plans and acts for as long as the pod lives. Nothing is planned while a replica is down."""
+        try:
+            while True:
+                self._changed.clear()
+                more_to_do = all(self._ranks.up) and await self._plan_and_act()
+                if not more_to_do:
+                    await self._wait_for_change()
+        finally:
+            for task in self._preparing.values():
+                task.cancel()
+
+    async def _wait_for_change(self) -> None:
+        busy = any(model.holds or model.waiters for model in self.models.values())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(BUSY_POLL_SECONDS if busy else IDLE_POLL_SECONDS):
+                await self._changed.wait()
+
+    async def _plan_and_act(self) -> bool:
+        """Carries out one plan, and returns whether the next should be made at once."""
+        for model in list(self.inventory.retired):
+            await self._evict(model, "spec")
+            if not model.in_memory:
+                self.inventory.retired.remove(model)
+        memory = self._ranks.measure()
+        if self.inventory.at_rest(memory):
+            return False
+        plan = planner.plan(self.inventory.snapshot(memory))
+        for action in plan:  # only the last one can suspend, so each meets the state that it was planned for
+            await self._act(action)
+        return planner.calls_for_another_plan(plan)
+
+    async def _act(self, action: Action) -> None:
+        if isinstance(action, actions.SetTurn):
+            self.inventory.turn = action.model
+            return
+        model = self.models[action.model]
+        match action:
+            case actions.Load():
+                await self._load(model)
+            case actions.OpenPool():
+                await self._open_pool(model, action.pool)
+            case actions.Restore():
+                await self._apply(model)
+            case actions.Release():
+                await self._release(model)
+            case actions.Evict():
+                await self._evict(model, action.reason)
+            case actions.Drain():
+                model.begin_drain(self._now())
+            case actions.Resume():
+                model.end_drain()
+            case actions.Grant():
+                model.end_drain()
+                model.grant_waiters()
+            case actions.Refuse():
+                model.refuse_waiters(action.message, "model_failed")
+            case actions.Fail():
+                await self._fail(model, action.message)
+            case actions.SkipPreload():
+                model.end_preload()
+            case _:
+                assert_never(action)
+
+    # Calls from other tasks
+
+    async def obey(self, order: MemoryOrder) -> int | None:
+        """Carries out an order from the operator. Returns the bytes that it concerned, or None if it was declined."""
+        model = self.models.get(order.model)
+        if model is None or model.profile is None:
+            return None
+        if order.action == "release":
+            return await self._release(model) or None
+        if order.action == "evict":
+            return await self._evict(model, "operator")
+        if model.state is not State.ABSENT:
+            return None
+        model.request_preload()
+        self.wake()
+        return model.weight_bytes or model.profile.weight_bytes
+
+    async def relieve(self, remedy: Literal["release", "evict"], sparing: ModelEntry | None = None) -> None:
+        """Frees memory for work that has run out of it, and leaves the model `sparing` alone."""
+        spared = sparing.name if sparing and self.inventory.is_listed(sparing) else None
+        plan = planner.plan_relief(self.inventory.snapshot(), remedy, spared)
+        if remedy == "release":  # side by side, so that their waits do not add up
+            await asyncio.gather(*(self._release(self.models[action.model]) for action in plan))
+        else:
+            for action in plan:
+                await self._act(action)
+
+    # Loading
+
+    async def _load(self, model: ModelEntry) -> None:
+        model.begin_load()
+        if not await self._apply(model):
+            return
+        model.finish_load(self._now())
+        stages = ", ".join(model.profile.stages if model.profile else ())
+        log.info('Model "%s" is ready for %s.', model.name, stages)
+        if model.waiters:  # they go in before the next plan, which could otherwise give their room to another model
+            pod = self.inventory.snapshot()
+            await self._act(planner.plan_pool(pod, pod.model(model.name)))
+
+    async def _open_pool(self, model: ModelEntry, pool: PoolSize | None) -> None:
+        model.set_pool(pool)
+        if await self._apply(model):
+            model.grant_waiters()
+
+    async def _apply(self, model: ModelEntry) -> bool:
+        """Gives every replica the model's weights and pool, and returns whether that worked."""
+        try:
+            with model.applying():
+                await self._ranks.apply(model)
+        except ServingError as error:
+            await self._recover(model, error)
+            return False
+        return True
+
+    async def _recover(self, model: ModelEntry, error: ServingError) -> None:
+        """Fails the model, or gets ready for a second try. One lost rank, or one lack of memory, may be chance."""
+        if error.code not in ("worker_lost", "out_of_memory") or model.crashes > 1:
+            await self._fail(model, error.message)
+            return
+        if model.state is State.LOADING:
+            await self._unload(model)
+        if error.code == "out_of_memory":
+            model.shrink_pool()
+            await self.relieve("release", sparing=model)
+            await self.relieve("evict", sparing=model)
+
+    async def _keep_prepared(self, model: ModelEntry) -> NoReturn:
+        """Prepares the model, and again after each failure: a hub comes back, and a volume gets its files."""
+        while True:
+            await self._prepare(model)
+            self.wake()
+            await model.next_failure()
+            await asyncio.sleep(PREPARE_BACKOFF.after(model.failures))
+
+    async def _prepare(self, model: ModelEntry) -> None:
+        try:
+            profile = await self._ranks.inspect(model)
+            self.inventory.measure_base()
+            pod = self.inventory.snapshot()
+            least_pool = accounting.least_pool(pod, pod.model(model.name), profile)
+        except (ServingError, ValueError) as error:
+            await self._fail(model, str(error))
+            return
+        model.finish_preparing(profile, least_pool)
+        for note in reports.notes(profile, least_pool):
+            log.warning('Model "%s" on %s: %s', model.name, self.inventory.role, note)
+
+    async def _fail(self, model: ModelEntry, message: str) -> None:
+        error = " ".join(message.split())[:MOST_ERROR_CHARACTERS]
+        log.error('Model "%s" cannot be loaded on %s: %s', model.name, self.inventory.role, error)
+        model.begin_failure(error)
+        if model.in_memory:
+            await self._ranks.unload(model)
+        model.finish_failure()
+
+    # Freeing
+
+    async def _release(self, model: ModelEntry) -> int:
+        """Frees the model's optional memory, or joins the release that is under way, and returns the bytes freed.
+
+        A release never waits for a request, and never unloads the model.
+        """
+        try:
+            if not model.releasing:
+                before = model.snapshot(self._ranks)
+                if not planner.may_release(before):
+                    return 0
+                model.begin_release(asyncio.ensure_future(self._release_on_ranks(model, before.optional.releasable)))
+            assert model.release_task is not None
+            async with asyncio.timeout(RELEASE_SECONDS):
+                return await asyncio.shield(model.release_task)
+        except TimeoutError:
+            log.warning('Releasing the memory of model "%s" has taken over %g seconds.', model.name, RELEASE_SECONDS)
+            return 0
+        finally:
+            self.wake()
+
+    async def _release_on_ranks(self, model: ModelEntry, size: int) -> int:
+        await self._ranks.release(model)
+        return size
+
+    async def _evict(self, model: ModelEntry, reason: EvictionReason) -> int | None:
+        """Unloads the model, and returns the bytes that it had, or None if it may not go now."""
+        before = model.snapshot(self._ranks)
+        if not planner.may_evict(before, reason):
+            return None
+        size = before.weight_bytes + before.optional.releasable
+        model.begin_eviction()
+        await asyncio.shield(self._tasks.create_task(self._unload(model)))  # it has to end even if the caller leaves
+        self.evictions[model.name, reason] += 1
+        role = self.inventory.role
+        log.info('Evicted model "%s" from %s (%s; cause: %s).', model.name, role, size_text(size), reason)
+        return size
+
+    async def _unload(self, model: ModelEntry) -> None:
+        await self._ranks.unload(model)
+        model.finish_unload()
+        self.wake()
 
 
-def _same_weights(model: ModelEntry, new: WorkerModel) -> bool:
-    """One that is still being fetched is checked against the commit when that has ended."""
-    moved = bool(new.commit and model.commit and new.commit != model.commit)
-    same = {"pinned": new.pinned, "priority": new.priority, "commit": new.commit}
-    return not moved and model.settings.model_copy(update=same) == new
+def _retired_message(model: ModelEntry) -> str:
+    return f'Model "{model.name}" was changed or removed.'

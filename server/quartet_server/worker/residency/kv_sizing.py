@@ -1,73 +1,88 @@
-"""How large a model's KV pool is, and what a model needs in all."""
+"""How large a model's KV pool is, and how much memory a model needs in all."""
 
 import math
-from dataclasses import dataclass
 
 from quartet_server.contract.settings import WorkerModel
 from quartet_server.wire.rank_messages import KvProfile, ModelProfile, PoolSize
 
 LEAST_CONTEXT = 256
+"""No pool holds fewer tokens than this one short request."""
 USEFUL_CONTEXT = 4096
+"""A pool may pass the low watermark in order to hold this many tokens."""
 CPU_PREFIX_TOKENS = 8192
-
-
-@dataclass(frozen=True)
-class Room:
-    budget: int
-    used: int
+"""By default, the prefix cache on a CPU keeps this many tokens, or one context if that is more."""
 
 
 def pages_for(kv: KvProfile, tokens: int) -> int:
+    """The pages that one request of this length takes, its cross-attention KV included."""
     return math.ceil(tokens / kv.page_size) + math.ceil(kv.cross_attention_tokens / kv.page_size)
 
 
 def context_of(kv: KvProfile, pool: PoolSize) -> int:
+    """The longest request that both the model and the pool can take, in tokens."""
     return min(kv.context, (pool.pages - pages_for(kv, 0)) * kv.page_size)
 
 
 def pool_bytes(kv: KvProfile | None, pool: PoolSize | None) -> int:
-    """On the model's device."""
-    return kv.page_bytes * (pool.pages + (0 if kv.on_gpu else pool.host_pages)) if kv and pool else 0
+    """The size of a pool on the model's device. The host pages count only if that device is the host."""
+    if not (kv and pool):
+        return 0
+    pages = pool.pages if kv.on_gpu else pool.pages + pool.host_pages
+    return kv.page_bytes * pages
 
 
-def least_pool(kv: KvProfile, model: WorkerModel, spare: float, at_a_pinch: float) -> PoolSize:
-    """One full context if `spare` bytes hold it, and otherwise a useful one if `at_a_pinch` do.
+def least_pool(kv: KvProfile, model: WorkerModel, under_low_watermark: float, under_hard_watermark: float) -> PoolSize:
+    """The smallest pool that the model will run with, given the bytes that are spare under each watermark.
 
-    Every later pool is at least this, so the context never changes.
+    Unless the spec gives a size, the pool holds as much of one full context as fits under the low watermark. If that
+    is less than a useful context, it grows toward one, as far as the hard watermark. Every later pool is at least this
+    large, so the model's context never changes.
     """
-    short = pages_for(kv, min(kv.context, LEAST_CONTEXT))
+    least_pages = pages_for(kv, min(kv.context, LEAST_CONTEXT))
     host_pages = 0 if kv.cross_attention_tokens else model.host_cache_bytes // kv.group_page_bytes
     if model.kv_cache_bytes is None:
-        fit, pinched = (
-            int(it - pool_bytes(kv, PoolSize(0, host_pages))) // kv.page_bytes for it in (spare, at_a_pinch)
-        )
-        pages = max(short, min(pages_for(kv, kv.context), max(fit, min(pinched, pages_for(kv, USEFUL_CONTEXT)))))
-    elif (pages := model.kv_cache_bytes // kv.group_page_bytes) < short:
-        raise ValueError(
-            f"kvCache.size is too small for one short request, which needs {short * kv.group_page_bytes} bytes."
-        )
+        host_bytes = pool_bytes(kv, PoolSize(0, host_pages))
+        easy_pages = int(under_low_watermark - host_bytes) // kv.page_bytes
+        hard_pages = int(under_hard_watermark - host_bytes) // kv.page_bytes
+        affordable = max(easy_pages, min(hard_pages, pages_for(kv, USEFUL_CONTEXT)))
+        pages = max(least_pages, min(pages_for(kv, kv.context), affordable))
+    else:
+        pages = model.kv_cache_bytes // kv.group_page_bytes
+        if pages < least_pages:
+            least_bytes = least_pages * kv.group_page_bytes
+            raise ValueError(f"kvCache.size is too small for one short request, which needs {least_bytes} bytes.")
     return PoolSize(pages, host_pages, _prefix_pages(kv, model, pages))
 
 
-def larger_pool(kv: KvProfile, model: WorkerModel, least: PoolSize, more: float) -> PoolSize:
-    """With up to `more` bytes besides, as far as they can be used."""
+def larger_pool(kv: KvProfile, model: WorkerModel, least: PoolSize, extra_bytes: float) -> PoolSize:
+    """The least pool with up to `extra_bytes` more, as far as a full batch and the prefix cache could use them."""
     if model.kv_cache_bytes is not None:
         return least
-    most = kv.running * pages_for(kv, kv.context) + _prefix_pages(kv, model, 0)
-    pages = max(least.pages, min(most, least.pages + int(more // kv.page_bytes)))
+    usable_pages = kv.running * pages_for(kv, kv.context) + _prefix_pages(kv, model, 0)
+    offered_pages = least.pages + int(extra_bytes // kv.page_bytes)
+    pages = max(least.pages, min(usable_pages, offered_pages))
     return PoolSize(pages, least.host_pages, _prefix_pages(kv, model, pages))
 
 
 def _prefix_pages(kv: KvProfile, model: WorkerModel, pages: int) -> int:
-    """On the CPU, idle pages would otherwise take memory that the user never asked to spend."""
+    """How many idle pages the prefix cache may keep, in a pool of `pages`."""
     if kv.cross_attention_tokens:
         return 0
     if model.prefix_cache_bytes is not None:
         return model.prefix_cache_bytes // kv.group_page_bytes
-    return pages if kv.on_gpu or model.kv_cache_bytes else pages_for(kv, max(CPU_PREFIX_TOKENS, kv.context))
+    if kv.on_gpu or model.kv_cache_bytes:
+        return pages
+    # On a CPU a page takes memory only once it is used, so idle pages would take what the user never asked to spend.
+    return pages_for(kv, max(CPU_PREFIX_TOKENS, kv.context))
 
 
 def peak_bytes(profile: ModelProfile, least: PoolSize | None, resident: bool = False, others_working: int = 0) -> int:
-    """Loads and steps share one thread, so their passing needs never add up."""
+    """The most memory that a model adds on its way to answering, with its weights unless it is `resident`.
+
+    Loads and steps share one thread, so their temporary memory never adds up: only the largest counts, be it this
+    model's or `others_working`.
+    """
     answering = pool_bytes(profile.kv, least) + max(profile.working_bytes, others_working)
-    return answering if resident else profile.weight_bytes + max(profile.loading_bytes, answering)
+    if resident:
+        return answering
+    return profile.weight_bytes + max(profile.loading_bytes, answering)

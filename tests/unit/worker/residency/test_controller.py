@@ -1,18 +1,23 @@
-"""What a pod does by itself. Its budget is 1,000 bytes, of which it needs 100 with no model."""
+"""What a pod does about its memory without the operator. Its budget is 1,000 bytes, and it uses 100 with no model."""
 
 import asyncio
 import functools
 import itertools
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from quartet_server.contract.report import MemoryOrder
 from quartet_server.contract.settings import MemoryPolicy
 from quartet_server.wire.errors import ServingError
+from quartet_server.worker.residency import planner
 from tests.support.simulated import LOAD_SECONDS, POOL, entry, now, on_a_virtual_clock, simulated
 
 
 def virtual(test):
+    """Runs an async test on the virtual clock."""
+
     @functools.wraps(test)
     def run(**arguments):
         on_a_virtual_clock(test(**arguments))
@@ -25,6 +30,7 @@ def states(pod):
 
 
 def order(pod, action, model):
+    """Sends an order as the operator would, and returns the task that awaits its result."""
     return asyncio.ensure_future(pod.obey(MemoryOrder(action=action, model=model)))
 
 
@@ -54,7 +60,8 @@ async def test_a_model_with_nothing_to_free_or_no_way_to_is_not_called_or_held_u
     async with simulated(entry("kv", 100), entry("plain", 100)) as pod:
         await pod.use("plain")
         results = [await order(pod, "release", name) for name in ("kv", "plain")]
-        assert ([result.done for result in results], pod.did()) == ([False, False], [])
+        assert [result.done for result in results] == [False, False]
+        assert pod.did() == []
         assert set(states(pod).values()) == {"ready"}
 
 
@@ -63,7 +70,8 @@ async def test_a_busy_model_is_skipped_and_never_waited_for():
     async with simulated(entry("kv", 100)) as pod, pod.hold("kv"):
         start = now()
         assert not (await order(pod, "release", "kv")).done
-        assert (now(), pod.did()) == (start, [])
+        assert now() == start
+        assert pod.did() == []
 
 
 @virtual
@@ -76,7 +84,8 @@ async def test_the_wait_for_a_release_is_bounded_is_logged_and_does_not_unload(c
             assert not (await order(pod, "release", "kv")).done
             assert now() - start == pytest.approx(5)
         await asyncio.sleep(60)
-        assert (pod.did(), states(pod)) == ([("release", "kv")], {"kv": "ready"})
+        assert pod.did() == [("release", "kv")]
+        assert states(pod) == {"kv": "ready"}
     assert caplog.text.count("has taken over 5 seconds") == 2
 
 
@@ -86,19 +95,21 @@ async def test_a_second_release_joins_the_one_that_runs():
         await pod.use("kv")
         pod.ranks.release_seconds = 3
         results = await asyncio.gather(order(pod, "release", "kv"), order(pod, "release", "kv"))
-        assert ([result.size for result in results], pod.did()) == ([POOL, POOL], [("release", "kv")])
+        assert [result.size for result in results] == [POOL, POOL]
+        assert pod.did() == [("release", "kv")]
 
 
 @virtual
 async def test_a_model_whose_release_still_runs_is_not_evicted():
     async with simulated(entry("kv", 500), entry("other", 500)) as pod:
         await pod.use("kv")
-        pod.ranks.release_seconds, start = 20, now()
+        pod.ranks.release_seconds = 20
+        start = now()
         waiting = asyncio.ensure_future(pod.use("other"))
         await asyncio.sleep(10)
         assert not (await order(pod, "evict", "kv")).done
         await waiting
-        assert [(verb, time - start >= 20) for verb, _, time in pod.ranks.calls] == [
+        assert [(call.verb, call.time - start >= 20) for call in pod.ranks.calls] == [
             ("release", False),
             ("unload", True),
             ("load", True),
@@ -113,7 +124,8 @@ async def test_releasing_comes_first_and_evicting_only_if_that_was_not_enough(le
             await pod.use(name)
         pod.ranks.leaky = leaky
         await pod.use("big")
-        assert (pod.did("release"), pod.did("unload")) == (["kv-old", "kv-new"], evicted)
+        assert pod.did("release") == ["kv-old", "kv-new"]
+        assert pod.did("unload") == evicted
         await pod.use("kv-new")  # its pool is built again
         assert "kv-new" in pod.ranks.pools
 
@@ -123,17 +135,18 @@ async def test_above_95_percent_the_pod_releases_and_evicts_without_the_operator
     async with simulated(entry("kv", 200), entry("idle", 200), entry("busy", 200)) as pod:
         await pod.use("kv")
         async with pod.hold("busy"):
-            for pod.ranks.extra, done in (
+            for extra, done in (
                 (200, []),
                 (230, [("release", "kv")]),
                 (300, [("release", "kv"), ("unload", "idle")]),
             ):
+                pod.ranks.extra = extra
                 await asyncio.sleep(1)
                 assert pod.did() == done
 
 
 @virtual
-async def test_a_step_that_starves_gets_all_releases_and_then_one_eviction():
+async def test_a_step_that_runs_out_of_memory_gets_all_releases_and_then_one_eviction():
     async with simulated(
         entry("kv1", 100), entry("kv2", 100), entry("kv-busy", 100), entry("pinned", 100, pinned=True)
     ) as pod:
@@ -151,7 +164,7 @@ async def test_a_step_that_starves_gets_all_releases_and_then_one_eviction():
 async def test_a_pool_that_the_allocator_refuses_gets_more_room_and_another_try():
     async with simulated(entry("kv", 100), entry("kv-other", 100)) as pod:
         await pod.use("kv-other")
-        pod.ranks.starving = 1
+        pod.ranks.pools_to_refuse = 1
         await pod.use("kv")
         assert pod.did() == [("release", "kv-other"), ("unload", "kv-other")]
 
@@ -171,28 +184,30 @@ async def test_two_models_that_do_not_fit_together_are_served_in_turns():
 @virtual
 async def test_a_model_that_is_always_busy_stops_admitting_finishes_and_yields():
     async with simulated(entry("busy", 500), entry("rare", 500)) as pod:
-        load = [asyncio.ensure_future(pod.use("busy", 3))]
-        rare, start = None, now()
+        requests = [asyncio.ensure_future(pod.use("busy", 3))]
+        rare = None
+        start = now()
         for second in range(60):
-            load.append(asyncio.ensure_future(pod.use("busy", 3)))
+            requests.append(asyncio.ensure_future(pod.use("busy", 3)))
             rare = rare or asyncio.ensure_future(pod.use("rare"))
             await asyncio.sleep(1)
             assert rare.done() == (second > 35) or 20 < second <= 35
-        await asyncio.gather(*load)
-        assert (pod.did("load"), now() - start < 70) == (["rare", "busy"], True)
+        await asyncio.gather(*requests)
+        assert pod.did("load") == ["rare", "busy"]
+        assert now() - start < 70
 
 
 @virtual
 async def test_a_pinned_model_that_is_always_busy_yields_its_pool_and_keeps_its_weights():
     async with simulated(entry("kv", 300, pinned=True), entry("rare", 540)) as pod:
-        load = [asyncio.ensure_future(pod.use("kv", 3))]
+        requests = [asyncio.ensure_future(pod.use("kv", 3))]
         await asyncio.sleep(1)
         rare = asyncio.ensure_future(pod.use("rare"))
         for _ in range(15):
-            load.append(asyncio.ensure_future(pod.use("kv", 3)))
+            requests.append(asyncio.ensure_future(pod.use("kv", 3)))
             await asyncio.sleep(1)
         assert rare.done()
-        await asyncio.gather(rare, *load)
+        await asyncio.gather(rare, *requests)
         assert pod.did() == [("release", "kv"), ("load", "rare"), ("unload", "rare")]
 
 
@@ -200,11 +215,13 @@ async def test_a_pinned_model_that_is_always_busy_yields_its_pool_and_keeps_its_
 async def test_a_request_that_comes_during_a_release_gets_its_pool_after_it():
     async with simulated(entry("kv", 100)) as pod:
         await pod.use("kv")
-        pod.ranks.release_seconds, start = 3, now()
+        pod.ranks.release_seconds = 3
+        start = now()
         releasing = order(pod, "release", "kv")
         await asyncio.sleep(0.1)
         async with pod.hold("kv"):
-            assert (now() - start > 2.9, list(pod.ranks.pools)) == (True, ["kv"])
+            assert now() - start > 2.9
+            assert list(pod.ranks.pools) == ["kv"]
         await releasing
 
 
@@ -235,11 +252,13 @@ async def test_a_request_admitted_elsewhere_passes_a_model_that_has_just_begun_t
 @virtual
 async def test_a_load_goes_on_for_the_others_when_a_waiter_gives_up():
     async with simulated(entry("a", 500), entry("b", 500)) as pod:
-        first, second = (asyncio.ensure_future(pod.use("b")) for _ in range(2))
+        first = asyncio.ensure_future(pod.use("b"))
+        second = asyncio.ensure_future(pod.use("b"))
         await asyncio.sleep(LOAD_SECONDS / 2)
         first.cancel()
         await second
-        assert (pod.did("load"), pod.models["b"].holds) == (["b"], 0)
+        assert pod.did("load") == ["b"]
+        assert pod.models["b"].holds == 0
 
 
 @virtual
@@ -248,7 +267,8 @@ async def test_a_request_that_races_an_unload_has_the_model_loaded_again():
         evicting = order(pod, "evict", "a")
         await asyncio.sleep(0.001)
         await pod.use("a")
-        assert ((await evicting).size, pod.did()) == (500, [("unload", "a"), ("load", "a")])
+        assert (await evicting).size == 500
+        assert pod.did() == [("unload", "a"), ("load", "a")]
 
 
 @virtual
@@ -267,8 +287,8 @@ async def test_a_failed_load_shows_its_cause_and_is_tried_ever_less_often():
             with pytest.raises(ServingError, match="no tensor x"):
                 await pod.use("a")
         await asyncio.sleep(100)
-        times = [time for verb, _, time in pod.ranks.calls if verb == "load"]
-        assert [round(b - a) - LOAD_SECONDS for a, b in itertools.pairwise(times)] == [10, 20, 40]
+        times = [call.time for call in pod.ranks.calls if call.verb == "load"]
+        assert [round(later - earlier) - LOAD_SECONDS for earlier, later in itertools.pairwise(times)] == [10, 20, 40]
         assert pod.report().models["a"].error == "The checkpoint has no tensor x."
         pod.ranks.broken.clear()
         await asyncio.sleep(100)
@@ -287,7 +307,8 @@ async def test_what_can_never_fit_says_so_and_nothing_is_evicted_for_it(misfit, 
     async with simulated(entry("p", 300, pinned=True), entry("a", 100), misfit) as pod:
         with pytest.raises(ServingError, match=words):
             await pod.use("x")
-        assert (states(pod), pod.did()) == ({"p": "ready", "a": "ready", "x": "failed"}, [])
+        assert states(pod) == {"p": "ready", "a": "ready", "x": "failed"}
+        assert pod.did() == []
 
 
 @pytest.mark.parametrize(("growth", "answered"), [(40, True), (70, False)])
@@ -296,7 +317,8 @@ async def test_the_last_5_percent_are_there_for_a_pod_that_has_grown(growth, ans
     async with simulated(entry("a", 100), entry("large", 840)) as pod:
         pod.ranks.extra = growth
         (result,) = await asyncio.gather(pod.use("large"), return_exceptions=True)
-        assert (result is None, pod.ranks.peak <= 1000) == (answered, True)
+        assert (result is None) == answered
+        assert pod.ranks.peak <= 1000
 
 
 @virtual
@@ -311,7 +333,38 @@ async def test_a_change_of_the_list_touches_only_its_own_entries_and_lets_their_
         assert pod.did() == [("unload", "removed"), ("load", "added")]
         await pod.use("changed")
         assert running.done()
-        assert (pod.ranks.weights, pod.report().models["kept"].priority) == (
-            {"kept": 100, "changed": 200, "added": 100},
-            5,
-        )
+        assert pod.ranks.weights == {"kept": 100, "changed": 200, "added": 100}
+        assert pod.report().models["kept"].priority == 5
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(50, 800), st.booleans()), min_size=1, max_size=4),
+    requests=st.lists(
+        st.tuples(st.integers(0, 3), st.sampled_from([0, 0.5, 4]), st.sampled_from([0, 300])), max_size=8
+    ),
+)
+@settings(max_examples=40)
+def test_a_pod_that_is_at_rest_has_an_empty_plan(sizes, requests):
+    """The controller skips the planner when `at_rest` says so, and must miss nothing by that."""
+    entries = [entry(f"kv{number}", size, pinned=pinned) for number, (size, pinned) in enumerate(sizes)]
+
+    async def run():
+        async with simulated(*entries, min_residency=1) as pod:
+            inventory = pod.residency.inventory
+            at_rest = inventory.at_rest
+
+            def checked_at_rest(memory):
+                assert not at_rest(memory) or planner.plan(inventory.snapshot(memory)) == []
+                return at_rest(memory)
+
+            inventory.at_rest = checked_at_rest
+            answers = []
+            for number, pause, extra in requests:
+                pod.ranks.extra = extra
+                name = f"kv{number % len(sizes)}"
+                answers.append(asyncio.ensure_future(pod.use(name, 3)))
+                await asyncio.sleep(pause)
+                await order(pod, "load", "kv0")
+            await asyncio.gather(*answers, return_exceptions=True)
+
+    on_a_virtual_clock(run())

@@ -1,0 +1,116 @@
+"""The pod at one instant, as an immutable value. Every decision about memory is made from one of these."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from quartet_server.contract.eviction import CEILING
+from quartet_server.contract.roles import Role
+from quartet_server.contract.settings import MemoryPolicy, WorkerModel
+from quartet_server.wire.rank_messages import ModelProfile, PoolSize
+
+
+class State(Enum):
+    """Where a model's weights are.
+
+    A model goes preparing -> absent -> loading -> resident -> unloading -> absent. A failure leads back to preparing.
+    """
+
+    PREPARING = auto()
+    """The model's files are being fetched and inspected. A model with no stage on this pod stays here."""
+    ABSENT = auto()
+    LOADING = auto()
+    RESIDENT = auto()
+    UNLOADING = auto()
+
+
+IN_MEMORY = (State.LOADING, State.RESIDENT, State.UNLOADING)
+
+
+class MemoryUse(Struct, frozen=True):
+    """One measurement of the device that the models are on, in bytes."""
+
+    budget: int
+    used: int
+
+    @property
+    def over_ceiling(self) -> bool:
+        return self.used > CEILING * self.budget
+
+
+class OptionalMemory(Struct, frozen=True):
+    """What a model has besides its weights, in bytes. A release gives up both amounts."""
+
+    releasable: int = 0
+    """The memory in use by its KV pool, its CUDA graphs and its cached embeddings."""
+    reserved: int = 0
+    """The part of its KV pool that was never touched. No measurement shows it, but requests may fill it any time."""
+
+
+class ModelSnapshot(Struct, frozen=True, kw_only=True):
+    """One model. A field with no description here is a copy of the `ModelEntry` field of that name."""
+
+    settings: WorkerModel
+    state: State
+    commit: str | None = None
+    downloaded: float | None = None
+    inspecting: bool = False
+    profile: ModelProfile | None = None
+    least_pool: PoolSize | None = None
+    pool: PoolSize | None = None
+    weight_bytes: int = 0
+    error: str | None = None
+    wants_preload: bool = False
+    first_load_over: bool = False
+    loads: int = 0
+    loaded_at: float = 0.0
+    last_used: float = 0.0
+    holds: int = 0
+    running: int = 0
+    queued: int = 0
+    """The requests that have not begun to run, over all stages."""
+    waiters: int = 0
+    """The requests that wait for a hold."""
+    waited_since: float = 0.0
+    """When the oldest waiter came."""
+    draining: bool = False
+    releasing: bool = False
+    optional: OptionalMemory = OptionalMemory()
+    can_answer: bool = False
+    """The model is resident, and at least one replica has its weights and, if it needs one, its KV pool."""
+    lost_by_a_replica: bool = False
+    """The model is resident, but some replica lacks its weights or its pool, as it does after a restart."""
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+    @property
+    def in_memory(self) -> bool:
+        return self.state in IN_MEMORY
+
+
+class PodSnapshot(Struct, frozen=True, kw_only=True):
+    """A worker pod's models, and its memory as measured at `now`."""
+
+    role: Role
+    policy: MemoryPolicy
+    now: float
+    memory: MemoryUse
+    base_bytes: int
+    """What the pod used when it was last measured with no model in memory."""
+    models: tuple[ModelSnapshot, ...]
+    """The models that the settings list, in that order. Their names differ."""
+    retired: tuple[ModelSnapshot, ...] = ()
+    """The models that were changed or removed, and whose requests have yet to end."""
+    any_replica_up: bool = True
+    turn: str | None = None
+    """The model that room is being made for."""
+
+    def model(self, name: str) -> ModelSnapshot:
+        """The listed model of this name."""
+        return next(model for model in self.models if model.name == name)
+
+    def in_memory(self) -> list[ModelSnapshot]:
+        """The models that take memory now, retired ones included."""
+        return [model for model in (*self.models, *self.retired) if model.in_memory]
