@@ -24,8 +24,10 @@ def pods(zoo, tmp_path_factory):
         yield deployment
 
 
-def outside(pods):
-    return sum(it.memory_full_info().pss for it in (*pods.ranks("decode"), *pods.processes("quartet_server.worker")))
+def measured_bytes(pods):
+    """The decode pod's memory as the kernel counts it, independently of the pod's own report."""
+    processes = (*pods.ranks("decode"), *pods.processes("quartet_server.worker"))
+    return sum(process.memory_full_info().pss for process in processes)
 
 
 def states(pods):
@@ -33,14 +35,15 @@ def states(pods):
 
 
 def test_ten_rounds_of_load_and_unload_leave_the_process_as_the_first_did(pods):
-    sizes, answers = [], set()
+    sizes = []
+    answers = set()
     for _ in range(10):
         answers.add(ask(pods, "chat", ["What is the capital of France?"]).choices[0].message.content)
         pods.client.embeddings.create(model="embed", input="Hello")
-        full = outside(pods)
+        full = measured_bytes(pods)
         results = [pods.order("decode", "evict", name) for name in ("chat", "embed")]
         assert [result["done"] for result in results] == [True, True]
-        assert full - outside(pods) > 0.9 * sum(result["size"] for result in results) > 300e6
+        assert full - measured_bytes(pods) > 0.9 * sum(result["size"] for result in results) > 300e6
         sizes.append(pods.ranks("decode")[0].memory_info().rss)
     print("MB after each round:", [size // 10**6 for size in sizes])
     assert max(sizes) < 1.05 * sizes[0]
@@ -48,21 +51,24 @@ def test_ten_rounds_of_load_and_unload_leave_the_process_as_the_first_did(pods):
     eventually(lambda: states(pods) == {"chat": "evicted", "embed": "evicted", "llama": "ready", "huge": "failed"})
 
 
-def test_the_report_and_the_prediction_agree_with_a_measure_from_outside(pods):
+def test_the_report_and_the_prediction_agree_with_a_measure_from_measured_bytes(pods):
     pods.order("decode", "evict", "chat")
-    before, predicted = outside(pods), pods.metric("decode", "quartet_model_load_bytes", model="chat")
+    before = measured_bytes(pods)
+    predicted = pods.metric("decode", "quartet_model_load_bytes", model="chat")
     ask(pods, "chat", ["Tell a story. " * 100])
-    assert pods.metric("decode", "quartet_memory_used_bytes") == pytest.approx(outside(pods), rel=0.05)
-    assert predicted / 2 < outside(pods) - before < predicted
+    assert pods.metric("decode", "quartet_memory_used_bytes") == pytest.approx(measured_bytes(pods), rel=0.05)
+    assert predicted / 2 < measured_bytes(pods) - before < predicted
 
 
 def test_a_release_gives_back_the_kv_that_was_used_and_the_next_request_builds_it_again(pods):
     first = ask(pods, "chat", ["Tell a story. " * 250])
-    before, released = outside(pods), pods.order("decode", "release", "chat")
-    assert before - outside(pods) > 0.9 * released["size"] > 20e6
+    before = measured_bytes(pods)
+    released = pods.order("decode", "release", "chat")
+    assert before - measured_bytes(pods) > 0.9 * released["size"] > 20e6
     assert not pods.order("decode", "release", "chat")["done"]
     again = ask(pods, "chat", ["Tell a story. " * 250])
-    assert (again.choices, again.usage.prompt_tokens_details.cached_tokens) == (first.choices, 0)
+    assert again.choices == first.choices
+    assert again.usage.prompt_tokens_details.cached_tokens == 0
 
 
 def test_a_release_runs_on_the_inference_thread_and_is_not_waited_out(pods):
@@ -70,7 +76,9 @@ def test_a_release_runs_on_the_inference_thread_and_is_not_waited_out(pods):
     with pods.suspended("decode"):
         result = pods.order("decode", "release", "chat")
         chat = result["report"]["models"]["chat"]
-        assert (result["done"], chat["releasing"], chat["state"]) == (False, True, "ready")
+        assert result["done"] is False
+        assert chat["releasing"] is True
+        assert chat["state"] == "ready"
         assert not pods.order("decode", "evict", "chat")["done"]
     assert ask(pods, "chat", ["Hi"]).usage.completion_tokens > 0
 
@@ -88,27 +96,29 @@ def test_the_status_command_shows_pods_and_models(pods):
 
     pods.order("decode", "evict", "embed")
     eventually(lambda: states(pods)["embed"] == "evicted")
-    rows = {words[0]: words[1:] for line in status(f"{pods.url}/v1/").stdout.splitlines() if (words := line.split())}
-    assert (rows["llama"][:2], rows["embed"][:2], rows["huge"]) == (
-        ["ready", "decode"],
-        ["evicted", "-"],
-        ["failed", "-"],
-    )
+    lines = [line.split() for line in status(f"{pods.url}/v1/").stdout.splitlines()]
+    rows = {words[0]: words[1:] for words in lines if words}
+    assert rows["llama"][:2] == ["ready", "decode"]
+    assert rows["embed"][:2] == ["evicted", "-"]
+    assert rows["huge"] == ["failed", "-"]
     assert rows[pods.pods("decode")[0]][4:6] == ["3.00", "GiB"]
     refused = status(pods.pods("decode")[0])
-    assert (refused.returncode, "Cannot read the status" in refused.stderr) == (1, True)
+    assert refused.returncode == 1
+    assert "Cannot read the status" in refused.stderr
 
 
 def test_the_list_of_models_changes_under_a_running_stream(pods, zoo):
     def change(process, entries):
+        """Rewrites the process's settings file, with these entries in place of all models but two."""
         file = Path(process.cmdline()[process.cmdline().index("--settings") + 1])
         settings = json.loads(file.read_text())
         kept = [model for model in settings["models"] if model["name"] in ("chat", "huge")]
         file.write_text(json.dumps(settings | {"models": kept + entries}))
 
-    assert zoo["qwen2"] and zoo["qwen3"]
+    assert zoo["qwen2"]  # writes the checkpoint
+    assert zoo["qwen3"]
     sources = {"llama": zoo.root / "qwen2", "added": zoo.root / "qwen3"}
-    family = set(psutil.Process(pods.process.pid).children(recursive=True))
+    processes_before = set(psutil.Process(pods.process.pid).children(recursive=True))
     options = {"max_tokens": 300, "extra_body": {"ignore_eos": True}}
     with ask(pods, "chat", ["Hi"], stream=True, **options) as stream:
         entries = [
@@ -120,4 +130,4 @@ def test_the_list_of_models_changes_under_a_running_stream(pods, zoo):
     eventually(lambda: states(pods) == {"chat": "ready", "huge": "failed", "llama": "ready", "added": "ready"})
     check(pods, "added", zoo["qwen3"], ["Hi"])
     check(pods, "llama", zoo["qwen2"], ["Hi"])
-    assert set(psutil.Process(pods.process.pid).children(recursive=True)) == family
+    assert set(psutil.Process(pods.process.pid).children(recursive=True)) == processes_before

@@ -11,7 +11,7 @@ import torch
 
 from quartet_server.contract.settings import REFUSED_EXIT_CODE, WorkerSettings
 from quartet_server.runtime.process import CrashedError
-from quartet_server.worker.ranks import group as supervisor
+from quartet_server.worker.ranks import group
 from tests.support.deployment import TOKEN, eventually
 
 SETTINGS = {"role": "decode", "stages": {"decode": {}}, "device": "cpu", "models": []}
@@ -19,11 +19,13 @@ SETTINGS = {"role": "decode", "stages": {"decode": {}}, "device": "cpu", "models
 
 @pytest.fixture
 def start_worker(tmp_path):
+    """A function that starts a worker with these changes to `SETTINGS`. What is still running at the end is killed."""
     processes = []
 
     def start(**changes):
         settings = SETTINGS | changes
-        (file := tmp_path / "settings.json").write_text(WorkerSettings(**settings).model_dump_json())
+        file = tmp_path / "settings.json"
+        file.write_text(WorkerSettings(**settings).model_dump_json())
         with socket.create_server(("127.0.0.1", 0)) as listener:
             command = [
                 sys.executable,
@@ -46,7 +48,9 @@ def start_worker(tmp_path):
 
 
 def last_words(process):
-    return process.communicate(timeout=120)[1].splitlines()[-1], process.returncode
+    """Waits for the process to end, and returns the last line of its standard error and its exit code."""
+    _, errors = process.communicate(timeout=120)
+    return errors.splitlines()[-1], process.returncode
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -57,17 +61,20 @@ def test_a_cuda_worker_without_a_gpu_refuses_and_says_so(start_worker):
 
 
 def test_a_pod_ends_when_restarting_its_ranks_does_not_help(start_worker):
-    worker, killed = start_worker(), []
-    for _ in range(supervisor.MOST_FAILURES):
-        killed.append(rank := eventually(lambda: [it for it in worker.children() if it not in killed])[0])
+    worker = start_worker()
+    killed = []
+    for _ in range(group.MOST_FAILURES):
+        rank = eventually(lambda: [child for child in worker.children() if child not in killed])[0]
+        killed.append(rank)
         rank.kill()
     line, code = last_words(worker)
-    assert (line, code) == ("Rank 0 of decode group 0 was ended by signal 9. The group has failed 4 times in a row.", 1)
+    assert line == "Rank 0 of decode group 0 was ended by signal 9. The group has failed 4 times in a row."
+    assert code == 1
 
 
 def test_ranks_end_when_their_parent_is_killed_even_if_they_hang(start_worker):
     worker = start_worker(tensor_parallel=2)
-    eventually(lambda: sorted(it.name() for it in worker.children()) == ["decode-g0-r0", "decode-g0-r1"])
+    eventually(lambda: sorted(child.name() for child in worker.children()) == ["decode-g0-r0", "decode-g0-r1"])
     ranks = worker.children()
     ranks[1].suspend()
     worker.kill()
@@ -77,9 +84,9 @@ def test_ranks_end_when_their_parent_is_killed_even_if_they_hang(start_worker):
 
 async def test_ranks_that_do_not_start_in_time_are_given_up(monkeypatch):
     for name, value in {"START_SECONDS": 0.01, "PING_SECONDS": 0.02, "MOST_FAILURES": 1}.items():
-        monkeypatch.setattr(supervisor, name, value)
+        monkeypatch.setattr(group, name, value)
     before = set(psutil.Process().children())
-    group = supervisor.Group(0, WorkerSettings(**SETTINGS, tensor_parallel=2))
+    replica = group.DataParallelReplica(0, WorkerSettings(**SETTINGS, tensor_parallel=2))
     with pytest.raises(CrashedError, match=r"has not started within 0\.01 seconds"):
-        await group.run(lambda: None, None)
+        await replica.run(lambda: None, None)
     assert set(psutil.Process().children()) <= before

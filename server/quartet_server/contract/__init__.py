@@ -1,1 +1,1 @@
-"""What the operator and the pods agree on. It needs pydantic alone, and is all that the operator may import."""
+"""What the operator and the pods agree on. This package needs only pydantic, and is all that the operator imports."""

@@ -7,12 +7,13 @@ MAX_SCORE_TOKENS = 500_000
 
 MAX_OPEN_REQUESTS = 4096
 MAX_OPEN_BYTES = 1 << 30
-"""The bodies of all requests that one gateway has open."""
+"""The most bytes that the bodies of one gateway's open requests may take together."""
 MAX_QUEUE_SECONDS = 300
+"""The longest that a request waits in a worker, for its model to load or for its turn to run."""
 
 
 class Limits(BaseModel):
-    """Those that `gateway.limits` sets, where each is described."""
+    """The limits that a user can set. The resource's `gateway.limits` describes each one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -13,61 +13,70 @@ REPORT_PATH = "/report"
 MEMORY_PATH = "/memory"
 
 WIRE_VERSION = 1
-"""Of the messages between pods. Raise it when a pod could misread, or wrongly ignore, one from another release."""
+"""The version of the messages between pods.
+
+Raise it when a pod could misread, or wrongly ignore, a message from another release.
+"""
 
 ModelState = Literal["loading", "ready", "draining", "evicted", "reloading", "failed"]
-"""`loading` is the first time, or after the ranks have restarted. In the next four, the pod takes requests."""
+"""A model is `loading` only the first time, or after the ranks have restarted. Any other load is `reloading`."""
 
 ANSWERABLE = ("ready", "draining", "evicted", "reloading")
+"""The states in which the pod takes requests for a model, though they may have to wait for it."""
 
 
 class ModelReport(BaseModel):
-    """Its bytes are those on the pod's `device`."""
+    """One model in one pod. All its sizes are bytes on the pod's `device`."""
 
     state: ModelState
     error: str | None = None
-    """Why it cannot be loaded. The worker tries again, ever less often."""
+    """Why the model cannot be loaded. The worker tries again, ever less often."""
     on_trial: bool = False
-    """If it fails, the operator will bring back the version before, so its requests had better wait."""
+    """A rollout is trying the model. If it fails, the version before comes back, so its requests had better wait."""
     parts: list[Role] = []
     """The stages that this pod runs for the model. A ready model may have none here."""
     home: Role = Role.DECODE
-    """The stage whose pods give its card."""
+    """The stage whose pods give the model's card."""
     fingerprint: str | None = None
-    """Equal on two pods when they read the same checkpoint with the same settings."""
+    """Two pods have the same fingerprint when they read the same checkpoint with the same settings."""
     origin: str = ""
+    """The hub's repository and revision."""
     commit: str | None = None
-    """The hub's repository and revision, and what that was found to be."""
+    """The commit that the revision was found to be."""
     downloaded: float | None = None
-    """The share of its files, while they are being fetched."""
+    """The share of the model's files that has arrived, while they are being fetched."""
     notes: list[str] = []
     """What works, but not as the spec asks."""
     pinned: bool = False
     priority: int = 0
     weight_bytes: int = 0
     load_bytes: int = 0
-    """What must be free for it to load and answer."""
+    """What must be free for the model to load and answer."""
     releasable_bytes: int = 0
+    """What a release would free: the used part of the KV pool, CUDA graphs and cached embeddings."""
     reserved_bytes: int = 0
-    """Of its KV pool, what has not been touched and so is not yet in use."""
+    """The part of the KV pool that has not been touched, and so is not yet in use."""
     releasing: bool = False
     busy: bool = False
-    """A request has it. One that waits for it to load does not."""
+    """Some request holds the model. A request that waits for it to load does not count."""
     running: int = 0
     waiting: int = 0
     kv_use: float = 0.0
-    """The share of its pool that requests hold."""
+    """The share of the KV pool that requests hold."""
     idle_seconds: float = 0.0
-    """Since its last use, or since it was listed."""
+    """The time since the model's last use, or else since it was listed."""
     resident_seconds: float = 0.0
     loads: int = 0
 
     @property
     def resident(self) -> bool:
+        """Tells whether this pod has weights of the model in memory."""
         return bool(self.parts) and self.state in ("ready", "draining")
 
 
 class DeviceReport(BaseModel):
+    """The memory of the host, whose name is "cpu", or of one GPU."""
+
     device: str
     budget_bytes: int
     used_bytes: int
@@ -76,10 +85,13 @@ class DeviceReport(BaseModel):
 
     @property
     def share(self) -> float:
+        """The share of the budget that is in use."""
         return self.used_bytes / self.budget_bytes
 
 
 class WorkerReport(BaseModel):
+    """One worker pod, as the gateways and the operator see it."""
+
     pod: str
     role: Role
     stages: list[Role]
@@ -91,21 +103,26 @@ class WorkerReport(BaseModel):
 
     @property
     def load(self) -> int:
+        """The requests that run or wait in the pod, over all its models."""
         return sum(model.running + model.waiting for model in self.models.values())
 
     @property
     def device(self) -> DeviceReport:
-        """Where its models are: its fullest GPU, or else the host's memory."""
+        """The device that the pod's models are on: its fullest GPU, or else the host's memory."""
         return max(self.devices, key=lambda device: (device.device != "cpu", device.share))
 
 
 class MemoryOrder(BaseModel):
+    """What the operator asks a pod to do with one model."""
+
     action: Literal["release", "evict", "load"]
     model: str
 
 
 class MemoryResult(BaseModel):
+    """A pod's answer to a `MemoryOrder`, with the bytes that it concerned and a fresh report."""
+
     done: bool
-    """False if the pod knew better: the model has become busy, for one. A load is done once it is accepted."""
+    """False if the pod declined, as it does when the model has become busy. A load is done once it is accepted."""
     size: int = 0
     report: WorkerReport

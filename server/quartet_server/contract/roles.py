@@ -27,4 +27,8 @@ def placement(listed: Collection[Role]) -> dict[Role, Role]:
     With none listed, one decode pod runs everything.
     """
     last = next((role for role in reversed(Role) if role in listed), Role.DECODE)
-    return {stage: next((role for role in (stage, *_DOWNSTREAM[stage]) if role in listed), last) for stage in Role}
+    runs_in = {}
+    for stage in Role:
+        candidates = [role for role in (stage, *_DOWNSTREAM[stage]) if role in listed]
+        runs_in[stage] = candidates[0] if candidates else last
+    return runs_in

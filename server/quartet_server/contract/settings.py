@@ -20,15 +20,15 @@ LIVE_FIELDS = {"models", "memory", "required"}
 TOKEN_VARIABLE = "QUARTET_TOKEN"
 """The deployment's secret. Workers want it as a bearer token on all routes but the probes and `/metrics`."""
 MEMORY_LIMIT_VARIABLE = "QUARTET_MEMORY_LIMIT"
-"""In bytes. Optional."""
+"""The container's memory limit in bytes, if it has one."""
 CPU_LIMIT_VARIABLE = "QUARTET_CPU_LIMIT"
-"""In whole cores, rounded up. Optional."""
+"""The container's CPU limit in whole cores, rounded up, if it has one."""
 
 API_KEY_VARIABLE = "QUARTET_API_KEY"
 """Keys that the gateway wants of its clients, besides those in its `api_key_folder`. Optional."""
 
 LOG_FORMAT_VARIABLE = "QUARTET_LOG_FORMAT"
-"""`json`, or else text."""
+"""Logs are JSON if this is `json`, and otherwise text."""
 
 REFUSED_EXIT_CODE = 78
 """A pod that cannot run with its settings prints one line that says why, as its last, and exits with this code."""
@@ -40,6 +40,7 @@ Quantization = Literal["none", "int8"]
 Speculation = Literal["none", "promptLookup"]
 Admission = Literal["forecast", "worstCase"]
 
+# The defaults of fields below, which the resource's schema shares.
 MAX_WAITING = 512
 SEGMENT_TOKENS = 2048
 STALL_SECONDS = 120
@@ -51,10 +52,12 @@ class _Settings(BaseModel):
 
 
 class HubSource(_Settings):
+    """A model on the Hugging Face hub."""
+
     repo: str
     revision: str | None = None
     path: str = ""
-    """Of a folder in the repository, or of a Piper voice's file."""
+    """The path in the repository of the model's folder, or of a Piper voice's file."""
 
     @property
     def origin(self) -> str:
@@ -62,14 +65,18 @@ class HubSource(_Settings):
 
 
 class FolderSource(_Settings):
+    """A model whose files the pod can already see, as on a volume."""
+
     path: str
 
 
 class WorkerModel(_Settings):
+    """What a worker is told of one entry in the resource's `models`, where the fields are described."""
+
     name: str
     source: HubSource | FolderSource
     commit: str | None = None
-    """That the source's revision stands for in all pods, once one has found it."""
+    """The commit that the source's revision stands for in all pods, once one of them has resolved it."""
     task: Task | None = None
     pinned: bool = False
     priority: int = 0
@@ -85,19 +92,23 @@ class WorkerModel(_Settings):
 
 
 class Stage(_Settings):
+    """How one stage runs, for all models, in whichever pod it is placed."""
+
     max_batch_size: int | None = None
     max_waiting: int = MAX_WAITING
     dtype: Dtype | None = None
-    """Encoders only. It overrides the model's."""
+    """An encoder's dtype, which overrides the model's."""
     quantization: Quantization = "none"
     embedding_cache_bytes: int | None = None
-    """Encoders only, as is `quantization`."""
+    """Only encoders use this and `quantization`."""
     segment_tokens: int = SEGMENT_TOKENS
-    """Decode only, as is `admission`."""
+    """Only decode uses this and `admission`."""
     admission: Admission = "forecast"
 
 
 class MemoryPolicy(_Settings):
+    """The resource's `memory`. Watermarks are shares of a pod's budget, times are seconds, and sizes are bytes."""
+
     high_watermark: float = 0.9
     low_watermark: float = 0.75
     min_residency: float = 30
@@ -106,6 +117,8 @@ class MemoryPolicy(_Settings):
 
 
 class WorkerSettings(_Settings):
+    """The settings file of a worker pod."""
+
     role: Role
     stages: dict[Role, Stage]
     """The role's own stage, and those of the roles that were left out and run here."""
@@ -120,6 +133,8 @@ class WorkerSettings(_Settings):
 
 
 class GatewayModel(_Settings):
+    """What a gateway is told of one entry in the resource's `models`."""
+
     name: str
     image_detail: ImageDetail = "high"
     max_image_pixels: int | None = None
@@ -129,13 +144,16 @@ class GatewayModel(_Settings):
 
 
 class GatewaySettings(_Settings):
+    """The settings file of a gateway pod."""
+
     models: list[GatewayModel]
     workers: dict[Role, list[str]]
-    """For each role that has pods, `host:port` entries. Every address that a host resolves to is one pod."""
+    """The `host:port` entries of each role that has pods. Every address that a host resolves to is one pod."""
     limits: Limits = DEFAULT_LIMITS
     sleepers: list[Role] = []
     """The stages that may have no pod until a request wants one."""
     hold_seconds: float = HOLD_SECONDS
+    """How long a request may wait for a pod to come up."""
     api_key_folder: str | None = None
     fetch_media: bool = True
     allowed_media_hosts: list[str] = []

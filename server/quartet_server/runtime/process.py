@@ -24,9 +24,9 @@ from starlette.types import ASGIApp
 from quartet_server.contract.settings import PORT, REFUSED_EXIT_CODE, TOKEN_VARIABLE
 from quartet_server.runtime.logs import configure_logging
 
-S = TypeVar("S", bound=BaseModel)
+SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
-SETTINGS_SECONDS = 1
+SETTINGS_POLL_SECONDS = 1
 KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so they close it first
 
 
@@ -39,33 +39,34 @@ class CrashedError(Exception):
 
 
 @dataclass(frozen=True)
-class Service(Generic[S]):
+class Service(Generic[SettingsT]):
+    """What a gateway or a worker gives `run` to serve."""
+
     app: ASGIApp
     drain: Callable[[], Awaitable[None]]
     """Awaited after SIGTERM, while the socket still accepts. Open requests are waited for after it."""
-    configure: Callable[[S], None]
+    configure: Callable[[SettingsT], None]
     """Called when the settings file has changed."""
 
 
-def run(settings_type: type[S], start: Callable[[S, str], AbstractAsyncContextManager[Service[S]]]) -> NoReturn:
-    """Serve what `start(settings, token)` yields, until a signal: SIGTERM drains, SIGINT does not."""
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--settings", type=Path, required=True, help="a JSON file")
-    parser.add_argument("--fd", type=int, help=f"an inherited listening socket (default: port {PORT}, all addresses)")
-    parser.add_argument("--exit-with-stdin", action="store_true", help="stop at once when standard input closes")
-    arguments = parser.parse_args()
+def run(
+    settings_type: type[SettingsT], start: Callable[[SettingsT, str], AbstractAsyncContextManager[Service[SettingsT]]]
+) -> NoReturn:
+    """Serves what `start(settings, token)` yields, until a signal: SIGTERM drains, SIGINT does not."""
+    arguments = _parse_arguments()
     configure_logging()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # every call is a connection
-    code = 0
+    exit_code = 0
     try:
         settings = _read_settings(settings_type, arguments.settings)
-        if not (token := os.environ.get(TOKEN_VARIABLE)):
+        token = os.environ.get(TOKEN_VARIABLE)
+        if not token:
             raise RefusedError(f"{TOKEN_VARIABLE} is not set.")
         uvloop.new_event_loop().run_until_complete(
             _serve(
                 start(settings, token),
-                partial(_follow, arguments.settings, settings),
+                partial(_follow_settings, arguments.settings, settings),
                 _listener(arguments.fd),
                 arguments.exit_with_stdin,
             )
@@ -73,32 +74,47 @@ def run(settings_type: type[S], start: Callable[[S, str], AbstractAsyncContextMa
     except* (RefusedError, CrashedError) as errors:  # from a task group, if the service has one
         error = errors.exceptions[0]
         print(error, file=sys.stderr, flush=True)
-        code = REFUSED_EXIT_CODE if isinstance(error, RefusedError) else 1
+        exit_code = REFUSED_EXIT_CODE if isinstance(error, RefusedError) else 1
     sys.stdout.flush()
-    os._exit(code)  # a download's threads cannot be cancelled, and are not waited for
+    os._exit(exit_code)  # a download's threads cannot be cancelled, and are not waited for
 
 
-def _read_settings(settings_type: type[S], path: Path) -> S:
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--settings", type=Path, required=True, help="a JSON file")
+    parser.add_argument("--fd", type=int, help=f"an inherited listening socket (default: port {PORT}, all addresses)")
+    parser.add_argument("--exit-with-stdin", action="store_true", help="stop at once when standard input closes")
+    return parser.parse_args()
+
+
+def _read_settings(settings_type: type[SettingsT], path: Path) -> SettingsT:
     try:
         return settings_type.model_validate_json(path.read_bytes())
     except (OSError, ValidationError) as error:
         raise RefusedError(f"The settings in {path} cannot be used: {' '.join(str(error).split())}") from error
 
 
-async def _follow(path: Path, settings: S, configure: Callable[[S], None]) -> None:
-    """The kubelet swaps a link two folders up, which no watch on the file would see."""
+async def _follow_settings(path: Path, settings: SettingsT, configure: Callable[[SettingsT], None]) -> None:
+    """Calls `configure` whenever the settings file changes, and logs each new reason why it cannot be used.
+
+    The file is polled because the kubelet swaps a link two folders up, which no watch on the file would see.
+    """
     complaint = None
     while True:
-        await asyncio.sleep(SETTINGS_SECONDS)
+        await asyncio.sleep(SETTINGS_POLL_SECONDS)
         try:
-            if (latest := _read_settings(type(settings), path)) != settings:
-                configure(settings := latest)
+            latest = _read_settings(type(settings), path)
+            if latest != settings:
+                settings = latest
+                configure(settings)
         except RefusedError as error:
-            if complaint != (complaint := str(error)):
+            if complaint != str(error):
+                complaint = str(error)
                 logging.getLogger(__name__).error("%s The earlier ones stay.", complaint)
 
 
 def _listener(fd: int | None) -> socket.socket:
+    """The socket to serve on: the inherited one, or else a new one on all addresses."""
     if fd is not None:
         listener = socket.socket(fileno=fd)
         listener.set_inheritable(False)
@@ -109,19 +125,37 @@ def _listener(fd: int | None) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that leaves the signals to `_serve`."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # `_serve` handles them
+        yield
+
+
+def _server_config(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
 
 
 async def _serve(
-    starting: AbstractAsyncContextManager[Service[S]],
-    follow: Callable[[Callable[[S], None]], Coroutine[None, None, None]],
+    starting: AbstractAsyncContextManager[Service[SettingsT]],
+    follow: Callable[[Callable[[SettingsT], None]], Coroutine[None, None, None]],
     listener: socket.socket,
     watch_stdin: bool,
 ) -> None:
+    """Serves until the service has drained after SIGTERM, or is cut short by SIGINT or the end of standard input."""
     loop = asyncio.get_running_loop()
-    terminated, interrupted = asyncio.Event(), asyncio.Event()
+    terminated = asyncio.Event()
+    interrupted = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, terminated.set)
     loop.add_signal_handler(signal.SIGINT, interrupted.set)
 
@@ -135,26 +169,15 @@ async def _serve(
 
     async def serve() -> None:
         async with starting as service:
-            server = _Server(
-                uvicorn.Config(
-                    service.app,
-                    http="httptools",
-                    ws="none",
-                    lifespan="off",
-                    log_config=None,
-                    access_log=False,
-                    proxy_headers=False,
-                    server_header=False,
-                    timeout_keep_alive=KEEP_ALIVE_SECONDS,
-                )
-            )
+            server = _Server(_server_config(service.app))
 
             async def drain() -> None:
                 await terminated.wait()
                 await service.drain()
                 server.should_exit = True
 
-            draining, following = asyncio.create_task(drain()), asyncio.create_task(follow(service.configure))
+            draining = asyncio.create_task(drain())
+            following = asyncio.create_task(follow(service.configure))
             try:
                 await server.serve([listener])
             finally:

@@ -1,4 +1,4 @@
-"""How much memory and how many cores the pod may use, and how much memory it does."""
+"""How much memory and how many cores the pod may use, and how much memory it uses now."""
 
 import contextlib
 import math
@@ -6,17 +6,21 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from quartet_server.contract.settings import CPU_LIMIT_VARIABLE, MEMORY_LIMIT_VARIABLE
 
 CGROUP = Path("/sys/fs/cgroup")
-SHARED_SECONDS = 2
+SHARED_REFRESH_SECONDS = 2
+"""How long a measure of a process's share of mapped files is reused. It is slow to take and slow to change."""
+LIMIT_TOLERANCE_BYTES = 1 << 20
+"""A cgroup's limit is rounded to pages, so it is taken to be the container's if it is this close."""
 MOST_THREADS = 32  # past this, a step's tasks are too small to share
 
 
-def _numbers(*files: Path) -> list[int]:
+def _limits_in_files(*files: Path) -> list[int]:
     """The positive numbers in those of the files that exist. "max" and -1 both mean no limit."""
     words: list[str] = []
     for file in files:
@@ -25,80 +29,110 @@ def _numbers(*files: Path) -> list[int]:
     return [int(word) for word in words if word.isdigit() and int(word) > 0]
 
 
-def _given(environment: Mapping[str, str], name: str) -> list[int]:
+def _limit_in_variable(environment: Mapping[str, str], name: str) -> list[int]:
+    """The limit in this variable as a list of one, or an empty list if it holds no positive number."""
     value = environment.get(name, "")
     return [int(value)] if value.isdigit() and int(value) > 0 else []
 
 
 def memory_budget(cgroup: Path = CGROUP, environment: Mapping[str, str] = os.environ) -> int:
-    limits = _numbers(cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *limits, *_given(environment, MEMORY_LIMIT_VARIABLE)])
+    """The bytes that the pod may use: the least of the machine's memory, the cgroup's limit and the container's."""
+    limits = _limits_in_files(cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *limits, *_limit_in_variable(environment, MEMORY_LIMIT_VARIABLE)])
 
 
 def thread_count(cgroup: Path = CGROUP, environment: Mapping[str, str] = os.environ) -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limits = [allowed, MOST_THREADS, *_given(environment, CPU_LIMIT_VARIABLE)]
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if len(quota := _numbers(*(cgroup / file for file in files))) == 2:
-            limits.append(math.ceil(quota[0] / quota[1]))
+    """How many threads the pod should compute on: the least of its cores, its CPU quota and `MOST_THREADS`."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limits = [cores, MOST_THREADS, *_limit_in_variable(environment, CPU_LIMIT_VARIABLE)]
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, and v1
+        numbers = _limits_in_files(*(cgroup / file for file in files))
+        if len(numbers) == 2:
+            quota, period = numbers
+            limits.append(math.ceil(quota / period))
     return min(limits)
 
 
 def own_cgroup(
     cgroup: Path = CGROUP, environment: Mapping[str, str] = os.environ, pid: int | None = None
 ) -> Path | None:
-    """Its folder, if it holds this container and nothing else. A machine's or a node's has another limit, or none."""
-    for folder, name in ((cgroup, "memory.max"), (cgroup / "memory", "memory.limit_in_bytes")):
-        limits, given = _numbers(folder / name), _given(environment, MEMORY_LIMIT_VARIABLE)
-        if limits and given and abs(limits[0] - given[0]) < 1 << 20:
+    """The cgroup's folder, if it holds this container and nothing else.
+
+    A machine's or a node's cgroup has another limit than the container was given, or none.
+    """
+    if (pid or os.getpid()) != 1:  # this process is not a container's first, and may share it with other pods
+        return None
+    given = _limit_in_variable(environment, MEMORY_LIMIT_VARIABLE)
+    for folder, limit_file in ((cgroup, "memory.max"), (cgroup / "memory", "memory.limit_in_bytes")):
+        limits = _limits_in_files(folder / limit_file)
+        if limits and given and abs(limits[0] - given[0]) < LIMIT_TOLERANCE_BYTES:
             with contextlib.suppress(OSError):
                 members = (folder / "cgroup.procs").read_text().split()
-                if (
-                    str(pid or os.getpid()) == "1" and "1" in members and "0" not in members
-                ):  # 0 is one that we cannot see
+                if "1" in members and "0" not in members:  # 0 stands for a process outside this container
                     return folder
     return None
 
 
 def cgroup_used(folder: Path) -> int:
-    """Files count only as far as they are mapped, or are in a tmpfs. The rest of the page cache gives way."""
-    stat = _fields((folder / "memory.stat").read_text())
-    names = ("anon", "shmem", "file_mapped") if "anon" in stat else ("total_rss", "total_shmem", "total_mapped_file")
+    """The bytes that a cgroup uses.
+
+    Files count only as far as they are mapped, or are in a tmpfs. The rest of the page cache gives way when needed.
+    """
+    stat = _parse_counters((folder / "memory.stat").read_text())
+    is_v2 = "anon" in stat
+    names = ("anon", "shmem", "file_mapped") if is_v2 else ("total_rss", "total_shmem", "total_mapped_file")
     return sum(stat.get(name, 0) for name in names)
 
 
-def _fields(text: str) -> dict[str, int]:
+def _parse_counters(text: str) -> dict[str, int]:
+    """Reads the kernel's lines of the forms "name 12" and "Name: 12 kB"."""
     rows = (line.split() for line in text.splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 
 
+class _SharedSample(NamedTuple):
+    """A process's share of the files that it maps, and when that was measured."""
+
+    taken_at: float
+    kilobytes: int
+
+
+_NO_SAMPLE = _SharedSample(-math.inf, 0)
+
+
 class MemoryMeter:
+    """Measures the pod's use of host memory: from its cgroup if it has its own, and otherwise process by process."""
+
     def __init__(self) -> None:
         self.budget = memory_budget()
         self._cgroup = own_cgroup()
-        self._shared: dict[int, tuple[float, int]] = {}
+        self._shared: dict[int, _SharedSample] = {}
 
     def used(self, *pids: int) -> int:
+        """The bytes in use by the pod, whose processes these are."""
         if self._cgroup:
             return cgroup_used(self._cgroup)
-        self._shared = {pid: known for pid, known in self._shared.items() if pid in pids}
-        return sum(map(self._of_process, pids))
+        self._shared = {pid: sample for pid, sample in self._shared.items() if pid in pids}
+        return sum(map(self._proportional_size, pids))
 
-    def _of_process(self, pid: int) -> int:
-        """Its proportional size. Its share of mapped files is slow to find and slow to change, so is found seldom."""
+    def _proportional_size(self, pid: int) -> int:
+        """A process's private memory plus its share of what it maps with others, in bytes."""
+        sample = self._shared.get(pid, _NO_SAMPLE)
         try:
-            status = _fields(Path(f"/proc/{pid}/status").read_text())
-            own = status["RssAnon"] if "RssAnon" in status else status.get("VmRSS", 0)
-            if "RssAnon" in status and time.monotonic() - self._shared.get(pid, (-math.inf, 0))[0] > SHARED_SECONDS:
-                self._shared[pid] = time.monotonic(), _shared_kilobytes(pid, status)
-        except OSError:  # it has just ended
+            status = _parse_counters(Path(f"/proc/{pid}/status").read_text())
+            if "RssAnon" in status and time.monotonic() - sample.taken_at > SHARED_REFRESH_SECONDS:
+                sample = _SharedSample(time.monotonic(), _shared_kilobytes(pid, status))
+                self._shared[pid] = sample
+        except OSError:  # the process has just ended
             return 0
-        mapped = status.get("RssFile", 0) + status.get("RssShmem", 0)
-        return 1024 * (own + min(mapped, self._shared.get(pid, (0, 0))[1]))
+        private = status.get("RssAnon", status.get("VmRSS", 0))
+        mapped = status.get("RssFile", 0) + status.get("RssShmem", 0)  # bounds a sample from before an unload
+        return 1024 * (private + min(mapped, sample.kilobytes))
 
 
 def _shared_kilobytes(pid: int, status: dict[str, int]) -> int:
+    """A process's share of the files that it maps, or all of them where the kernel does not tell the share."""
     with contextlib.suppress(OSError, KeyError):
-        rollup = _fields(Path(f"/proc/{pid}/smaps_rollup").read_text())
+        rollup = _parse_counters(Path(f"/proc/{pid}/smaps_rollup").read_text())
         return rollup["Pss_File"] + rollup["Pss_Shmem"]
     return status["RssFile"] + status["RssShmem"]

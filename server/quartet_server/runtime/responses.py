@@ -20,17 +20,17 @@ class LeasedResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.ensure_future(self._respond(send))
-        gone = asyncio.ensure_future(_disconnect(receive))
+        caller_left = asyncio.ensure_future(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, caller_left], return_when=asyncio.FIRST_COMPLETED)
         finally:
             work.cancel()
-            gone.cancel()
-            await asyncio.wait([work, gone])
+            caller_left.cancel()
+            await asyncio.wait([work, caller_left])
         if not work.cancelled():
             work.result()
 
 
-async def _disconnect(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

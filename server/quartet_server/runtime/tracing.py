@@ -8,15 +8,16 @@ from typing import Any
 
 from quartet_server.runtime.logs import REQUEST_ID_HEADER, request_id
 
-_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 _tracer: Any = None
 
 
 @contextmanager
 def exporting(role: str) -> Iterator[None]:
+    """Exports this process's spans until the block is left, if the environment names an endpoint."""
     global _tracer
-    if not any(map(os.environ.get, _ENDPOINTS)):
+    if not any(map(os.environ.get, _ENDPOINT_VARIABLES)):
         yield
         return
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -36,27 +37,27 @@ def exporting(role: str) -> Iterator[None]:
 
 @contextmanager
 def serving(name: str, headers: Mapping[str, str], fields: dict[str, Any]) -> Iterator[None]:
-    """A span under the caller's. It gets `fields` as they are at the end, and never an error's text."""
+    """Opens a span under the caller's. The span gets `fields` as they are at the end, and never an error's text."""
     if _tracer is None:
         yield
         return
     from opentelemetry import trace
 
     parent = _propagator().extract(headers)
-    quiet = {"record_exception": False, "set_status_on_exception": False}
-    with _tracer.start_as_current_span(name, parent, trace.SpanKind.SERVER, **quiet) as span:
+    without_errors = {"record_exception": False, "set_status_on_exception": False}
+    with _tracer.start_as_current_span(name, parent, trace.SpanKind.SERVER, **without_errors) as span:
         try:
             yield
         finally:
-            span.set_attributes(
-                {f"quartet.{key}": it for key, it in (fields | {"request_id": request_id.get()}).items()}
-            )
+            attributes = fields | {"request_id": request_id.get()}
+            span.set_attributes({f"quartet.{name}": value for name, value in attributes.items()})
             if fields.get("status", 0) >= 500:
                 span.set_status(trace.StatusCode.ERROR)
             fields["trace_id"] = trace.format_trace_id(span.get_span_context().trace_id)
 
 
 def onward_headers() -> dict[str, str]:
+    """The headers that carry this request's id and trace on to a call to another pod."""
     headers = {REQUEST_ID_HEADER: request_id.get()}
     if _tracer is not None:
         _propagator().inject(headers)

@@ -1,4 +1,7 @@
-"""The second repository that a talker names for its codec. It needs no torch, since the pod downloads it too."""
+"""Finding the second repository that a talker names for its codec.
+
+This needs no torch, since the pod's HTTP process downloads that repository too.
+"""
 
 import json
 from pathlib import Path
@@ -7,18 +10,23 @@ from huggingface_hub import try_to_load_from_cache
 
 
 def codec_source(folder: Path) -> Path | str | None:
-    """A folder, or a repository's id."""
+    """The codec that the checkpoint in `folder` names: a folder of its own, a repository's id, or None."""
     for name in ("processor_config.json", "audio_tokenizer_config.json"):
-        if (file := folder / name).is_file():
-            values = json.loads(file.read_bytes())
-            if source := (values.get("audio_tokenizer") or values).get("audio_tokenizer_name_or_path"):
-                return folder / source if (folder / source).is_dir() else str(source)
+        file = folder / name
+        if not file.is_file():
+            continue
+        config = json.loads(file.read_bytes())
+        codec_config = config.get("audio_tokenizer") or config
+        source = codec_config.get("audio_tokenizer_name_or_path")
+        if source:
+            return folder / source if (folder / source).is_dir() else str(source)
     return None
 
 
 def codec_folder(folder: Path) -> Path | None:
-    """Once it has been downloaded."""
-    if not isinstance(source := codec_source(folder), str):
+    """The folder of the checkpoint's codec, or None if it names none or that has not been downloaded."""
+    source = codec_source(folder)
+    if not isinstance(source, str):
         return source
-    config = try_to_load_from_cache(source, "config.json")
-    return Path(config).parent if isinstance(config, str) else None
+    config_file = try_to_load_from_cache(source, "config.json")
+    return Path(config_file).parent if isinstance(config_file, str) else None

@@ -1,4 +1,4 @@
-"""From a model's source to a folder on this pod."""
+"""Turning a model's source into a folder on this pod, by downloading it from the hub if need be."""
 
 import logging
 import sys
@@ -14,35 +14,46 @@ from quartet_server.storage.companions import codec_source
 from quartet_server.wire.errors import ServingError
 
 log = logging.getLogger(__name__)
-logging.getLogger("huggingface_hub").handlers.clear()  # its own would repeat each warning, and not as JSON
+logging.getLogger(
+    "huggingface_hub"
+).handlers.clear()  # the hub's own handler would repeat each warning, and not as JSON
 
 WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
-# The same weights for other runtimes, but neither sentence-transformers' modules nor a talker's voices.
+# Subfolders hold the same weights for other runtimes, and are skipped. The exceptions are sentence-transformers'
+# modules, whose names begin with a digit, and a talker's voices, whose folder begins with "vo".
 UNWANTED = ["[!0-9v]*/*", "v[!o]*/*", "consolidated*"]
 
 Progress = Callable[[float], object]
+"""Called with the share of the files that has arrived."""
 
 
 def fetch(source: HubSource | FolderSource, progress: Progress = lambda _: None) -> Path:
-    """Blocks while it downloads, and tells `progress` the share that it has."""
+    """Returns the path of the model's files. It blocks while they, and those of a talker's codec, are downloaded."""
     path = _download(source, progress) if isinstance(source, HubSource) else Path(source.path)
-    if not (path.is_dir() or (path.suffix == ".onnx" and path.is_file())):
+    is_piper_voice = path.suffix == ".onnx" and path.is_file()
+    if not (path.is_dir() or is_piper_voice):
         raise ServingError(503, f"There is no folder {path}.")
-    if isinstance(codec := codec_source(path), str):
+    codec = codec_source(path)
+    if isinstance(codec, str):
         _download(HubSource(repo=codec), progress)
     return path
 
 
 def commit_of(source: HubSource | FolderSource, fetched: Path) -> str | None:
-    """The cache names a snapshot's folder for it."""
-    return fetched.parts[-1 - len(PurePosixPath(source.path).parts)] if isinstance(source, HubSource) else None
+    """The commit of what `fetch` returned. The hub's cache names each snapshot's folder for its commit."""
+    if not isinstance(source, HubSource):
+        return None
+    depth_in_snapshot = len(PurePosixPath(source.path).parts)
+    return fetched.parts[-1 - depth_in_snapshot]
 
 
-def _bar(progress: Progress) -> type[tqdm]:
+def _progress_bar(progress: Progress) -> type[tqdm]:
+    """A progress bar class that also tells `progress`, since the hub's client offers no other hook."""
+
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
-            # The hub has three bars. This one counts the files' own bytes.
+            # The hub makes three bars. Only the one with this name counts the files' own bytes.
             self._written = 0.0 if options.get("name") == "huggingface_hub.snapshot_download" else None
 
         def update(self, n: float | None = 1) -> Any:
@@ -55,30 +66,33 @@ def _bar(progress: Progress) -> type[tqdm]:
 
 
 def _download(source: HubSource, progress: Progress) -> Path:
-    name = f"hf://{PurePosixPath(source.repo, source.path)}" + (f"@{source.revision}" if source.revision else "")
+    """Downloads what the cache lacks of a model, and words each of the hub's errors for the user."""
+    name = f"hf://{PurePosixPath(source.repo, source.path)}"
+    if source.revision:
+        name += f"@{source.revision}"
     if not sys.stderr.isatty():
         disable_progress_bars()
         log.info("Fetching %s.", name)
 
-    def files(wanted: list[str], unwanted: Sequence[str] = ()) -> Path:
-        inside = "" if source.path.endswith(".onnx") or not source.path else f"{source.path}/"
-        allow, ignore = ([inside + pattern for pattern in patterns] for patterns in (wanted, unwanted))
+    def download_files(wanted: list[str], unwanted: Sequence[str] = ()) -> Path:
+        prefix = "" if source.path.endswith(".onnx") or not source.path else f"{source.path}/"
         root = snapshot_download(
             source.repo,
             revision=source.revision,
-            allow_patterns=allow,
-            ignore_patterns=ignore,
-            tqdm_class=_bar(progress),
+            allow_patterns=[prefix + pattern for pattern in wanted],
+            ignore_patterns=[prefix + pattern for pattern in unwanted],
+            tqdm_class=_progress_bar(progress),
         )
         return Path(root, source.path)
 
     try:
         if source.path.endswith(".onnx"):
-            return files([source.path, f"{source.path}.json"])
-        folder = files(WANTED, UNWANTED)
-        if len(voices := [file.stem for file in folder.glob("*.onnx.json")]) > 1:
+            return download_files([source.path, f"{source.path}.json"])
+        folder = download_files(WANTED, UNWANTED)
+        voices = [file.stem for file in folder.glob("*.onnx.json")]  # a Piper voice is X.onnx, beside X.onnx.json
+        if len(voices) > 1:
             raise ValueError(f"it has several voices. End the uri with one, such as {min(voices)}.")
-        return files(voices) if voices else folder
+        return download_files(voices) if voices else folder
     except errors.GatedRepoError as error:
         raise ServingError(503, f"{name} is gated. Accept its terms on the hub, and set hub.tokenSecret.") from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:

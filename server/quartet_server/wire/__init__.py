@@ -1,1 +1,1 @@
-"""How the gateway and the workers talk to each other, and how both run as HTTP servers."""
+"""The messages between the gateway and the workers, and between a worker and its ranks, and how they are sent."""

@@ -7,7 +7,7 @@ from quartet_server.wire.frames import HEADER_BYTES
 
 
 class Channel:
-    """Any thread may send. One receives."""
+    """One end of a socket. Any thread may send on it, but only one may receive."""
 
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(fileno=fd)
@@ -20,9 +20,11 @@ class Channel:
             self._socket.sendall(framed)
 
     def receive(self) -> bytes:
+        """Blocks until the next frame has come, and returns its message's bytes."""
         return self._read(int.from_bytes(self._read(HEADER_BYTES)))
 
     def _read(self, count: int) -> bytes:
-        if len(data := self._stream.read(count)) < count:
+        data = self._stream.read(count)
+        if len(data) < count:
             raise ConnectionResetError("The process at the other end has gone.")
         return data

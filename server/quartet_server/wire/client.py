@@ -1,4 +1,4 @@
-"""Calls to a worker."""
+"""The client with which a gateway, or another worker, calls a worker pod."""
 
 import asyncio
 import io
@@ -15,7 +15,7 @@ from quartet_server.wire.errors import ServingError
 from quartet_server.wire.frames import KEEPALIVE_SECONDS, read_frame
 from quartet_server.wire.messages import Failure, Reply, Request, Warm, Warmed
 
-R = TypeVar("R", bound=Reply)
+ReplyT = TypeVar("ReplyT", bound=Reply)
 
 CONNECT_SECONDS = 5
 REPORT_SECONDS = 5
@@ -33,12 +33,14 @@ class WorkerLostError(ServingError):
 
 
 class Replies:
+    """The stream of frames that answers one call."""
+
     def __init__(self, pod: str, content: aiohttp.StreamReader) -> None:
         self._pod = pod
         self._content = content
 
-    async def next(self, *expected: type[R]) -> R:
-        """The next frame. A `Failure` is raised as the error that it holds."""
+    async def next(self, *expected: type[ReplyT]) -> ReplyT:
+        """The next reply, which must be of an expected type. A `Failure` is raised as the error that it holds."""
         try:
             reply = _decoder.decode(await read_frame(self._content))
         except (asyncio.IncompleteReadError, aiohttp.ClientError, OSError) as error:
@@ -51,6 +53,8 @@ class Replies:
 
 
 class WorkerClient:
+    """Calls any worker, by its `host:port`, with the deployment's token."""
+
     def __init__(self, token: str) -> None:
         self._session = aiohttp.ClientSession(
             # One connection a call: it is the call's lease, and is never handed to another.
@@ -68,7 +72,7 @@ class WorkerClient:
 
     @asynccontextmanager
     async def call(self, pod: str, request: Request) -> AsyncIterator[Replies]:
-        """Leaving the block closes the connection, which ends the work behind it."""
+        """Sends a request and yields its replies. Leaving the block closes the connection, which ends the work."""
         body = aiohttp.BytesIOPayload(io.BytesIO(msgspec.msgpack.encode(request)))
         try:
             response = await self._session.post(f"http://{pod}{request.PATH}", data=body, headers=onward_headers())
@@ -82,11 +86,13 @@ class WorkerClient:
             response.close()
 
     async def warm(self, pod: str, request: Warm) -> None:
+        """Has the pod load a model, and returns when it has or when that has failed."""
         with suppress(ServingError):  # the request that follows will meet the same error
             async with self.call(pod, request) as replies:
                 await replies.next(Warmed)
 
     async def report(self, pod: str) -> WorkerReport:
+        """Reads the pod's report. A pod whose report is late or unreadable counts as lost."""
         try:
             async with asyncio.timeout(REPORT_SECONDS), self._session.get(f"http://{pod}{REPORT_PATH}") as response:
                 response.raise_for_status()

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class Handoff(Enum):
+    """A generation's part in disaggregated prefill, where one pod computes the prompt's KV and hands it to another."""
+
     NONE = auto()
     """The prompt and the answer are both computed here."""
     SEND = auto()
@@ -26,9 +28,9 @@ class Admitted(Struct, frozen=True, tag=True):
 
     handoff: Handoff
     cached: int
-    """How many of its tokens' KV the prefix cache had."""
+    """How many of the request's tokens had their KV in the prefix cache."""
     wanted: list[int]
-    """The media whose embeddings it must be fed, by index. The others lie wholly in that prefix."""
+    """The indexes of the media whose embeddings the request must be fed. The others lie wholly in that prefix."""
 
 
 Event = Admitted | Prepared | Embedding | KvChunk | Tokens | Paused | Scores | Failure
@@ -46,6 +48,7 @@ class RunnerStats(Struct):
     cached_tokens: int = 0
     paused: int = 0
     guessed_tokens: int = 0
+    """The draft tokens that prompt lookup proposed, of which `accepted_tokens` were right."""
     accepted_tokens: int = 0
     graph_bytes: int = 0
     kv_pages: int = 0
@@ -53,11 +56,12 @@ class RunnerStats(Struct):
     kv_pages_cached: int = 0
     kv_host_pages_cached: int = 0
     kv_pages_touched: int = 0
+    """The pages that were ever used. On a CPU, only these take memory."""
     forecast_tokens: int = 0
 
 
 def failure(error: BaseException) -> Failure:
-    """An error that was not written for clients goes to the log instead."""
+    """The `Failure` that tells a client of an error. An error not written for clients goes to the log instead."""
     if isinstance(error, ServingError):
         return Failure.of(error)
     log.error("A request failed.", exc_info=error)

@@ -15,6 +15,9 @@
 
 Any reply may end with a `Failure`. The connection is the lease: closing it cancels the work behind it, and an
 encoder keeps an item's embeddings for as long as the reply to its `Encode` stays open.
+
+Pods of two releases serve together during a rollout. So a field that is renamed keeps its name on the wire with
+`field(name=...)`, and a class that is renamed keeps its tag. Tests hold both, and hold the table to the routes.
 """
 
 from typing import ClassVar, Literal
@@ -34,6 +37,8 @@ ENCODER_STAGES: dict[MediaKind, Role] = {"image": Role.VISUAL, "audio": Role.AUD
 
 
 class Sampling(Struct, frozen=True):
+    """How each token is sampled from the model's logits."""
+
     seed: int = 0
     """Any 64-bit integer, signed or not. A token's randomness depends on it and on the token's position alone."""
     temperature: float = 1.0
@@ -50,13 +55,16 @@ class TranscriptionOptions(Struct, frozen=True):
     """What a transcription's header is to say."""
 
     language: int | None = None
-    """Its token. None takes the likeliest."""
+    """The language's token. With None, the model takes the likeliest."""
     translate: bool = False
     timestamps: bool = False
 
 
 class SpeechOptions(Struct, frozen=True):
-    """A talker generates frames of sound. Each has a latent, and an id that says whether speech has ended by then."""
+    """How a talker is to speak.
+
+    A talker generates frames of sound. Each has a latent, and an id that says whether speech has ended by then.
+    """
 
     voice: str
     tail: int
@@ -64,6 +72,8 @@ class SpeechOptions(Struct, frozen=True):
 
 
 class MediaRef(Struct, frozen=True):
+    """Names one embedding, of an image or of a window of audio, and says where to pull it from."""
+
     key: str
     rows: int
     token: int | None = None
@@ -79,21 +89,21 @@ class Generation(Struct, frozen=True):
 
     model: str
     fingerprint: str
-    """Of the card that the prompt was made with. A pod with other weights refuses it."""
+    """The fingerprint of the card that the prompt was made with. A pod with other weights refuses the generation."""
     prompt: list[int]
     max_tokens: int
-    """Those already generated included. With the prompt, at most the card's context."""
+    """The longest answer, with the tokens already generated. Together with the prompt it fits the card's context."""
     sampling: Sampling = Sampling()
     media: list[MediaRef] = []
-    """Chat: in the prompt's order. Transcription: the one window to listen to."""
+    """A chat's media in the prompt's order, or the one window that a transcription listens to."""
     ignore_eos: bool = False
     top_logprobs: int | None = None
     """How many of the likeliest tokens to name with each token's log-probability. None asks for neither."""
     generated: list[int] = []
     paused: bool = False
-    """Its last call ended for lack of room, perhaps before any token."""
+    """The last call for this generation ended for lack of room, perhaps before any token."""
     cache: bool = True
-    """Whether it may read and fill the prefix cache."""
+    """The generation may read and fill the prefix cache."""
     grammar: str | None = None
     """What the answer must match, in llguidance's Lark."""
     reported: list[int] = []
@@ -101,19 +111,24 @@ class Generation(Struct, frozen=True):
     transcription: TranscriptionOptions = field(default=TranscriptionOptions(), name="listening")
     speech: SpeechOptions | None = field(default=None, name="speaking")
     latents: list[bytes] = []
-    """Of a talker, one for each id that it has generated: little-endian float32."""
+    """A talker's latents, one for each id that it has generated, as little-endian float32."""
 
     @property
     def resumed(self) -> bool:
+        """Tells whether this goes on from an earlier call."""
         return self.paused or bool(self.generated)
 
 
 class CardRequest(Struct, frozen=True):
+    """Asks for a model's `Card`."""
+
     PATH: ClassVar[str] = "/v1/card"
     model: str
 
 
 class Encode(Struct, frozen=True):
+    """Asks an encoder for the embeddings of one image or recording."""
+
     PATH: ClassVar[str] = "/v1/encode"
     model: str
     fingerprint: str
@@ -128,22 +143,24 @@ class Encode(Struct, frozen=True):
     """A larger image is refused, as is a recording past `seconds_limit`."""
     seconds_limit: int = DEFAULT_LIMITS.audio_seconds
     clip: tuple[float, float] | None = None
-    """For a transcription: from which second to which."""
+    """The first and last second of the part to transcribe."""
 
 
 class Generate(Struct, frozen=True):
+    """Asks a decode pod to begin a generation, or to go on with one."""
+
     PATH: ClassVar[str] = "/v1/generate"
     generation: Generation
     prefill_pod: str | None = None
     """The `host:port` to have the prompt computed at. None has the decode pod compute it."""
     fallback: bool = False
-    """It does so only because no prefill pod is up."""
+    """The decode pod computes the prompt only because no prefill pod is up."""
     stopped: list[int] = []
     """The lengths of other answers that a stop string has ended. To their pods, they looked cancelled."""
 
 
 class Speak(Struct, frozen=True):
-    """Have a decode pod's talker generate, and pass its frames on with their sound."""
+    """Asks an audio pod to have a decode pod's talker generate, and to pass its frames on with their sound."""
 
     PATH: ClassVar[str] = "/v1/speak"
     generate: Generate
@@ -151,7 +168,7 @@ class Speak(Struct, frozen=True):
 
 
 class Read(Struct, frozen=True):
-    """For a voice that needs no talker."""
+    """Asks an audio pod to read a text aloud, with a voice that needs no talker."""
 
     PATH: ClassVar[str] = "/v1/read"
     model: str
@@ -162,6 +179,8 @@ class Read(Struct, frozen=True):
 
 
 class Prefill(Struct, frozen=True):
+    """Asks a prefill pod for a prompt's KV and the first token."""
+
     PATH: ClassVar[str] = "/v1/prefill"
     generation: Generation
     skip: int = 0
@@ -169,11 +188,15 @@ class Prefill(Struct, frozen=True):
 
 
 class Pull(Struct, frozen=True):
+    """Asks an encoder for one embedding that it holds."""
+
     PATH: ClassVar[str] = "/v1/embedding"
     key: str
 
 
 class Score(Struct, frozen=True):
+    """Asks for the embeddings or the logits of a batch of tokenised inputs."""
+
     PATH: ClassVar[str] = "/v1/score"
     model: str
     fingerprint: str
@@ -184,7 +207,7 @@ class Score(Struct, frozen=True):
 
 
 class Warm(Struct, frozen=True):
-    """Load the model, since a request is on its way."""
+    """Asks a pod to load a model, since a request for it is on its way."""
 
     PATH: ClassVar[str] = "/v1/warm"
     model: str
@@ -193,6 +216,8 @@ class Warm(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True):
+    """Asks a pod to profile its ranks for this long."""
+
     PATH: ClassVar[str] = "/v1/profile"
     seconds: float
 
@@ -201,17 +226,18 @@ Request = CardRequest | Encode | Generate | Speak | Read | Prefill | Pull | Scor
 
 
 class TranscriptionCard(Struct, frozen=True):
-    """A transcription's prompt is `[previous_token, *hint]` if any, and `start_token`.
+    """The special tokens of a model that transcribes.
 
+    A transcription's prompt is `[previous_token, *hint]` if there is a hint, and then `start_token`.
     The model generates the rest of its header as special tokens, the language first, and then the text.
     """
 
     start_token: int
     previous_token: int | None
     languages: dict[str, int]
-    """By ISO 639-1 code. Empty for a model that knows only English."""
+    """Each language's token, by ISO 639-1 code. A model that knows only English has none."""
     language_names: dict[int, str] = {}
-    """By token."""
+    """Each language's name, by its token."""
     first_timestamp: int = 1 << 30
     """The token for a window's start. Each one after it is `tick` seconds later."""
     tick: float = 0.02
@@ -219,33 +245,42 @@ class TranscriptionCard(Struct, frozen=True):
 
 
 class TalkerCard(Struct, frozen=True):
+    """How to prompt a talker, which is a decoder that generates frames of sound."""
+
     voice_token: int
-    """The prompt has it once for each of the voice's rows."""
+    """The token that the prompt has once for each of the voice's rows."""
     placeholders: list[int]
     """The prompt's tokens that are not text."""
     frame_rate: float
     tail: int
+    """The frames that follow the one at which speech ends."""
     short_tail: int
     short_words: int
     """A text of at most this many words takes `short_tail`."""
 
 
 class Voice(Struct, frozen=True):
+    """One voice of a model that speaks, and the rows that it takes in a talker's prompt."""
+
     rows: int = 0
     computed: bool = False
-    """It is stored as KV, so the template does not write its place."""
+    """The voice is stored as KV, so the template does not write its place."""
 
 
 class SpeechCard(Struct, frozen=True):
+    """The sample rate and the voices of a model that speaks."""
+
     rate: int
     voices: dict[str, Voice]
-    """The first is the default."""
+    """The voices by name. The first is the default."""
     talker: TalkerCard | None = None
 
 
 class ScoringCard(Struct, frozen=True):
+    """How to prepare the inputs, and read the outputs, of a model that embeds, reranks or classifies."""
+
     prefix: str = ""
-    """Put before every text to embed."""
+    """The text that is put before every text to embed."""
     lower_case: bool = False
     normalized: bool = False
     labels: list[str] = []
@@ -263,19 +298,19 @@ class Card(Struct, frozen=True, tag=True):
     context: int
     """The most tokens that a prompt and its answer may hold together."""
     tokenizer: str
-    """For `tokenizers.Tokenizer.from_str`: the tokenizer as transformers builds it, which `tokenizer.json` is not."""
+    """The tokenizer as transformers builds it, which `tokenizer.json` is not, for `tokenizers.Tokenizer.from_str`."""
     chat_template: str | None = None
     tool_template: str | None = None
-    """For requests with tools, where the checkpoint has a second template for them."""
+    """The template for requests with tools, where the checkpoint has a second one for them."""
     special_tokens: dict[str, str] = {}
     """The template's variables, such as `bos_token`."""
     image_token: str | None = None
     """What the template writes for a part `{"type": "image"}`. None where the model takes no images."""
     audio_token: str | None = None
-    """The same for a part of the type `audio_part`."""
+    """What the template writes for a part of the type `audio_part`. None where the model takes no audio."""
     audio_part: str = "audio"
     first_token: int | None = None
-    """A prompt that does not begin with it is given it, as the model's processor would."""
+    """A token that is put before any prompt that does not begin with it, as the model's processor would do."""
     transcription: TranscriptionCard | None = field(default=None, name="speech")
     scoring: ScoringCard | None = None
     speech: SpeechCard | None = field(default=None, name="voice")
@@ -285,27 +320,31 @@ class Prepared(Struct, frozen=True, tag=True):
     """The file could be read, and waits for its turn in the encoder."""
 
     media: list[MediaRef]
-    """One for an image. For a recording, one for each window, in order."""
+    """An image has one embedding. A recording has one for each window, in order."""
     placeholder: str = ""
-    """For a chat: the text that replaces the template's token. It holds that token once for each embedding row."""
+    """The text that replaces the template's token in a chat. It holds that token once for each embedding row."""
     seconds: float = 0.0
-    """Of a whole recording, or of all that comes before a clip's end if the clip does not begin at zero."""
+    """The length of the whole recording, or of all that comes before a clip's end if it does not begin at zero."""
     spans: list[tuple[float, float]] = []
-    """For a transcription: each window's first and last second."""
+    """The first and last second of each window of a transcription."""
     rest: float | None = None
     """Where the next clip is to begin, which is at a pause, if the recording goes on."""
 
 
 class Encoded(Struct, frozen=True, tag=True):
-    """Every key can now be pulled."""
+    """Every embedding that `Prepared` named can now be pulled."""
 
 
 class Embedding(Struct, frozen=True, tag=True):
+    """An encoder's output for one image, or for one window of audio."""
+
     tensors: bytes
     """safetensors: `embedding`, [rows, width]."""
 
 
 class KvChunk(Struct, frozen=True, tag=True):
+    """A run of a prompt's KV, on its way from a prefill pod to a decode pod."""
+
     start: int
     tensors: memoryview
     """safetensors: `keys` and `values` of the tokens from `start` on, each [layers, tokens, heads, head size].
@@ -315,24 +354,26 @@ class KvChunk(Struct, frozen=True, tag=True):
 
 
 class Logprobs(Struct, frozen=True):
-    """The model's own, before any penalty, temperature or filter."""
+    """The model's own log-probabilities at one position, before any penalty, temperature or filter."""
 
     chosen: float
     top: list[tuple[int, float]]
 
 
 class Tokens(Struct, frozen=True, tag=True):
+    """The next tokens of a generation, with whatever comes with them."""
+
     ids: list[int]
     finish: FinishReason | None = None
-    """With "stop", the last id is the model's end-of-sequence token."""
+    """Why the generation has ended, if it has. With "stop", the last id is the model's end-of-sequence token."""
     cached: int = 0
     """How many of the tokens before a call's first were not computed for it."""
     logprobs: list[Logprobs] = []
-    """One for each id, if asked for."""
+    """The log-probabilities of each id, if they were asked for."""
     latents: list[bytes] = []
-    """One for each id, from a talker."""
+    """A talker's latent for each id."""
     sound: bytes = b""
-    """From the audio stage: mono samples at the card's rate, as little-endian float32."""
+    """The audio stage's mono samples at the card's rate, as little-endian float32."""
 
 
 class Paused(Struct, frozen=True, tag=True):
@@ -340,20 +381,26 @@ class Paused(Struct, frozen=True, tag=True):
 
 
 class Scores(Struct, frozen=True, tag=True):
+    """Answers `Score`."""
+
     rows: list[bytes]
-    """For each input, its embedding or its logits, as little-endian float32."""
+    """Each input's embedding or logits, as little-endian float32."""
 
 
 class Warmed(Struct, frozen=True, tag=True):
-    pass
+    """Answers `Warm`, once the model is in memory."""
 
 
 class Traces(Struct, frozen=True, tag=True):
+    """Answers `Profile`."""
+
     files: dict[str, bytes]
     """A gzipped Chrome trace for each rank, by name."""
 
 
 class Failure(Struct, frozen=True, tag=True):
+    """A `ServingError` as a message. It is the last frame of its reply."""
+
     status: int
     message: str
     code: str | None = None

@@ -1,4 +1,8 @@
-"""The frames between a pod's HTTP process and the leading rank of a group, over a socket pair."""
+"""The frames between a pod's HTTP process and the leading rank of a replica, over a socket pair.
+
+Commands go to the rank, and notices come back. A command's `id` is that of its job, and so is the id beside each event
+in an `Update`. These messages never leave a pod, so they are free to change between releases.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -24,13 +28,16 @@ class Setup(Struct, frozen=True):
     """The first frame, and the only one that the other ranks get."""
 
     settings: str
+    """The `WorkerSettings`, as JSON."""
     peers: list[int]
-    """Inherited sockets to the group's other ranks, as `TensorParallelGroup` takes them."""
+    """Inherited sockets to the replica's other ranks, as `TensorParallelGroup` takes them."""
     rendezvous: int
     """An inherited file, through which `torch.distributed` finds them."""
 
 
 class Inspect(Struct, frozen=True, tag=True):
+    """Asks what a model needs, from its files and without loading it. The answer is a `ModelProfile`."""
+
     id: int
     entry: str
     """A `WorkerModel`, as JSON."""
@@ -38,6 +45,8 @@ class Inspect(Struct, frozen=True, tag=True):
 
 
 class Load(Struct, frozen=True, tag=True):
+    """Loads the weights of a model that was inspected and had this fingerprint. The answer is `Loaded`."""
+
     id: int
     entry: str
     folder: str
@@ -45,9 +54,13 @@ class Load(Struct, frozen=True, tag=True):
 
 
 class PoolSize(Struct, frozen=True):
+    """The size of one replica's KV pool."""
+
     pages: int
     host_pages: int = 0
+    """The pages of the prefix cache's second level, in the host's memory."""
     prefix_pages: int = 0
+    """The most idle pages that the prefix cache may keep."""
 
 
 class Open(Struct, frozen=True, tag=True):
@@ -60,34 +73,44 @@ class Open(Struct, frozen=True, tag=True):
 
 
 class Release(Struct, frozen=True, tag=True):
+    """Frees a model's KV pool and CUDA graphs, and keeps its weights."""
+
     id: int
     model: str
 
 
 class Unload(Struct, frozen=True, tag=True):
+    """Frees all that a model has."""
+
     id: int
     model: str
 
 
 class Retry(Struct, frozen=True, tag=True):
-    """The answer to `OutOfMemory`."""
+    """Answers `OutOfMemory`: the remedy has been tried, and the step may run again."""
 
     model: str
     part: str
 
 
 class StartScore(Struct, frozen=True, tag=True):
+    """Begins to embed, rerank or classify a batch of inputs."""
+
     id: int
     request: Score
 
 
 class StartEncode(Struct, frozen=True, tag=True):
+    """Begins to encode a file. The keys of its embeddings start with `key`."""
+
     id: int
     request: Encode
     key: str
 
 
 class StartGeneration(Struct, frozen=True, tag=True):
+    """Begins a generation, or its prompt alone. `skip` is as in `Prefill`, and `stopped` as in `Generate`."""
+
     id: int
     generation: Generation
     handoff: Handoff
@@ -96,32 +119,40 @@ class StartGeneration(Struct, frozen=True, tag=True):
 
 
 class StartVoicing(Struct, frozen=True, tag=True):
+    """Begins to make sound: from a text, or from a talker's frames, of which `source` has the earlier latents."""
+
     id: int
     model: str
     source: Read | list[bytes]
 
 
 class Feed(Struct, frozen=True, tag=True):
+    """Gives a job something that it waits for, which has come from another stage."""
+
     id: int
     item: Embedding | KvChunk | Tokens | Paused
 
 
 class StartProfile(Struct, frozen=True, tag=True):
+    """Starts `torch.profiler` on every rank."""
+
     id: int
 
 
 class StopProfile(Struct, frozen=True, tag=True):
+    """Stops the profiler. The answer is `Traces`."""
+
     id: int
 
 
 class Close(Struct, frozen=True, tag=True):
-    """Ends every request, whether or not it has finished."""
+    """Ends a job and frees what it holds. Every job gets one, whether or not it has finished."""
 
     id: int
 
 
 class Ping(Struct, frozen=True, tag=True):
-    """It passes through every rank and thread, so its `Pong` shows that none hangs."""
+    """A probe that passes through every rank and thread, so that its `Pong` shows that none hangs."""
 
 
 Command = (
@@ -132,22 +163,32 @@ Command = (
 
 
 class KvProfile(Struct, frozen=True):
+    """What the pod has to know of a model's KV cache in order to size its pool."""
+
     page_size: int
+    """The tokens in one page."""
     page_bytes: int
+    """What one page takes on the models' device, counted as `ModelProfile` counts."""
     group_page_bytes: int
-    """Over the ranks of one group, which is how the spec counts."""
+    """What one page takes over the ranks of one replica, which is how the spec counts."""
     context: int
     cross_attention_tokens: int
     running: int
+    """The most requests that run at once."""
     on_gpu: bool
 
 
 class ModelProfile(Struct, frozen=True, tag=True):
-    """Sizes are on the models' device: on one GPU, or over all groups in the host's memory."""
+    """What a model is and needs in this pod, as predicted from its files.
+
+    Sizes are on the models' device: on one GPU, or over all replicas in the host's memory.
+    """
 
     fingerprint: str
     stages: list[Role]
+    """The stages that this pod runs for the model."""
     home: Role
+    """The stage whose pods give the model's card."""
     on_gpu: bool
     file_bytes: int
     weight_bytes: int
@@ -157,22 +198,27 @@ class ModelProfile(Struct, frozen=True, tag=True):
     kv: KvProfile | None
     notes: list[str]
     card: Card | None
-    """Only where its home stage runs."""
+    """The model's card, in a pod that runs its home stage."""
 
 
 class Loaded(Struct, frozen=True, tag=True):
+    """Answers `Load` with the size of the weights."""
+
     weight_bytes: list[dict[str, int]]
-    """By rank and part: `visual`, `audio`, `decoder`, `scorer` or `vocoder`."""
+    """The bytes, by rank and part: `visual`, `audio`, `decoder`, `scorer` or `vocoder`."""
 
 
 class Done(Struct, frozen=True, tag=True):
-    pass
+    """Answers a command that has no result."""
 
 
 Outcome = Event | ModelProfile | Loaded | Done | Traces
+"""All that a job can be told."""
 
 
 class Accelerator(NamedTuple):
+    """One GPU and its memory, in bytes."""
+
     name: str
     total: int
     used: int
@@ -181,7 +227,7 @@ class Accelerator(NamedTuple):
 
 
 class Pong(Struct, frozen=True, tag=True):
-    """The first says that the group has started."""
+    """Answers `Ping`. The first one says that the replica has started."""
 
     accelerators: list[Accelerator]
 
@@ -195,6 +241,8 @@ class OutOfMemory(Struct, frozen=True, tag=True):
 
 
 class Refused(Struct, frozen=True, tag=True):
+    """The rank cannot run with the pod's settings, so restarting it would not help."""
+
     reason: str
 
 
@@ -203,7 +251,7 @@ class Update(Struct, frozen=True, tag=True):
 
     events: list[tuple[int, Outcome]]
     runner_stats: dict[str, dict[str, RunnerStats]] | None = None
-    """By model and part."""
+    """The stats of every runner, by model and part."""
 
 
 Notice = Pong | OutOfMemory | Refused | Update

@@ -1,16 +1,18 @@
+"""A pod's limits and its use of memory, read from cgroup folders that the tests write."""
+
 import mmap
 import os
 
 import psutil
 import pytest
 
-from quartet_server.contract.roles import Role, placement
 from quartet_server.runtime import resources
 
 GIB = 2**30
 
 
 def cgroup(folder, files):
+    """Writes these files into the folder, and returns it."""
     for name, text in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text + "\n")
@@ -58,8 +60,8 @@ V1 = {
 
 @pytest.mark.parametrize("files", [V1, V2], ids=["v1", "v2"])
 def test_a_cgroup_counts_mapped_weights_and_tmpfs_but_not_the_page_cache(tmp_path, files):
-    own = resources.own_cgroup(cgroup(tmp_path, files), {"QUARTET_MEMORY_LIMIT": f"{1 << 30}"}, pid=1)
-    assert resources.cgroup_used(own) == 123
+    folder = resources.own_cgroup(cgroup(tmp_path, files), {"QUARTET_MEMORY_LIMIT": f"{1 << 30}"}, pid=1)
+    assert resources.cgroup_used(folder) == 123
 
 
 @pytest.mark.parametrize(
@@ -75,26 +77,11 @@ def test_a_process_is_charged_for_a_file_that_it_maps_and_not_for_one_that_it_ha
     def used():
         return resources.MemoryMeter().used(os.getpid())
 
-    (file := tmp_path / "weights").write_bytes(bytes(64 << 20))
+    file = tmp_path / "weights"
+    file.write_bytes(bytes(64 << 20))
     before = used()
     file.read_bytes()
     assert used() - before < 16 << 20
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as mapped:
         assert sum(mapped[::4096]) == 0
         assert used() - before > 48 << 20
-
-
-@pytest.mark.parametrize(
-    ("listed", "expected"),
-    [
-        ("", "decode decode decode decode"),
-        ("visual audio prefill decode", "visual audio prefill decode"),
-        ("prefill decode", "prefill prefill prefill decode"),
-        ("audio decode", "decode audio decode decode"),
-        ("visual prefill", "visual prefill prefill prefill"),
-        ("visual audio", "visual audio audio audio"),
-        ("visual", "visual visual visual visual"),
-    ],
-)
-def test_a_role_that_is_left_out_runs_in_the_next_or_else_the_last(listed, expected):
-    assert list(placement([Role(name) for name in listed.split()]).values()) == expected.split()

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 BUSY_POLL_SECONDS = 0.2
 IDLE_POLL_SECONDS = 2.0
 DRAIN_GRACE_SECONDS = 1.0
-"""For this long, a draining model still takes the requests that another pod has admitted."""
+"""How long a draining model still takes the requests that another pod has admitted."""
 RELEASE_SECONDS = 5
 """The longest that anybody waits for a release."""
 PREPARE_BACKOFF = Backoff(first_seconds=10, longest_seconds=300)

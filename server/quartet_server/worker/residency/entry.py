@@ -331,13 +331,13 @@ class Ranks(Protocol):
 
     @property
     def up(self) -> list[bool]:
-        """For each replica, whether its ranks have started."""
+        """Tells for each replica whether its ranks have started."""
 
     def measure(self) -> MemoryUse:
         """Measures the device that the models are on."""
 
     def ready(self, model: ModelEntry) -> list[bool]:
-        """For each replica, whether it has the model's weights, and its pool if there is one."""
+        """Tells for each replica whether it has the model's weights, and its pool if there is one."""
 
     def optional_memory(self, model: ModelEntry) -> OptionalMemory:
         """What a release of the model would free, and what it would no longer reserve."""

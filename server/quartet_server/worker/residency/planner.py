@@ -202,7 +202,7 @@ def _make_room(pod: PodSnapshot, model: ModelSnapshot) -> list[Action]:
 def _wait_for_more_victims(
     pod: PodSnapshot, victims: list[str], staying: Mapping[str, ModelReport]
 ) -> list[str] | None:
-    """For when the victims would free too little: the models to drain while waiting, or None if waiting cannot help.
+    """The models to drain while the victims would free too little, or None if waiting cannot help.
 
     `staying` are the resident models that may not be evicted now. Time alone frees more if one of them is still within
     its `min_residency` or in a release, or if a retired model has yet to go. Nobody need be held up for that.

@@ -32,7 +32,7 @@ TRANSITIONS = {
     ),
     "finish_failure": ((), dict.fromkeys([State.PREPARING, State.ABSENT, State.UNLOADING], State.PREPARING)),
 }
-"""For each method: its arguments, and the state that it leads to from each state that allows it."""
+"""Each method's arguments, and the state that it leads to from each state that allows it."""
 
 
 @pytest.mark.parametrize("state", State)
