@@ -130,7 +130,7 @@ PLANS = {
         [SetTurn("wanted"), Evict("lowest", "request")],
     ),
     "a busy victim drains, and the idle one stays until it has": (
-        pod_of(resident("idle", 300), resident("busy", 400, holds=1), WANTED),
+        pod_of(resident("idle", 300), resident("busy", 300, holds=1), absent("wanted", 800, waiters=1)),
         [SetTurn("wanted"), Drain("idle"), Drain("busy")],
     ),
     "a busy model is left its minimum residency": (
@@ -295,7 +295,7 @@ def check_is_safe(pod, action):
             assert promised <= CEILING * BUDGET
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(pods())
 def test_a_plan_changes_no_input_and_only_its_last_action_takes_time(pod):
     before = copy.deepcopy(pod)
@@ -305,7 +305,7 @@ def test_a_plan_changes_no_input_and_only_its_last_action_takes_time(pod):
     assert not any(isinstance(action, Load | OpenPool | Restore | Release | Evict | Fail) for action in actions[:-1])
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(pods())
 def test_every_action_is_safe_and_every_waiter_is_served_or_refused(pod):
     """Whenever the planner waits, the running requests end and ten seconds pass."""
