@@ -51,7 +51,7 @@ def test_ten_rounds_of_load_and_unload_leave_the_process_as_the_first_did(pods):
     eventually(lambda: states(pods) == {"chat": "evicted", "embed": "evicted", "llama": "ready", "huge": "failed"})
 
 
-def test_the_report_and_the_prediction_agree_with_a_measure_from_measured_bytes(pods):
+def test_the_report_and_the_prediction_agree_with_a_measure_from_outside(pods):
     pods.order("decode", "evict", "chat")
     before = measured_bytes(pods)
     predicted = pods.metric("decode", "quartet_model_load_bytes", model="chat")
