@@ -1,4 +1,4 @@
-"""A real `quartet serve`, with all of its processes."""
+"""Starts a real `quartet serve`, with all of its processes, and lets a test look inside it."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ ONE_POD = {"decode": {"replicas": 1}}
 
 
 def eventually(check, seconds=60):
-    """Waits for `check()` to be true. The deadline only keeps a broken test from hanging."""
+    """Waits for `check()` to be true, and returns its result. The deadline only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
@@ -40,12 +40,31 @@ def fetch(url):
 
 
 def samples(page, name, **labels):
+    """Returns the values on a `/metrics` page that have this name and at least these labels."""
     lines = "".join(line for line in page.splitlines(keepends=True) if line.startswith(name))
-    found = (sample for family in text_string_to_metric_families(lines) for sample in family.samples)
-    return [sample.value for sample in found if sample.name == name and labels.items() <= sample.labels.items()]
+    return [
+        sample.value
+        for family in text_string_to_metric_families(lines)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    ]
+
+
+def _is_healthy(report):
+    if not report or report["draining"]:
+        return False
+    return {model["state"] for model in report["models"].values()} == {"ready"}
+
+
+def _listens_on(process, port):
+    return any(
+        connection.status == "LISTEN" and connection.laddr.port == port for connection in process.net_connections()
+    )
 
 
 class Deployment:
+    """A running `quartet serve`. Each of its pods is a process on this machine."""
+
     def __init__(self, process, url):
         self.process = process
         self.url = url
@@ -55,11 +74,11 @@ class Deployment:
         return json.loads(fetch(f"{self.url}/status"))
 
     def pods(self, role):
-        """The `host:port` of each."""
+        """Returns the `host:port` of each of the role's pods."""
         return [pod["address"] for pod in self.status()["pods"] if pod["report"] and pod["report"]["role"] == role]
 
     def metric(self, role, name, **labels):
-        """The sum over the role's pods, from their own `/metrics`."""
+        """Sums a metric over the role's pods, from their own `/metrics`."""
         return sum(self.pod_metric(pod, name, **labels) for pod in self.pods(role))
 
     def gateway_metric(self, name, **labels):
@@ -67,48 +86,50 @@ class Deployment:
 
     @contextlib.contextmanager
     def growth(self, role, *names, **labels):
-        """Gives a list that, after the block, holds how much each counter grew."""
-        before, grown = [self.metric(role, f"quartet_{name}_total", **labels) for name in names], []
+        """Yields a list that, after the block, holds how much each counter grew."""
+
+        def read_counters():
+            return [self.metric(role, f"quartet_{name}_total", **labels) for name in names]
+
+        counts_before = read_counters()
+        grown = []
         yield grown
-        grown += [self.metric(role, f"quartet_{n}_total", **labels) - b for n, b in zip(names, before, strict=True)]
+        grown.extend(after - before for before, after in zip(counts_before, read_counters(), strict=True))
 
     @staticmethod
     def pod_metric(pod, name, **labels):
         return sum(samples(fetch(f"http://{pod}/metrics"), name, **labels))
 
     def healthy(self):
-        """Every pod answers, and has all of its models."""
-        reports = [pod["report"] for pod in self.status()["pods"]]
-        return all(
-            it and not it["draining"] and {m["state"] for m in it["models"].values()} == {"ready"} for it in reports
-        )
+        """Says whether every pod answers, is not draining, and has all of its models ready."""
+        return all(_is_healthy(pod["report"]) for pod in self.status()["pods"])
 
     def idle(self):
-        """No worker has a request, a page or an embedding."""
+        """Says whether the workers hold no request, no KV page and no embedding."""
         gauges = ("requests_running", "requests_waiting", "kv_pages_used", "embedding_bytes")
         pages = [fetch(f"http://{pod['address']}/metrics") for pod in self.status()["pods"]]
         return not any(any(samples(page, f"quartet_{gauge}")) for page in pages for gauge in gauges)
 
     def order(self, role, action, model):
-        """As the operator would, to the role's one pod."""
-        (pod,), body = self.pods(role), json.dumps({"action": action, "model": model}).encode()
+        """Sends a memory order to the role's one pod, as the operator would."""
+        (pod,) = self.pods(role)
+        body = json.dumps({"action": action, "model": model}).encode()
         headers = {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/json"}
         with urllib.request.urlopen(urllib.request.Request(f"http://{pod}/memory", body, headers)) as response:
             return json.load(response)
 
     def listener(self, address):
-        """The worker that serves at this `host:port`."""
+        """Returns the worker process that serves at this `host:port`."""
         port = int(address.rpartition(":")[2])
-        workers = self.processes("quartet_server.worker")
-        return next(
-            it for it in workers if any(c.status == "LISTEN" and c.laddr.port == port for c in it.net_connections())
-        )
+        return next(worker for worker in self.processes("quartet_server.worker") if _listens_on(worker, port))
 
     def ranks(self, role, *words):
+        """Returns the role's rank processes whose command line holds all of these words."""
         return self.processes("quartet_server.rank", role, *words)
 
     @contextlib.contextmanager
     def suspended(self, role):
+        """Freezes the role's ranks during the block. Their workers still answer."""
         ranks = self.ranks(role)
         for rank in ranks:
             rank.suspend()
@@ -120,35 +141,38 @@ class Deployment:
                     rank.resume()
 
     def processes(self, *words):
-        """The descendants whose command line holds all of these words."""
-        found = []
+        """Returns the descendants whose command line holds all of these words."""
+        matching = []
         for child in psutil.Process(self.process.pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if set(words) <= set(child.cmdline()):
-                    found.append(child)
-        return found
+                    matching.append(child)
+        return matching
 
 
 @contextlib.contextmanager
 def serve(folder: Path, spec: dict, environment: dict | None = None):
+    """Serves the spec during the block. The log goes to `serve.log` in `folder`, and is printed at the end."""
     manifest = folder / "deployment.yaml"
     resource = {"apiVersion": "quartet.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": "test"}}
     manifest.write_text(yaml.safe_dump({**resource, "spec": {"device": "cpu", **spec}}))
     log = folder / "serve.log"
     with log.open("wb") as output:
+        # The module also runs where the project is not installed, and so has no `quartet` script.
         process = subprocess.Popen(
-            [Path(sys.executable).with_name("quartet"), "serve", "-f", manifest, "--port", "0"],
+            [sys.executable, "-m", "quartet_operator.cli", "serve", "-f", manifest, "--port", "0"],
             stdout=output,
             stderr=subprocess.STDOUT,
             env={**os.environ, "QUARTET_TOKEN": TOKEN, **(environment or {})},
         )
 
-    def address():
+    def announced_url():
         assert process.poll() is None, "quartet serve has exited"
-        return re.search(r"Serving on (http://\S+)", log.read_text())
+        announcement = re.search(r"Serving on (http://\S+)", log.read_text())
+        return announcement and announcement[1]
 
     try:
-        yield Deployment(process, eventually(address, seconds=480)[1])
+        yield Deployment(process, eventually(announced_url, seconds=480))
     finally:
         process.send_signal(signal.SIGINT)
         process.wait(60)
