@@ -11,8 +11,9 @@
 
 using Vec = float __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
 const int threads = std::thread::hardware_concurrency();
-volatile float sink = 1;
+volatile float sink = 1;  // Results go here, so that the compiler cannot drop the work.
 
+// Runs `work` on every core at once, and returns the time of the fastest try.
 template <class Work>
 double least_seconds(Work work) {
   double least = 1e9;
@@ -26,7 +27,8 @@ double least_seconds(Work work) {
   return least;
 }
 
-// A core may fetch more lines at once from several places than from one.
+// Returns the bytes read a second when each thread reads from `Streams` places at once. A core may fetch more cache
+// lines at a time from several places than from one.
 template <int Streams>
 double bandwidth(const Vec* memory, size_t count) {
   const size_t length = count / threads / Streams / 64 * 64 - 64;
@@ -40,11 +42,14 @@ double bandwidth(const Vec* memory, size_t count) {
 }
 
 int main() {
-  const size_t bytes = 1 << 30, count = bytes / sizeof(Vec);
+  const size_t bytes = 1 << 30;
+  const size_t count = bytes / sizeof(Vec);
   auto* memory = static_cast<Vec*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   madvise(memory, bytes, MADV_HUGEPAGE);
   std::memset(memory, 0x3f, bytes);
-  constexpr int kChains = 12, kSteps = 20'000'000;
+  // Independent chains of multiply-adds hide each one's latency.
+  constexpr int kChains = 12;
+  constexpr int kSteps = 20'000'000;
   const double seconds = least_seconds([](int) {
     const Vec factor = Vec{} + 0.5f * sink / sink;
     Vec sums[kChains];
@@ -54,6 +59,8 @@ int main() {
       for (int i = 0; i < kChains; ++i) sums[i] = sums[i] * factor + factor;
     for (auto& sum : sums) sink = sum[0] + sum[1];
   });
-  std::printf("%g %g\n", std::max({bandwidth<1>(memory, count), bandwidth<2>(memory, count), bandwidth<4>(memory, count)}),
-              2.0 * threads * kChains * kSteps * (sizeof(Vec) / sizeof(float)) / seconds);
+  const double operations = 2.0 * threads * kChains * kSteps * (sizeof(Vec) / sizeof(float));
+  const double bytes_a_second =
+      std::max({bandwidth<1>(memory, count), bandwidth<2>(memory, count), bandwidth<4>(memory, count)});
+  std::printf("%g %g\n", bytes_a_second, operations / seconds);
 }

@@ -1,4 +1,4 @@
-"""What the gateway adds to a token, and what a hand-off adds to the time to the first one."""
+"""Measures what the gateway adds to a token, and what a hand-off adds to the time to the first one."""
 
 import asyncio
 import contextlib
@@ -21,28 +21,31 @@ from quartet_server.contract.settings import TOKEN_VARIABLE
 from quartet_server.wire import messages
 from quartet_server.wire.client import WorkerClient
 
-PROMPT_ROUNDS = {130: 60, 2000: 16}
-PROMPT, TOKENS, STREAM_ROUNDS = list(range(1000, 1130)), 32, 200
+ROUNDS_BY_PROMPT_TOKENS = {130: 60, 2000: 16}
+STREAM_ROUNDS = 200
+PROMPT = list(range(1000, 1130))
+ANSWER_TOKENS = 32
 
 
 def report(label: str, pairs: Iterable[tuple[float, float]]) -> None:
-    """Each pair is the seconds without, and with."""
-    low, median, high = statistics.quantiles(more / less - 1 for less, more in pairs)
+    """Prints the share that an overhead adds. Each pair holds the seconds without the overhead, and with it."""
+    low, median, high = statistics.quantiles(slower / plain - 1 for plain, slower in pairs)
     print(f"{label}: {median:+.1%}, with quartiles of {low:+.1%} and {high:+.1%}.", flush=True)
 
 
-async def streams(url: str) -> list[tuple[float, float]]:
-    """The seconds from a stream's first token to its end: read from the worker itself, and through the gateway."""
+async def stream_seconds(url: str) -> list[tuple[float, float]]:
+    """Times streams from their first token to their end, in pairs: from the worker itself, and through the gateway."""
     async with (
         aiohttp.ClientSession(url, raise_for_status=True) as http,
         WorkerClient(os.environ[TOKEN_VARIABLE]) as wire,
     ):
-        [pod] = (await (await http.get("/status")).json())["pods"]
+        status = await http.get("/status")
+        (pod,) = (await status.json())["pods"]
         async with wire.call(pod["address"], messages.CardRequest("chat")) as replies:
             fingerprint = (await replies.next(messages.Card)).fingerprint
         greedy = messages.Sampling(temperature=0)
-        generation = messages.Generation("chat", fingerprint, PROMPT, TOKENS, greedy, ignore_eos=True)
-        body = {"model": "chat", "prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+        generation = messages.Generation("chat", fingerprint, PROMPT, ANSWER_TOKENS, greedy, ignore_eos=True)
+        body = {"model": "chat", "prompt": PROMPT, "max_tokens": ANSWER_TOKENS, "temperature": 0, "ignore_eos": True}
 
         async def direct() -> float:
             async with wire.call(pod["address"], messages.Generate(generation)) as replies:
@@ -52,22 +55,22 @@ async def streams(url: str) -> list[tuple[float, float]]:
                     pass
                 return time.perf_counter() - start
 
-        async def relayed() -> float:
+        async def through_gateway() -> float:
             async with http.post("/v1/completions", json=body | {"stream": True}) as response:
                 times = [time.perf_counter() async for line in response.content if line.startswith(b"data:")]
                 return times[-1] - times[0]
 
-        return [(await direct(), await relayed()) for _ in range(STREAM_ROUNDS)]
+        return [(await direct(), await through_gateway()) for _ in range(STREAM_ROUNDS)]
 
 
 def main() -> None:
     os.environ[TOKEN_VARIABLE] = secrets.token_hex()
     model = {"name": "chat", "uri": f"hf://{TEXT_MODEL}"}
     with contextlib.ExitStack() as stack:
-        urls = {name: stack.enter_context(quartet(roles, model))[0] for name, roles in LAYOUTS.items()}
-        report("The gateway, for a token", asyncio.run(streams(urls["one pod"])))
+        urls = {name: stack.enter_context(quartet(roles, model)).url for name, roles in LAYOUTS.items()}
+        report("The gateway, for a token", asyncio.run(stream_seconds(urls["one pod"])))
         servers = [Server(name, f"{url}/v1") for name, url in urls.items()]
-        for tokens, rounds in PROMPT_ROUNDS.items():
+        for tokens, rounds in ROUNDS_BY_PROMPT_TOKENS.items():
             workload = replace(WORKLOADS["prompt"], prompt_tokens=tokens)
             result = Result(workload, asyncio.run(compare(servers, [workload] * 2, rounds)), Limits())
             pairs = zip(*map(result.rounds, LAYOUTS), strict=True)

@@ -1,84 +1,90 @@
-"""Quartet, in one pod and split, beside llama.cpp and faster-whisper: the same weights, over HTTP, taking turns."""
+"""Measures Quartet, in one pod and split, beside llama.cpp and faster-whisper: the same weights, over HTTP, in turn."""
 
 import argparse
-import asyncio
 import contextlib
 import shlex
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ceilings import Machine
 from servers import LAYOUTS, TEXT_MODEL, VISION_MODEL, quartet, server
+from side_by_side import take_turns
 
 from quartet_operator.bench.client import Server
-from quartet_operator.bench.load import compare
-from quartet_operator.bench.measures import Limits
 from quartet_operator.bench.plot import plot
 from quartet_operator.bench.report import Result, number, ratio_text
 from quartet_operator.bench.workloads import WORKLOADS
 
 WHISPER = "openai/whisper-tiny"
-GROUPS: dict[str, tuple[dict[str, Any], list[str]]] = {
-    "text": ({"uri": f"hf://{TEXT_MODEL}"}, ["single", "batch", "prompt"]),
-    "vision": ({"uri": f"hf://{VISION_MODEL}"}, ["image", "mixed"]),
-    "speech": ({"uri": f"hf://{WHISPER}"}, ["transcribe"]),
-    "int8": ({"uri": f"hf://{TEXT_MODEL}", "quantization": "int8"}, ["single", "batch"]),
+
+
+class Group(NamedTuple):
+    """Workloads that share a model, and so one set of servers."""
+
+    model: dict[str, Any]
+    """Quartet's entry of `spec.models`."""
+    workloads: list[str]
+    gguf: str | None
+    """llama.cpp's file of the same weights. Without one, the peer is faster-whisper."""
+
+
+GROUPS = {
+    "text": Group({"uri": f"hf://{TEXT_MODEL}"}, ["single", "batch", "prompt"], "lm-f16.gguf"),
+    "vision": Group({"uri": f"hf://{VISION_MODEL}"}, ["image", "mixed"], "vlm-f16.gguf"),
+    "speech": Group({"uri": f"hf://{WHISPER}"}, ["transcribe"], None),
+    "int8": Group({"uri": f"hf://{TEXT_MODEL}", "quantization": "int8"}, ["single", "batch"], "lm-q8_0.gguf"),
 }
 
 
-def peer_command(group: str, arguments: argparse.Namespace) -> list[str]:
-    if group == "speech":
-        return [arguments.whisper_python, str(Path(__file__).with_name("whisper_peer.py")), WHISPER]
-    file = {"text": "lm-f16.gguf", "vision": "vlm-f16.gguf", "int8": "lm-q8_0.gguf"}[group]
-    tower = ["--mmproj", f"{arguments.gguf}/mmproj-{file}"] if group == "vision" else []
-    return [
-        arguments.llama_server,
-        "-m",
-        f"{arguments.gguf}/{file}",
-        *tower,
-        "--host",
-        "127.0.0.1",
-        *shlex.split(arguments.llama_flags),
-    ]
+def llama_command(group: Group, arguments: argparse.Namespace) -> list[str]:
+    command = [arguments.llama_server, "-m", f"{arguments.gguf}/{group.gguf}"]
+    if "image" in group.workloads:
+        command += ["--mmproj", f"{arguments.gguf}/mmproj-{group.gguf}"]
+    return [*command, "--host", "127.0.0.1", *shlex.split(arguments.llama_flags)]
 
 
-def results(group: str, arguments: argparse.Namespace) -> Iterator[tuple[str, Result]]:
-    model, names = GROUPS[group]
+def results(group: Group, arguments: argparse.Namespace) -> Iterator[tuple[str, Result]]:
+    """Starts the peer and both of Quartet's layouts, and yields each workload's name and result."""
+    if group.gguf:
+        starts = {"llama.cpp": server(llama_command(group, arguments), "/health")}
+    else:
+        script = Path(__file__).with_name("whisper_peer.py")
+        starts = {"faster-whisper": server([arguments.whisper_python, str(script), WHISPER], "/v1/models")}
+    starts |= {layout: quartet(roles, group.model) for layout, roles in LAYOUTS.items()}
+    audio = arguments.audio.read_bytes()
     with contextlib.ExitStack() as stack:
-        peer = "faster-whisper" if group == "speech" else "llama.cpp"
-        started = {peer: server(peer_command(group, arguments), "/v1/models" if group == "speech" else "/health")}
-        started |= {name: quartet(roles, model) for name, roles in LAYOUTS.items()}
-        audio = arguments.audio.read_bytes()
-        servers = [Server(name, f"{stack.enter_context(it)[0]}/v1", audio=audio) for name, it in started.items()]
-        for name in names:
+        servers = [Server(name, f"{stack.enter_context(start).url}/v1", audio=audio) for name, start in starts.items()]
+        for name in group.workloads:
+            theirs = WORKLOADS[name]
             # llama.cpp makes at least two tiles of an image, so Quartet is sent two images of one tile.
-            ours = replace(theirs := WORKLOADS[name], images=2 * theirs.images)
-            runs = asyncio.run(compare(servers, [theirs, *[ours] * len(LAYOUTS)], arguments.rounds))
-            result = Result(ours, runs, Limits())
-            for it in runs:
-                if errors := result.errors(it):
-                    raise RuntimeError(f"{it} failed on {name}: {errors[0]}")
-                done = [(r.prompt_tokens, r.output_tokens, round(r.seconds, 2)) for r in result.rounds(it)]
-                print(f"{name}, {it}: tokens in, out and seconds: {done}", file=sys.stderr)
-            yield name, result
+            ours = replace(theirs, images=2 * theirs.images)
+            yield name, take_turns(name, servers, [theirs, *[ours] * len(LAYOUTS)], arguments.rounds)
 
 
-def row(label: str, result: Result, ceiling: float, measure: str | None = None) -> str:
-    if measure:
-        result = replace(
-            result, workload=replace(result.workload, headline=result.workload.headline._replace(measure=measure))
-        )
-    headline, cells = result.workload.headline, [label]
+def by_total_time(result: Result) -> Result:
+    """Returns the same runs, with the time that a whole round took as their figure."""
+    headline = result.workload.headline._replace(measure="seconds")
+    return replace(result, workload=replace(result.workload, headline=headline))
+
+
+def row(label: str, result: Result, ceiling: float | None = None) -> str:
+    """Formats each server's median and, for Quartet, its ratio to the peer and its share of the machine's ceiling."""
+    headline = result.workload.headline
+    cells = [label]
     for name in result.runs:
         figure = result.figure(name)
         assert figure is not None
         cells.append(f"{number(figure.median)} {headline.unit.split()[0]}")
-        if name in LAYOUTS:
+        if name not in LAYOUTS:
+            continue
+        cells.append(ratio_text(result.ratio(name)))
+        if ceiling is None:
+            cells.append("")
+        else:
             share = figure.median / ceiling if headline.more_is_better else ceiling / figure.median
-            cells += [ratio_text(result.ratio(name)), f"{share:.0%}" if ceiling else ""]
+            cells.append(f"{share:.0%}")
     return f"| {' | '.join(cells)} |"
 
 
@@ -93,23 +99,26 @@ def main() -> None:
     parser.add_argument("--audio", type=Path, required=True, help="jfk.wav, from whisper.cpp's samples")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--plot", type=Path, help="of the gaps on mixed")
+    parser.add_argument("--plot", type=Path, help="a file for the plot of the gaps between tokens on mixed")
     arguments = parser.parse_args()
 
-    readings, found = [Machine.measured()], dict[tuple[str, bool], Result]()
+    # A shared machine's speed drifts, so it is read between the groups, and its best readings set the ceilings.
+    readings = [Machine.measured()]
+    measured: list[tuple[str, bool, Result]] = []
     for group in arguments.groups:
-        found |= {(name, group == "int8"): result for name, result in results(group, arguments)}
+        measured += [(name, group == "int8", result) for name, result in results(GROUPS[group], arguments)]
         readings.append(Machine.measured())
-    machine = Machine(*map(max, zip(*readings, strict=True)))
-    for name, unit, values in zip(
-        ("Bandwidth", "Arithmetic"), ("GB/s", "GFLOP/s"), zip(*readings, strict=True), strict=True
-    ):
-        print(f"{name}: {min(values) / 1e9:.0f} to {max(values) / 1e9:.0f} {unit}")
+    bandwidths = [reading.bytes_a_second for reading in readings]
+    arithmetic = [reading.operations_a_second for reading in readings]
+    machine = Machine(max(bandwidths), max(arithmetic))
+
+    print(f"Bandwidth: {min(bandwidths) / 1e9:.0f} to {max(bandwidths) / 1e9:.0f} GB/s")
+    print(f"Arithmetic: {min(arithmetic) / 1e9:.0f} to {max(arithmetic) / 1e9:.0f} GFLOP/s")
     print("\n| Workload | Peer | One pod | Ratio | Of limit | Split | Ratio | Of limit |\n" + "|---" * 8 + "|")
-    for (name, int8), result in found.items():
+    for name, int8, result in measured:
         print(row(f"{name}, int8" if int8 else name, result, machine.ceiling(name, int8)))
         if name == "mixed":
-            print(row("mixed, total time", result, 0, "seconds"))
+            print(row("mixed, total time", by_total_time(result)))
             if arguments.plot:
                 plot({name: result}, arguments.plot)
 

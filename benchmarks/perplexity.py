@@ -1,4 +1,4 @@
-"""Perplexity at 16 bits and in int8, on the prose of Python's language reference, which every Python carries."""
+"""Measures perplexity at 16 bits and in int8, on Python's language reference, which every Python carries."""
 
 import argparse
 import math
@@ -19,15 +19,28 @@ from quartet_server.models.registry import family_of
 from quartet_server.models.weights import Weights
 from quartet_server.storage.download import fetch
 
-TOKENS, TEXTS = 512, 32
+TEXTS = 32
+TOKENS_A_TEXT = 512
 
 
 def loss(decoder: Decoder, ids: torch.Tensor) -> float:
-    backend, places = decoder.backend, torch.arange(len(ids) - 1)
-    pages = math.ceil(len(places) / backend.page_size)
-    step = Step(ids[:-1], places, Batch([Span(range(pages), len(places), len(places))], backend.page_size), places)
-    logits = decoder.forward(step, backend.pool(decoder.kv_shape, pages, backend.kv_dtype))
+    """Returns the mean cross-entropy of each next token, from one step over the whole text."""
+    backend = decoder.backend
+    rows = len(ids) - 1
+    positions = torch.arange(rows)
+    pages = math.ceil(rows / backend.page_size)
+    batch = Batch([Span(range(pages), rows, rows)], backend.page_size)
+    pool = backend.pool(decoder.kv_shape, pages, backend.kv_dtype)
+    logits = decoder.forward(Step(ids[:-1], positions, batch, positions), pool)
     return float(torch.nn.functional.cross_entropy(logits, ids[1:]))
+
+
+def perplexity(checkpoint: Checkpoint, texts: list[torch.Tensor], int8: Int8 | None) -> float:
+    part = family_of(checkpoint).decoder
+    assert part is not None
+    backend = select_backend(torch.device("cpu"), None, checkpoint.dtype, int8)
+    decoder = part.load(Weights(checkpoint, backend, TensorParallelGroup()))
+    return math.exp(sum(loss(decoder, ids) for ids in texts) / len(texts))
 
 
 @torch.inference_mode()
@@ -35,21 +48,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=TEXT_MODEL)
     checkpoint = Checkpoint(fetch(HubSource(repo=parser.parse_args().model)))
-    tokenizer, part = load_tokenizer(checkpoint), family_of(checkpoint).decoder
-    assert part is not None
-    encoded = (tokenizer.encode(" ".join(text.split()[: 2 * TOKENS])) for text in topics.values())
-    texts = [torch.tensor(ids[:TOKENS]) for ids in encoded if len(ids) >= TOKENS][:TEXTS]
-    found = []
-    for int8 in (None, Int8()):
-        decoder = part.load(
-            Weights(
-                checkpoint, select_backend(torch.device("cpu"), None, checkpoint.dtype, int8), TensorParallelGroup()
-            )
-        )
-        found.append(math.exp(sum(loss(decoder, ids) for ids in texts) / len(texts)))
-    print(
-        f"{len(texts) * TOKENS} tokens. 16 bits: {found[0]:.3f}. int8: {found[1]:.3f} ({found[1] / found[0] - 1:+.2%})."
-    )
+    tokenizer = load_tokenizer(checkpoint)
+    encoded = (tokenizer.encode(" ".join(text.split()[: 2 * TOKENS_A_TEXT])) for text in topics.values())
+    texts = [torch.tensor(ids[:TOKENS_A_TEXT]) for ids in encoded if len(ids) >= TOKENS_A_TEXT][:TEXTS]
+    plain = perplexity(checkpoint, texts, None)
+    quantized = perplexity(checkpoint, texts, Int8())
+    change = quantized / plain - 1
+    print(f"{len(texts) * TOKENS_A_TEXT} tokens. 16 bits: {plain:.3f}. int8: {quantized:.3f} ({change:+.2%}).")
 
 
 if __name__ == "__main__":

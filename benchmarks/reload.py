@@ -1,4 +1,6 @@
-"""The time to first token of an evicted model, beside a cold llama-server and a restarted worker. Files are cached.
+"""Measures an evicted model's time to first token, beside a cold llama-server and a restarted worker.
+
+The files are in the page cache throughout. For example:
 
 python benchmarks/reload.py --llama-server PATH --gguf SmolLM2-135M-Instruct-f16.gguf
 """
@@ -7,7 +9,6 @@ import argparse
 import json
 import os
 import secrets
-import socket
 import statistics
 import subprocess
 import time
@@ -15,9 +16,10 @@ import urllib.request
 from typing import Any
 
 import psutil
-from servers import TEXT_MODEL, answers, quartet
+from servers import TEXT_MODEL, answers, free_port, quartet
 
 ROUNDS = 7
+RESTARTS = 3
 QUESTION = {
     "model": TEXT_MODEL,
     "messages": [{"role": "user", "content": "What is the capital of France?"}],
@@ -26,6 +28,7 @@ QUESTION = {
 
 
 def call(url: str, body: object = None) -> Any:
+    """Returns the JSON answer to a GET or, with a body, to a POST."""
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {os.environ['QUARTET_TOKEN']}"}
     request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request, timeout=120) as response:
@@ -33,6 +36,7 @@ def call(url: str, body: object = None) -> Any:
 
 
 def first_token(url: str, start: float) -> float:
+    """Asks for one token, and returns the seconds since `start`."""
     call(f"{url}/v1/chat/completions", QUESTION)
     return time.perf_counter() - start
 
@@ -45,29 +49,31 @@ def evicted(url: str) -> float:
     return first_token(url, time.perf_counter())
 
 
+def workers() -> list[psutil.Process]:
+    descendants = psutil.Process().children(recursive=True)
+    return [process for process in descendants if "quartet_server.worker" in process.cmdline()]
+
+
 def restarted(url: str) -> float:
-    """Of the processes alone. A pod also waits for its container and its probes."""
-    ours = psutil.Process().children(recursive=True)
-    (worker,) = (process for process in ours if "quartet_server.worker" in process.cmdline())
+    """Times the restart of the processes alone. A pod also waits for its container and its probes."""
+    (worker,) = workers()
     worker.kill()
-    while worker.is_running() or not any(
-        "quartet_server.worker" in it.cmdline() for it in psutil.Process().children(True)
-    ):
+    while worker.is_running() or not workers():
         time.sleep(0.01)  # `quartet serve` may wait before it starts another
     return first_token(url, time.perf_counter())
 
 
 def cold(command: list[str]) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    """Times the peer from the start of its process."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = [*command, "--port", str(port)]
     start = time.perf_counter()
-    with subprocess.Popen(
-        [*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as peer:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as peer:
         try:
-            while not answers(f"http://127.0.0.1:{port}/health") and peer.poll() is None:
+            while not answers(f"{url}/health") and peer.poll() is None:
                 time.sleep(0.005)
-            return first_token(f"http://127.0.0.1:{port}", start)
+            return first_token(url, start)
         finally:
             peer.terminate()
 
@@ -78,13 +84,18 @@ def main() -> None:
     parser.add_argument("--gguf", required=True)
     arguments = parser.parse_args()
     os.environ["QUARTET_TOKEN"] = secrets.token_hex()
-    # One slot and a small context, which is how it starts soonest.
+    # llama-server starts soonest with one slot and a small context.
     peer = [arguments.llama_server, "-m", arguments.gguf, "--host", "127.0.0.1", "-t", "2", "-np", "1", "-c", "2048"]
-    with quartet(["decode"], {"uri": f"hf://{TEXT_MODEL}"}) as (url, _):
-        ours, theirs = zip(*[(evicted(url), cold(peer)) for _ in range(ROUNDS + 1)][1:], strict=True)
-        restarts = [restarted(url) for _ in range(3)]
+    reloads = []
+    cold_starts = []
+    with quartet(["decode"], {"uri": f"hf://{TEXT_MODEL}"}) as server:
+        for _ in range(ROUNDS + 1):  # the first round only warms up
+            reloads.append(evicted(server.url))
+            cold_starts.append(cold(peer))
+        restarts = [restarted(server.url) for _ in range(RESTARTS)]
     print("| From | To first token |\n|---|---|")
-    for name, times in {"Evicted": ours, "llama-server, cold": theirs, "Worker restarted": restarts}.items():
+    rows = {"Evicted": reloads[1:], "llama-server, cold": cold_starts[1:], "Worker restarted": restarts}
+    for name, times in rows.items():
         print(f"| {name} | {statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f}) |")
 
 

@@ -1,4 +1,4 @@
-"""Starting the servers that the benchmarks measure."""
+"""Starts the servers that the benchmarks measure."""
 
 import contextlib
 import json
@@ -10,31 +10,24 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LAYOUTS = {"one pod": ["decode"], "split": ["visual", "audio", "prefill", "decode"]}
+QUARTET = Path(sys.executable).with_name("quartet")
 
 
-@contextlib.contextmanager
-def server(command: list[str], probe: str | None = None) -> Iterator[tuple[str, int]]:
-    """Its URL and process id. Without a probe, it waits for the line that `quartet serve` prints when it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    with (
-        tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
-    ):
-        try:
-            while not (answers(url + probe) if probe else "Serving on" in Path(log.name).read_text()):
-                if process.poll() is not None:
-                    raise RuntimeError(f"{command[0]} exited:\n{Path(log.name).read_text()}")
-                time.sleep(0.5)
-            yield url, process.pid
-        finally:
-            process.terminate()
+class Running(NamedTuple):
+    """A server that is ready for requests."""
+
+    url: str
+    pid: int
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def answers(url: str) -> bool:
@@ -46,11 +39,38 @@ def answers(url: str) -> bool:
 
 
 @contextlib.contextmanager
-def quartet(roles: list[str], *models: dict[str, Any], **more: Any) -> Iterator[tuple[str, int]]:
-    spec = {"device": "cpu", "models": models, **{role: {"replicas": 1} for role in roles}, **more}
+def server(command: list[str], probe: str | None = None) -> Iterator[Running]:
+    """Runs the command on a free port during the block.
+
+    The server is ready when the path `probe` answers or, without one, when it prints `quartet serve`'s line.
+    """
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
+    ):
+
+        def ready() -> bool:
+            return answers(url + probe) if probe else "Serving on" in Path(log.name).read_text()
+
+        try:
+            while not ready():
+                if process.poll() is not None:
+                    raise RuntimeError(f"{command[0]} exited:\n{Path(log.name).read_text()}")
+                time.sleep(0.5)
+            yield Running(url, process.pid)
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def quartet(roles: list[str], *models: dict[str, Any], command: Path = QUARTET) -> Iterator[Running]:
+    """Serves these entries of `spec.models` on the CPU, with one pod for each role."""
+    spec = {"device": "cpu", "models": models, **{role: {"replicas": 1} for role in roles}}
     resource = {"apiVersion": "quartet.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": "bench"}}
     with tempfile.NamedTemporaryFile("w") as manifest:
         json.dump({**resource, "spec": spec}, manifest)
         manifest.flush()
-        with server([str(Path(sys.executable).with_name("quartet")), "serve", "-f", manifest.name]) as started:
-            yield started
+        with server([str(command), "serve", "-f", manifest.name]) as running:
+            yield running

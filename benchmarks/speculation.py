@@ -1,7 +1,8 @@
-"""One stream's rate with prompt lookup and without, on answers that repeat their prompt and on one that does not."""
+"""Measures one stream's rate with prompt lookup and without, on answers that do and do not repeat their prompt."""
 
 import statistics
 import time
+from typing import NamedTuple
 
 import openai
 from servers import TEXT_MODEL, quartet
@@ -25,7 +26,13 @@ PROMPTS = {
 }
 
 
-def answer(client: openai.OpenAI, model: str, prompt: str) -> tuple[str, float]:
+class Answer(NamedTuple):
+    text: str
+    tokens_a_second: float
+    """The rate from the first token on."""
+
+
+def ask(client: openai.OpenAI, model: str, prompt: str) -> Answer:
     stream = client.chat.completions.create(
         model=model,
         messages=[{"role": "user", "content": prompt}],
@@ -34,24 +41,31 @@ def answer(client: openai.OpenAI, model: str, prompt: str) -> tuple[str, float]:
         stream=True,
         stream_options={"include_usage": True},
     )
-    start, chunks = time.perf_counter(), list(stream)  # the header comes with the first token
-    assert chunks[-1].usage is not None
-    rate = (chunks[-1].usage.completion_tokens - 1) / (time.perf_counter() - start)
-    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1]), rate
+    start = time.perf_counter()  # the header has come, and the first token with it
+    *chunks, last = stream
+    assert last.usage is not None
+    rate = (last.usage.completion_tokens - 1) / (time.perf_counter() - start)
+    return Answer("".join(chunk.choices[0].delta.content or "" for chunk in chunks), rate)
+
+
+def row(client: openai.OpenAI, name: str, prompt: str) -> str:
+    rounds = [(ask(client, "none", prompt), ask(client, "promptLookup", prompt)) for _ in range(ROUNDS + 1)]
+    del rounds[0]  # it only warms up
+    if len({answer.text for pair in rounds for answer in pair}) > 1:
+        raise RuntimeError(f"The answers to {name} differ.")
+    plain_rate = statistics.median(plain.tokens_a_second for plain, _ in rounds)
+    lookup_rate = statistics.median(lookup.tokens_a_second for _, lookup in rounds)
+    ratios = [lookup.tokens_a_second / plain.tokens_a_second for plain, lookup in rounds]
+    spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"| {name} | {plain_rate:.0f} tok/s | {lookup_rate:.0f} tok/s | {spread} |"
 
 
 def main() -> None:
-    models = [{"name": it, "uri": f"hf://{TEXT_MODEL}", "speculation": it} for it in ("none", "promptLookup")]
+    models = [{"name": mode, "uri": f"hf://{TEXT_MODEL}", "speculation": mode} for mode in ("none", "promptLookup")]
     print("| Prompt | Plain | With lookup | Ratio |\n|---|---|---|---|")
-    with quartet(["decode"], *models) as (url, _), openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as client:
+    with quartet(["decode"], *models) as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
         for name, prompt in PROMPTS.items():
-            rounds = [[answer(client, model["name"], prompt) for model in models] for _ in range(ROUNDS + 1)][1:]
-            if len({text for pair in rounds for text, _ in pair}) > 1:
-                raise RuntimeError(f"The answers to {name} differ.")
-            plain, guessed = ([pair[side][1] for pair in rounds] for side in (0, 1))
-            ratios = [b / a for a, b in zip(plain, guessed, strict=True)]
-            rates = f"{statistics.median(plain):.0f} tok/s | {statistics.median(guessed):.0f} tok/s"
-            print(f"| {name} | {rates} | {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}) |")
+            print(row(client, name, prompt))
 
 
 if __name__ == "__main__":

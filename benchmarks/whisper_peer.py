@@ -1,4 +1,4 @@
-"""faster-whisper behind OpenAI's route. It runs in an environment that has faster-whisper, transformers and aiohttp."""
+"""Serves faster-whisper behind OpenAI's route. Its Python needs faster-whisper, transformers and aiohttp."""
 
 import argparse
 import io
@@ -22,7 +22,7 @@ def main() -> None:
     async def transcribe(request: web.Request) -> web.Response:
         upload = (await request.post())["file"]
         assert isinstance(upload, web.FileField)
-        # It is told the language, which it would otherwise run its encoder a second time to find.
+        # Unless it is told the language, faster-whisper runs its encoder a second time to find it.
         segments, _ = model.transcribe(
             io.BytesIO(upload.file.read()), language="en", beam_size=1, temperature=0, without_timestamps=True
         )

@@ -23,8 +23,10 @@ def drawing() -> bytes:
 
 
 def ask(url: str) -> None:
+    """Sends the picture and the spoken question, and prints the answer as it streams."""
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
-    picture, speech = (base64.b64encode(content).decode() for content in (drawing(), QUESTION.read_bytes()))
+    picture = base64.b64encode(drawing()).decode()
+    speech = base64.b64encode(QUESTION.read_bytes()).decode()
     print("\nPicture:  a red circle, drawn just now")
     print("Question:", client.audio.transcriptions.create(model="whisper", file=QUESTION).text.strip(), "(spoken)")
     print("Answer:  ", end="", flush=True)
@@ -54,15 +56,17 @@ Still serving on {url}/v1, until Ctrl-C. Try:
 
 
 def main() -> int:
-    """Arguments go to `quartet serve`."""
+    """Runs the demo. Its arguments go to `quartet serve`."""
     print("Starting four workers and a gateway. The first run downloads about 700 MB of models.")
     command = [str(Path(sys.executable).with_name("quartet")), "serve", "-f", str(EXAMPLES / "assistant.yaml")]
     with subprocess.Popen([*command, *sys.argv[1:]], stdout=subprocess.PIPE, text=True) as server:
         assert server.stdout
         try:
             with contextlib.suppress(KeyboardInterrupt):
-                if line := server.stdout.readline():
-                    ask(line.split()[-1])
+                # The server's first line ends with its URL. One that fails to start prints none.
+                announcement = server.stdout.readline()
+                if announcement:
+                    ask(announcement.split()[-1])
                     sys.stdout.flush()
                 return server.wait()
             return 0

@@ -8,8 +8,11 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from quartet_server.contract.settings import HubSource
 from quartet_server.storage.download import fetch
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
 for example in ("many-models", "voice"):
-    for path in re.findall(r'hf://([^"\s]+)', (Path(__file__).parents[1] / f"examples/{example}.yaml").read_text()):
+    manifest = (EXAMPLES / f"{example}.yaml").read_text()
+    for path in re.findall(r'hf://([^"\s]+)', manifest):
         owner, name, *folders = path.split("/")
         fetch(HubSource(repo=f"{owner}/{name}", path="/".join(folders)))
 print(HF_HUB_CACHE)

@@ -5,5 +5,5 @@ import tomllib
 from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
-extras = [name for extra in sys.argv[1:] for name in project["optional-dependencies"][extra]]
-print(*project["dependencies"], *extras, sep="\n")
+optional = [line for extra in sys.argv[1:] for line in project["optional-dependencies"][extra]]
+print(*project["dependencies"], *optional, sep="\n")
