@@ -12,11 +12,24 @@ CUDA_IMAGE ?= quartet-server:0.1.0-cuda
 # 1 puts piper-tts, which is under the GPL, in the server's images.
 PIPER ?=
 
+# The GPU machine with no network that `make gpu-bundle` gathers wheels for. docs/gpu.md explains each parameter.
+GPU_BUNDLE ?= build/gpu-bundle
+GPU_PYTHON_VERSION ?= 3.12
+GPU_LIMIT_MIB ?= 64
+GPU_INSTALLED ?= scripts/gpu_installed.txt
+GPU_GLIBC ?= 2.35
+GPU_ARCHITECTURE ?= x86_64
+# What `make test-gpu` runs, and where. DEVICE=cpu has the CPU stand in.
+DEVICE ?= cuda
+PARTS ?= tests benchmark
+PART_SECONDS ?= 540
+SHAPE ?=
+
 BIN := .venv/bin
 INSTALLED := .venv/installed
 KIND_CLUSTER := quartet-tests
 
-.PHONY: demo test test-long test-clients test-triton lint generate install images image-cuda test-kind
+.PHONY: demo test test-long test-clients test-triton gpu-bundle test-gpu lint generate install images image-cuda test-kind
 
 demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a question
 	@$(BIN)/python scripts/demo.py --port $(PORT)
@@ -34,6 +47,16 @@ test-clients: $(INSTALLED) ## The page, other clients and the API's fuzzer. They
 test-triton: $(INSTALLED) ## The CUDA kernels: compiled, and run on a GPU or else under Triton's interpreter
 	test -d build/triton || $(BIN)/pip install --no-deps --target build/triton -c constraints.txt triton
 	PYTHONPATH=build/triton $(BIN)/pytest tests/triton $(TESTS)
+
+# Neither of these two installs the project: the first needs only pip, and the second runs where there is no network.
+gpu-bundle: ## The wheels that a GPU machine with no network lacks
+	test -d build/packaging || $(PYTHON) -m pip install --quiet --no-deps --target build/packaging -c constraints.txt packaging
+	PYTHONPATH=build/packaging $(PYTHON) scripts/gpu_bundle.py --bundle '$(GPU_BUNDLE)' --limit-mib $(GPU_LIMIT_MIB) \
+		--installed '$(GPU_INSTALLED)' --python-version $(GPU_PYTHON_VERSION) --glibc $(GPU_GLIBC) --architecture $(GPU_ARCHITECTURE)
+
+test-gpu: ## The GPU tests and benchmark: from the bundle if there is one, and otherwise in .venv
+	@$(PYTHON) scripts/gpu_check.py $(PARTS) --device $(DEVICE) --seconds $(PART_SECONDS) \
+		$(if $(wildcard $(GPU_BUNDLE)),--bundle '$(GPU_BUNDLE)') $(if $(SHAPE),--shape $(SHAPE))
 
 lint: $(INSTALLED) ## Style, types and import layers
 	$(BIN)/ruff check .

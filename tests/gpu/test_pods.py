@@ -1,0 +1,66 @@
+"""Every family through a real `quartet serve` on the CUDA path, with visual, prefill and decode in separate pods."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.support.chat import check, question
+from tests.support.deployment import serve
+from tests.support.zoo import ZOO
+
+DECODE_LAYOUTS = {"one rank": {"replicas": 1}, "tensor": {"tensorParallel": 2}, "data": {"dataParallel": 2}}
+# `make gpu-bundle` leaves these modules out when they do not fit.
+OPTIONAL_MODULES = {
+    "qwen2.5-omni": ["av"],
+    "qwen2-audio": ["av"],
+    "voxtral": ["av", "mistral_common", "soundfile"],
+}
+
+
+def missing_modules(family):
+    return [module for module in OPTIONAL_MODULES.get(family, []) if not find_spec(module)]
+
+
+def skipped_if_incomplete(family):
+    missing = missing_modules(family)
+    reason = f"{family} needs what is not installed: {', '.join(missing)}"
+    return pytest.param(family, marks=pytest.mark.skipif(bool(missing), reason=reason))
+
+
+@pytest.fixture(scope="module", params=DECODE_LAYOUTS)
+def served(request, tmp_path_factory, device, zoo):
+    """Serves all of the families at once for each layout, and gives the deployment and its log file."""
+    decode = DECODE_LAYOUTS[request.param]
+    if device.type == "cuda" and torch.cuda.device_count() < max(decode.values()):
+        pytest.skip("there is only one CUDA device")
+    # With no prefix cache on the device, a hit has to come back from the host's memory.
+    kv_cache = {"size": "8Mi", "prefixSize": 0, "hostSize": "8Mi"}
+    spec = {
+        "device": device.type,
+        "models": [zoo.model(family, kvCache=kv_cache) for family in ZOO if not missing_modules(family)],
+        "visual": {"replicas": 1},
+        "prefill": {"replicas": 1},
+        "decode": decode,
+    }
+    folder = tmp_path_factory.mktemp("pods")
+    with serve(folder, spec, {"NVIDIA_TF32_OVERRIDE": "0"}) as deployment:
+        yield deployment, folder / "serve.log"
+
+
+@pytest.fixture
+def deployment(served):
+    """Gives the deployment, and prints what it logs during the test, so that a failure comes with its own lines."""
+    deployment, log = served
+    with log.open() as lines:
+        lines.read()
+        yield deployment
+        print(lines.read())
+
+
+@pytest.mark.parametrize("family", [skipped_if_incomplete(family) for family in ZOO])
+def test_a_family_passes_through_separate_pods(deployment, zoo, family):
+    reference = zoo[family]
+    check(deployment, family, reference, question(reference))
+    repeated = check(deployment, family, reference, question(reference))
+    assert repeated.usage.prompt_tokens_details.cached_tokens >= 256
