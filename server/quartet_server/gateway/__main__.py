@@ -1,3 +1,5 @@
+"""The gateway's process: `python -m quartet_server.gateway --settings FILE`."""
+
 import os
 
 from quartet_server.contract.settings import GatewaySettings

@@ -3,24 +3,29 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
-AHEAD = 256  # items that wait for a slow client
+MAX_QUEUED_ITEMS = 256  # how far the streams may run ahead of a slow client
+
+# Each stream puts in its numbered items, and then either its error or None for its end.
+_ItemQueue: TypeAlias = asyncio.Queue[tuple[int, T] | Exception | None]
 
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """The first failure cancels the other tasks and is raised as it is, since a client can be told of only one."""
+    """A task group that raises only its first failure, unwrapped, since a client can be told of only one."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
     except ExceptionGroup as failures:
-        raise failures.exceptions[0] from failures.exceptions[0].__cause__
+        first = failures.exceptions[0]
+        raise first from first.__cause__
 
 
 async def together(steps: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Runs the steps at once and returns their results in order. The first failure cancels the others."""
     async with task_group() as group:
         tasks = [group.create_task(step) for step in steps]
     return [task.result() for task in tasks]
@@ -28,30 +33,31 @@ async def together(steps: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 @asynccontextmanager
 async def side_by_side(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncIterator[AsyncIterator[tuple[int, T]]]:
-    """Their items as they come, each with its stream's number. Leaving the block closes them all."""
-    queue: asyncio.Queue[tuple[int, T] | Exception | None] = asyncio.Queue(AHEAD)
+    """Gives the streams' items as they come, each with its stream's number. Leaving the block closes them all."""
+    queue: _ItemQueue[T] = asyncio.Queue(MAX_QUEUED_ITEMS)
     async with _running(_pump(number, stream, queue) for number, stream in enumerate(streams)):
-        yield _drain([queue] * len(streams))
+        yield _drain([queue] * len(streams))  # the one queue gets an end from every stream
 
 
 @asynccontextmanager
 async def in_order(
     streams: Sequence[AsyncGenerator[T, None]], at_once: int
 ) -> AsyncIterator[AsyncIterator[tuple[int, T]]]:
-    """The same, but all of one stream's before the next one's, although several run."""
-    queues: list[asyncio.Queue[tuple[int, T] | Exception | None]] = [asyncio.Queue() for _ in streams]
+    """Like `side_by_side`, but gives all of one stream's items before the next one's, while `at_once` of them run."""
+    queues: list[_ItemQueue[T]] = [asyncio.Queue() for _ in streams]
     turns = asyncio.Semaphore(at_once)
 
-    async def in_turn(number: int) -> None:
+    async def pump_in_turn(number: int) -> None:
         async with turns:
             await _pump(number, streams[number], queues[number])
 
-    async with _running(map(in_turn, range(len(streams)))):
+    async with _running(map(pump_in_turn, range(len(streams)))):
         yield _drain(queues)
 
 
 @asynccontextmanager
 async def _running(steps: Iterable[Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+    """Runs the steps in the background until the block is left."""
     tasks = [asyncio.create_task(step) for step in steps]
     try:
         yield
@@ -61,10 +67,8 @@ async def _running(steps: Iterable[Coroutine[Any, Any, None]]) -> AsyncIterator[
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _pump(
-    number: int, stream: AsyncGenerator[T, None], queue: asyncio.Queue[tuple[int, T] | Exception | None]
-) -> None:
-    """A failure takes its place in the queue, so that what came before it is not lost."""
+async def _pump(number: int, stream: AsyncGenerator[T, None], queue: _ItemQueue[T]) -> None:
+    """Copies a stream into a queue. A failure takes its place there, so that what came before it is not lost."""
     try:
         async with aclosing(stream):
             async for item in stream:
@@ -75,9 +79,13 @@ async def _pump(
         await queue.put(None)
 
 
-async def _drain(queues: list[asyncio.Queue[tuple[int, T] | Exception | None]]) -> AsyncIterator[tuple[int, T]]:
+async def _drain(queues: list[_ItemQueue[T]]) -> AsyncIterator[tuple[int, T]]:
+    """Reads each queue in turn up to a stream's end."""
     for queue in queues:
-        while (item := await queue.get()) is not None:
+        while True:
+            item = await queue.get()
+            if item is None:
+                break
             if isinstance(item, Exception):
                 raise item
             yield item

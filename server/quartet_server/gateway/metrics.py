@@ -4,12 +4,15 @@ from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_SECONDS_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
-class Metrics:
+class GatewayMetrics:
+    """The gateway's Prometheus metrics, in a registry of their own."""
+
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
         self.requests = Counter(
             "quartet_gateway_requests_total",
@@ -26,7 +29,7 @@ class Metrics:
             "quartet_gateway_stage_seconds",
             "The time of each call to a stage, its wait there included.",
             ["model", "stage"],
-            buckets=_SECONDS,
+            buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
         self.retries = Counter(
@@ -51,19 +54,19 @@ class Metrics:
             "quartet_gateway_request_seconds",
             "From the arrival of a request to the end of its successful answer.",
             ["route", "model"],
-            buckets=_SECONDS,
+            buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
         self.first_token = Histogram(
             "quartet_gateway_first_token_seconds",
             "From the arrival of a chat or completion request to its first token.",
             ["model"],
-            buckets=_SECONDS,
+            buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
 
-    def expect(self, models: Iterable[str]) -> None:
-        """A counter that first appears at 1 has no rate, so the rare ones begin at 0."""
+    def add_models(self, models: Iterable[str]) -> None:
+        """Starts the models' rare counters at 0, since a counter that first appears at 1 has no rate."""
         for model in models:
             self.retries.labels(model)
             for reason in ("full", "draining", "lost"):

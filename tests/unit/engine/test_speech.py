@@ -12,7 +12,7 @@ from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.generation.talker import FrameSampler
 from quartet_server.engine.vocoder_runner import VocoderRunner
 from quartet_server.gateway.pipelines.speech import talker_generation
-from quartet_server.gateway.text.prompts import ServedModel
+from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.kernels.choice import select_backend
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.registry import family_of

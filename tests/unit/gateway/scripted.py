@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NamedTuple
 
 import aiohttp
 import msgspec
@@ -23,10 +24,10 @@ TOKENIZER = byte_level()
 ANSWER = "the cat sat 日本語 on the mat"
 END = TOKENIZER.token_to_id("<|end|>")
 TEMPLATE = "{% for part in messages[-1].content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
-SPEECH = wire.TranscriptionCard(TOKENIZER.token_to_id("<|start|>"), None, {})
+TRANSCRIPTION = wire.TranscriptionCard(TOKENIZER.token_to_id("<|start|>"), None, {})
 CARDS = {
     "org/chat": wire.Card("f", "chat", 100, TOKENIZER.to_str(), TEMPLATE, image_token="<image>"),
-    "speech": wire.Card("f", "transcribe", 100, TOKENIZER.to_str(), transcription=SPEECH),
+    "speech": wire.Card("f", "transcribe", 100, TOKENIZER.to_str(), transcription=TRANSCRIPTION),
 }
 MODELS = [GatewayModel(name="org/chat", image_detail="low", transcribe_with="speech"), GatewayModel(name="speech")]
 
@@ -38,7 +39,11 @@ async def until(condition):
 
 
 class Worker:
-    """`cues` maps a moment to what happens at it: an event to wait for, a frame to send instead, or "die"."""
+    """A pod that runs the given stages, or all of them.
+
+    `cues` maps a moment, such as "token 3" or "image encoded", to what happens at it: an event to wait for, a frame to
+    send instead, or "die". `reached` counts the moments. `seen` has each route's requests, and `open` its open calls.
+    """
 
     def __init__(self, *stages):
         self.stages = list(stages or Role)
@@ -49,6 +54,9 @@ class Worker:
         self.reached = Counter()
         self.seen = defaultdict(list)
         self.open = Counter()
+        self.request_ids = defaultdict(set)
+        self.leases_at_generate = []
+        """How many encode calls were open when each generation arrived."""
         self.alive = True
         self.draining = False
         self.wire = WIRE_VERSION
@@ -85,6 +93,9 @@ class Worker:
         kind = {"card": wire.CardRequest, "encode": wire.Encode, "generate": wire.Generate}[route]
         message = msgspec.msgpack.decode(await request.read(), type=kind)
         self.seen[route].append(message)
+        self.request_ids[route].add(request.headers["x-request-id"])
+        if route == "generate":
+            self.leases_at_generate.append(self.open["encode"])
         self.open[route] += 1
         response = web.StreamResponse()
         try:
@@ -116,36 +127,58 @@ class Worker:
 
     def _generate(self, request):
         generation = request.generation
-        ids = [
-            *(TOKENIZER.encode(" " + generation.media[0].key).ids if generation.model == "speech" else self.answer),
-            END,
-        ]
+        answer = TOKENIZER.encode(" " + generation.media[0].key).ids if generation.model == "speech" else self.answer
+        ids = [*answer, END]
         done = len(generation.generated)
         assert generation.generated == ids[:done]
         for count, token in enumerate(ids[done : generation.max_tokens], done + 1):
-            finish = "stop" if token == END else "length" if count == generation.max_tokens else None
-            scores = [] if generation.top_logprobs is None else [wire.Logprobs(-count, [(END, float("-inf"))])]
-            yield f"token {count}", wire.Tokens([token], finish, logprobs=scores)
+            finish = None
+            if token == END:
+                finish = "stop"
+            elif count == generation.max_tokens:
+                finish = "length"
+            logprobs = [] if generation.top_logprobs is None else [wire.Logprobs(-count, [(END, float("-inf"))])]
+            yield f"token {count}", wire.Tokens([token], finish, logprobs=logprobs)
+
+
+class Reply(NamedTuple):
+    status: int
+    text: str
 
 
 class Gateway:
+    """A running gateway, with an OpenAI client and a plain HTTP session for it."""
+
     def __init__(self, service, client, http):
         self.url = str(client.base_url).removesuffix("/v1/")
-        self.service, self.client, self.http = service, client, http
+        self.service = service
+        self.client = client
+        self.http = http
 
     async def get(self, path):
         async with self.http.get(path) as response:
-            return response.status, await response.text()
+            return Reply(response.status, await response.text())
 
     async def shows(self, path, text):
+        """Waits until the page at `path` holds the text."""
         async with asyncio.timeout(30):
-            while text not in (await self.get(path))[1]:  # noqa: ASYNC110
+            while text not in (await self.get(path)).text:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
+
+    async def sees(self, *workers):
+        """Waits until the gateway has a report from each worker."""
+        for worker in workers:
+            await self.shows("/status", f'"pod":"{worker.address}"')
+
+
+def settings_for(workers, models=MODELS, **fields):
+    return GatewaySettings(models=models, workers={Role.DECODE: [worker.address for worker in workers]}, **fields)
 
 
 @asynccontextmanager
-async def gateway_before(*workers, models=MODELS, **more):
-    settings = GatewaySettings(models=models, workers={Role.DECODE: [worker.address for worker in workers]}, **more)
+async def gateway_before(*workers, **fields):
+    """Runs the workers, and a gateway in front of them that has these fields in its settings."""
+    settings = settings_for(workers, **fields)
     async with AsyncExitStack() as stack:
         for worker in workers:
             await stack.enter_async_context(worker.serving())

@@ -7,7 +7,7 @@ _CORPUS = ["the cat sat on the mat", "ab abc aab 日本語 日本 é🙂 🙂�
 
 
 def byte_level():
-    """As GPT-2, Llama 3, Qwen and Whisper have: a token may hold the end of a character and the start of the next."""
+    """Returns one like GPT-2's, Llama 3's, Qwen's and Whisper's, whose tokens may straddle two characters."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -18,10 +18,12 @@ def byte_level():
 
 
 def sentence_piece():
-    """As Llama 2, Mistral and Gemma have: spaces belong to words, and unknown characters fall back to bytes."""
-    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁abct日<>", "▁a", "ab", "▁▁", "▁ab"]
+    """Returns one like Llama 2's, Mistral's and Gemma's: spaces belong to words, and rare characters are bytes."""
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁abct日<>", "▁a", "ab", "▁▁", "▁ab"]
     merges = [("▁", "a"), ("a", "b"), ("▁", "▁"), ("▁a", "b")]
-    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    tokenizer = Tokenizer(
+        models.BPE({token: number for number, token in enumerate(tokens)}, merges, byte_fallback=True)
+    )
     tokenizer.normalizer = normalizers.NFKC()
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     tokenizer.decoder = decoders.Sequence(

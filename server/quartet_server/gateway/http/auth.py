@@ -3,50 +3,78 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from quartet_server.contract.settings import API_KEY_VARIABLE
-from quartet_server.gateway.http.exchange import error_response
+from quartet_server.gateway.http.responses import ErrorBody, error_response
+from quartet_server.gateway.http.routes import Access, HttpRoute
 from quartet_server.runtime.bearer import has_bearer_token
 from quartet_server.wire.errors import ServingError
 
-READ_SECONDS = 1
-_OPEN = ("/", "/healthz", "/readyz", "/metrics", "/openapi.json")
+REREAD_SECONDS = 1
 
 
-class Guard:
-    """It answers before any of a body is read. With a Secret that holds no key, it lets nobody in."""
+class ApiKeyMiddleware:
+    """Refuses a request that has no valid key, before any of its body is read.
 
-    def __init__(self, app: ASGIApp, folder: str | None, token: str) -> None:
-        self._app, self._folder, self._token = app, folder, token
-        self._fixed = os.environ.get(API_KEY_VARIABLE, "").split()
-        self._keys: list[str] = []
+    Keys come from the environment and from a mounted Secret. A Secret that holds no key lets nobody in.
+    """
+
+    def __init__(
+        self, app: ASGIApp, routes: Iterable[HttpRoute], key_folder: str | None, token: str, error_body: ErrorBody
+    ) -> None:
+        self._app = app
+        self._access: dict[str, Access] = {}
+        for route in routes:
+            if self._access.setdefault(_top_folder(route.path), route.access) != route.access:
+                raise ValueError(f"{route.path} must have the same access as the other routes in its folder.")
+        self._key_folder = key_folder
+        self._token = token
+        self._error_body = error_body
+        self._environment_keys = os.environ.get(API_KEY_VARIABLE, "").split()
+        self._mounted_keys: list[str] = []
         self._read_at = -float("inf")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
-        if not (self._folder or self._fixed) or path in _OPEN or path.startswith("/page/"):
-            return await self._app(scope, receive, send)
-        own = [self._token] if path == "/status" or path.startswith("/admin/") else []
-        if has_bearer_token(Headers(scope=scope), [*self._fixed, *self._mounted(), *own]):
-            return await self._app(scope, receive, send)
+        if self._allows(scope):
+            await self._app(scope, receive, send)
+            return
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        response = error_response(ServingError(401, message, code="invalid_api_key"))
+        response = error_response(ServingError(401, message, code="invalid_api_key"), self._error_body)
         response.headers["www-authenticate"] = "Bearer"
-        return await response(scope, receive, send)
+        await response(scope, receive, send)
 
-    def _mounted(self) -> list[str]:
-        if self._folder and time.monotonic() - self._read_at > READ_SECONDS:
+    def _allows(self, scope: Scope) -> bool:
+        if not (self._key_folder or self._environment_keys):
+            return True
+        access = self._access.get(_top_folder(scope["path"]), "key")
+        if access == "public":
+            return True
+        keys = [*self._environment_keys, *self._current_mounted_keys()]
+        if access == "key or token":
+            keys.append(self._token)
+        return has_bearer_token(Headers(scope=scope), keys)
+
+    def _current_mounted_keys(self) -> list[str]:
+        if self._key_folder and time.monotonic() - self._read_at > REREAD_SECONDS:
             with contextlib.suppress(OSError):  # the kubelet is swapping the files, so the last keys stand
-                files = [it for it in Path(self._folder).iterdir() if it.is_file()]
-                self._keys, self._read_at = [key for it in files for key in _keys_in(it)], time.monotonic()
-        return self._keys
+                files = [path for path in Path(self._key_folder).iterdir() if path.is_file()]
+                self._mounted_keys = [key for file in files for key in _keys_in(file)]
+                self._read_at = time.monotonic()
+        return self._mounted_keys
+
+
+def _top_folder(path: str) -> str:
+    """Returns what decides a path's access: its top folder, such as `/admin/`, or the path itself if it has none."""
+    folder_end = path.find("/", 1)
+    return path if folder_end < 0 else path[: folder_end + 1]
 
 
 def _keys_in(file: Path) -> list[str]:
-    """One on each line. A comment must not become a key."""
+    """Returns a file's keys, one on each line. A comment must not become a key."""
     lines = (line.strip() for line in file.read_text(encoding="utf-8-sig", errors="replace").splitlines())
     return [line for line in lines if line and not line.startswith("#")]

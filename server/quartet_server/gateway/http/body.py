@@ -19,26 +19,26 @@ from quartet_server.wire.errors import ServingError
 MAX_JSON_SEPARATORS = 500_000  # a value of two bytes takes fifty times that once it is parsed
 MAX_FORM_FIELDS = 64
 
-_SLICE = 1 << 16
+_SLICE_BYTES = 1 << 16
 
 
-async def read_body(request: Request, count: Callable[[int], None], limit: int) -> bytearray:
+async def read_body(request: Request, count_bytes: Callable[[int], None], limit: int) -> bytearray:
+    """Reads a whole body. One that announces more than `limit` bytes is refused unread."""
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise ServingError(415, "A compressed body is not supported. Send it without Content-Encoding.")
     check_size(int(request.headers.get("content-length", 0)), limit)
     body = bytearray()
     async for chunk in request.stream():
-        count(len(chunk))
+        count_bytes(len(chunk))
         body += chunk
     return body
 
 
-def take_json(body: bytearray, depth: int = DEFAULT_LIMITS.json_depth) -> dict[str, Any]:
-    """The object in `body`, which is emptied so that a large request is not held twice."""
-    slices = range(0, len(body), _SLICE)  # one long count would keep the interpreter's lock from other streams
-    if sum(body.count(separator, at, at + _SLICE) for at in slices for separator in b",[{") > MAX_JSON_SEPARATORS:
+def take_json(body: bytearray, max_depth: int = DEFAULT_LIMITS.json_depth) -> dict[str, Any]:
+    """Returns the object in `body`, which is emptied so that a large request is not held twice."""
+    if _count_separators(body) > MAX_JSON_SEPARATORS:
         raise ServingError(400, f"The body has more than {MAX_JSON_SEPARATORS:,} commas and opening brackets.")
-    too_deep = ServingError(400, f"The body is nested more than {depth} levels deep.")
+    too_deep = ServingError(400, f"The body is nested more than {max_depth} levels deep.")
     try:
         if body.startswith(codecs.BOM_UTF8):
             del body[: len(codecs.BOM_UTF8)]
@@ -53,26 +53,29 @@ def take_json(body: bytearray, depth: int = DEFAULT_LIMITS.json_depth) -> dict[s
     body.clear()
     if not isinstance(value, dict):
         raise ServingError(400, "The body must be a JSON object.", code="invalid_json")
-    if _depth(value) > depth:
+    if _depth(value) > max_depth:
         raise too_deep
     return value
 
 
-async def take_form(headers: Headers, body: bytearray) -> dict[str, Any]:
-    """The fields in `body`, which is emptied. A file is bytes, and a field named `name[]` is the list `name`."""
+async def take_form(headers: Headers, body: bytearray, contents: str) -> dict[str, Any]:
+    """Returns the fields in `body`, which is emptied. A file is bytes, and a field `name[]` is the list `name`.
+
+    `contents` says what the form should hold, for the error if the body is no form.
+    """
     if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise ServingError(400, "The body must be multipart/form-data, with the recording as `file`.")
+        raise ServingError(400, f"The body must be multipart/form-data, with {contents}.")
     try:
         form = await _FormParser(headers, _slices(body), max_files=1, max_fields=MAX_FORM_FIELDS).parse()
     except MultiPartException as error:
         raise ServingError(400, f"The form cannot be read: {error.message}") from None
-    lists: dict[str, list[str | bytes]] = {}
+    values_by_name: dict[str, list[str | bytes]] = {}
     for name, value in form.multi_items():
-        lists.setdefault(name, []).append(value if isinstance(value, str) else await value.read())
+        values_by_name.setdefault(name, []).append(value if isinstance(value, str) else await value.read())
     await form.close()
     return {
         name.removesuffix("[]"): values if name.endswith("[]") or len(values) > 1 else values[0]
-        for name, values in lists.items()
+        for name, values in values_by_name.items()
     }
 
 
@@ -82,19 +85,29 @@ class _FormParser(MultiPartParser):
 
 async def _slices(body: bytearray) -> AsyncGenerator[bytes, None]:
     while body:
-        yield bytes(body[:_SLICE])
-        del body[:_SLICE]
+        yield bytes(body[:_SLICE_BYTES])
+        del body[:_SLICE_BYTES]
         await asyncio.sleep(0)  # the parser is Python, and other streams have tokens to send
 
 
 def check_size(size: int, limit: int) -> None:
+    """Raises a 413 if a request is too large."""
     if size > limit:
         raise ServingError(413, f"The request, with its files, is larger than the limit of {size_text(limit)}.")
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
+def _count_separators(body: bytearray) -> int:
+    """Counts commas and opening brackets in slices, since one long count would keep the GIL from other streams."""
+    starts = range(0, len(body), _SLICE_BYTES)
+    return sum(body.count(separator, start, start + _SLICE_BYTES) for start in starts for separator in b",[{")
+
+
+def _depth(value: dict[str, Any]) -> int:
+    """Returns how deeply objects and lists are nested, going level by level so as not to recurse."""
+    depth = 0
+    containers: list[Any] = [value]
+    while containers:
         depth += 1
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+        children = (child for item in containers for child in (item.values() if isinstance(item, dict) else item))
+        containers = [child for child in children if isinstance(child, dict | list)]
     return depth

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ from yarl import URL
 
 from quartet_server.contract.settings import GatewaySettings
 from quartet_server.gateway.concurrency import together
+from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.http.addresses import may_connect
-from quartet_server.gateway.timeline import timed
 from quartet_server.wire.errors import ServingError
 
 MAX_URL_LENGTH = 16_384
@@ -20,15 +20,16 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"User-Agent": "Quartet", "Accept-Encoding": "identity"}
 
 
+# A file that a request names by URL. The class is in `/openapi.json`, where its name, and any docstring, are public.
 @dataclass(eq=False)
 class Link:
     url: URL
     data: bytes = b""
-    """Once it has been fetched."""
+    """The file's bytes, once it has been fetched."""
 
 
 def web_url(text: str, base: URL | None = None) -> URL:
-    """Raises `ValueError`."""
+    """Parses an http or https URL, which may be relative to `base`, or raises `ValueError`."""
     if len(text) > MAX_URL_LENGTH:
         raise ValueError(f"a URL may have {MAX_URL_LENGTH} characters")
     url = base.join(URL(text)) if base else URL(text.strip())
@@ -38,31 +39,41 @@ def web_url(text: str, base: URL | None = None) -> URL:
 
 
 class _ForbiddenError(OSError):
-    """An `OSError`, so that the name's next address is tried."""
+    """An address may not be connected to. This is an `OSError`, so that the name's next address is tried."""
 
 
 class Fetcher:
+    """Downloads files for requests, from public addresses and from the hosts that the settings allow."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
 
-    async def fill(self, links: Iterable[Link], count: Callable[[int], None]) -> None:
-        """`count` is told of the bytes as they come, and raises when they are too many."""
-        if not (links := list(links)):
+    async def download(
+        self, context: RequestContext, files: Sequence[Link], count_bytes: Callable[[int], None], param: str
+    ) -> None:
+        """Fills in the files' data. `count_bytes` is told of the bytes as they come, and raises at too many."""
+        if not files:
             return
         if not self._settings.fetch_media:
-            raise _refusal("This deployment fetches no URLs. Send the file itself, as data:image/jpeg;base64,...")
-        with timed("fetch"):
-            await together(self._fill(link, count) for link in links)
+            raise _refusal(
+                "This deployment fetches no URLs. Send the file itself, as data:image/jpeg;base64,...", param
+            )
+        with context.timeline.timed("fetch"):
+            await together(self._download_one(context, file, count_bytes, param) for file in files)
 
-    async def _fill(self, link: Link, count: Callable[[int], None]) -> None:
-        limits, url = self._settings.limits, link.url
+    async def _download_one(
+        self, context: RequestContext, file: Link, count_bytes: Callable[[int], None], param: str
+    ) -> None:
+        limits = context.limits
+        url = file.url
         try:
             async with asyncio.timeout(limits.fetch_seconds):
                 for _ in range(1 + limits.fetch_redirects):
-                    if isinstance(found := await self._get(url, count), bytes):
-                        link.data = found
+                    result = await self._get(url, count_bytes)
+                    if isinstance(result, bytes):
+                        file.data = result
                         return
-                    url = found
+                    url = result
             cause = f"it redirects more than {limits.fetch_redirects} times"
         except TimeoutError:
             cause = f"it took over {limits.fetch_seconds} seconds"
@@ -70,22 +81,22 @@ class Fetcher:
             cause = "its certificate is not trusted"
         except aiohttp.ClientConnectorError as error:
             # One answer for both, or requests could ask which names exist inside the cluster.
-            hidden = isinstance(error, aiohttp.ClientConnectorDNSError) or isinstance(error.os_error, _ForbiddenError)
-            cause = (
-                "it has no public address, and is not in gateway.allowedMediaHosts" if hidden else "it does not answer"
-            )
+            if isinstance(error, aiohttp.ClientConnectorDNSError) or isinstance(error.os_error, _ForbiddenError):
+                cause = "it has no public address, and is not in gateway.allowedMediaHosts"
+            else:
+                cause = "it does not answer"
         except (aiohttp.ClientError, OSError):
             cause = "its answer is broken or cut short"
         except ValueError as error:
             cause = str(error)
-        raise _refusal(f"The file at {(url.host or '')[:253]} cannot be fetched: {cause}.")
+        raise _refusal(f"The file at {(url.host or '')[:253]} cannot be fetched: {cause}.", param)
 
-    async def _get(self, url: URL, count: Callable[[int], None]) -> bytes | URL:
-        """The file, or where it has moved to."""
+    async def _get(self, url: URL, count_bytes: Callable[[int], None]) -> bytes | URL:
+        """Returns the file, or the URL that it has moved to."""
 
-        def open_socket(found: tuple[Any, ...]) -> socket.socket:
-            """The check is of the very address that is then connected to, so no second lookup can change it."""
-            family, kind, protocol, _, address = found
+        def open_socket(address_info: tuple[Any, ...]) -> socket.socket:
+            """Checks the very address that is then connected to, so no second lookup can change it."""
+            family, kind, protocol, _, address = address_info
             if not may_connect(url.raw_host or "", address[0], self._settings.allowed_media_hosts):
                 raise _ForbiddenError
             return socket.socket(family, kind, protocol)
@@ -99,13 +110,13 @@ class Fetcher:
                 return web_url(response.headers["location"], url)
             if response.status != 200:
                 raise ValueError(f"it answered with HTTP {response.status}")
-            count(response.content_length or 0)
+            count_bytes(response.content_length or 0)
             chunks = []
             async for chunk in response.content.iter_any():
-                count(len(chunk) if response.content_length is None else 0)
+                count_bytes(len(chunk) if response.content_length is None else 0)
                 chunks.append(chunk)
             return b"".join(chunks)
 
 
-def _refusal(message: str) -> ServingError:
-    return ServingError(400, message, code="invalid_media_url", param="messages")
+def _refusal(message: str, param: str) -> ServingError:
+    return ServingError(400, message, code="invalid_media_url", param=param)

@@ -1,7 +1,5 @@
 """The rule for a request's fields: each is obeyed, is known to make no difference, or is refused by name."""
 
-import hashlib
-import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -9,47 +7,72 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import PydanticCustomError
 
 from quartet_server.contract.limits import DEFAULT_LIMITS, Limits
+from quartet_server.gateway.sampling import random_seed
 from quartet_server.wire.errors import ServingError
 
-_GREEDY_BELOW = 1e-5  # dividing by less overflows the logits
 _UNSUPPORTED = "unsupported_parameter"
+_WRONG_FIELD = "wrong_field"
 
 
-def _whole(value: object) -> object:
+def _whole_float_as_int(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Integer = Annotated[int, BeforeValidator(_whole)]
+Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
+Seed = Annotated[int, Field(default_factory=random_seed, ge=-(2**63), lt=2**64), BeforeValidator(_whole_float_as_int)]
 
 
-def random_seed() -> int:
-    return secrets.randbits(63)
+def _drop_docstring(schema: dict[str, Any]) -> None:
+    """Keeps a class's docstring, which is for readers of this code, out of the OpenAPI description."""
+    schema.pop("description", None)
 
 
-Seed = Annotated[int, Field(default_factory=random_seed, ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
+class RequestSchema(BaseModel):
+    """The base of a request's body and of every object in it. The subclasses' names are public, in `/openapi.json`."""
 
+    model_config = ConfigDict(
+        strict=True, extra="forbid", frozen=True, allow_inf_nan=False, json_schema_extra=_drop_docstring
+    )
 
-class Fields(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
-
+    MEDIA_TYPE: ClassVar[str] = "application/json"
     HARMLESS: ClassVar[frozenset[str]] = frozenset()
-    """Fields that cannot change the answer."""
+    """The fields that cannot change the answer, and are passed over."""
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    """Fields that can, each with the values that ask for nothing."""
+    """The fields that could change it and are refused, each with the values that ask for nothing and so are not."""
+    TAGGED_LISTS: ClassVar[Mapping[str, str]] = {}
+    """The lists anywhere in the body whose items are a tagged union, each with what to say of a wrong tag."""
+
+    @classmethod
+    def parse(cls, values: dict[str, Any], limits: Limits = DEFAULT_LIMITS) -> Self:
+        """Validates a body. Its first fault is raised as a 400 that names the field."""
+        try:
+            return cls.model_validate(values, context=limits)
+        except ValidationError as error:
+            raise _refusal(error, cls.TAGGED_LISTS) from None
+
+    def check(self) -> None:
+        """Raises `wrong` where fields do not go together. Subclasses override this."""
+
+    @staticmethod
+    def wrong(name: str, problem: str) -> PydanticCustomError:
+        """Returns the error for a field of this object."""
+        return PydanticCustomError(_WRONG_FIELD, "{problem}", {"name": name, "problem": problem})
 
     @model_validator(mode="before")
     @classmethod
     def _drop_what_asks_for_nothing(cls, value: object) -> object:
         if not isinstance(value, dict):
             return value
-        kept, known = {}, {field.alias or name for name, field in cls.model_fields.items()}
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        kept = {}
         for name, item in value.items():
             if item is None or name in cls.HARMLESS:
                 continue
             if name in known:
                 kept[name] = item
             elif item not in ("", [], {}, *cls.UNSUPPORTED.get(name, ())):
-                raise PydanticCustomError(_UNSUPPORTED, "{problem}", {"name": name[:64], "problem": cls._problem(name)})
+                details = {"name": name[:64], "problem": cls._why_refused(name)}
+                raise PydanticCustomError(_UNSUPPORTED, "{problem}", details)
         return kept
 
     @model_validator(mode="after")
@@ -57,63 +80,40 @@ class Fields(BaseModel):
         self.check()
         return self
 
-    def check(self) -> None:
-        """Raises `wrong` where fields do not go together."""
-
-    @staticmethod
-    def wrong(name: str, problem: str) -> PydanticCustomError:
-        return PydanticCustomError("wrong_field", "{problem}", {"name": name, "problem": problem})
-
     @classmethod
-    def _problem(cls, name: str) -> str:
+    def _why_refused(cls, name: str) -> str:
         if name not in cls.UNSUPPORTED:
             return "is not a known field"
         allowed = " or ".join(repr(value).replace("'", '"') for value in cls.UNSUPPORTED[name]).lower()
         return f"is not supported, except as {allowed}" if allowed else "is not supported"
 
-    @classmethod
-    def parse(cls, values: dict[str, Any], limits: Limits = DEFAULT_LIMITS) -> Self:
-        try:
-            return cls.model_validate(values, context=limits)
-        except ValidationError as error:
-            raise _refusal(error) from None
-
-
-def usable_temperature(temperature: float) -> float:
-    return 0.0 if temperature < _GREEDY_BELOW else temperature
-
-
-def derived_seed(seed: int, number: int) -> int:
-    """For one of a request's several generations. The first has the request's own."""
-    digest = hashlib.blake2b(f"{seed % 2**64}/{number}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest) if number else seed
-
 
 def limits_of(info: ValidationInfo) -> Limits:
+    """Returns the limits that `parse` was given, for a validator."""
     return info.context if isinstance(info.context, Limits) else DEFAULT_LIMITS
 
 
-def _refusal(error: ValidationError) -> ServingError:
-    first = error.errors(include_url=False, include_input=False)[0]
-    context = first.get("ctx", {})
-    # pydantic puts the tag of a union's member in the path, right after the index of the part that has it.
-    path = [step for at, step in enumerate(first["loc"]) if at < 2 or first["loc"][at - 2] != "content"]
-    if first["type"] in (_UNSUPPORTED, "wrong_field"):
-        path.append(context["name"])
+def _refusal(error: ValidationError, tagged_lists: Mapping[str, str]) -> ServingError:
+    fault = error.errors(include_url=False, include_input=False)[0]
+    details = fault.get("ctx", {})
+    location = fault["loc"]
+    # pydantic puts the tag of a union's member in the path, right after the index of the item that has it.
+    path = [step for depth, step in enumerate(location) if depth < 2 or location[depth - 2] not in tagged_lists]
+    if fault["type"] in (_UNSUPPORTED, _WRONG_FIELD):
+        path.append(details["name"])
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
-    match first["type"]:
+    match fault["type"]:
         case "unsupported_parameter":
-            return ServingError(400, f"`{param}` {first['msg']}.", code=_UNSUPPORTED, param=param)
+            return ServingError(400, f"`{param}` {fault['msg']}.", code=_UNSUPPORTED, param=param)
         case "missing":
             return ServingError(400, f"`{param}` is required.", code="missing_required_parameter", param=param)
         case "union_tag_invalid" | "union_tag_not_found":
-            problem = "a part's type must be text, image_url, input_audio or audio_url"
+            problem = tagged_lists[str(location[-2])]
         case "model_type" | "model_attributes_type":
             problem = "input should be an object"
         case "value_error":
-            problem = str(context["error"])
+            problem = str(details["error"])
         case _:
-            problem = first["msg"][:1].lower() + first["msg"][1:]
-    return ServingError(
-        400, f"`{param}`: {problem}{'' if problem.endswith('.') else '.'}", code="invalid_value", param=param
-    )
+            problem = fault["msg"][:1].lower() + fault["msg"][1:]
+    full_stop = "" if problem.endswith(".") else "."
+    return ServingError(400, f"`{param}`: {problem}{full_stop}", code="invalid_value", param=param)

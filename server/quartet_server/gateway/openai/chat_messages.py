@@ -1,23 +1,29 @@
-"""The messages of a chat request."""
+"""The messages of a chat request, and their conversion into a conversation's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-import msgspec
 from pydantic import Field, PlainValidator, WithJsonSchema, field_validator
 
+from quartet_server.contract.settings import ImageDetail
 from quartet_server.gateway.http.fetch import Link, web_url
 from quartet_server.gateway.http.inline_files import from_base64, from_data_url
-from quartet_server.gateway.http.validation import Fields
+from quartet_server.gateway.http.validation import RequestSchema
+from quartet_server.gateway.text.conversation import ChatMessage, Image, PastCall, Recording, Text
+
+CONTENT_TAGS = {"content": "a part's type must be text, image_url, input_audio or audio_url"}
+_DETAILS: dict[str, ImageDetail | None] = {"auto": None, "low": "low", "high": "high", "original": "high"}
 
 
 def _file(decode: Callable[[str], bytes]) -> PlainValidator:
+    """Returns a validator for a string that is either a web URL, to be fetched later, or a file to `decode`."""
+
     def validate(value: object) -> bytes | Link:
         if not isinstance(value, str):
             raise ValueError("input should be a string")
-        return (
-            Link(web_url(value)) if value[:24].lstrip().lower().startswith(("http://", "https://")) else decode(value)
-        )
+        if value[:24].lstrip().lower().startswith(("http://", "https://")):
+            return Link(web_url(value))
+        return decode(value)
 
     return PlainValidator(validate)
 
@@ -26,27 +32,40 @@ _STRING = WithJsonSchema({"type": "string"})
 FileUrl = Annotated[bytes | Link, _file(from_data_url), _STRING]
 
 
-class _Part(Fields):
+class _Part(RequestSchema):
     HARMLESS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
 
 class TextPart(_Part):
+    """A part of a message that is text."""
+
     type: Literal["text"] = "text"
     text: str
 
+    def to_part(self) -> Text:
+        return Text(self.text)
+
 
 class RefusalPart(_Part):
+    """A part in which an assistant declined to answer."""
+
     type: Literal["refusal"]
     refusal: str
 
+    def to_part(self) -> Text:
+        return Text(self.refusal)
+
 
 class MediaPart(_Part):
+    """The base of the parts that hold a file or its URL."""
+
     @property
     def source(self) -> bytes | Link:
         raise NotImplementedError
 
     @property
     def file(self) -> bytes:
+        """The file's bytes. A remote one must have been fetched."""
         return self.source.data if isinstance(self.source, Link) else self.source
 
     @field_validator("image_url", "audio_url", mode="before", check_fields=False)
@@ -55,12 +74,16 @@ class MediaPart(_Part):
         return {"url": value} if isinstance(value, str) else value
 
 
-class ImageUrl(Fields):
+class ImageUrl(RequestSchema):
+    """An image part's `image_url`."""
+
     url: FileUrl
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 class ImagePart(MediaPart):
+    """A part that is an image."""
+
     type: Literal["image_url"]
     image_url: ImageUrl
 
@@ -68,18 +91,28 @@ class ImagePart(MediaPart):
     def source(self) -> bytes | Link:
         return self.image_url.url
 
+    def to_part(self) -> Image:
+        return Image(self.file, _DETAILS[self.image_url.detail])
+
 
 class AudioPart(MediaPart):
-    pass
+    """The base of the two kinds of part that hold a recording."""
+
+    def to_part(self) -> Recording:
+        return Recording(self.file)
 
 
-class InputAudio(Fields):
+class InputAudio(RequestSchema):
+    """A recording as base64. Its stated `format` is not trusted."""
+
     HARMLESS = frozenset({"format"})
 
     data: Annotated[bytes | Link, _file(from_base64), _STRING]
 
 
 class InputAudioPart(AudioPart):
+    """A recording in OpenAI's form."""
+
     type: Literal["input_audio"]
     input_audio: InputAudio
 
@@ -88,11 +121,15 @@ class InputAudioPart(AudioPart):
         return self.input_audio.data
 
 
-class AudioUrl(Fields):
+class AudioUrl(RequestSchema):
+    """An audio part's `audio_url`."""
+
     url: FileUrl
 
 
 class AudioUrlPart(AudioPart):
+    """A recording in vLLM's form."""
+
     type: Literal["audio_url"]
     audio_url: AudioUrl
 
@@ -104,22 +141,23 @@ class AudioUrlPart(AudioPart):
 Part = TextPart | RefusalPart | ImagePart | InputAudioPart | AudioUrlPart
 
 
-class CalledFunction(Fields):
+def links_in(parts: Iterable[Part]) -> list[Link]:
+    """Returns the files that must be fetched before the parts are converted."""
+    return [part.source for part in parts if isinstance(part, MediaPart) and isinstance(part.source, Link)]
+
+
+class CalledFunction(RequestSchema):
+    """The `function` of an earlier tool call."""
+
     HARMLESS = frozenset({"parsed_arguments"})
 
     name: str
     arguments: str | dict[str, Any] = ""
 
-    @property
-    def values(self) -> object:
-        """Templates take an object. What a model once wrote wrongly is shown as the text that it was."""
-        try:
-            return msgspec.json.decode(self.arguments or "{}") if isinstance(self.arguments, str) else self.arguments
-        except (ValueError, RecursionError):
-            return self.arguments
 
+class ToolCall(RequestSchema):
+    """An item of an assistant's `tool_calls`."""
 
-class ToolCall(Fields):
     HARMLESS = frozenset({"index"})
 
     id: str
@@ -127,13 +165,17 @@ class ToolCall(Fields):
     function: CalledFunction
 
 
-class SpokenAnswer(Fields):
+class SpokenAnswer(RequestSchema):
+    """The `audio` of an earlier answer, as a client sends it back."""
+
     HARMLESS = frozenset({"id", "data", "expires_at", "finish_reason"})
 
     transcript: str | None = None
 
 
-class Message(Fields):
+class Message(RequestSchema):
+    """An item of `messages`."""
+
     HARMLESS = frozenset({"annotations", "parsed", "id", "cache_control"})
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"function_call": ()}
 
@@ -159,9 +201,18 @@ class Message(Fields):
         if self.tool_calls and self.role != "assistant":
             raise self.wrong("tool_calls", "only an assistant's message has them")
 
-    @property
-    def parts(self) -> list[TextPart | MediaPart]:
-        """At least one. What an assistant said aloud, or in refusing, is text like any other."""
-        parts = [TextPart(text=part.refusal) if isinstance(part, RefusalPart) else part for part in self.content]
-        said = self.refusal or (self.audio.transcript if self.audio and not parts else None)
-        return [*parts, TextPart(text=said or "")] if said or not parts else [*parts]
+    def to_message(self) -> ChatMessage:
+        """Converts the message. What an assistant said aloud, or in refusing, is text like any other."""
+        parts: list[Text | Image | Recording] = [part.to_part() for part in self.content]
+        if self.refusal:
+            parts.append(Text(self.refusal))
+        if not parts:
+            transcript = self.audio.transcript if self.audio else None
+            parts.append(Text(transcript or ""))
+        return ChatMessage(
+            role="system" if self.role == "developer" else self.role,
+            parts=parts,
+            name=self.name,
+            tool_calls=[PastCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+        )

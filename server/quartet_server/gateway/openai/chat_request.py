@@ -1,28 +1,40 @@
-"""The body of `POST /v1/chat/completions`."""
+"""The body of `POST /v1/chat/completions`, and its conversion into a `Conversation`."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NoReturn, TypeVar
+from typing import Any, ClassVar, Literal, NoReturn
 
 import msgspec
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from quartet_server.gateway.http.validation import Fields, Integer, limits_of
-from quartet_server.gateway.openai.chat_messages import MediaPart, Message
+from quartet_server.gateway.http.validation import Integer, RequestSchema, limits_of
+from quartet_server.gateway.openai.chat_messages import CONTENT_TAGS, Message
 from quartet_server.gateway.openai.generation_request import GenerationRequest
-from quartet_server.gateway.openai.speech_request import VoiceName
-from quartet_server.gateway.openai.tool_request import Function, ResponseFormat, Tool, ToolChoice
+from quartet_server.gateway.openai.speech_request import VoiceName, voice_choice
+from quartet_server.gateway.openai.tool_request import ResponseFormat, Tool, ToolChoice
+from quartet_server.gateway.text.conversation import Conversation, FieldNames, SpeechOutput, ToolOptions
 
 MAX_PARTS = 4096
+FIELD_NAMES = FieldNames(
+    messages="messages",
+    tools="tools",
+    tool_choice="tool_choice",
+    response_schema="response_format",
+    speech="modalities",
+)
+_MEDIA_PART_TYPES = ("image_url", "input_audio", "audio_url")
+_SCHEMA_FIELDS = ("tools", "response_format", "tool_choice")
 
-P = TypeVar("P")
 
+class AudioOptions(RequestSchema):
+    """A request's `audio`, which says how the answer is spoken."""
 
-class AudioOptions(Fields):
     voice: VoiceName | None = None
     format: Literal["wav", "mp3", "aac", "flac", "opus", "pcm16"] = "wav"
 
 
 class ChatRequest(GenerationRequest):
+    """A chat request as OpenAI's clients send it."""
+
     HARMLESS = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"}
@@ -34,6 +46,7 @@ class ChatRequest(GenerationRequest):
         "verbosity": ("medium",),
         "moderation": (),
     }
+    TAGGED_LISTS: ClassVar[Mapping[str, str]] = CONTENT_TAGS
 
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_tokens: Integer | None = Field(default=None, ge=1)
@@ -64,56 +77,72 @@ class ChatRequest(GenerationRequest):
     @model_validator(mode="before")
     @classmethod
     def _refuse_what_is_too_much(cls, body: Any, info: ValidationInfo) -> Any:
-        """Before any part is validated, which makes a kilobyte of each and decodes its file."""
-        limits, messages = limits_of(info), body.get("messages")
-        messages = [it for it in messages if isinstance(it, dict)] if isinstance(messages, list) else []
-        parts = [part for it in messages for part in _listed(it.get("content")) or [None]]
-        if (count := len(parts) + sum(len(_listed(it.get("tool_calls"))) for it in messages)) > MAX_PARTS:
-            raise cls.wrong("messages", f"the messages have {count} parts in all, and the limit is {MAX_PARTS}")
-        kinds = [part.get("type") for part in parts if isinstance(part, dict)]
-        if (count := sum(map(kinds.count, ("image_url", "input_audio", "audio_url")))) > limits.media_items:
-            raise cls.wrong(
-                "messages", f"there are {count} images and recordings, and the limit is {limits.media_items}"
-            )
-        sizes = {name: len(msgspec.json.encode(body.get(name))) for name in ("tools", "response_format", "tool_choice")}
-        if (size := sum(sizes.values())) > limits.schema_bytes:
-            problem = f"the schemas take {size} bytes, and the limit is {limits.schema_bytes}"
-            raise cls.wrong(max(sizes, key=sizes.__getitem__), problem)
+        """Checks the limits before any part is validated, which makes a kilobyte of each and decodes its file."""
+        limits = limits_of(info)
+        messages = [message for message in _as_list(body.get("messages")) if isinstance(message, dict)]
+        # A message whose content is not a list of parts counts as one part.
+        parts = [part for message in messages for part in _as_list(message.get("content")) or [None]]
+        part_count = len(parts) + sum(len(_as_list(message.get("tool_calls"))) for message in messages)
+        if part_count > MAX_PARTS:
+            raise cls.wrong("messages", f"the messages have {part_count} parts in all, and the limit is {MAX_PARTS}")
+
+        media_count = sum(isinstance(part, dict) and part.get("type") in _MEDIA_PART_TYPES for part in parts)
+        if media_count > limits.media_items:
+            problem = f"there are {media_count} images and recordings, and the limit is {limits.media_items}"
+            raise cls.wrong("messages", problem)
+
+        sizes = {name: len(msgspec.json.encode(body.get(name))) for name in _SCHEMA_FIELDS}
+        total_size = sum(sizes.values())
+        if total_size > limits.schema_bytes:
+            largest = max(sizes, key=lambda name: sizes[name])
+            raise cls.wrong(largest, f"the schemas take {total_size} bytes, and the limit is {limits.schema_bytes}")
         return body
 
     def check(self) -> None:
-        names = [tool.function.name for tool in self.tools]
+        names = {tool.function.name for tool in self.tools}
         if self.top_logprobs and not self.logprobs:
             raise self.wrong("top_logprobs", "it needs `logprobs` to be true")
-        if len(set(names)) < len(names):
+        if len(names) < len(self.tools):
             raise self.wrong("tools", "two have the same name")
-        if not set(self.tool_choice.names or ()) <= set(names) or (self.tool_choice.forced and not names):
+        if not names.issuperset(self.tool_choice.allowed_names or ()) or (self.tool_choice.forces_call and not names):
             raise self.wrong("tool_choice", "it asks for a tool that is not in `tools`")
-        if self.ignore_eos and (self.functions or self.response_format.wanted is not None):
+        if self.ignore_eos and (self._tool_options().allowed or self.response_format.answer_schema is not None):
             raise self.wrong("ignore_eos", "it cannot go with `tools` or a `response_format`")
-        if self.audio and "audio" not in self.modalities:
+        if self.audio and not self.wants_audio:
             raise self.wrong("audio", 'it needs "audio" in `modalities`')
 
     @property
-    def functions(self) -> list[Function]:
-        """Those that the answer may call."""
-        names = [] if self.tool_choice.type == "none" else self.tool_choice.names
-        return [tool.function for tool in self.tools if names is None or tool.function.name in names]
+    def wants_audio(self) -> bool:
+        return "audio" in self.modalities
 
-    @property
-    def one_call(self) -> bool:
-        return self.tool_choice.type == "function" or not self.parallel_tool_calls
+    def to_conversation(self) -> Conversation:
+        """Converts the request, once its remote files have been fetched."""
+        return Conversation(
+            model=self.model,
+            messages=[message.to_message() for message in self.messages],
+            options=self.generation_options(
+                max_tokens=self.max_completion_tokens or self.max_tokens,
+                top_logprobs=self.top_logprobs if self.logprobs else None,
+            ),
+            field_names=FIELD_NAMES,
+            tools=self._tool_options(),
+            response_schema=self.response_format.answer_schema,
+            speech=self._speech_output() if self.wants_audio else None,
+        )
 
-    def parts(self, kind: type[P]) -> list[P]:
-        return [part for message in self.messages for part in message.parts if isinstance(part, kind)]
+    def _tool_options(self) -> ToolOptions:
+        return ToolOptions(
+            definitions=[tool.to_definition() for tool in self.tools],
+            allowed_names=self.tool_choice.allowed_names,
+            required=self.tool_choice.forces_call,
+            single_call=self.tool_choice.type == "function" or not self.parallel_tool_calls,
+        )
 
-    @property
-    def media(self) -> list[MediaPart]:
-        return self.parts(MediaPart)
-
-    def token_limit(self, room: int) -> int:
-        return min(self.max_completion_tokens or self.max_tokens or room, room)
+    def _speech_output(self) -> SpeechOutput:
+        audio = self.audio or AudioOptions()
+        file_format = "pcm" if audio.format == "pcm16" else audio.format
+        return SpeechOutput(voice_choice(audio.voice), file_format, whole_file=not self.stream)
 
 
-def _listed(value: object) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []

@@ -1,103 +1,119 @@
-"""`POST /v1/chat/completions`."""
+"""`POST /v1/chat/completions`: the request becomes a `Conversation`, and the answer's events become its choices."""
 
 import asyncio
 import base64
 import time
 import uuid
 from collections import Counter, defaultdict
-from dataclasses import replace
 
 from quartet_server.gateway.http.exchange import Exchange
-from quartet_server.gateway.http.fetch import Fetcher, Link
-from quartet_server.gateway.http.validation import derived_seed
-from quartet_server.gateway.openai.chat_request import AudioOptions, ChatRequest
-from quartet_server.gateway.openai.streaming import Json, Shapes, check_choices, send_answers
-from quartet_server.gateway.pipelines.chat import Chat
-from quartet_server.gateway.pipelines.choices import Piece
-from quartet_server.gateway.pipelines.speech import Speaker
-from quartet_server.gateway.pipelines.spoken_answers import spoken
+from quartet_server.gateway.openai.chat_messages import links_in
+from quartet_server.gateway.openai.chat_request import FIELD_NAMES, ChatRequest
+from quartet_server.gateway.openai.streaming import (
+    ChoiceShaper,
+    Json,
+    finish_of,
+    joined_text,
+    logprob_entry,
+    send_answer,
+)
+from quartet_server.gateway.pipelines.chat import answer_chat
+from quartet_server.gateway.pipelines.events import AudioDelta, ChoiceEvent, Finish, TextDelta, ToolCallDelta
 from quartet_server.gateway.routing.dispatch import Dispatcher
-from quartet_server.gateway.text.tool_parser import Call
-from quartet_server.wire.errors import ServingError
+
+_NO_TEXT = TextDelta("", [], [])
+_AUDIO_GROUP_BYTES = 6  # whole groups of base64, which are 3 bytes, and whole 16-bit samples
 
 
-async def complete_chat(dispatcher: Dispatcher, fetcher: Fetcher, exchange: Exchange) -> None:
+async def complete_chat(dispatcher: Dispatcher, exchange: Exchange) -> None:
     request = await asyncio.to_thread(exchange.parse, ChatRequest)
     exchange.model = dispatcher.catalog.settings(request.model).name
-    check_choices(exchange, request.n)
-    await fetcher.fill((it.source for it in request.media if isinstance(it.source, Link)), exchange.count)
-    chat = Chat(dispatcher, request)
-    answers = [chat.pieces(index) for index in range(request.n)]
-    if "audio" in request.modalities:
-        options = request.audio or AudioOptions()
-        speaker, form = await _speaker(dispatcher, request.model, options), options.format.removesuffix("16")
-        answers = [
-            spoken(pieces, speaker, form, derived_seed(request.seed, index), whole=not request.stream)
-            for index, pieces in enumerate(answers)
-        ]
-    await send_answers(exchange, request, _Shapes(request), [chat.choices], answers)
+    request.check_choices(exchange.context.limits)
+    parts = (part for message in request.messages for part in message.content)
+    await exchange.fetch(links_in(parts), FIELD_NAMES.messages)
+    answer = await answer_chat(dispatcher, exchange.context, request.to_conversation())
+    await send_answer(exchange, request, _ChatShaper(request), answer)
 
 
-async def _speaker(dispatcher: Dispatcher, name: str, options: AudioOptions) -> Speaker:
-    message = f'Model "{name}" gives no audio. Set its speakWith to the name of a model that speaks.'
-    mute = ServingError(400, message, code="unsupported_parameter", param="modalities")
-    if (voice := dispatcher.catalog.settings(name).speak_with) is None:
-        raise mute
-    try:
-        return await Speaker.of(dispatcher, voice, options.voice)
-    except ServingError as error:
-        raise mute if error.code == "wrong_task" else error from None
-
-
-class _Shapes(Shapes):
-    ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class _ChatShaper(ChoiceShaper):
+    ID_PREFIX = "chatcmpl"
+    WHOLE_OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(self, request: ChatRequest) -> None:
-        self._request = request
-        self._aloud = "audio" in request.modalities
-        self._calls: Counter[int] = Counter()
-        self._sound: defaultdict[int, bytes] = defaultdict(bytes)
+        super().__init__(request.return_token_ids)
+        self._with_logprobs = request.logprobs
+        self._with_audio = request.wants_audio
+        self._calls_sent: Counter[int] = Counter()
+        self._unsent_audio: defaultdict[int, bytes] = defaultdict(bytes)
 
-    def whole(self, index: int, piece: Piece) -> Json:
-        message: Json = {"role": "assistant", "content": piece.text, "refusal": None}
-        if piece.calls:
-            message |= {"content": piece.text or None, "tool_calls": [_call(call) for call in piece.calls]}
-        if self._aloud:
-            message["audio"] = _audio_id() | _heard(piece.text, piece.sound) | _audio_end(piece)
-        return self._choice("message", message, piece)[0]
+    def whole(self, index: int, events: list[ChoiceEvent]) -> Json:
+        text = joined_text(events)
+        finish = finish_of(events)
+        assert finish is not None
+        message: Json = {"role": "assistant", "content": text.text, "refusal": None}
+        calls = [_tool_call(event) for event in events if isinstance(event, ToolCallDelta)]
+        if calls:
+            message |= {"content": text.text or None, "tool_calls": calls}
+        if self._with_audio:
+            sound = b"".join(event.data for event in events if isinstance(event, AudioDelta))
+            message["audio"] = _audio_id() | _audio_content(text.text, sound) | _audio_end(finish)
+        return self._chat_choice(index, "message", message, text, finish)
 
-    def deltas(self, index: int, piece: Piece, first: bool) -> list[tuple[Json, Piece]]:
-        deltas, delta = [], dict[str, object]()
+    def chunks(self, index: int, events: list[ChoiceEvent], first: bool) -> list[Json]:
+        """The role and the finish each get a chunk of their own, around the chunk for the content."""
+        choices = []
         if first:
-            opening = {"role": "assistant", "content": "", **({"audio": _audio_id()} if self._aloud else {})}
-            deltas.append(self._choice("delta", opening, Piece()))
-        if piece.text or piece.scores or (self._request.return_token_ids and piece.ids):
-            delta["content"] = piece.text
-        if piece.calls:
-            delta["tool_calls"] = [{"index": at, **_call(it)} for at, it in enumerate(piece.calls, self._calls[index])]
-            self._calls[index] += len(piece.calls)
-        if self._aloud and ((sound := self._whole_groups(index, piece)) or piece.text):
-            delta["audio"] = _heard(piece.text, sound)
+            opening: Json = {"role": "assistant", "content": ""}
+            if self._with_audio:
+                opening["audio"] = _audio_id()
+            choices.append(self._chat_choice(index, "delta", opening))
+
+        text = _NO_TEXT
+        sound = b""
+        finish = None
+        delta: Json = {}
+        for event in events:
+            if isinstance(event, TextDelta):
+                text = event
+                if text.text or text.logprobs or (self._return_token_ids and text.token_ids):
+                    delta["content"] = text.text
+            elif isinstance(event, ToolCallDelta):
+                delta.setdefault("tool_calls", []).append({"index": self._calls_sent[index], **_tool_call(event)})
+                self._calls_sent[index] += 1
+            elif isinstance(event, AudioDelta):
+                sound += event.data
+            else:
+                finish = event
+        if self._with_audio:
+            sound = self._sendable_audio(index, sound, is_last=finish is not None)
+            if sound or text.text:
+                delta["audio"] = _audio_content(text.text, sound)
         if delta:
-            deltas.append(self._choice("delta", delta, replace(piece, finish=None)))
-        if piece.finish:
-            closing = {"audio": _audio_end(piece)} if self._aloud else {}
-            deltas.append(self._choice("delta", closing, Piece(finish=piece.finish)))
-        return deltas
+            choices.append(self._chat_choice(index, "delta", delta, text))
 
-    def _whole_groups(self, index: int, piece: Piece) -> bytes:
+        if finish:
+            closing = {"audio": _audio_end(finish)} if self._with_audio else {}
+            choices.append(self._chat_choice(index, "delta", closing, finish=finish))
+        return choices
+
+    def _sendable_audio(self, index: int, sound: bytes, is_last: bool) -> bytes:
         """Clients join the deltas' base64, or play each alone. So none but the last is padded, or cuts a sample."""
-        sound = self._sound[index] + piece.sound
-        cut = len(sound) if piece.finish else len(sound) // 6 * 6
-        self._sound[index] = sound[cut:]
-        return sound[:cut]
+        sound = self._unsent_audio[index] + sound
+        length = len(sound) if is_last else len(sound) // _AUDIO_GROUP_BYTES * _AUDIO_GROUP_BYTES
+        self._unsent_audio[index] = sound[length:]
+        return sound[:length]
 
-    def _choice(self, key: str, content: object, piece: Piece) -> tuple[Json, Piece]:
-        logprobs = {"content": piece.scores, "refusal": None} if self._request.logprobs else None
-        return {key: content, "logprobs": logprobs}, piece
+    def _chat_choice(
+        self, index: int, key: str, content: Json, text: TextDelta = _NO_TEXT, finish: Finish | None = None
+    ) -> Json:
+        logprobs = None
+        if self._with_logprobs:
+            logprobs = {"content": [logprob_entry(token) for token in text.logprobs], "refusal": None}
+        return self._choice(index, {key: content, "logprobs": logprobs}, text.token_ids, finish)
 
 
-def _call(call: Call) -> Json:
+def _tool_call(call: ToolCallDelta) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
@@ -105,10 +121,10 @@ def _audio_id() -> Json:
     return {"id": f"audio_{uuid.uuid4().hex}"}
 
 
-def _heard(text: str, sound: bytes) -> Json:
+def _audio_content(text: str, sound: bytes) -> Json:
     return {"transcript": text, "data": base64.b64encode(sound).decode()}
 
 
-def _audio_end(piece: Piece) -> Json:
-    """Nothing is stored, so it expires at once."""
-    return {"expires_at": int(time.time()), "finish_reason": "length" if piece.capped else "stop"}
+def _audio_end(finish: Finish) -> Json:
+    """Nothing is stored, so the audio expires at once."""
+    return {"expires_at": int(time.time()), "finish_reason": "length" if finish.speech_capped else "stop"}

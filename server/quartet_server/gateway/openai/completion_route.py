@@ -3,9 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
-from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
@@ -13,16 +10,23 @@ from pydantic import Field, field_validator
 from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.http.validation import Integer
 from quartet_server.gateway.openai.generation_request import GenerationRequest
-from quartet_server.gateway.openai.streaming import Json, Shapes, check_choices, send_answers
-from quartet_server.gateway.pipelines.choices import Choices, Piece
+from quartet_server.gateway.openai.streaming import (
+    ChoiceShaper,
+    Json,
+    finish_of,
+    joined_text,
+    logprob_entry,
+    send_answer,
+)
+from quartet_server.gateway.pipelines.completion import Completion, answer_completion
+from quartet_server.gateway.pipelines.events import ChoiceEvent, Finish, TextDelta
 from quartet_server.gateway.routing.dispatch import Dispatcher
-from quartet_server.gateway.text.prompts import ServedModel, raw_prompt, require_task
-from quartet_server.wire.messages import Generation
-
-Prompt = str | list[int]
+from quartet_server.gateway.text.logprobs import TokenLogprob
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of `POST /v1/completions`."""
+
     HARMLESS = frozenset({"user", "cache_prompt"})
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"suffix": ()}
 
@@ -33,14 +37,11 @@ class CompletionRequest(GenerationRequest):
     best_of: Integer = 1
     allow_special_tokens: bool = False
 
-    @field_validator("prompt", mode="before", json_schema_input_type=Prompt | list[str] | list[list[int]])
+    @field_validator("prompt", mode="before", json_schema_input_type=str | list[int] | list[str] | list[list[int]])
     @classmethod
     def _as_prompts(cls, value: object) -> object:
-        def is_one(it: object) -> bool:
-            return isinstance(it, str) or (isinstance(it, list) and all(type(x) is int and 0 <= x < 2**31 for x in it))
-
-        prompts = [value] if is_one(value) else value
-        if not (isinstance(prompts, list) and all(map(is_one, prompts))):
+        prompts = [value] if _is_one_prompt(value) else value
+        if not (isinstance(prompts, list) and all(map(_is_one_prompt, prompts))):
             raise ValueError("input should be a text, a list of token ids, or a list of either")
         return prompts
 
@@ -50,70 +51,71 @@ class CompletionRequest(GenerationRequest):
         if self.echo and self.logprobs is not None:
             raise self.wrong("echo", "the log-probabilities of a prompt are not computed, so it cannot go with them")
 
+    def to_completion(self) -> Completion:
+        options = self.generation_options(self.max_tokens, self.logprobs)
+        return Completion(self.model, self.prompt, options, self.allow_special_tokens, field_name="prompt")
+
+
+def _is_one_prompt(value: object) -> bool:
+    if isinstance(value, list):
+        return all(type(token) is int and 0 <= token < 2**31 for token in value)
+    return isinstance(value, str)
+
 
 async def complete(dispatcher: Dispatcher, exchange: Exchange) -> None:
     request = await asyncio.to_thread(exchange.parse, CompletionRequest)
     exchange.model = dispatcher.catalog.settings(request.model).name
-    check_choices(exchange, request.n * len(request.prompt))
-    dispatcher.expect_prompt()
-    model = await dispatcher.catalog.model(request.model, [])
-    require_task(model, "chat")
-
-    def tokenised(model: ServedModel, texts: list[Prompt]) -> list[list[int]]:
-        return [raw_prompt(model, text, request.allow_special_tokens) for text in texts]
-
-    ids = await asyncio.to_thread(tokenised, model, request.prompt)  # all of them, before any stream's header
-
-    async def draft(number: int, begun: ServedModel | None, _: AsyncExitStack) -> tuple[ServedModel, Generation]:
-        now = begun or await dispatcher.catalog.model(request.model, [])
-        prompt = ids[number] if now is model else (await asyncio.to_thread(tokenised, now, [request.prompt[number]]))[0]
-        return now, Generation(
-            now.name,
-            now.card.fingerprint,
-            prompt,
-            min(request.max_tokens, now.card.context - len(prompt)),
-            request.sampling,
-            ignore_eos=request.ignore_eos,
-            top_logprobs=request.logprobs,
-            cache=not request.disable_prompt_cache,
-        )
-
-    prompts = [Choices(dispatcher, request, partial(draft, number), continues=True) for number in range(len(ids))]
-    texts = [it if isinstance(it, str) else model.vocabulary.decode(it) for it in request.prompt]
-    answers = [choices.pieces(index) for choices in prompts for index in range(request.n)]
-    await send_answers(exchange, request, _Shapes(request, texts), prompts, answers)
+    request.check_choices(exchange.context.limits, prompts=len(request.prompt))
+    answer, prompt_texts = await answer_completion(dispatcher, exchange.context, request.to_completion())
+    await send_answer(exchange, request, _CompletionShaper(request, prompt_texts), answer)
 
 
-class _Shapes(Shapes):
-    ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+class _CompletionShaper(ChoiceShaper):
+    ID_PREFIX = "cmpl"
+    WHOLE_OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, request: CompletionRequest, prompts: list[str]) -> None:
+    def __init__(self, request: CompletionRequest, prompt_texts: list[str]) -> None:
+        super().__init__(request.return_token_ids)
         self._request = request
-        self._prompts = prompts
-        self._written: Counter[int] = Counter()
+        self._prompt_texts = prompt_texts
+        self._characters_sent: Counter[int] = Counter()
 
-    def whole(self, index: int, piece: Piece) -> Json:
-        return self.deltas(index, piece, first=True)[0][0]
+    def whole(self, index: int, events: list[ChoiceEvent]) -> Json:
+        return self._text_choice(index, joined_text(events), finish_of(events), first=True)
 
-    def deltas(self, index: int, piece: Piece, first: bool) -> list[tuple[Json, Piece]]:
-        prompt = self._prompts[index // self._request.n]
-        if first and self._request.echo:
-            piece = replace(piece, text=prompt + piece.text)
-        if not (first or piece.text or piece.finish or piece.scores or self._request.return_token_ids):
-            return []
-        logprobs = None if self._request.logprobs is None else self._logprobs(index, len(prompt), piece.scores)
-        return [({"text": piece.text, "logprobs": logprobs}, piece)]
+    def chunks(self, index: int, events: list[ChoiceEvent], first: bool) -> list[Json]:
+        delta = events[0]
+        assert isinstance(delta, TextDelta)  # a completion has neither calls nor audio
+        finish = finish_of(events)
+        if first or delta.text or finish or delta.logprobs or self._return_token_ids:
+            return [self._text_choice(index, delta, finish, first)]
+        return []
 
-    def _logprobs(self, index: int, start: int, scores: list[dict[str, Any]]) -> Json:
+    def _text_choice(self, index: int, delta: TextDelta, finish: Finish | None, first: bool) -> Json:
+        prompt = self._prompt_texts[index // self._request.n]
+        text = prompt + delta.text if first and self._request.echo else delta.text
+        logprobs = None if self._request.logprobs is None else self._logprobs(index, len(prompt), delta.logprobs)
+        return self._choice(index, {"text": text, "logprobs": logprobs}, delta.token_ids, finish)
+
+    def _logprobs(self, index: int, prompt_length: int, tokens: list[TokenLogprob]) -> Json:
+        """Returns log-probabilities in the older shape that this route has, with a list for each field."""
         offsets = []
-        for score in scores:
-            offsets.append(start + self._written[index])
-            self._written[index] += sum(byte & 0xC0 != 0x80 for byte in score["bytes"])  # the characters that begin
+        for token in tokens:
+            offsets.append(prompt_length + self._characters_sent[index])
+            self._characters_sent[index] += _characters_begun(token.data)
+        entries = [logprob_entry(token) for token in tokens]
         return {
-            "tokens": [score["token"] for score in scores],
-            "token_logprobs": [score["logprob"] for score in scores],
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [
-                {it["token"]: it["logprob"] for it in (*score["top_logprobs"], score)} for score in scores
+                {candidate["token"]: candidate["logprob"] for candidate in (*entry["top_logprobs"], entry)}
+                for entry in entries
             ],
             "text_offset": offsets,
         }
+
+
+def _characters_begun(data: bytes) -> int:
+    """Counts the characters that begin in some UTF-8, by the bytes that are not continuation bytes."""
+    return sum(byte & 0xC0 != 0x80 for byte in data)

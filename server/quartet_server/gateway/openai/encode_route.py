@@ -1,49 +1,52 @@
 """`POST /v1/encode`: files pass through a model's encoders and no further, to size those or to fill their caches."""
 
 import asyncio
-from functools import partial
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from quartet_server.contract.roles import Role
 from quartet_server.gateway.concurrency import together
-from quartet_server.gateway.http.exchange import Exchange, json_response
-from quartet_server.gateway.http.fetch import Fetcher, Link
-from quartet_server.gateway.http.validation import Fields
-from quartet_server.gateway.openai.chat_messages import AudioUrlPart, ImagePart, InputAudioPart, MediaPart
-from quartet_server.gateway.pipelines.encoding import encode_request
+from quartet_server.gateway.http.exchange import Exchange
+from quartet_server.gateway.http.responses import json_response
+from quartet_server.gateway.http.validation import RequestSchema
+from quartet_server.gateway.openai.chat_messages import (
+    CONTENT_TAGS,
+    AudioUrlPart,
+    ImagePart,
+    InputAudioPart,
+    links_in,
+)
+from quartet_server.gateway.openai.chat_request import FIELD_NAMES, MAX_PARTS
+from quartet_server.gateway.pipelines.encoding import encode_only
 from quartet_server.gateway.routing.dispatch import Dispatcher
-from quartet_server.gateway.routing.failover import persist
 from quartet_server.wire.errors import ServingError
 
 
-class EncodeRequest(Fields):
+class EncodeRequest(RequestSchema):
+    """The body of `POST /v1/encode`, whose `content` is the media parts of a chat message."""
+
+    TAGGED_LISTS: ClassVar[Mapping[str, str]] = CONTENT_TAGS
+
     model: str
     content: list[Annotated[ImagePart | InputAudioPart | AudioUrlPart, Field(discriminator="type")]] = Field(
-        min_length=1, max_length=4096, fail_fast=True
+        min_length=1, max_length=MAX_PARTS, fail_fast=True
     )
     disable_prompt_cache: bool = False
 
 
-async def encode(dispatcher: Dispatcher, fetcher: Fetcher, exchange: Exchange) -> None:
+async def encode(dispatcher: Dispatcher, exchange: Exchange) -> None:
     request = await asyncio.to_thread(exchange.parse, EncodeRequest)
     exchange.model = dispatcher.catalog.settings(request.model).name
-    if len(request.content) > (limit := exchange.limits.media_items):
+    context = exchange.context
+    limit = context.limits.media_items
+    if len(request.content) > limit:
         raise ServingError(400, f"There are {len(request.content)} files, and the limit is {limit}.", param="content")
-    await fetcher.fill((it.source for it in request.content if isinstance(it.source, Link)), exchange.count)
-
-    async def rows(part: MediaPart) -> int:
-        stage = Role.VISUAL if isinstance(part, ImagePart) else Role.AUDIO
-        card = (model := await dispatcher.catalog.model(request.model, [stage])).card
-        if not (card.image_token if stage is Role.VISUAL else card.audio_token or card.transcription):
-            raise ServingError(400, f'Model "{model.name}" has no {stage} encoder.', param="content")
-        async with dispatcher.encode(
-            model, encode_request(dispatcher, model, part, not request.disable_prompt_cache)
-        ) as it:
-            await it.done()
-            return sum(ref.rows for ref in it.media)
-
-    counts = await together(persist(dispatcher, request.model, partial(rows, part)) for part in request.content)
-    usage = {"prompt_tokens": sum(counts), "total_tokens": sum(counts)}
-    await exchange.respond(json_response({"model": request.model, "tokens": counts, "usage": usage}))
+    await exchange.fetch(links_in(request.content), FIELD_NAMES.messages)
+    use_cache = not request.disable_prompt_cache
+    rows = await together(
+        encode_only(dispatcher, context, request.model, part.to_part(), use_cache, param="content")
+        for part in request.content
+    )
+    usage = {"prompt_tokens": sum(rows), "total_tokens": sum(rows)}
+    await exchange.respond(json_response({"model": request.model, "tokens": rows, "usage": usage}))

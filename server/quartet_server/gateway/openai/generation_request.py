@@ -4,7 +4,11 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from quartet_server.gateway.http.validation import Fields, Integer, Seed, usable_temperature
+from quartet_server.contract.limits import Limits
+from quartet_server.gateway.http.validation import Integer, RequestSchema, Seed
+from quartet_server.gateway.sampling import usable_temperature
+from quartet_server.gateway.text.conversation import GenerationOptions
+from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Sampling
 
 MAX_STOPS = 32
@@ -14,13 +18,17 @@ MAX_BIASES = 4096
 Stops = list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]]
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestSchema):
+    """A request's `stream_options`."""
+
     HARMLESS = frozenset({"include_obfuscation", "continuous_usage_stats"})
 
     include_usage: bool = False
 
 
-class GenerationRequest(Fields):
+class GenerationRequest(RequestSchema):
+    """The base of the chat and completion bodies."""
+
     model: str
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -51,6 +59,25 @@ class GenerationRequest(Fields):
         if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in biases):
             raise ValueError('its keys must be token ids, such as "1234"')
         return biases
+
+    def check_choices(self, limits: Limits, prompts: int = 1) -> None:
+        """Refuses a request for too many answers in all."""
+        count = self.n * prompts
+        if count > limits.choices:
+            message = f"`n`: the request asks for {count} answers, and the limit is {limits.choices}."
+            raise ServingError(400, message, code="invalid_value", param="n")
+
+    def generation_options(self, max_tokens: int | None, top_logprobs: int | None) -> GenerationOptions:
+        """Converts the shared fields. The arguments are the two options that the routes spell differently."""
+        return GenerationOptions(
+            sampling=self.sampling,
+            choices=self.n,
+            max_tokens=max_tokens,
+            stop=self.stop,
+            ignore_eos=self.ignore_eos,
+            top_logprobs=top_logprobs,
+            use_cache=not self.disable_prompt_cache,
+        )
 
     @property
     def sampling(self) -> Sampling:

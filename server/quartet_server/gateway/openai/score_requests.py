@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from quartet_server.contract.limits import MAX_SCORE_INPUTS
-from quartet_server.gateway.http.validation import Fields, Integer
+from quartet_server.gateway.http.validation import Integer, RequestSchema
 
 MAX_LABELS = 256
 
 
-def _texts(value: object) -> object:
+def _as_texts(value: object) -> object:
+    """Allows one text in place of a list, and explains why token ids are not taken."""
     first = value[0] if isinstance(value, list) and value else None
     if isinstance(first, int) or (isinstance(first, list) and first and isinstance(first[0], int)):
         raise ValueError(
@@ -23,11 +24,13 @@ def _texts(value: object) -> object:
 Texts = Annotated[
     list[str],
     Field(min_length=1, max_length=MAX_SCORE_INPUTS, fail_fast=True),
-    BeforeValidator(_texts, json_schema_input_type=str | list[str]),
+    BeforeValidator(_as_texts, json_schema_input_type=str | list[str]),
 ]
 
 
-class ScoreRequest(Fields):
+class ScoreRequest(RequestSchema):
+    """The fields that the three routes share."""
+
     HARMLESS = frozenset({"user", "disable_prompt_cache"})
 
     model: str
@@ -35,12 +38,16 @@ class ScoreRequest(Fields):
 
 
 class EmbeddingRequest(ScoreRequest):
+    """Texts to embed."""
+
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = Field(default=None, ge=1)
 
 
 class RerankRequest(ScoreRequest):
+    """Documents to rank by their relevance to a query."""
+
     query: str
     documents: Texts
     top_n: Integer | None = Field(default=None, ge=1)
@@ -55,6 +62,8 @@ class RerankRequest(ScoreRequest):
 
 
 class ClassifyRequest(ScoreRequest):
+    """Texts to classify, by the model's own labels or by the caller's."""
+
     input: Texts
     labels: list[Annotated[str, Field(min_length=1, max_length=1000)]] = Field(
         [], max_length=MAX_LABELS, fail_fast=True

@@ -6,124 +6,146 @@ import math
 import struct
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
 
-from quartet_server.contract.roles import Role
+from starlette.responses import Response
+
 from quartet_server.contract.settings import Task
-from quartet_server.gateway.http.exchange import Exchange, json_response
+from quartet_server.gateway.http.exchange import Exchange
+from quartet_server.gateway.http.responses import json_response
 from quartet_server.gateway.openai.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
-from quartet_server.gateway.pipelines.scoring import Inputs
+from quartet_server.gateway.pipelines.scoring import ScoringInputs, score
 from quartet_server.gateway.routing.dispatch import Dispatcher
-from quartet_server.gateway.routing.failover import persist
-from quartet_server.gateway.text.prompts import require_task
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import ScoringCard
 
-R = TypeVar("R", bound=ScoreRequest)
+Body = TypeVar("Body", bound=ScoreRequest)
 
-HYPOTHESIS = "This example is {}."  # as in transformers' pipeline
+DEFAULT_HYPOTHESIS = "This example is {}."  # as in transformers' pipeline
 
 Row = Sequence[float]
+"""The model's output for one input: an embedding, or logits."""
 
 
-class Route(NamedTuple):
-    """The two steps of a route, before and after the model's pass. Both run off the event loop."""
+@dataclass(frozen=True)
+class _ScoringHandler(Generic[Body]):
+    """Handles a route by its two steps, before and after the model's pass. Both run off the event loop."""
 
+    body: type[Body]
     task: Task
     param: str
-    fill: Callable[..., None]
-    shape: Callable[..., dict[str, object]]
+    """The field that holds the texts."""
+    add_inputs: Callable[[Body, ScoringInputs], None]
+    shape: Callable[[Body, ScoringCard, Iterable[Row]], dict[str, object]]
+
+    async def __call__(self, dispatcher: Dispatcher, exchange: Exchange) -> None:
+        request = await asyncio.to_thread(exchange.parse, self.body)
+        exchange.model = dispatcher.catalog.settings(request.model).name
+        add_inputs = partial(self.add_inputs, request)
+        inputs, rows = await score(dispatcher, request.model, self.task, add_inputs, request.truncate, self.param)
+
+        def response() -> Response:
+            usage = {"prompt_tokens": inputs.token_count, "total_tokens": inputs.token_count}
+            return json_response(self.shape(request, inputs.card, rows) | {"model": request.model, "usage": usage})
+
+        await exchange.respond(await asyncio.to_thread(response))
 
 
-async def answer(kind: type[R], dispatcher: Dispatcher, exchange: Exchange) -> None:
-    request, route = await asyncio.to_thread(exchange.parse, kind), _ROUTES[kind]
-    exchange.model = dispatcher.catalog.settings(request.model).name
-
-    async def attempt() -> tuple[Inputs, ScoringCard, list[bytes]]:
-        model = await dispatcher.catalog.model(request.model, [Role.PREFILL])
-        require_task(model, route.task)
-        inputs, card = Inputs(model, request.truncate, route.param), model.card.scoring or ScoringCard()
-        await asyncio.to_thread(route.fill, request, card, inputs)
-        return inputs, card, await dispatcher.score(model, inputs.request())
-
-    inputs, card, rows = await persist(dispatcher, request.model, attempt)
-    exchange.metrics.tokens.labels(exchange.model, "prompt").inc(inputs.tokens)
-    common = {"model": request.model, "usage": {"prompt_tokens": inputs.tokens, "total_tokens": inputs.tokens}}
-    floats = (struct.unpack(f"<{len(row) // 4}f", row) for row in rows)
-    await exchange.respond(await asyncio.to_thread(lambda: json_response(route.shape(request, card, floats) | common)))
-
-
-def _fill_embedding(request: EmbeddingRequest, card: ScoringCard, inputs: Inputs) -> None:
+def _add_embedding_inputs(request: EmbeddingRequest, inputs: ScoringInputs) -> None:
+    card = inputs.card
     for number, text in enumerate(request.input):
         text = (card.prefix + text).strip()
         inputs.add(number, text.lower() if card.lower_case else text)
 
 
 def _embeddings(request: EmbeddingRequest, card: ScoringCard, rows: Iterable[Row]) -> dict[str, object]:
-    def encoded(row: Row) -> object:
-        if request.dimensions and request.dimensions > len(row):
-            message = f'`dimensions` is above the {len(row)} that model "{request.model}" has.'
-            raise ServingError(400, message, code="invalid_value", param="dimensions")
-        if request.dimensions:
-            length = (math.hypot(*row[: request.dimensions]) or 1) if card.normalized else 1
-            row = [value / length for value in row[: request.dimensions]]
-        if request.encoding_format == "base64":
-            return base64.b64encode(struct.pack(f"<{len(row)}f", *row)).decode()
-        return row
-
-    data = [{"object": "embedding", "index": number, "embedding": encoded(row)} for number, row in enumerate(rows)]
+    data = [
+        {"object": "embedding", "index": number, "embedding": _embedding(request, card, row)}
+        for number, row in enumerate(rows)
+    ]
     return {"object": "list", "data": data}
 
 
-def _fill_rerank(request: RerankRequest, _: ScoringCard, inputs: Inputs) -> None:
+def _embedding(request: EmbeddingRequest, card: ScoringCard, row: Row) -> Row | str:
+    """Returns one embedding with the dimensions and in the encoding that the request asks for."""
+    if request.dimensions:
+        if request.dimensions > len(row):
+            message = f'`dimensions` is above the {len(row)} that model "{request.model}" has.'
+            raise ServingError(400, message, code="invalid_value", param="dimensions")
+        row = row[: request.dimensions]
+        if card.normalized:
+            norm = math.hypot(*row) or 1
+            row = [value / norm for value in row]
+    if request.encoding_format == "base64":
+        return base64.b64encode(struct.pack(f"<{len(row)}f", *row)).decode()
+    return row
+
+
+def _add_rerank_inputs(request: RerankRequest, inputs: ScoringInputs) -> None:
     for number, document in enumerate(request.documents):
         inputs.add(number, request.query, document)
 
 
 def _ranking(request: RerankRequest, _: ScoringCard, rows: Iterable[Row]) -> dict[str, object]:
+    # A model has one logit for relevance, or one against it and one for it.
     logits = [row[0] if len(row) == 1 else row[1] - row[0] for row in rows]
-    results = [
-        {"index": number, "relevance_score": _sigmoid(logits[number])}
-        | ({"document": {"text": request.documents[number]}} if request.return_documents else {})
-        for number in sorted(range(len(logits)), key=lambda number: -logits[number])[: request.top_n]
-    ]
+    best_first = sorted(range(len(logits)), key=lambda number: -logits[number])
+    results = []
+    for number in best_first[: request.top_n]:
+        result: dict[str, object] = {"index": number, "relevance_score": _sigmoid(logits[number])}
+        if request.return_documents:
+            result["document"] = {"text": request.documents[number]}
+        results.append(result)
     return {"id": f"rerank-{uuid.uuid4().hex}", "results": results}
 
 
-def _fill_classify(request: ClassifyRequest, card: ScoringCard, inputs: Inputs) -> None:
-    by_entailment = bool(request.labels) and _entailment(card) is not None
+def _add_classify_inputs(request: ClassifyRequest, inputs: ScoringInputs) -> None:
+    """Adds the texts in the way that the model takes labels.
+
+    A model reads the caller's labels beside the text (GLiClass), judges a hypothesis for each of them (entailment), or
+    has fixed labels of its own.
+    """
+    card = inputs.card
+    by_entailment = bool(request.labels) and _entailment_index(card) is not None
     if bool(request.labels) != bool(card.label_marks or by_entailment):
         problem = f"knows only its own: {', '.join(card.labels[:20])}" if request.labels else "has none of its own"
         raise ServingError(400, f'`labels`: model "{request.model}" {problem}.', code="invalid_value", param="labels")
     if request.hypothesis_template and not by_entailment:
         message = "`hypothesis_template` needs `labels`, and a model that knows entailment."
         raise ServingError(400, message, code="invalid_value", param="hypothesis_template")
+    hypothesis = request.hypothesis_template or DEFAULT_HYPOTHESIS
     for number, text in enumerate(request.input):
         if card.label_marks:
-            inputs.add_labelled(number, text, request.labels, card.label_marks, card.labels_first)
+            inputs.add_labelled(number, text, request.labels)
         elif by_entailment:
             for label in request.labels:
-                inputs.add(number, text, (request.hypothesis_template or HYPOTHESIS).replace("{}", label))
+                inputs.add(number, text, hypothesis.replace("{}", label))
         else:
             inputs.add(number, text)
 
 
 def _classes(request: ClassifyRequest, card: ScoringCard, rows: Iterable[Row]) -> dict[str, object]:
     labels = request.labels or card.labels
-    each_alone = len(labels) == 1 or (card.multi_label if request.multi_label is None else request.multi_label)
-    if request.labels and (yes := _entailment(card)) is not None:
-        no = -1 if yes == 0 else 0
-        logits = [row[yes] - row[no] if each_alone else row[yes] for row in rows]
+    multi_label = card.multi_label if request.multi_label is None else request.multi_label
+    independent = multi_label or len(labels) == 1
+    entailment = _entailment_index(card)
+    if request.labels and entailment is not None:
+        # There is a row for each text and label. They become a row for each text, with a logit for each label.
+        contradiction = -1 if entailment == 0 else 0
+        logits = [row[entailment] - row[contradiction] if independent else row[entailment] for row in rows]
         rows = [logits[start : start + len(labels)] for start in range(0, len(logits), len(labels))]
     data = []
     for number, row in enumerate(rows):
-        scores = zip(labels, map(_sigmoid, row) if each_alone else _softmax(row), strict=True)
-        ranked = [{"label": label, "score": score} for label, score in sorted(scores, key=lambda pair: -pair[1])]
-        data.append({"object": "classification", "index": number, **ranked[0], "scores": ranked})
+        probabilities = [_sigmoid(logit) for logit in row] if independent else _softmax(row)
+        best_first = sorted(zip(labels, probabilities, strict=True), key=lambda pair: -pair[1])
+        scores = [{"label": label, "score": probability} for label, probability in best_first]
+        data.append({"object": "classification", "index": number, **scores[0], "scores": scores})
     return {"object": "list", "data": data}
 
 
-def _entailment(card: ScoringCard) -> int | None:
+def _entailment_index(card: ScoringCard) -> int | None:
     return next((index for index, label in enumerate(card.labels) if label.lower().startswith("entail")), None)
 
 
@@ -132,13 +154,12 @@ def _sigmoid(logit: float) -> float:
 
 
 def _softmax(logits: Row) -> list[float]:
-    top = max(logits)
-    total = sum(weights := [math.exp(logit - top) for logit in logits])
+    largest = max(logits)
+    weights = [math.exp(logit - largest) for logit in logits]
+    total = sum(weights)
     return [weight / total for weight in weights]
 
 
-_ROUTES: dict[type[ScoreRequest], Route] = {
-    EmbeddingRequest: Route("embed", "input", _fill_embedding, _embeddings),
-    RerankRequest: Route("rerank", "documents", _fill_rerank, _ranking),
-    ClassifyRequest: Route("classify", "input", _fill_classify, _classes),
-}
+embed = _ScoringHandler(EmbeddingRequest, "embed", "input", _add_embedding_inputs, _embeddings)
+rerank = _ScoringHandler(RerankRequest, "rerank", "documents", _add_rerank_inputs, _ranking)
+classify = _ScoringHandler(ClassifyRequest, "classify", "input", _add_classify_inputs, _classes)

@@ -5,12 +5,27 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
-from quartet_server.gateway.http.validation import Fields, Seed, limits_of
+from quartet_server.gateway.http.validation import RequestSchema, Seed, limits_of
+from quartet_server.gateway.text.conversation import VoiceChoice
 
-VoiceName = Annotated[str, BeforeValidator(lambda it: it["id"] if isinstance(it, dict) and it.keys() == {"id"} else it)]
+OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
 
 
-class SpeechRequest(Fields):
+def _allow_an_id_object(value: object) -> object:
+    return value["id"] if isinstance(value, dict) and value.keys() == {"id"} else value
+
+
+VoiceName = Annotated[str, BeforeValidator(_allow_an_id_object)]
+
+
+def voice_choice(name: str | None) -> VoiceChoice:
+    """Converts a request's `voice`. OpenAI's names stand for the default voice, since its clients must name one."""
+    return VoiceChoice(name, or_default=name is None or name in OPENAI_VOICES)
+
+
+class SpeechRequest(RequestSchema):
+    """A text to speak, and how."""
+
     HARMLESS = frozenset({"user"})
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"instructions": ()}
 
@@ -25,7 +40,8 @@ class SpeechRequest(Fields):
     @field_validator("input")
     @classmethod
     def _need_words(cls, text: str, info: ValidationInfo) -> str:
-        if len(text) > (limit := limits_of(info).speech_characters):
+        limit = limits_of(info).speech_characters
+        if len(text) > limit:
             raise ValueError(f"it has {len(text)} characters, and the limit is {limit}")
         if not any(map(str.isalnum, text)):
             raise ValueError("it has no words to say")

@@ -5,52 +5,65 @@ import base64
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
-from quartet_server.contract.roles import Role
-from quartet_server.gateway.http.exchange import Exchange, event
-from quartet_server.gateway.openai.speech_request import SpeechRequest
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from quartet_server.gateway.http.exchange import Exchange
+from quartet_server.gateway.http.responses import sse_event
+from quartet_server.gateway.openai.speech_request import SpeechRequest, voice_choice
 from quartet_server.gateway.pipelines.sentences import sentences_of
-from quartet_server.gateway.pipelines.speech import Recital, Speaker
+from quartet_server.gateway.pipelines.speech import Speaker, SpeechUsage, speech_model
 from quartet_server.gateway.routing.catalog import Catalog
 from quartet_server.gateway.routing.dispatch import Dispatcher
-from quartet_server.gateway.text.prompts import require_task
 from quartet_server.wire.errors import ServingError
 
-_MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
+_MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}  # the others are audio/ and the format's name
 
 
 async def create_speech(dispatcher: Dispatcher, exchange: Exchange) -> None:
+    """Streams the sound as it is made, either as the file itself or in server-sent events."""
     request = await asyncio.to_thread(exchange.parse, SpeechRequest)
     exchange.model = dispatcher.catalog.settings(request.model).name
-    speaker, recital = await Speaker.of(dispatcher, request.model, request.voice), Recital()
+    speaker = await Speaker.of(dispatcher, exchange.context, request.model, voice_choice(request.voice))
     if "seed" in request.model_fields_set and not speaker.card.talker:
         message = f'`seed` is not supported by model "{request.model}": a Piper voice draws its own noise.'
         raise ServingError(400, message, code="unsupported_parameter", param="seed")
 
-    async def texts() -> AsyncIterator[str]:
-        for text in await asyncio.to_thread(lambda: speaker.pieces(sentences_of(request.input))):
+    async def utterances() -> AsyncIterator[str]:
+        for text in await asyncio.to_thread(lambda: speaker.utterances(sentences_of(request.input))):
             yield text
 
-    form = request.response_format
-    async with aclosing(speaker.say(texts(), form, request.seed, recital, request.speed)) as sounds:
-        async for sound in sounds:
-            if request.stream_format == "audio":
-                await exchange.stream(sound, _MEDIA_TYPES.get(form, f"audio/{form}"))
-            elif sound:
-                await exchange.stream(event({"type": "speech.audio.delta", "audio": base64.b64encode(sound).decode()}))
-    given, made = recital.text_tokens, recital.frames
-    usage = {"input_tokens": given, "output_tokens": made, "total_tokens": given + made}
-    done = {"type": "speech.audio.done", "usage": usage, "finish_reason": "length" if recital.capped else "stop"}
-    await exchange.end_stream(event(done) if request.stream_format == "sse" else b"")
+    file_format = request.response_format
+    as_events = request.stream_format == "sse"
+    usage = SpeechUsage()
+    async with aclosing(speaker.say(utterances(), file_format, request.seed, usage, request.speed)) as sound:
+        async for data in sound:
+            if not as_events:
+                await exchange.stream(data, _MEDIA_TYPES.get(file_format, f"audio/{file_format}"))
+            elif data:
+                delta = {"type": "speech.audio.delta", "audio": base64.b64encode(data).decode()}
+                await exchange.stream(sse_event(delta))
+    await exchange.end_stream(_done_event(usage) if as_events else b"")
 
 
-async def list_voices(catalog: Catalog, name: str | None) -> dict[str, object]:
-    """Of one model, or of all whose cards are known."""
-    models = [await catalog.model(name, [Role.AUDIO])] if name else catalog.known()
-    if name:
-        require_task(models[0], "speak")
-    data = [
-        {"id": voice, "object": "audio.voice", "name": voice, "model": model.name, "default": not number}
+def _done_event(usage: SpeechUsage) -> bytes:
+    tokens = {
+        "input_tokens": usage.text_tokens,
+        "output_tokens": usage.frames,
+        "total_tokens": usage.text_tokens + usage.frames,
+    }
+    finish_reason = "length" if usage.capped else "stop"
+    return sse_event({"type": "speech.audio.done", "usage": tokens, "finish_reason": finish_reason})
+
+
+async def list_voices(catalog: Catalog, request: Request) -> Response:
+    """Lists the voices of the model that the query names, or else of all the models whose cards are known."""
+    name = request.query_params.get("model")
+    models = [await speech_model(catalog, name)] if name else catalog.served()
+    voices = [
+        {"id": voice, "object": "audio.voice", "name": voice, "model": model.name, "default": number == 0}
         for model in models
-        for number, voice in enumerate(model.card.speech.voices if model.card.speech else ())
+        if model.card.speech
+        for number, voice in enumerate(model.card.speech.voices)
     ]
-    return {"object": "list", "data": data}
+    return JSONResponse({"object": "list", "data": voices})

@@ -1,91 +1,147 @@
-"""Sending a request's answers, whole or as events. Chat and completions differ only in a choice's shape."""
+"""Sending an answer's events, whole or as server-sent events. Chat and completions differ only in a choice's shape."""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from contextlib import aclosing
 from typing import Any, ClassVar
 
-from quartet_server.gateway.concurrency import side_by_side
-from quartet_server.gateway.http.exchange import Exchange, event, json_response
+from quartet_server.gateway.http.exchange import Exchange
+from quartet_server.gateway.http.responses import json_response, sse_event
 from quartet_server.gateway.openai.generation_request import GenerationRequest
-from quartet_server.gateway.pipelines.choices import Choices, Piece, Pieces
-from quartet_server.wire.errors import ServingError
+from quartet_server.gateway.pipelines.answer import Answer
+from quartet_server.gateway.pipelines.events import ChoiceEvent, Finish, TextDelta, Usage
+from quartet_server.gateway.text.logprobs import TokenLogprob
 
-Json = dict[str, object]
+Json = dict[str, Any]
+
+END_OF_STREAM = b"data: [DONE]\n\n"
+MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Shapes(ABC):
+class ChoiceShaper(ABC):
+    """Turns events into the entries of a response's `choices`. One shaper serves all the choices of one request."""
+
     ID_PREFIX: ClassVar[str]
-    WHOLE: ClassVar[str]
-    CHUNK: ClassVar[str]
+    WHOLE_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, return_token_ids: bool) -> None:
+        self._return_token_ids = return_token_ids
 
     @abstractmethod
-    def whole(self, index: int, piece: Piece) -> Json: ...
+    def whole(self, index: int, events: list[ChoiceEvent]) -> Json:
+        """Returns the choice that all of these events make."""
 
     @abstractmethod
-    def deltas(self, index: int, piece: Piece, first: bool) -> list[tuple[Json, Piece]]:
-        """Each with the part of the piece that it stands for."""
+    def chunks(self, index: int, events: list[ChoiceEvent], first: bool) -> list[Json]:
+        """Returns a choice for each chunk that one batch of events is streamed as. A `first` batch has at least one."""
+
+    def _choice(self, index: int, content: Json, token_ids: list[int], finish: Finish | None) -> Json:
+        choice = {"index": index, **content, "finish_reason": finish.reason if finish else None}
+        if self._return_token_ids:
+            choice["token_ids"] = token_ids
+        return choice
 
 
-def check_choices(exchange: Exchange, count: int) -> None:
-    if count > (limit := exchange.limits.choices):
-        message = f"`n`: the request asks for {count} answers, and the limit is {limit}."
-        raise ServingError(400, message, code="invalid_value", param="n")
+async def send_answer(exchange: Exchange, request: GenerationRequest, shaper: ChoiceShaper, answer: Answer) -> None:
+    """Runs an answer to its end, and sends it in the way that the request asks for."""
+    head = {"id": f"{shaper.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
+    send = _send_chunks if request.stream else _send_whole
+    await send(exchange, request, shaper, answer, head)
 
 
-async def send_answers(
-    exchange: Exchange, request: GenerationRequest, shapes: Shapes, prompts: Sequence[Choices], answers: list[Pieces]
+async def _send_chunks(
+    exchange: Exchange, request: GenerationRequest, shaper: ChoiceShaper, answer: Answer, head: Json
 ) -> None:
-    """`answers` has `n` for each prompt."""
-    head = {"id": f"{shapes.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
-    chunk = {**head, "object": shapes.CHUNK, **({"usage": None} if request.stream_options.include_usage else {})}
-    kept: dict[int, list[Piece]] = {}
+    include_usage = request.stream_options.include_usage
+    chunk = {**head, "object": shaper.CHUNK_OBJECT}
+    if include_usage:
+        chunk["usage"] = None
+    trailer: Json = {}
+    begun: set[int] = set()
+    async with aclosing(answer.events()) as updates:
+        async for update in updates:
+            if isinstance(update, Usage):
+                if include_usage:
+                    trailer["usage"] = _usage(update)
+                continue
+            choices = shaper.chunks(update.index, update.events, first=update.index not in begun)
+            data = b""
+            for choice in choices:
+                body = {**chunk, "choices": [choice]}
+                if not begun and not data:  # the response's very first chunk
+                    body |= _prompt_ids(request, answer)
+                data += sse_event(body)
+            begun.add(update.index)
+            if data:
+                await exchange.stream(data)
+    trailer |= _timings(request, exchange)
+    last_chunk = sse_event({**chunk, "choices": [], **trailer}) if trailer else b""
+    await exchange.end_stream(last_chunk + END_OF_STREAM)
 
-    def choice(index: int, content: Json, piece: Piece) -> Json:
-        ids = {"token_ids": piece.ids} if request.return_token_ids else {}
-        return {"index": index, **content, "finish_reason": piece.finish, **ids}
 
-    def prompt_ids() -> Json:
-        return (
-            {"prompt_token_ids": prompts[0].generation.prompt} if request.return_token_ids and not prompts[1:] else {}
-        )
-
-    try:
-        async with side_by_side(answers) as pieces:
-            async for index, piece in pieces:
-                once = {} if kept else prompt_ids()
-                if not kept:
-                    exchange.metrics.first_token.labels(exchange.model).observe(exchange.seconds)
-                first, earlier = index not in kept, kept.setdefault(index, [])
-                if not request.stream:
-                    earlier.append(piece)
-                    continue
-                events = b""
-                for content, part in shapes.deltas(index, piece, first):
-                    events, once = events + event({**chunk, "choices": [choice(index, content, part)], **once}), {}
-                if events:
-                    await exchange.stream(events)
-    finally:
-        usage = _usage([prompts[number] for number in {index // request.n for index in kept}])
-        for kind in ("prompt", "completion") if kept else ():
-            exchange.metrics.tokens.labels(exchange.model, kind).inc(usage[f"{kind}_tokens"])
-    timings = {"timings": exchange.timeline.spans} if request.return_timings else {}
-    if request.stream:
-        last = ({"usage": usage} if request.stream_options.include_usage else {}) | timings
-        await exchange.end_stream((event({**chunk, "choices": [], **last}) if last else b"") + b"data: [DONE]\n\n")
-        return
-    wholes = ((index, Piece.joined(pieces)) for index, pieces in sorted(kept.items()))
-    choices = [choice(index, shapes.whole(index, piece), piece) for index, piece in wholes]
-    body = {**head, "object": shapes.WHOLE, "choices": choices, "usage": usage, **prompt_ids(), **timings}
+async def _send_whole(
+    exchange: Exchange, request: GenerationRequest, shaper: ChoiceShaper, answer: Answer, head: Json
+) -> None:
+    events: defaultdict[int, list[ChoiceEvent]] = defaultdict(list)
+    async with aclosing(answer.events()) as updates:
+        async for update in updates:
+            if isinstance(update, Usage):
+                usage = _usage(update)
+            else:
+                events[update.index] += update.events
+    body = {
+        **head,
+        "object": shaper.WHOLE_OBJECT,
+        "choices": [shaper.whole(index, events[index]) for index in sorted(events)],
+        "usage": usage,
+        **_prompt_ids(request, answer),
+        **_timings(request, exchange),
+    }
     await exchange.respond(json_response(body))
 
 
-def _usage(prompts: Sequence[Choices]) -> dict[str, Any]:
-    prompt, completion = sum(len(it.generation.prompt) for it in prompts), sum(it.completion_tokens for it in prompts)
+def joined_text(events: list[ChoiceEvent]) -> TextDelta:
+    """Returns all the text deltas among the events as one."""
+    deltas = [event for event in events if isinstance(event, TextDelta)]
+    return TextDelta(
+        "".join(delta.text for delta in deltas),
+        [token for delta in deltas for token in delta.token_ids],
+        [logprob for delta in deltas for logprob in delta.logprobs],
+    )
+
+
+def finish_of(events: list[ChoiceEvent]) -> Finish | None:
+    last = events[-1]
+    return last if isinstance(last, Finish) else None
+
+
+def logprob_entry(token: TokenLogprob) -> Json:
+    """Returns a token's log-probability as an item of a chat's `logprobs.content`."""
+    top = [_token_entry(data, logprob) for data, logprob in token.top]
+    return _token_entry(token.data, token.logprob) | {"top_logprobs": top}
+
+
+def _token_entry(data: bytes, logprob: float) -> Json:
+    return {"token": data.decode(errors="replace"), "logprob": max(logprob, MIN_LOGPROB), "bytes": list(data)}
+
+
+def _usage(usage: Usage) -> Json:
     return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(it.cached_tokens for it in prompts)},
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
+
+
+def _prompt_ids(request: GenerationRequest, answer: Answer) -> Json:
+    if request.return_token_ids and answer.prompt_ids is not None:
+        return {"prompt_token_ids": answer.prompt_ids}
+    return {}
+
+
+def _timings(request: GenerationRequest, exchange: Exchange) -> Json:
+    return {"timings": exchange.context.timeline.steps} if request.return_timings else {}

@@ -1,38 +1,45 @@
 """The fields of a chat request that shape its answer: tools, and the response's format."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from quartet_server.gateway.http.validation import Fields
+from quartet_server.gateway.http.validation import RequestSchema
+from quartet_server.gateway.text.conversation import Schema, ToolDefinition
 
-Schema = dict[str, Any]
 
+class Function(RequestSchema):
+    """The `function` of a tool, or of a `tool_choice` that names one."""
 
-class Function(Fields):
     name: Annotated[str, Field(pattern=r"^[-\w.:]{1,128}$")]
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
 
 
-class Tool(Fields):
+class Tool(RequestSchema):
+    """An item of `tools`."""
+
     HARMLESS = frozenset({"cache_control"})
 
     type: Literal["function"]
     function: Function
 
-    @property
-    def shown(self) -> dict[str, Any]:
-        return {"type": self.type, "function": self.function.model_dump(exclude={"strict"}, exclude_none=True)}
+    def to_definition(self) -> ToolDefinition:
+        function = self.function
+        return ToolDefinition(function.name, function.description, function.parameters, function.strict)
 
 
-class AllowedTools(Fields):
+class AllowedTools(RequestSchema):
+    """The subset of `tools` that a `tool_choice` allows."""
+
     mode: Literal["auto", "required"]
     tools: list[Tool] = Field(min_length=1, fail_fast=True)
 
 
-class ToolChoice(Fields):
+class ToolChoice(RequestSchema):
+    """A request's `tool_choice`. A bare word, such as `auto`, becomes its `type`."""
+
     type: Literal["none", "auto", "required", "function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
@@ -43,25 +50,32 @@ class ToolChoice(Fields):
                 raise self.wrong(name, f'it goes with the type "{name}", which needs it')
 
     @property
-    def names(self) -> list[str] | None:
-        """Of the tools that it allows, if not all."""
+    def allowed_names(self) -> list[str] | None:
+        """The names of the tools that the answer may call, or None if it may call them all."""
+        if self.type == "none":
+            return []
         if self.allowed_tools:
             return [tool.function.name for tool in self.allowed_tools.tools]
         return [self.function.name] if self.function else None
 
     @property
-    def forced(self) -> bool:
-        return (self.allowed_tools.mode if self.allowed_tools else self.type) in ("required", "function")
+    def forces_call(self) -> bool:
+        mode = self.allowed_tools.mode if self.allowed_tools else self.type
+        return mode in ("required", "function")
 
 
-class JsonSchema(Fields):
+class JsonSchema(RequestSchema):
+    """The `json_schema` of a `response_format`."""
+
     # The schema is enforced whether or not it is strict, and is not in the prompt.
     HARMLESS = frozenset({"name", "description", "strict"})
 
     schema_: Schema = Field({"type": "object"}, alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(RequestSchema):
+    """A request's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -70,5 +84,6 @@ class ResponseFormat(Fields):
             raise self.wrong("json_schema", 'it goes with the type "json_schema", which needs it')
 
     @property
-    def wanted(self) -> Schema | None:
+    def answer_schema(self) -> Schema | None:
+        """The schema that the answer must match, or None for free text."""
         return None if self.type == "text" else (self.json_schema or JsonSchema()).schema_

@@ -10,14 +10,20 @@ from pydantic import Field, field_validator
 from starlette.responses import PlainTextResponse, Response
 
 from quartet_server.gateway.http.body import take_form
-from quartet_server.gateway.http.exchange import Exchange, event, json_response
-from quartet_server.gateway.http.validation import Fields, usable_temperature
+from quartet_server.gateway.http.exchange import Exchange
+from quartet_server.gateway.http.responses import json_response, sse_event
+from quartet_server.gateway.http.validation import RequestSchema
+from quartet_server.gateway.openai.streaming import END_OF_STREAM
 from quartet_server.gateway.pipelines.subtitles import Segment, subtitles
-from quartet_server.gateway.pipelines.transcription import Options, Transcription
+from quartet_server.gateway.pipelines.transcription import Transcription, TranscriptOptions
 from quartet_server.gateway.routing.dispatch import Dispatcher
+from quartet_server.gateway.sampling import usable_temperature
 
 
-class TranscriptionRequest(Fields):
+class TranscriptionRequest(RequestSchema):
+    """The form of both routes. Its values are all text, so numbers and flags are not read strictly."""
+
+    MEDIA_TYPE = "multipart/form-data"
     HARMLESS = frozenset({"user"})
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "chunking_strategy": ("auto",),
@@ -53,57 +59,71 @@ class TranscriptionRequest(Fields):
     def check(self) -> None:
         if "word" in self.timestamp_granularities:
             raise self.wrong("timestamp_granularities", "words are not timed, only segments")
-        if self.timestamp_granularities and not self.timed:
+        if self.timestamp_granularities and not self.has_timestamps:
             raise self.wrong("timestamp_granularities", "it needs a `response_format` with times, such as verbose_json")
-        if self.stream and self.timed:
+        if self.stream and self.has_timestamps:
             raise self.wrong("stream", "events hold only text, so it needs the `response_format` json or text")
 
     @property
-    def timed(self) -> bool:
+    def has_timestamps(self) -> bool:
         return self.response_format not in ("json", "text")
 
 
-async def create_transcription(dispatcher: Dispatcher, exchange: Exchange, translate: bool = False) -> None:
-    form = await take_form(exchange.headers, exchange.body)
+async def transcribe(dispatcher: Dispatcher, exchange: Exchange) -> None:
+    await _answer(dispatcher, exchange, to_english=False)
+
+
+async def translate(dispatcher: Dispatcher, exchange: Exchange) -> None:
+    await _answer(dispatcher, exchange, to_english=True)
+
+
+async def _answer(dispatcher: Dispatcher, exchange: Exchange, to_english: bool) -> None:
+    form = await take_form(exchange.headers, exchange.body, contents="the recording as `file`")
     # A form has no null, so clients send an empty field for it.
     request = TranscriptionRequest.parse({name: value for name, value in form.items() if value != ""})
     exchange.model = dispatcher.catalog.settings(request.model).name
-    options = Options(
-        exchange.limits.transcription_seconds,
-        request.language,
-        request.prompt,
-        usable_temperature(request.temperature),
-        translate,
-        request.timed,
-        not request.disable_prompt_cache,
+    options = TranscriptOptions(
+        max_seconds=exchange.context.limits.transcription_seconds,
+        language=request.language,
+        hint=request.prompt,
+        temperature=usable_temperature(request.temperature),
+        translate=to_english,
+        timestamps=request.has_timestamps,
+        use_cache=not request.disable_prompt_cache,
     )
-    transcription, segments, texts = Transcription(dispatcher, request.model, request.file, options), [], []
-    async with aclosing(transcription.pieces()) as pieces:
-        async for piece in pieces:
-            if isinstance(piece, Segment):
-                segments.append(piece)
-            elif request.stream:
-                await exchange.stream(event({"type": "transcript.text.delta", "delta": piece}))
-            texts.append(piece.text if isinstance(piece, Segment) else piece)
+    transcription = Transcription(dispatcher, exchange.context, request.model, request.file, options)
+    segments = []
+    texts = []
+    async with aclosing(transcription.stream()) as results:
+        async for result in results:
+            if isinstance(result, Segment):
+                segments.append(result)
+                texts.append(result.text)
+            else:
+                texts.append(result)
+                if request.stream:
+                    await exchange.stream(sse_event({"type": "transcript.text.delta", "delta": result}))
     text = "".join(texts).strip()
     if request.stream:
-        await exchange.end_stream(event({"type": "transcript.text.done", "text": text}) + b"data: [DONE]\n\n")
+        await exchange.end_stream(sse_event({"type": "transcript.text.done", "text": text}) + END_OF_STREAM)
     else:
-        await exchange.respond(_response(request.response_format, transcription, text, segments, translate))
+        await exchange.respond(_response(request.response_format, transcription, text, segments, to_english))
 
 
-def _response(form: str, transcription: Transcription, text: str, segments: list[Segment], translate: bool) -> Response:
-    if form == "text":
+def _response(
+    response_format: str, transcription: Transcription, text: str, segments: list[Segment], to_english: bool
+) -> Response:
+    if response_format == "text":
         return PlainTextResponse(text + "\n")
-    if form in ("srt", "vtt"):
-        return PlainTextResponse(
-            subtitles(segments, web=form == "vtt"), media_type="text/vtt" if form == "vtt" else None
-        )
+    if response_format == "srt":
+        return PlainTextResponse(subtitles(segments, web=False))
+    if response_format == "vtt":
+        return PlainTextResponse(subtitles(segments, web=True), media_type="text/vtt")
     body: dict[str, object] = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(transcription.seconds)}}
-    if form == "verbose_json":
+    if response_format == "verbose_json":
         body |= {
-            "task": "translate" if translate else "transcribe",
-            "language": "english" if translate else transcription.language,
+            "task": "translate" if to_english else "transcribe",
+            "language": "english" if to_english else transcription.language,
             "duration": round(transcription.seconds, 2),
             "segments": [{"id": number, **asdict(segment)} for number, segment in enumerate(segments)],
         }

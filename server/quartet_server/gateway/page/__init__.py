@@ -2,12 +2,16 @@
 
 from importlib.resources import files
 
-from fastapi import FastAPI, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
+from quartet_server.gateway.http.routes import HttpRoute
+
+_SCRIPTS = ("chat", "api", "elements", "pods", "sound")
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),
-    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("chat", "api", "elements", "pods", "sound")},
+    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 _HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' data:; media-src data:; frame-ancestors 'none'",
@@ -16,10 +20,11 @@ _HEADERS = {
 }
 
 
-def add_routes(app: FastAPI) -> None:
-    async def serve(request: Request) -> Response:
-        name, media_type = _FILES[request.scope["path"]]
-        return Response((files(__name__) / name).read_bytes(), media_type=media_type, headers=_HEADERS)
+def routes() -> list[HttpRoute]:
+    """Returns a route for each of the page's files. They are public, since the page is where a key is typed in."""
+    return [HttpRoute(["GET", "HEAD"], path, _serve_file, access="public") for path in _FILES]
 
-    for path in _FILES:
-        app.add_route(path, serve, ["GET"])
+
+async def _serve_file(request: Request) -> Response:
+    name, media_type = _FILES[request.scope["path"]]
+    return Response((files(__name__) / name).read_bytes(), media_type=media_type, headers=_HEADERS)

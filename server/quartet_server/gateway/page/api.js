@@ -1,3 +1,5 @@
+// Calls to the gateway that served the page.
+
 import { byId } from "./elements.js";
 
 // Paths are relative, so the page also works under an ingress's prefix.
@@ -13,13 +15,17 @@ async function call(path, options = {}) {
 
 export const get = async (path) => (await call(path)).json();
 
+// Yields the chunks of a streamed chat completion. An error event, or a stream that breaks off, is thrown.
 export async function* chatChunks(body, signal) {
   const options = { method: "POST", headers: { "content-type": "application/json" }, signal };
   const response = await call("v1/chat/completions", { ...options, body: JSON.stringify({ ...body, stream: true }) });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let held = "", read; !(read = await reader.read()).done; ) {
-    const events = (held + read.value).split("\n\n");
-    held = events.pop();
+  let unfinishedEvent = "";
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) throw new Error("The answer was cut off.");
+    const events = (unfinishedEvent + value).split("\n\n");
+    unfinishedEvent = events.pop();
     for (const data of events.map((event) => event.replace(/^data: /, ""))) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
@@ -27,9 +33,9 @@ export async function* chatChunks(body, signal) {
       yield chunk;
     }
   }
-  throw new Error("The answer was cut off.");
 }
 
+// Resolves to a file as a data URL.
 export function dataUrl(blob) {
   return new Promise((resolve, reject) => {
     const reader = Object.assign(new FileReader(), {

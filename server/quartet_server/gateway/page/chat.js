@@ -1,21 +1,27 @@
+// The page's entry point: the conversation, its controls, and the polling of pods and models.
+
 import { chatChunks, dataUrl, get } from "./api.js";
 import { byId, element, timings } from "./elements.js";
 import { podCards } from "./pods.js";
 import { record, Speech } from "./sound.js";
 
 const WATCH_MILLISECONDS = 1000;
-const MOST_TOKENS = 512;
+const MAX_TOKENS = 512;
 
 let models = [];
-let history = [];
+let conversation = [];
 let attachments = [];
-let asking, speech, endRecording;
+let runningRequest = null; // the AbortController of the answer that is being streamed
+let speech = null; // the spoken answer that was played last
+let endRecording = null; // set while the microphone is on
 
-const chosen = () => models.find((model) => model.id === byId("model").value);
-const can = (side, kind) => chosen()?.[`${side}_modalities`]?.includes(kind) ?? false;
+const chosenModel = () => models.find((model) => model.id === byId("model").value);
+const supports = (direction, modality) => chosenModel()?.[`${direction}_modalities`]?.includes(modality) ?? false;
 
+// Listens for an event on an element or an id, and shows whatever the handler throws.
 function on(target, name, handle) {
-  (typeof target === "string" ? byId(target) : target).addEventListener(name, async (event) => {
+  const node = typeof target === "string" ? byId(target) : target;
+  node.addEventListener(name, async (event) => {
     try {
       await handle(event);
     } catch (error) {
@@ -25,11 +31,11 @@ function on(target, name, handle) {
 }
 
 function showControls() {
-  byId("aloud").disabled = !can("output", "audio");
-  byId("record").disabled = !can("input", "audio");
+  byId("aloud").disabled = !supports("output", "audio");
+  byId("record").disabled = !supports("input", "audio");
   byId("record").textContent = endRecording ? "Stop and send" : "Record";
-  byId("send").disabled = !chosen();
-  byId("send").textContent = asking ? "Stop" : "Send";
+  byId("send").disabled = !chosenModel();
+  byId("send").textContent = runningRequest ? "Stop" : "Send";
 }
 
 function showAttachments() {
@@ -38,10 +44,10 @@ function showAttachments() {
     showAttachments();
   };
   const button = (part) => element("button", { type: "button", ariaLabel: "Remove", onclick: remove(part) }, "×");
-  byId("attachments").replaceChildren(...attachments.flatMap((part) => [shown(part), button(part)]));
+  byId("attachments").replaceChildren(...attachments.flatMap((part) => [partElement(part), button(part)]));
 }
 
-function shown(part) {
+function partElement(part) {
   if (part.image_url) return element("img", { src: part.image_url.url, alt: "A photo" });
   if (part.audio_url) return element("audio", { src: part.audio_url.url, controls: true });
   return element("p", { className: "text" }, part.text);
@@ -58,20 +64,22 @@ async function attach(files) {
 async function send() {
   const text = byId("text").value.trim();
   const question = { role: "user", content: [...attachments, ...(text ? [{ type: "text", text }] : [])] };
-  if (asking || !chosen() || !question.content.length) return;
-  const [messages, kept] = [history, attachments];
-  const asked = element("li", { className: "user" }, ...question.content.map(shown));
+  if (runningRequest || !chosenModel() || !question.content.length) return;
+  const messages = conversation; // "New chat" may replace the list meanwhile
+  const sentAttachments = attachments;
+  const asked = element("li", { className: "user" }, ...question.content.map(partElement));
   const answer = element("li", { className: "assistant" }, element("p", { className: "text" }));
   byId("messages").append(asked, answer);
-  byId("text").value = byId("problem").textContent = "";
+  byId("text").value = "";
+  byId("problem").textContent = "";
   attachments = [];
-  asking = new AbortController();
+  runningRequest = new AbortController();
   showAttachments();
   showControls();
   try {
-    await stream([...messages, question], answer);
+    await streamAnswer([...messages, question], answer);
   } catch (error) {
-    if (!asking.signal.aborted) byId("problem").textContent = error.message;
+    if (!runningRequest.signal.aborted) byId("problem").textContent = error.message;
   }
   if (answer.firstChild.textContent || answer.querySelector(".timings")) {
     messages.push(question, { role: "assistant", content: answer.firstChild.textContent });
@@ -80,48 +88,60 @@ async function send() {
     asked.remove();
     answer.remove();
     byId("text").value ||= text;
-    attachments.unshift(...kept);
+    attachments.unshift(...sentAttachments);
     showAttachments();
   }
-  asking = null;
+  runningRequest = null;
   showControls();
 }
 
-async function stream(messages, answer) {
+// Fills the `answer` element as its text, sound and timings arrive.
+async function streamAnswer(messages, answer) {
   speech?.stop();
-  const own = (speech = byId("aloud").checked && can("output", "audio") ? new Speech() : null);
-  const aloud = own ? { modalities: ["text", "audio"], audio: { format: "pcm16" } } : {};
-  const options = { temperature: 0, max_completion_tokens: MOST_TOKENS, return_timings: true, ...aloud };
+  const answerSpeech = byId("aloud").checked && supports("output", "audio") ? new Speech() : null;
+  speech = answerSpeech;
+  const aloud = answerSpeech ? { modalities: ["text", "audio"], audio: { format: "pcm16" } } : {};
+  const options = { temperature: 0, max_completion_tokens: MAX_TOKENS, return_timings: true, ...aloud };
   answer.scrollIntoView();
-  for await (const chunk of chatChunks({ model: chosen().id, messages, ...options }, asking.signal)) {
+  for await (const chunk of chatChunks({ model: chosenModel().id, messages, ...options }, runningRequest.signal)) {
     const { content, audio } = chunk.choices[0]?.delta ?? {};
     if (content) answer.firstChild.append(answer.firstChild.textContent ? content : content.trimStart());
-    if (audio?.data) own.add(audio.data);
+    if (audio?.data) answerSpeech.add(audio.data);
     if (chunk.timings) answer.append(timings(chunk.timings));
     answer.scrollIntoView({ block: "end" });
   }
   const replay = () => {
     speech?.stop();
-    (speech = own).replay();
+    speech = answerSpeech;
+    speech.replay();
   };
-  if (own?.seconds) answer.append(element("button", { onclick: replay }, `Hear again (${own.seconds.toFixed(1)} s)`));
+  if (answerSpeech?.seconds) {
+    answer.append(element("button", { onclick: replay }, `Hear again (${answerSpeech.seconds.toFixed(1)} s)`));
+  }
   answer.scrollIntoView({ block: "end" });
 }
 
 function stop() {
-  asking?.abort();
+  runningRequest?.abort();
   speech?.stop();
+}
+
+// Offers the chat models. The menu is rebuilt only when they change, so that it does not close under the user.
+function showModels(listed) {
+  const ids = () => models.map((model) => model.id).join();
+  const idsBefore = ids();
+  const selected = byId("model").value;
+  models = listed.filter((model) => (model.task ?? "chat") === "chat"); // a task is unknown until a pod has loaded it
+  if (ids() !== idsBefore) {
+    byId("model").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === selected)));
+  }
 }
 
 async function watch() {
   try {
     const [status, list] = await Promise.all([get("status"), get("v1/models")]);
     byId("pods").replaceChildren(...podCards(status.pods));
-    const [before, choice] = [models.map((model) => model.id).join(), byId("model").value];
-    models = list.data.filter((model) => (model.task ?? "chat") === "chat"); // unknown, until a pod has had it;
-    if (models.map((model) => model.id).join() !== before) {
-      byId("model").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === choice)));
-    }
+    showModels(list.data);
   } catch (error) {
     byId("pods").replaceChildren(element("p", { className: "error" }, error.message));
   }
@@ -131,7 +151,7 @@ async function watch() {
 
 on("composer", "submit", (event) => {
   event.preventDefault();
-  return asking ? stop() : send();
+  return runningRequest ? stop() : send();
 });
 on("text", "keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -139,17 +159,21 @@ on("text", "keydown", (event) => {
   return send();
 });
 on("record", "click", async () => {
-  const end = endRecording;
   stop();
-  endRecording = end ? null : await record();
+  if (!endRecording) {
+    endRecording = await record();
+    showControls();
+    return;
+  }
+  const finishRecording = endRecording;
+  endRecording = null;
   showControls();
-  if (!end) return;
-  await attach([await end()]);
+  await attach([await finishRecording()]);
   await send();
 });
 on("clear", "click", () => {
   stop();
-  history = [];
+  conversation = [];
   byId("messages").replaceChildren();
 });
 on("model", "change", showControls);

@@ -1,4 +1,6 @@
-// Strings become text nodes, so nothing that a model or a user wrote is ever read as HTML.
+// Building the page's elements, and the bars that show memory and time.
+
+// Makes an element. Strings become text nodes, so nothing that a model or a user wrote is read as HTML.
 export function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);
@@ -7,7 +9,7 @@ export function element(tag, properties = {}, ...children) {
 
 export const byId = (id) => document.getElementById(id);
 
-// `spans` are pairs of a start and an end, as shares of the whole.
+// Makes a bar in a stage's colour. `spans` are pairs of a start and an end, as shares of the whole.
 export function track(stage, spans) {
   const node = element("div", { className: "track" });
   node.dataset.stage = stage;
@@ -18,6 +20,7 @@ export function track(stage, spans) {
   return node;
 }
 
+// Makes the chart of where an answer's time went, with a row for each stage and model.
 export function timings(spans) {
   const total = Math.max(...spans.map((span) => span.end));
   const rows = new Map();
@@ -25,16 +28,16 @@ export function timings(spans) {
     const name = [span.stage, span.model].filter(Boolean).join(" · ");
     rows.set(name, [...(rows.get(name) ?? []), span]);
   }
-  const cells = [...rows].flatMap(([name, own]) => [
+  const cells = [...rows].flatMap(([name, rowSpans]) => [
     element("span", {}, name),
-    track(own[0].stage, own.map((span) => [span.start / total, span.end / total])),
-    element("span", {}, `${covered(own).toFixed(2)} s`),
+    track(rowSpans[0].stage, rowSpans.map((span) => [span.start / total, span.end / total])),
+    element("span", {}, `${coveredSeconds(rowSpans).toFixed(2)} s`),
   ]);
   return element("div", { className: "timings" }, ...cells);
 }
 
-// Spans that overlap, as those of several images do, count once.
-function covered(spans) {
+// Adds up spans that are sorted by their start. Overlaps, such as those of several images, count once.
+function coveredSeconds(spans) {
   let seconds = 0;
   let reached = 0;
   for (const { start, end } of spans) {

@@ -1,8 +1,13 @@
+// The side panel: a card for each pod in `/status`, with its memory and its models.
+
 import { element, track } from "./elements.js";
 
 const ROLES = ["visual", "audio", "prefill", "decode"];
 
-const size = (bytes) => (bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`);
+function size(bytes) {
+  if (bytes >= 2 ** 30) return `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+  return `${Math.round(bytes / 2 ** 20)} MiB`;
+}
 
 const row = (left, right, className = "") =>
   element("div", { className: `row ${className}` }, left, element("span", {}, right));
@@ -24,13 +29,18 @@ function card({ address, report }) {
 }
 
 function modelRow([name, model]) {
-  const facts = [
+  const details = [
     model.state !== "ready" && model.state,
     model.running && `${model.running} running`,
     model.waiting && `${model.waiting} waiting`,
     model.weight_bytes && size(model.weight_bytes + model.releasable_bytes),
   ];
-  const node = row(name, facts.filter(Boolean).join(", "), model.error ? "error" : model.weight_bytes ? "" : "absent");
+  const node = row(name, details.filter(Boolean).join(", "), modelClass(model));
   node.title = model.error ?? "";
   return node;
+}
+
+function modelClass(model) {
+  if (model.error) return "error";
+  return model.weight_bytes ? "" : "absent";
 }

@@ -1,15 +1,17 @@
-const RATE = 24000;
-const LEAD_SECONDS = 0.05;
+// Playing spoken answers, and recording questions.
+
+const SAMPLE_RATE = 24000; // of the gateway's pcm16
+const LEAD_SECONDS = 0.05; // how far ahead sound is scheduled when nothing is playing, so that its start is not cut
 let context;
 
 // Plays an answer's sound as it arrives, and keeps it to be played again.
 export class Speech {
   #buffers = [];
   #playing = [];
-  #until = 0;
+  #scheduledUntil = 0;
 
   constructor() {
-    context ??= new AudioContext({ sampleRate: RATE }); // browsers allow it only just after a click or a key
+    context ??= new AudioContext({ sampleRate: SAMPLE_RATE }); // browsers allow it only just after a click or a key
   }
 
   get seconds() {
@@ -17,8 +19,9 @@ export class Speech {
   }
 
   add(base64) {
-    const samples = new Int16Array(Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0)).buffer);
-    const buffer = context.createBuffer(1, samples.length, RATE);
+    const bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
+    const samples = new Int16Array(bytes.buffer);
+    const buffer = context.createBuffer(1, samples.length, SAMPLE_RATE);
     buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
     this.#buffers.push(buffer);
     this.#play(buffer);
@@ -31,16 +34,17 @@ export class Speech {
 
   stop() {
     for (const source of this.#playing.splice(0)) source.stop();
-    this.#until = 0;
+    this.#scheduledUntil = 0;
   }
 
   #play(buffer) {
     const source = new AudioBufferSourceNode(context, { buffer });
-    const start = this.#until > context.currentTime ? this.#until : context.currentTime + LEAD_SECONDS;
+    const isPlaying = this.#scheduledUntil > context.currentTime;
+    const start = isPlaying ? this.#scheduledUntil : context.currentTime + LEAD_SECONDS;
     source.connect(context.destination);
     source.start(start);
     this.#playing.push(source);
-    this.#until = start + buffer.duration;
+    this.#scheduledUntil = start + buffer.duration;
   }
 }
 
@@ -49,7 +53,9 @@ export async function record() {
   if (!navigator.mediaDevices) throw new Error("Browsers offer the microphone only over HTTPS or on localhost.");
   const stream = await navigator.mediaDevices.getUserMedia({ audio: true });
   const recorder = new MediaRecorder(stream);
-  const file = new Promise((resolve) => (recorder.ondataavailable = (event) => resolve(event.data)));
+  const file = new Promise((resolve) => {
+    recorder.ondataavailable = (event) => resolve(event.data);
+  });
   recorder.start();
   return () => {
     recorder.stop();

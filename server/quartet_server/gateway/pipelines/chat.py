@@ -1,137 +1,184 @@
-"""From a chat request to its answers: encode the media, make the prompt, and read the tool calls out of the text."""
+"""From a conversation to its answer: encode the media, make the prompt, read the tool calls out, and speak the text."""
 
 import asyncio
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing
 
 from quartet_server.contract.roles import Role
-from quartet_server.gateway.concurrency import task_group, together
-from quartet_server.gateway.openai.chat_messages import AudioPart, ImagePart, MediaPart
-from quartet_server.gateway.openai.chat_request import ChatRequest
-from quartet_server.gateway.pipelines.choices import Choices, Pieces
-from quartet_server.gateway.pipelines.encoding import encode_request
-from quartet_server.gateway.pipelines.transcription import Options, Transcription
-from quartet_server.gateway.routing.dispatch import Dispatcher, Encoding
+from quartet_server.gateway.concurrency import task_group
+from quartet_server.gateway.context import RequestContext
+from quartet_server.gateway.pipelines.answer import Answer
+from quartet_server.gateway.pipelines.choices import Choices, PreparedPrompt, text_generation
+from quartet_server.gateway.pipelines.encoding import encode_request, media_kind
+from quartet_server.gateway.pipelines.events import ChoiceEvent, ChoiceStream, Finish, TextDelta, ToolCallDelta
+from quartet_server.gateway.pipelines.spoken_answers import speaker_for, spoken
+from quartet_server.gateway.pipelines.transcription import Transcription, TranscriptOptions
+from quartet_server.gateway.routing.dispatch import Dispatcher
+from quartet_server.gateway.routing.failover import GenerationPlan
+from quartet_server.gateway.routing.media import PromptMedia
+from quartet_server.gateway.routing.stages import request_stages
+from quartet_server.gateway.sampling import derived_seed
+from quartet_server.gateway.text.conversation import Conversation, Image, Recording
 from quartet_server.gateway.text.grammars import grammar_of
-from quartet_server.gateway.text.prompts import ServedModel, chat_prompt, require_task, template_for
-from quartet_server.gateway.text.tool_parser import PLAIN, CallReader
+from quartet_server.gateway.text.prompts import chat_prompt, template_for
+from quartet_server.gateway.text.served_model import ServedModel, WrongTaskError
+from quartet_server.gateway.text.tool_parser import PLAIN, ToolCallParser
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Generation
 
 
-class Chat:
-    """Each draft has the media encoded anew, which the encoders' caches make cheap. Transcripts are made once."""
+async def answer_chat(dispatcher: Dispatcher, context: RequestContext, conversation: Conversation) -> Answer:
+    """Sets up the answer to a conversation. This is where every chat dialect comes in."""
+    options = conversation.options
+    chat = _Chat(dispatcher, context, conversation)
+    choices = Choices(dispatcher, context, conversation.model, options, chat)
+    streams = [choices.stream(index) for index in range(options.choices)]
+    if conversation.tools.shown:
+        streams = [chat.with_tool_calls(stream) for stream in streams]
+    if conversation.speech:
+        speaker = await speaker_for(dispatcher, context, conversation, conversation.speech.voice)
+        streams = [
+            spoken(stream, speaker, conversation.speech, derived_seed(options.sampling.seed, index))
+            for index, stream in enumerate(streams)
+        ]
+    return Answer(dispatcher.metrics, context, conversation.model, [choices], streams)
 
-    _prompt: list[int]
 
-    def __init__(self, dispatcher: Dispatcher, request: ChatRequest) -> None:
+class _Chat:
+    """Makes a conversation's prompt, and reads tool calls out of its answers in the format of that prompt's model."""
+
+    def __init__(self, dispatcher: Dispatcher, context: RequestContext, conversation: Conversation) -> None:
         self._dispatcher = dispatcher
-        self._request = request
-        self._settings = dispatcher.catalog.settings(request.model)
-        self._images, recordings = request.parts(ImagePart), request.parts(AudioPart)
-        self._spoken, self._sounds = (recordings, []) if self._settings.transcribe_with else ([], recordings)
+        self._context = context
+        self._conversation = conversation
+        self._settings = dispatcher.catalog.settings(conversation.model)
+        self._images = conversation.media(Image)
+        # Recordings go either to another model, which transcribes them, or to this model's own audio encoder.
+        recordings = conversation.media(Recording)
+        self._transcribed_recordings = recordings if self._settings.transcribe_with else []
+        self._encoded_recordings = [] if self._settings.transcribe_with else recordings
         self._transcripts: dict[int, str] = {}
-        self._tools = request.tools if request.functions else []  # those that it may not call would only tempt it
-        self._form = PLAIN
+        """The transcripts by their recordings' numbers. They are kept if the prompt has to be made again."""
+        self._call_format = PLAIN
+        self._markers: dict[int, str] = {}
         self._grammar: str | None = None
-        self.choices = Choices(dispatcher, request, self._draft)
 
-    def pieces(self, index: int) -> Pieces:
-        pieces = self.choices.pieces(index)
-        return self._with_calls(pieces) if self._tools else pieces
+    async def prepare(self, model: ServedModel | None) -> PreparedPrompt:
+        """Makes the prompt as soon as the encoders have read the files, so that a bad one is refused early."""
+        dispatcher = self._dispatcher
+        conversation = self._conversation
+        files: list[Image | Recording] = [*self._images, *self._encoded_recordings]
+        stages = request_stages("chat", map(media_kind, files))
 
-    async def _with_calls(self, pieces: Pieces) -> Pieces:
-        reader, request = None, self._request
-        async with aclosing(pieces):
-            async for piece in pieces:
-                reader = reader or CallReader(self._form, [function.name for function in request.functions])
-                piece.text, piece.calls = reader.push(piece.text)
-                if request.one_call and piece.calls:
-                    piece.calls, piece.finish = piece.calls[:1], "tool_calls"
-                    break
-                if piece.finish:
-                    piece.text += reader.rest()
-                    piece.finish = "tool_calls" if reader.count and piece.finish == "stop" else piece.finish
-                    break
-                yield piece
-        yield piece
+        # No request is held for these: decode can stand in for prefill, and audio is for another model.
+        wake = [Role.PREFILL]
+        if self._transcribed_recordings or conversation.speech:
+            wake.append(Role.AUDIO)
+        dispatcher.wake(*wake)
 
-    async def _draft(self, begun: ServedModel | None, leases: AsyncExitStack) -> tuple[ServedModel, Generation]:
-        request, dispatcher = self._request, self._dispatcher
-        stages = [stage for stage, parts in ((Role.VISUAL, self._images), (Role.AUDIO, self._sounds)) if parts]
-        dispatcher.expect_prompt()
-        if self._spoken or "audio" in request.modalities:
-            dispatcher.expect_sound()
-        model = begun or await dispatcher.catalog.model(request.model, [*stages, Role.DECODE])
+        model = model or await dispatcher.catalog.model(conversation.model, stages)
         self._check_abilities(model)
-        if not begun and (self._tools or request.response_format.wanted is not None):
-            await asyncio.to_thread(self._plan_format, model)
-        if stages or self._spoken:
-            leases.enter_context(dispatcher.warming(model))
+        if conversation.tools.shown or conversation.response_schema is not None:
+            await asyncio.to_thread(self._choose_format, model)
 
-        async def encode(part: MediaPart) -> Encoding:
-            file = encode_request(dispatcher, model, part, not request.disable_prompt_cache)
-            return await leases.enter_async_context(dispatcher.encode(model, file))
+        use_cache = conversation.options.use_cache
+        requests = [encode_request(dispatcher.catalog, self._context, model, file, use_cache) for file in files]
+        has_media = bool(files or self._transcribed_recordings)
+        media = PromptMedia(dispatcher, self._context, model, requests, warm_decoder=has_media)
+        try:
+            placeholders = await self._read_media(media) if has_media else []
+            prompt = await asyncio.to_thread(self._render, model, placeholders)
+        except BaseException:  # otherwise the leases pass to failover, with the plan
+            await media.release()
+            raise
+        generation = text_generation(model, prompt, conversation.options, self._grammar)
+        return PreparedPrompt(GenerationPlan(model, generation, media, chosen_for=stages, wake=wake), self._markers)
 
-        files: list[MediaPart] = [*self._images, *self._sounds]
-        async with task_group() as group:
-            tasks = [group.create_task(encode(part)) for part in files]
-            for index in set(range(len(self._spoken))) - self._transcripts.keys():
-                group.create_task(self._transcribe(index))
-        encodings = [task.result() for task in tasks]
-        if not begun:  # a template may show the time
-            texts, images = [encoding.prepared.placeholder for encoding in encodings], len(self._images)
-            transcripts = [text for _, text in sorted(self._transcripts.items())] if self._spoken else None
-            self._prompt = await asyncio.to_thread(
-                chat_prompt, model, request.messages, texts[:images], transcripts, texts[images:], self._tools
-            )
-        await together(encoding.done() for encoding in encodings)
-        return model, Generation(
-            model=model.name,
-            fingerprint=model.card.fingerprint,
-            prompt=self._prompt,
-            max_tokens=request.token_limit(room=model.card.context - len(self._prompt)),
-            sampling=request.sampling,
-            media=[ref for encoding in encodings for ref in encoding.media],
-            ignore_eos=request.ignore_eos,
-            top_logprobs=request.top_logprobs if request.logprobs else None,
-            cache=not request.disable_prompt_cache,
-            grammar=self._grammar,
-        )
-
-    def _plan_format(self, model: ServedModel) -> None:
-        request = self._request
-        template_for(model, request.messages, self._tools)
-        if self._tools:
-            if model.tool_support.form is None and not request.tool_choice.forced:
-                message = (
-                    f'The tool calls of model "{model.name}" cannot be read. Force one with `tool_choice`, or give it '
-                    "a chatTemplate that writes them as Qwen, Llama 3 or Mistral do."
-                )
-                raise ServingError(400, message, code="unsupported_parameter", param="tools")
-            self._form = model.tool_support.form or PLAIN
-            tokens = {model.vocabulary.added_token(marker): marker for marker in self._form.markers}
-            self.choices.markers = {token: marker for token, marker in tokens.items() if token is not None}
-        self._grammar = grammar_of(request, self._form, model.vocabulary)
+    async def with_tool_calls(self, stream: ChoiceStream) -> ChoiceStream:
+        """Takes the tool calls out of a choice's text, and yields them as events of their own."""
+        tools = self._conversation.tools
+        parser = None
+        async with aclosing(stream):
+            async for events in stream:
+                # The format is known only once the prompt has been made.
+                parser = parser or ToolCallParser(self._call_format, [tool.name for tool in tools.allowed])
+                events = _parse_calls(parser, events, tools.single_call)
+                if isinstance(events[-1], Finish):
+                    break
+                yield events
+        yield events
 
     def _check_abilities(self, model: ServedModel) -> None:
-        require_task(model, "chat")
+        model.require_task("chat")
         if self._images and model.card.image_token is None:
-            raise ServingError(400, f'Model "{model.name}" takes no images.', param="messages")
-        if self._sounds and model.card.audio_token is None:
-            raise self._deaf()
+            param = self._conversation.field_names.messages
+            raise ServingError(400, f'Model "{model.name}" takes no images.', param=param)
+        if self._encoded_recordings and model.card.audio_token is None:
+            raise self._takes_no_audio()
 
-    async def _transcribe(self, index: int) -> None:
-        name, data = self._settings.transcribe_with, self._spoken[index].file
-        if name is None or name not in self._dispatcher.catalog.names:
-            raise self._deaf()
-        options = Options(self._dispatcher.limits.audio_seconds, cache=not self._request.disable_prompt_cache)
+    def _choose_format(self, model: ServedModel) -> None:
+        """Settles how the model is to write tool calls, and the grammar for its answers."""
+        conversation = self._conversation
+        template_for(model, conversation)  # what the template cannot show is refused before any media is encoded
+        if conversation.tools.shown:
+            if model.tool_support.call_format is None and not conversation.tools.required:
+                names = conversation.field_names
+                message = (
+                    f'The tool calls of model "{model.name}" cannot be read. Force one with `{names.tool_choice}`, or '
+                    "give it a chatTemplate that writes them as Qwen, Llama 3 or Mistral do."
+                )
+                raise ServingError(400, message, code="unsupported_parameter", param=names.tools)
+            self._call_format = model.tool_support.call_format or PLAIN
+            tokens = {model.tokenizer.added_token(marker): marker for marker in self._call_format.markers}
+            self._markers = {token: marker for token, marker in tokens.items() if token is not None}
+        self._grammar = grammar_of(conversation, self._call_format, model.tokenizer)
+
+    async def _read_media(self, media: PromptMedia) -> list[str]:
+        """Gets the files' placeholders and the missing transcripts, all at once. Returns the placeholders."""
+        async with task_group() as group:
+            opening = group.create_task(media.open())
+            for number in range(len(self._transcribed_recordings)):
+                if number not in self._transcripts:
+                    group.create_task(self._transcribe(number))
+        return [prepared.placeholder for prepared in opening.result()]
+
+    def _render(self, model: ServedModel, placeholders: list[str]) -> list[int]:
+        transcripts = [text for _, text in sorted(self._transcripts.items())]
+        return chat_prompt(
+            model,
+            self._conversation,
+            image_placeholders=placeholders[: len(self._images)],
+            audio_placeholders=placeholders[len(self._images) :],
+            transcripts=transcripts or None,
+        )
+
+    async def _transcribe(self, number: int) -> None:
+        transcriber = self._settings.transcribe_with
+        if transcriber is None or transcriber not in self._dispatcher.catalog.names:
+            raise self._takes_no_audio()
+        options = TranscriptOptions(self._context.limits.audio_seconds, use_cache=self._conversation.options.use_cache)
+        recording = self._transcribed_recordings[number]
+        transcription = Transcription(self._dispatcher, self._context, transcriber, recording.data, options)
         try:
-            self._transcripts[index] = await Transcription(self._dispatcher, name, data, options).text()
-        except ServingError as error:
-            if error.code == "wrong_task":
-                raise self._deaf() from error
-            raise
+            self._transcripts[number] = await transcription.text()
+        except WrongTaskError as error:
+            raise self._takes_no_audio() from error
 
-    def _deaf(self) -> ServingError:
+    def _takes_no_audio(self) -> ServingError:
         message = f'Model "{self._settings.name}" takes no audio. Set its transcribeWith to the name of a speech model.'
-        return ServingError(400, message, param="messages")
+        return ServingError(400, message, param=self._conversation.field_names.messages)
+
+
+def _parse_calls(parser: ToolCallParser, events: list[ChoiceEvent], single_call: bool) -> list[ChoiceEvent]:
+    """Returns one decode step's events, with the calls that the step completes in place of their text."""
+    delta = events[0]
+    assert isinstance(delta, TextDelta)
+    delta.text, calls = parser.push(delta.text)
+    if single_call and calls:
+        return [delta, ToolCallDelta(*calls[0]), Finish("tool_calls")]
+    last = events[-1]
+    if isinstance(last, Finish):
+        delta.text += parser.rest()
+        if parser.call_count and last.reason == "stop":
+            last.reason = "tool_calls"
+    if not calls:
+        return events
+    return [delta, *(ToolCallDelta(*call) for call in calls), *events[1:]]

@@ -1,129 +1,190 @@
-"""A request's answers as they are generated: each one's text, and the several that share a prompt."""
+"""The choices that share one prompt: starting each one's generation, and turning its tokens into text."""
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Literal
+from typing import Protocol
 
 from msgspec.structs import replace
 
-from quartet_server.gateway.http.validation import derived_seed
-from quartet_server.gateway.openai.generation_request import GenerationRequest
+from quartet_server.gateway.context import RequestContext
+from quartet_server.gateway.pipelines.events import ChoiceStream, Finish, TextDelta
 from quartet_server.gateway.routing.dispatch import Dispatcher
-from quartet_server.gateway.routing.failover import Draft, relay
+from quartet_server.gateway.routing.failover import Failover, GenerationPlan, ModelReplacedError
+from quartet_server.gateway.routing.media import PromptMedia
+from quartet_server.gateway.sampling import derived_seed
+from quartet_server.gateway.text.conversation import GenerationOptions
 from quartet_server.gateway.text.detokenizer import AnswerText
-from quartet_server.gateway.text.logprobs import Score, Scores
-from quartet_server.gateway.text.prompts import ServedModel
-from quartet_server.gateway.text.tool_parser import Call
-from quartet_server.wire.messages import Generation
+from quartet_server.gateway.text.logprobs import LogprobBuffer
+from quartet_server.gateway.text.served_model import ServedModel
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.messages import Generation, Tokens
 
 
-@dataclass
-class Piece:
-    """The one that has a `finish` is its answer's last."""
+@dataclass(frozen=True)
+class PreparedPrompt:
+    """A prompt that is ready to be sent, and how to decode its answers."""
 
-    text: str = ""
-    ids: list[int] = field(default_factory=list)
-    finish: Literal["stop", "length", "tool_calls"] | None = None
-    scores: list[Score] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    sound: bytes = b""
-    capped: bool = False
-    """Its speech reached the most that its text allows."""
-
-    @classmethod
-    def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
-        return cls(
-            "".join(piece.text for piece in pieces),
-            [token for piece in pieces for token in piece.ids],
-            pieces[-1].finish,
-            [score for piece in pieces for score in piece.scores],
-            [call for piece in pieces for call in piece.calls],
-            b"".join(piece.sound for piece in pieces),
-            any(piece.capped for piece in pieces),
-        )
+    plan: GenerationPlan[PromptMedia]
+    markers: Mapping[int, str] = field(default_factory=dict)
+    """The special tokens whose text is wanted in an answer."""
+    continued: bool = False
+    """An answer is decoded as what follows the prompt's text, and not as the beginning of a text."""
 
 
-Pieces = AsyncGenerator[Piece, None]
+class PromptSource(Protocol):
+    """A chat or a text to complete, from which a prompt can be made."""
+
+    async def prepare(self, model: ServedModel | None) -> PreparedPrompt:
+        """Makes the prompt for this version of the model or, given None, for the one that the catalog chooses."""
+
+
+def text_generation(
+    model: ServedModel, prompt: list[int], options: GenerationOptions, grammar: str | None = None
+) -> Generation:
+    """Returns the generation for a prompt's first choice."""
+    return Generation(
+        model=model.name,
+        fingerprint=model.card.fingerprint,
+        prompt=prompt,
+        max_tokens=options.token_limit(room=model.card.context - len(prompt)),
+        sampling=options.sampling,
+        ignore_eos=options.ignore_eos,
+        top_logprobs=options.top_logprobs,
+        cache=options.use_cache,
+        grammar=grammar,
+    )
 
 
 class Choices:
-    """The `n` answers to one prompt. The others wait for the first one's first token, and find its KV in the cache."""
+    """The answers to one prompt.
 
-    model: ServedModel
-    generation: Generation
-    """Both are set before any piece comes."""
+    The first choice makes the prompt. The others wait for its first token, and then find the prompt's KV in the prefix
+    cache. They are tied to its version of the model, and use the media that it had encoded.
+    """
+
+    _prepared: PreparedPrompt
+    """This is set before any choice yields an event."""
 
     def __init__(
-        self, dispatcher: Dispatcher, request: GenerationRequest, draft: Draft, continues: bool = False
+        self,
+        dispatcher: Dispatcher,
+        context: RequestContext,
+        model_name: str,
+        options: GenerationOptions,
+        source: PromptSource,
     ) -> None:
-        """An answer that `continues` its prompt is decoded as what follows that, and not as a text's beginning."""
-        self.cached_tokens = self.completion_tokens = 0
-        self.markers: Mapping[int, str] = {}
-        """Special tokens whose text is wanted."""
+        self.cached_tokens = 0
+        self.completion_tokens = 0
         self._dispatcher = dispatcher
-        self._request = request
-        self._draft = draft
-        self._continues = continues
-        self._begun = asyncio.Event()
-        self._unbegun = set(range(request.n))
-        self._undrafted = set(range(1, request.n))
-        self._leases = AsyncExitStack()
-        """On the media, until every answer has begun."""
+        self._context = context
+        self._model_name = model_name
+        self._options = options
+        self._source = source
+        self._first_has_begun = asyncio.Event()
+        self._not_begun = set(range(options.choices))
+        self._shared_leases = AsyncExitStack()
+        """The first choice's leases on the media, which are kept until every choice has begun or ended."""
 
-    async def pieces(self, index: int) -> Pieces:
-        """Closing it ends its work in every pod."""
-        count, name = 0, self._request.model
+    @property
+    def prompt(self) -> list[int]:
+        return self._prepared.plan.generation.prompt
+
+    async def stream(self, index: int) -> ChoiceStream:
+        """Yields a `TextDelta` for each of the choice's decode steps, with a `Finish` after the last."""
+        length = 0
         try:
-            async with aclosing(relay(self._dispatcher, name, partial(self._draft_of, index))) as replies:
-                tokens = await anext(replies)
-                if not index:
-                    self.cached_tokens = tokens.cached
-                    self._begun.set()
-                await self._let_go(index)
-                before = self.generation.prompt if self._continues else []
-                text = AnswerText(self.model.vocabulary, self._request.stop, self.markers, before)
-                scores = Scores(self.model.vocabulary, first=not before)
+            tokens, replies = await (self._start_first() if index == 0 else self._start_other(index))
+            async with aclosing(replies):
+                await self._stop_sharing_with(index)
+                decoder = _ChoiceDecoder(self._prepared, self._options.stop)
                 while True:
-                    piece = Piece(finish=tokens.finish)
-                    for at, token in enumerate(tokens.ids):
-                        piece.text += text.push(token)
-                        piece.ids.append(token)
-                        if tokens.logprobs:
-                            scores.push(token, tokens.logprobs[at])
-                        if text.stopped:
-                            piece.finish = "stop"
-                            break
-                    count += len(piece.ids)
-                    self.completion_tokens += len(piece.ids)
-                    if piece.finish:
+                    delta = decoder.push(tokens)
+                    length += len(delta.token_ids)
+                    self.completion_tokens += len(delta.token_ids)
+                    reason = "stop" if decoder.text.stopped else tokens.finish
+                    if reason:
                         break
-                    piece.scores = [] if text.holding else scores.take()
-                    yield piece
+                    if not decoder.text.holding:
+                        delta.logprobs = decoder.logprobs.take()
+                    yield [delta]
                     tokens = await anext(replies)
         finally:
-            await self._let_go(index)
-        if text.stopped:
-            self._dispatcher.note_stopped(name, count)
-        piece.text, piece.scores = piece.text + text.rest(), scores.take(len(text.cut.encode()))
-        yield piece
+            await self._stop_sharing_with(index)
+        # The last events come after the call is closed, so that a slow client cannot keep a stopped answer running.
+        if decoder.text.stopped:
+            self._dispatcher.note_stopped(self._model_name, length)
+        delta.text += decoder.text.rest()
+        delta.logprobs = decoder.logprobs.take(cut_bytes=len(decoder.text.cut.encode()))
+        yield [delta, Finish(reason)]
 
-    async def _draft_of(
-        self, index: int, begun: ServedModel | None, leases: AsyncExitStack
-    ) -> tuple[ServedModel, Generation]:
-        if index in self._undrafted:
-            await self._begun.wait()
-            self._undrafted.remove(index)
-        else:
-            shared = self._undrafted and not self._begun.is_set()
-            known = self.model if self._begun.is_set() else begun
-            self.model, self.generation = await self._draft(known, self._leases if shared else leases)
-        sampling = replace(self.generation.sampling, seed=derived_seed(self.generation.sampling.seed, index))
-        return self.model, replace(self.generation, sampling=sampling)
+    async def _start_first(self) -> tuple[Tokens, AsyncGenerator[Tokens, None]]:
+        """Makes the prompt and sends it. Returns the first tokens, and the stream of the others.
 
-    async def _let_go(self, index: int) -> None:
-        self._unbegun.discard(index)
-        if not self._unbegun:
-            await self._leases.aclose()
+        The loop comes round again only if the prompt could not be made, as when an encoder is lost before it has given
+        its placeholder, or if a rollout has replaced the model. Failover deals with all else.
+        """
+        failover = Failover(self._dispatcher, self._context, self._model_name)
+        model = None
+        while True:
+            try:
+                self._prepared = await self._source.prepare(model)
+            except ServingError as error:
+                await failover.recover(error)
+                model = None
+                continue
+            plan = self._prepared.plan
+            if self._options.choices > 1:
+                plan.media.keep_leases_on = self._shared_leases
+            replies = failover.stream(plan)
+            try:
+                tokens = await anext(replies)
+            except ModelReplacedError as replaced:
+                model = replaced.model
+                continue
+            plan.media.keep_leases_on = None
+            self.cached_tokens = tokens.cached
+            self._first_has_begun.set()
+            return tokens, replies
+
+    async def _start_other(self, index: int) -> tuple[Tokens, AsyncGenerator[Tokens, None]]:
+        """Sends the first choice's generation again with another seed, once that choice has begun."""
+        failover = Failover(self._dispatcher, self._context, self._model_name)
+        await self._first_has_begun.wait()
+        first = self._prepared.plan
+        sampling = replace(first.generation.sampling, seed=derived_seed(first.generation.sampling.seed, index))
+        plan = dataclasses.replace(
+            first, generation=replace(first.generation, sampling=sampling), media=first.media.borrow(), chosen_for=None
+        )
+        replies = failover.stream(plan)
+        return await anext(replies), replies
+
+    async def _stop_sharing_with(self, index: int) -> None:
+        """Notes that a choice no longer needs the shared media, and ends the leases once none does."""
+        self._not_begun.discard(index)
+        if not self._not_begun:
+            await self._shared_leases.aclose()
+
+
+class _ChoiceDecoder:
+    """One choice's text and log-probabilities, as its tokens arrive."""
+
+    def __init__(self, prepared: PreparedPrompt, stops: Sequence[str]) -> None:
+        tokenizer = prepared.plan.model.tokenizer
+        prompt = prepared.plan.generation.prompt if prepared.continued else []
+        self.text = AnswerText(tokenizer, stops, prepared.markers, prompt)
+        self.logprobs = LogprobBuffer(tokenizer, begins_text=not prompt)
+
+    def push(self, tokens: Tokens) -> TextDelta:
+        """Decodes a step's tokens, up to any that completes a stop string. Their log-probabilities stay buffered."""
+        delta = TextDelta("", [], [])
+        for position, token in enumerate(tokens.ids):
+            delta.text += self.text.push(token)
+            delta.token_ids.append(token)
+            if tokens.logprobs:
+                self.logprobs.push(token, tokens.logprobs[position])
+            if self.text.stopped:
+                break
+        return delta

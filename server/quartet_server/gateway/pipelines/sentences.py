@@ -1,64 +1,82 @@
-"""Cutting text into the pieces that are spoken one at a time."""
+"""Cutting text into sentences, and those into utterances, which are the texts that are spoken one at a time."""
 
 import re
 from collections.abc import Callable, Iterator
 
-MOST_CHARACTERS = 250
+MAX_UTTERANCE_CHARACTERS = 250
 
-_END = re.compile(
-    r"""[.!?\u2026]+["'\u201d\u2019\u00bb)\]*]*\s+(?=\S)|[\u3002\uff01\uff1f]+(?=[^\u3002\uff01\uff1f])|\n\s*(?=\S)"""
+# Each alternative needs the next character to have arrived, so that an end is found whole however the text is cut.
+_SENTENCE_END = re.compile(
+    r"""[.!?\u2026]+["'\u201d\u2019\u00bb)\]*]*\s+(?=\S)"""  # a stop, any closing quotes or brackets, and a space
+    r"|[\u3002\uff01\uff1f]+(?=[^\u3002\uff01\uff1f])"  # a Chinese or Japanese stop, which no space follows
+    r"|\n\s*(?=\S)"
 )
-_GOES_ON = re.compile(r"(\b(Mr|Mrs|Ms|Dr|Prof|St|vs|No|e\.g|i\.e|[A-HJ-Z])|^\s*\d+)\.$")
-_CUTS = [re.compile(pattern) for pattern in (r"[,;:\u2013\u2014]\s+|[\uff0c\uff1b\u3001]", r"\s+", r"(?s).")]
+# A title, an abbreviation, an initial other than "I", or the number of a list's item.
+_NOT_A_FULL_STOP = re.compile(r"(\b(Mr|Mrs|Ms|Dr|Prof|St|vs|No|e\.g|i\.e|[A-HJ-Z])|^\s*\d+)\.$")
+# Where a long sentence may be cut, the best first: after a clause, after a word, anywhere.
+_BREAKS = [re.compile(pattern) for pattern in (r"[,;:\u2013\u2014]\s+|[\uff0c\uff1b\u3001]", r"\s+", r"(?s).")]
 
 
-class Sentences:
-    """Of a text that is still arriving. They are the same however it is cut on the way."""
+class SentenceSplitter:
+    """Finds the sentences of a text that is still arriving. They are the same however it is cut on the way."""
 
     def __init__(self) -> None:
         self._held = ""
-        self._searched = 0
+        self._search_from = 0
 
     def push(self, text: str) -> list[str]:
+        """Returns the sentences that this text completes."""
         self._held += text
         sentences = []
-        while end := _END.search(self._held, self._searched):
-            sentence, following = self._held[: end.end()], self._held[end.end()]
-            mid_sentence = following.islower() or ("\n" not in end[0] and _GOES_ON.search(sentence.rstrip()))
-            self._searched = end.end() if mid_sentence else 0
-            if not mid_sentence:
+        while end := _SENTENCE_END.search(self._held, self._search_from):
+            sentence = self._held[: end.end()]
+            following = self._held[end.end() :]
+            is_abbreviation = "\n" not in end[0] and _NOT_A_FULL_STOP.search(sentence.rstrip())
+            if following[0].islower() or is_abbreviation:
+                self._search_from = end.end()
+            else:
                 sentences.append(sentence)
-                self._held = self._held[end.end() :]
-        return _spoken(sentences)
+                self._held = following
+                self._search_from = 0
+        return _speakable(sentences)
 
     def rest(self) -> list[str]:
-        return _spoken([self._held])
+        """Returns the last sentence, if there is one, once the text has ended."""
+        return _speakable([self._held])
 
 
 def sentences_of(text: str) -> list[str]:
-    return (sentences := Sentences()).push(text) + sentences.rest()
+    splitter = SentenceSplitter()
+    return splitter.push(text) + splitter.rest()
 
 
-def pieces_of(sentences: list[str], fits: Callable[[str], bool], join: bool) -> list[str]:
-    """Each fits. A sentence that does not is cut at the clause, or else the word, that is nearest to its middle."""
-    pieces: list[str] = []
-    for piece in _spoken([piece for sentence in sentences for piece in _halved(sentence, fits)]):
-        if join and pieces and fits(longer := f"{pieces[-1]} {piece}"):
-            pieces[-1] = longer
-        else:
-            pieces.append(piece)
-    return pieces
+def utterances_of(sentences: list[str], fits: Callable[[str], bool], join: bool) -> list[str]:
+    """Cuts the sentences that do not fit. With `join`, neighbours that fit together become one utterance."""
+    utterances: list[str] = []
+    for fragment in _speakable([fragment for sentence in sentences for fragment in _halved(sentence, fits)]):
+        if join and utterances:
+            joined = f"{utterances[-1]} {fragment}"
+            if fits(joined):
+                utterances[-1] = joined
+                continue
+        utterances.append(fragment)
+    return utterances
 
 
 def _halved(text: str, fits: Callable[[str], bool]) -> Iterator[str]:
+    """Cuts a text at the clause, or else the word, that is nearest to its middle, until every fragment fits."""
     if len(text) < 2 or fits(text):
         yield text
         return
-    places = next(filter(None, ([it.end() for it in cut.finditer(text[:-1])] for cut in _CUTS)))
+    for pattern in _BREAKS:
+        places = [match.end() for match in pattern.finditer(text[:-1])]
+        if places:
+            break
     middle = min(places, key=lambda place: abs(2 * place - len(text)))
     yield from _halved(text[:middle], fits)
     yield from _halved(text[middle:], fits)
 
 
-def _spoken(pieces: list[str]) -> list[str]:
-    return [" ".join(piece.split()) for piece in pieces if any(map(str.isalnum, piece))]
+def _speakable(texts: list[str]) -> list[str]:
+    """Drops the texts that have no letter or digit, and evens out the white space in the others."""
+    return [" ".join(text.split()) for text in texts if any(map(str.isalnum, text))]

@@ -3,39 +3,67 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from dataclasses import replace
 
 from quartet_server.gateway.concurrency import side_by_side
-from quartet_server.gateway.pipelines.choices import Piece, Pieces
-from quartet_server.gateway.pipelines.sentences import Sentences
-from quartet_server.gateway.pipelines.speech import Recital, Speaker
+from quartet_server.gateway.context import RequestContext
+from quartet_server.gateway.pipelines.events import AudioDelta, ChoiceStream, Finish, TextDelta
+from quartet_server.gateway.pipelines.sentences import SentenceSplitter
+from quartet_server.gateway.pipelines.speech import Speaker, SpeechUsage
+from quartet_server.gateway.routing.dispatch import Dispatcher
+from quartet_server.gateway.text.conversation import Conversation, SpeechOutput, VoiceChoice
+from quartet_server.gateway.text.served_model import WrongTaskError
+from quartet_server.wire.errors import ServingError
 
 
-async def spoken(answer: Pieces, speaker: Speaker, form: str, seed: int, whole: bool) -> Pieces:
-    waiting: asyncio.Queue[str | None] = asyncio.Queue()
-    recital, last = Recital(), Piece()
+async def speaker_for(
+    dispatcher: Dispatcher, context: RequestContext, conversation: Conversation, voice: VoiceChoice
+) -> Speaker:
+    """Returns the speaker that the chat model's `speakWith` names, or raises a 400 if it names none."""
+    message = f'Model "{conversation.model}" gives no audio. Set its speakWith to the name of a model that speaks.'
+    gives_no_audio = ServingError(400, message, code="unsupported_parameter", param=conversation.field_names.speech)
+    speech_model = dispatcher.catalog.settings(conversation.model).speak_with
+    if speech_model is None:
+        raise gives_no_audio
+    try:
+        return await Speaker.of(dispatcher, context, speech_model, voice)
+    except WrongTaskError:
+        raise gives_no_audio from None
 
-    async def writing() -> Pieces:
-        sentences = Sentences()
-        async with aclosing(answer):
-            async for piece in answer:
-                for sentence in sentences.push(piece.text) + (sentences.rest() if piece.finish else []):
-                    waiting.put_nowait(sentence)
-                last.finish = piece.finish
-                yield replace(piece, finish=None)
-        waiting.put_nowait(None)
 
-    async def texts() -> AsyncIterator[str]:
-        while sentence := await waiting.get():
-            for text in speaker.pieces([sentence]):
-                yield text
+async def spoken(written: ChoiceStream, speaker: Speaker, output: SpeechOutput, seed: int) -> ChoiceStream:
+    """Adds `AudioDelta`s to a choice's events. Its `Finish` is held back until the last sentence has been spoken."""
+    sentences: asyncio.Queue[str | None] = asyncio.Queue()  # None ends them
+    usage = SpeechUsage()
+    finish: Finish | None = None
 
-    async def speaking() -> Pieces:
-        async with aclosing(speaker.say(texts(), form, seed, recital, whole=whole)) as sounds:
-            async for sound in sounds:
-                yield Piece(sound=sound)
+    async def write() -> ChoiceStream:
+        nonlocal finish
+        splitter = SentenceSplitter()
+        async with aclosing(written):
+            async for events in written:
+                complete = splitter.push(events[0].text) if isinstance(events[0], TextDelta) else []
+                if isinstance(events[-1], Finish):
+                    finish = events[-1]
+                    events.pop()
+                    complete += splitter.rest()
+                for sentence in complete:
+                    sentences.put_nowait(sentence)
+                yield events
+        sentences.put_nowait(None)
 
-    async with side_by_side([writing(), speaking()]) as pieces:
-        async for _, piece in pieces:
-            yield piece
-    yield replace(last, capped=recital.capped)
+    async def utterances() -> AsyncIterator[str]:
+        while sentence := await sentences.get():
+            for utterance in speaker.utterances([sentence]):
+                yield utterance
+
+    async def speak() -> ChoiceStream:
+        sound = speaker.say(utterances(), output.file_format, seed, usage, whole_file=output.whole_file)
+        async with aclosing(sound):
+            async for data in sound:
+                yield [AudioDelta(data)]
+
+    async with side_by_side([write(), speak()]) as batches:
+        async for _, events in batches:
+            yield events
+    assert finish is not None
+    yield [Finish(finish.reason, speech_capped=usage.capped)]

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from quartet_server.wire.messages import TranscriptionCard
 
 
-class Cut(NamedTuple):
+class TimedTokens(NamedTuple):
+    """The text tokens between two timestamps."""
+
     start: float
     end: float
     tokens: list[int]
@@ -15,7 +17,7 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Segment:
-    """As in OpenAI's `verbose_json`."""
+    """A timed part of a transcript, with the fields that Whisper's own `transcribe` gives one."""
 
     seek: int
     start: float
@@ -28,36 +30,50 @@ class Segment:
     no_speech_prob: float
 
 
-def cuts(tokens: Sequence[int], speech: TranscriptionCard, start: float, end: float) -> tuple[list[Cut], float | None]:
-    """Of a window, without its header and end token. With the time from which it must be heard again, if any.
+def split_at_timestamps(
+    tokens: Sequence[int], card: TranscriptionCard, start: float, end: float
+) -> tuple[list[TimedTokens], float | None]:
+    """Splits the tokens of the window from `start` to `end`, which come without their header and end token.
 
-    Whisper ends a window on a single timestamp. If it ends on two, or on none, it has left a segment unfinished.
+    Whisper ends a window on a single timestamp. If it ends on two, or on none, it has left a segment unfinished, and
+    the time from which the window must be transcribed again is returned too.
     """
-    found, words, opened, unfinished = list[Cut](), list[int](), start, False
+    finished: list[TimedTokens] = []
+    text_tokens: list[int] = []
+    opened_at = start
+    unfinished = False
     for token in tokens:
         unfinished = True
-        if token < speech.first_timestamp:
-            words.append(token)
+        if token < card.first_timestamp:
+            text_tokens.append(token)
             continue
-        time = min(end, start + (token - speech.first_timestamp) * speech.tick)
-        if words:
-            found.append(Cut(opened, time, words))
+        time = min(end, start + (token - card.first_timestamp) * card.tick)
+        if text_tokens:
+            finished.append(TimedTokens(opened_at, time, text_tokens))
             unfinished = False
-        words, opened = [], time
-    if not found:
-        return [Cut(opened, end, words)] if words else [], None
-    return found, found[-1].end if unfinished and start < found[-1].end < end else None
+        text_tokens = []
+        opened_at = time
+    if not finished:
+        whole_window = [TimedTokens(opened_at, end, text_tokens)] if text_tokens else []
+        return whole_window, None
+    last_end = finished[-1].end
+    resume_at = last_end if unfinished and start < last_end < end else None
+    return finished, resume_at
 
 
 def subtitles(segments: Iterable[Segment], web: bool) -> str:
-    """WebVTT, or else SubRip."""
-    cues = []
+    """Writes WebVTT if `web` is set, and otherwise SubRip."""
+    cues = ["WEBVTT\n\n"] if web else []
     for number, segment in enumerate(segments, 1):
-        times = " --> ".join(_clock(time, "." if web else ",") for time in (segment.start, segment.end))
+        point = "." if web else ","
+        times = f"{_clock(segment.start, point)} --> {_clock(segment.end, point)}"
         text = " ".join(segment.text.split()).replace("-->", "->")
-        escaped = text.replace("&", "&amp;").replace("<", "&lt;")
-        cues.append(f"{times}\n{escaped}\n\n" if web else f"{number}\n{times}\n{text}\n\n")
-    return ("WEBVTT\n\n" if web else "") + "".join(cues)
+        if web:
+            escaped = text.replace("&", "&amp;").replace("<", "&lt;")
+            cues.append(f"{times}\n{escaped}\n\n")
+        else:
+            cues.append(f"{number}\n{times}\n{text}\n\n")
+    return "".join(cues)
 
 
 def _clock(seconds: float, point: str) -> str:

@@ -1,4 +1,4 @@
-"""From a recording to its text: encode it a stretch at a time, and decode each stretch's windows side by side."""
+"""From a recording to its text: encode it a clip at a time, and decode each clip's windows side by side."""
 
 import asyncio
 import math
@@ -6,189 +6,233 @@ import zlib
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
-from functools import partial
 
-from quartet_server.contract.roles import Role
 from quartet_server.gateway.concurrency import in_order
-from quartet_server.gateway.http.validation import random_seed
-from quartet_server.gateway.pipelines.subtitles import Segment, cuts
-from quartet_server.gateway.routing.dispatch import Dispatcher, Encoding
-from quartet_server.gateway.routing.failover import persist, relay
+from quartet_server.gateway.context import RequestContext
+from quartet_server.gateway.pipelines.subtitles import Segment, split_at_timestamps
+from quartet_server.gateway.routing.dispatch import Dispatcher, EncodeCall
+from quartet_server.gateway.routing.failover import Failover, GenerationPlan, with_retries
+from quartet_server.gateway.routing.media import Clip, WindowMedia
+from quartet_server.gateway.routing.stages import request_stages
+from quartet_server.gateway.sampling import random_seed
 from quartet_server.gateway.text.detokenizer import AnswerText
-from quartet_server.gateway.text.prompts import ServedModel, require_task, speech_prompt
+from quartet_server.gateway.text.prompts import transcription_prompt
+from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Encode, Generation, Logprobs, Sampling, TranscriptionCard, TranscriptionOptions
 
 WINDOWS_AT_ONCE = 8  # enough to fill a batch, and few enough that a long recording leaves room for others
-# A stretch is as long as all before it, within these. The first is short so that text starts soon. The others are
-# long because the file is read from its beginning for each, and no longer because their embeddings are held at once.
-FIRST_STRETCH, LONGEST_STRETCH = 120.0, 900.0
-LEAST_SECONDS = 0.3  # of a window's remainder. Less holds no word.
+# A clip is as long as all before it, within these. The first is short so that text starts soon. The others are long
+# because the file is read from its beginning for each, and no longer because their embeddings are held at once.
+FIRST_CLIP_SECONDS = 120.0
+MAX_CLIP_SECONDS = 900.0
+MIN_REMAINDER_SECONDS = 0.3  # a shorter remainder of a window holds no word
+_STAGES = request_stages("transcribe", ["audio"])
 
-Heard = AsyncGenerator[str | Segment, None]
+TranscriptStream = AsyncGenerator[str | Segment, None]
 
 
 @dataclass(frozen=True)
-class Options:
-    limit: int
-    """In seconds."""
+class TranscriptOptions:
+    """What a caller wants of a transcript."""
+
+    max_seconds: int
+    """A longer recording is refused."""
     language: str | None = None
     hint: str = ""
+    """Text that the model takes to have come before the recording."""
     temperature: float = 0.0
     translate: bool = False
-    timed: bool = False
-    cache: bool = True
-
-
-class _Clip:
-    """Its windows share one encoding, and one new one if that may be lost."""
-
-    def __init__(self, dispatcher: Dispatcher, model: ServedModel, request: Encode, leases: AsyncExitStack) -> None:
-        self.model = model
-        self._encode = partial(dispatcher.encode, model, request)
-        self._leases = leases
-        self._lock = asyncio.Lock()
-        self._current: Encoding | None = None
-
-    async def encoding(self, doubted: Encoding | None = None) -> Encoding:
-        async with self._lock:
-            if self._current is None or self._current is doubted:
-                encoding = await self._leases.enter_async_context(self._encode())
-                await encoding.done()
-                self._current = encoding
-            return self._current
+    timestamps: bool = False
+    use_cache: bool = True
 
 
 class Transcription:
-    def __init__(self, dispatcher: Dispatcher, name: str, data: bytes, options: Options) -> None:
+    """The work on one recording. Its length and its language are known once its stream has ended."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        context: RequestContext,
+        model_name: str,
+        recording: bytes,
+        options: TranscriptOptions,
+    ) -> None:
         self.seconds = 0.0
-        self._dispatcher, self._name, self._data, self._options = dispatcher, name, data, options
+        self._dispatcher = dispatcher
+        self._context = context
+        self._model_name = model_name
+        self._recording = recording
+        self._options = options
         self._languages: dict[float, str] = {}
+        """Each window's language, by the second at which it starts."""
 
     @property
     def language(self) -> str:
-        """The name of the one in its first window."""
+        """The name of the first window's language."""
         return self._languages[min(self._languages)] if self._languages else "english"
 
     async def text(self) -> str:
-        async with aclosing(self.pieces()) as pieces:
-            return "".join([piece async for piece in pieces if isinstance(piece, str)])
+        async with aclosing(self.stream()) as deltas:
+            return "".join([delta async for delta in deltas if isinstance(delta, str)])
 
-    async def pieces(self) -> Heard:
-        """Segments if it is timed, and otherwise bits of text that join to the whole."""
+    async def stream(self) -> TranscriptStream:
+        """Yields segments if timestamps are wanted, and otherwise deltas of text that join to the whole."""
+        joiner = _WindowJoiner()
         start: float | None = 0.0
-        gap: str | None = None  # white space is held back until more text follows it
         while start is not None:
+            end = start + min(max(start, FIRST_CLIP_SECONDS), MAX_CLIP_SECONDS)
             async with AsyncExitStack() as leases:
-                clip, encoding = await self._hear(
-                    start, start + min(max(start, FIRST_STRETCH), LONGEST_STRETCH), leases
-                )
-                self.seconds, start = self.seconds or encoding.prepared.seconds, encoding.prepared.rest
-                windows, last = [self._window(clip, number) for number in range(len(encoding.media))], None
-                async with in_order(windows, WINDOWS_AT_ONCE) as pieces:
-                    async for number, piece in pieces:
-                        if isinstance(piece, Segment):
-                            yield piece
-                        elif words := (piece.strip() if number != last else piece.rstrip()):
-                            yield words if gap is None else (gap if number == last else " ") + words
-                            gap, last = piece[len(piece.rstrip()) :], number
-                        elif gap is not None:
-                            gap += piece
+                clip, encoded = await self._encode_clip(start, end, leases)
+                self.seconds = self.seconds or encoded.prepared.seconds
+                start = encoded.prepared.rest
+                joiner.begin_clip()
+                windows = [self._decode_window(clip, number) for number in range(len(encoded.media))]
+                async with in_order(windows, WINDOWS_AT_ONCE) as results:
+                    async for number, result in results:
+                        joined = result if isinstance(result, Segment) else joiner.push(number, result)
+                        if joined:
+                            yield joined
 
-    async def _hear(self, start: float, end: float, leases: AsyncExitStack) -> tuple[_Clip, Encoding]:
-        dispatcher, options = self._dispatcher, self._options
+    async def _encode_clip(self, start: float, end: float, leases: AsyncExitStack) -> tuple[Clip, EncodeCall]:
+        """Encodes the recording between two times. The embeddings are kept until `leases` is closed."""
+        dispatcher = self._dispatcher
 
-        async def attempt() -> tuple[_Clip, Encoding]:
-            model = await dispatcher.catalog.model(self._name, [Role.AUDIO, Role.DECODE])
-            require_task(model, "transcribe")
-            await asyncio.to_thread(self._prompt, model)  # a wrong option is refused before any work
+        async def attempt() -> tuple[Clip, EncodeCall]:
+            model = await dispatcher.catalog.model(self._model_name, _STAGES)
+            model.require_task("transcribe")
+            await asyncio.to_thread(self._window_generation, model)  # a wrong option is refused before any work
             leases.enter_context(dispatcher.warming(model))
             request = Encode(
                 model.name,
                 model.card.fingerprint,
                 "audio",
-                self._data,
-                cache=options.cache,
-                seconds_limit=options.limit,
+                self._recording,
+                cache=self._options.use_cache,
+                seconds_limit=self._options.max_seconds,
                 clip=(start, end),
             )
-            return (clip := _Clip(dispatcher, model, request, leases)), await clip.encoding()
+            clip = Clip(dispatcher, self._context, model, request, leases)
+            return clip, await clip.encoded()
 
-        return await persist(dispatcher, self._name, attempt)
+        return await with_retries(dispatcher, self._model_name, attempt)
 
-    def _prompt(self, model: ServedModel) -> tuple[TranscriptionCard, list[int], TranscriptionOptions]:
-        options, speech = self._options, model.card.transcription
-        assert speech is not None
-        if options.translate and not speech.languages:
+    def _window_generation(self, model: ServedModel) -> Generation:
+        options = self._options
+        card = _transcription_card(model)
+        if options.translate and not card.languages:
             raise ServingError(400, f'Model "{model.name}" knows only English, and cannot translate.', param="model")
-        prompt, language = speech_prompt(model, speech, options.language, options.hint)
-        return speech, prompt, TranscriptionOptions(language, options.translate, options.timed)
+        prompt, language_token = transcription_prompt(model, card, options.language, options.hint)
+        return Generation(
+            model.name,
+            model.card.fingerprint,
+            prompt,
+            max_tokens=model.card.context - len(prompt),
+            sampling=Sampling(seed=random_seed(), temperature=options.temperature),
+            top_logprobs=0 if options.timestamps else None,
+            reported=[card.no_speech_token] if options.timestamps and card.no_speech_token else [],
+            transcription=TranscriptionOptions(language_token, options.translate, options.timestamps),
+        )
 
-    async def _window(self, clip: _Clip, number: int) -> Heard:
-        model, timed, used = clip.model, self._options.timed, None
-        speech, prompt, listening = await asyncio.to_thread(self._prompt, model)
-        sampling = Sampling(seed=random_seed(), temperature=self._options.temperature)
-
-        async def draft(_: ServedModel | None, __: AsyncExitStack) -> tuple[ServedModel, Generation]:
-            nonlocal used
-            used = await clip.encoding(doubted=used)
-            return model, Generation(
-                model.name,
-                model.card.fingerprint,
-                prompt,
-                model.card.context - len(prompt),
-                sampling,
-                [used.media[number]],
-                top_logprobs=0 if timed else None,
-                reported=[speech.no_speech_token] if timed and speech.no_speech_token else [],
-                transcription=listening,
-            )
-
-        text, ids, scores = AnswerText(model.vocabulary, []), list[int](), list[Logprobs]()
-        async with aclosing(relay(self._dispatcher, model.name, draft)) as replies:
+    async def _decode_window(self, clip: Clip, number: int) -> TranscriptStream:
+        """Yields a window's text as it comes or, with timestamps, its segments once it is complete."""
+        model = clip.model
+        window = WindowMedia(clip, number)
+        plan = GenerationPlan(model, await asyncio.to_thread(self._window_generation, model), window)
+        text = AnswerText(model.tokenizer, stops=[])
+        ids: list[int] = []
+        logprobs: list[Logprobs] = []
+        async with aclosing(Failover(self._dispatcher, self._context, model.name).stream(plan)) as replies:
             async for tokens in replies:
-                ids += tokens.ids
-                scores += tokens.logprobs
-                if not timed:
-                    yield "".join(map(text.push, tokens.ids)) + (text.rest() if tokens.finish else "")
-        if not timed:
+                if self._options.timestamps:
+                    ids += tokens.ids
+                    logprobs += tokens.logprobs
+                else:
+                    delta = "".join(map(text.push, tokens.ids))
+                    yield delta + text.rest() if tokens.finish else delta
+        if not self._options.timestamps:
             return
-        assert used is not None
-        start, end = used.prepared.spans[number]
-        self._languages[start] = speech.language_names.get(ids[0], "english")
-        segments, again = self._segments(model, speech, ids, scores, start, end)
+
+        start, end = window.span
+        self._languages[start] = _transcription_card(model).language_names.get(ids[0], "english")
+        segments, resume_at = self._segments(model, ids, logprobs, start, end)
         for segment in segments:
             yield segment
-        if again is not None and end - again > LEAST_SECONDS:
+
+        # The model left the window's last segment unfinished, so that part becomes a clip of its own.
+        if resume_at is not None and end - resume_at > MIN_REMAINDER_SECONDS:
             async with AsyncExitStack() as leases:
-                rest, encoding = await self._hear(again, end, leases)
-                if encoding.media:
-                    async with aclosing(self._window(rest, 0)) as pieces:
-                        async for piece in pieces:
-                            yield piece
+                remainder, encoded = await self._encode_clip(resume_at, end, leases)
+                if encoded.media:
+                    async with aclosing(self._decode_window(remainder, 0)) as results:
+                        async for result in results:
+                            yield result
 
     def _segments(
-        self,
-        model: ServedModel,
-        speech: TranscriptionCard,
-        ids: list[int],
-        scores: list[Logprobs],
-        start: float,
-        end: float,
+        self, model: ServedModel, ids: list[int], logprobs: list[Logprobs], start: float, end: float
     ) -> tuple[list[Segment], float | None]:
-        vocabulary = model.vocabulary
-        written = [at for at, token in enumerate(ids) if token >= speech.first_timestamp or vocabulary.has_text(token)]
-        found, again = cuts([ids[at] for at in written], speech, start, end)
-        whole = vocabulary.decode([token for cut in found for token in cut.tokens]).strip().encode()
-        measures = (
-            self._options.temperature,
-            sum(scores[at].chosen for at in written) / (len(written) + 1),
-            len(whole) / len(zlib.compress(whole)),
-            sum(math.exp(logprob) for _, logprob in scores[0].top),
-        )
-        segments = [
-            Segment(round(100 * start), round(cut.start, 2), round(cut.end, 2), text, cut.tokens, *measures)
-            for cut in found
-            if (text := vocabulary.decode(cut.tokens)).strip()
+        """Returns a window's segments, and the time from which it must be transcribed again, if any."""
+        tokenizer = model.tokenizer
+        card = _transcription_card(model)
+        positions = [  # all but the header and the end token
+            position for position, token in enumerate(ids) if token >= card.first_timestamp or tokenizer.has_text(token)
         ]
-        return segments, again
+        spans, resume_at = split_at_timestamps([ids[position] for position in positions], card, start, end)
+
+        # As in Whisper's own code, these measures are the whole window's.
+        window_text = tokenizer.decode([token for span in spans for token in span.tokens]).strip().encode()
+        avg_logprob = sum(logprobs[position].chosen for position in positions) / (len(positions) + 1)
+        compression_ratio = len(window_text) / len(zlib.compress(window_text))
+        no_speech_prob = sum(math.exp(logprob) for _, logprob in logprobs[0].top)
+
+        segments = [
+            Segment(
+                seek=round(100 * start),
+                start=round(span.start, 2),
+                end=round(span.end, 2),
+                text=tokenizer.decode(span.tokens),
+                tokens=span.tokens,
+                temperature=self._options.temperature,
+                avg_logprob=avg_logprob,
+                compression_ratio=compression_ratio,
+                no_speech_prob=no_speech_prob,
+            )
+            for span in spans
+        ]
+        return [segment for segment in segments if segment.text.strip()], resume_at
+
+
+class _WindowJoiner:
+    """Joins the windows' texts with one space between two windows, and with none at either end of the whole."""
+
+    def __init__(self) -> None:
+        self._window: int | None = None
+        """The window of the current clip that last gave words."""
+        self._gap: str | None = None
+        """The white space after the last words, held back until more follow it. None before the first words."""
+
+    def begin_clip(self) -> None:
+        self._window = None
+
+    def push(self, window: int, text: str) -> str:
+        """Returns what can be given out now of a window's next text."""
+        same_window = window == self._window
+        words = text.rstrip() if same_window else text.strip()
+        if not words:
+            if self._gap is not None:
+                self._gap += text
+            return ""
+        if self._gap is None:
+            separator = ""
+        elif same_window:
+            separator = self._gap
+        else:
+            separator = " "
+        self._gap = text[len(text.rstrip()) :]
+        self._window = window
+        return separator + words
+
+
+def _transcription_card(model: ServedModel) -> TranscriptionCard:
+    assert model.card.transcription is not None
+    return model.card.transcription

@@ -1,1 +1,1 @@
-"""Finding the worker pods, choosing among them, and going on when one is lost."""
+"""Finding the worker pods, choosing among them, and failing over when one is lost."""

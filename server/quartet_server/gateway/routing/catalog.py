@@ -10,148 +10,160 @@ from quartet_server.contract.report import ANSWERABLE
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
 from quartet_server.gateway.routing import policy
-from quartet_server.gateway.routing.discovery import Fleet, load_failure
+from quartet_server.gateway.routing.discovery import PodDirectory, load_failure
 from quartet_server.gateway.routing.policy import Availability, WorkerPod
-from quartet_server.gateway.text.prompts import ServedModel
+from quartet_server.gateway.routing.stages import model_stages
+from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.runtime import heap
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Card, CardRequest
 
-CARD_SECONDS = 30
+CARD_TIMEOUT_SECONDS = 30
+
+# One version of a model, or the reason why the gateway cannot use its card.
+_Version = ServedModel | ValueError
 
 _log = logging.getLogger(__name__)
 
 
 class Catalog:
-    def __init__(self, models: Sequence[GatewayModel], fleet: Fleet, client: WorkerClient) -> None:
-        self._settings: dict[str, GatewayModel] = {}
-        self._fleet = fleet
+    """The configured models, each with the versions that pods have loaded. A rollout has two versions at once."""
+
+    def __init__(self, models: Sequence[GatewayModel], directory: PodDirectory, client: WorkerClient) -> None:
+        self._directory = directory
         self._client = client
-        self._versions: dict[str, dict[str, ServedModel | ValueError]] = {}
+        self._settings: dict[str, GatewayModel] = {}
+        self._versions: dict[str, dict[str, _Version]] = {}
+        """Each model's versions by fingerprint, the oldest first."""
         self._fetching: set[tuple[str, str]] = set()
+        """The names and fingerprints whose cards are on their way."""
         self.created = int(time.time())
         self.has_been_ready = False
-        """Never unset: a gateway that left its Service could neither hold a request nor say what is wrong."""
+        """This stays true: a gateway that left its Service could neither hold a request nor say what is wrong."""
         self.configure(models)
 
     def configure(self, models: Sequence[GatewayModel]) -> None:
-        same = {
-            it.name
-            for it in models
-            if it.name in self._settings and self._settings[it.name].chat_template == it.chat_template
-        }
-        self._versions = {it.name: self._versions[it.name] if it.name in same else {} for it in models}
-        self._settings = {it.name: it for it in models}
-        self._fleet.announce()
+        """Replaces the list of models. A model whose chat template has changed has its versions built again."""
+        versions = {}
+        for model in models:
+            before = self._settings.get(model.name)
+            unchanged = before is not None and before.chat_template == model.chat_template
+            versions[model.name] = self._versions[model.name] if unchanged else {}
+        self._versions = versions
+        self._settings = {model.name: model for model in models}
+        self._directory.announce()
 
     @property
     def names(self) -> Collection[str]:
         return self._settings.keys()
 
     def settings(self, name: str) -> GatewayModel:
+        """Returns a model's settings, or raises a 404."""
         if name not in self._settings:
             message = f'There is no model "{name[:200]}". The models are: {", ".join(self.names)}.'
             raise ServingError(404, message, code="model_not_found", param="model")
         return self._settings[name]
 
     async def model(self, name: str, stages: Collection[Role]) -> ServedModel:
-        """Held until the model can be answered. Of two versions, one that has pods for `stages` is preferred."""
-        version = await self._fleet.hold(name, stages, lambda: self._version(self.settings(name).name, stages))
+        """Waits until the model can be answered. Of two versions, one that has pods for `stages` is preferred."""
+
+        def find() -> _Version | None:
+            self.settings(name)  # the model may be removed while the request is held
+            return self._preferred(name, stages)
+
+        version = await self._directory.hold(name, stages, find)
         if isinstance(version, ValueError):
             raise load_failure(name, str(version))
         return version
 
-    def known(self) -> list[ServedModel]:
-        return [it for name in self.names if isinstance(it := self._version(name, list(Role)), ServedModel)]
+    def served(self) -> list[ServedModel]:
+        """Returns the models that a pod serves now and whose cards are known."""
+        versions = (self._preferred(name, list(Role)) for name in self.names)
+        return [version for version in versions if isinstance(version, ServedModel)]
 
-    def abilities(self, name: str) -> dict[str, object]:
-        """Nothing, until its card is known."""
-        if not isinstance(model := self._version(name, list(Role)) or self._last(name), ServedModel):
-            return {}
-        card, settings = model.card, self._settings[name]
-        if card.task != "chat":
-            return {"task": card.task}
-        takes = {"text": True, "image": card.image_token, "audio": card.audio_token or settings.transcribe_with}
-        return {
-            "task": card.task,
-            "max_model_len": card.context,
-            "input_modalities": [kind for kind, able in takes.items() if able],
-            "output_modalities": ["text", "audio"] if settings.speak_with else ["text"],
-        }
+    def last_known(self, name: str) -> ServedModel | None:
+        """Returns the version that is served now or, if no pod has the model, the one that was seen last."""
+        version = self._preferred(name, list(Role)) or self._newest(name)
+        return version if isinstance(version, ServedModel) else None
 
     def availability(self, name: str) -> Availability:
-        version = self._version(name, list(Role))
+        """Says whether the model can answer every kind of request that it takes, and if not, why."""
+        version = self._preferred(name, list(Role))
         if isinstance(version, ValueError):
             return Availability("failed", str(version))
-        pods, known = self._fleet.pods, version or self._last(name)
-        stages = _stages(known.card) if isinstance(known, ServedModel) else [policy.home(pods, name)]
-        found = policy.availability(pods, name, stages)
-        if version is None and found.state in ANSWERABLE:  # its card is on its way
-            return Availability("asleep" if policy.home(pods, name) in self._fleet.sleepers else "loading")
-        if found.state in ("unavailable", "loading") and policy.is_asleep(pods, name, stages, self._fleet.sleepers):
+        pods = self._directory.pods
+        sleepers = self._directory.sleepers
+        home = policy.home(pods, name)
+        known = version or self._newest(name)
+        stages = model_stages(known.card) if isinstance(known, ServedModel) else [home]
+        in_pods = policy.availability(pods, name, stages)
+        if version is None and in_pods.state in ANSWERABLE:  # its card is on its way
+            return Availability("asleep" if home in sleepers else "loading")
+        if in_pods.state in ("unavailable", "loading") and policy.is_asleep(pods, name, stages, sleepers):
             return Availability("asleep")
-        return found
+        return in_pods
 
     async def watch(self) -> None:
         """Fetches each card as soon as a pod has it, so that no request pays for building a tokenizer."""
         async with asyncio.TaskGroup() as tasks:
             while True:
-                pods = self._fleet.pods
                 for name in self.names:
-                    for fingerprint in policy.fingerprints(pods, name):
-                        if fingerprint not in self._versions[name] and (name, fingerprint) not in self._fetching:
-                            self._fetching.add((name, fingerprint))
-                            pod = random.choice(policy.able(pods, policy.home(pods, name), name, fingerprint))
-                            tasks.create_task(self._fetch(pod, name, fingerprint))
+                    self._fetch_new_cards(name, tasks)
                 if not self.has_been_ready:
-                    self.has_been_ready = any(
-                        self.availability(name).state in (*ANSWERABLE, "asleep") for name in self.names
-                    )
-                await self._fleet.changed()
+                    states = (self.availability(name).state for name in self.names)
+                    self.has_been_ready = any(state in (*ANSWERABLE, "asleep") for state in states)
+                await self._directory.changed()
 
-    def _last(self, name: str) -> ServedModel | ValueError | None:
-        """For when no pod has it now."""
+    def _newest(self, name: str) -> _Version | None:
         return next(reversed(self._versions[name].values()), None)
 
-    def _version(self, name: str, stages: Collection[Role]) -> ServedModel | ValueError | None:
-        pods, known = self._fleet.pods, self._versions[name]
-        complete = [policy.complete_version(pods, name, wanted) for wanted in ([Role.PREFILL, *stages], stages)]
-        in_order = [*complete, *policy.fingerprints(pods, name)]
-        return next((known[fingerprint] for fingerprint in in_order if fingerprint in known), None)
+    def _preferred(self, name: str, stages: Collection[Role]) -> _Version | None:
+        """Picks among the versions that pods have: with `stages` and prefill, else with `stages`, else any."""
+        pods = self._directory.pods
+        candidates = [
+            policy.complete_version(pods, name, [Role.PREFILL, *stages]),
+            policy.complete_version(pods, name, stages),
+            *policy.fingerprints(pods, name),
+        ]
+        versions = self._versions[name]
+        return next((versions[fingerprint] for fingerprint in candidates if fingerprint in versions), None)
 
-    async def _fetch(self, pod: WorkerPod, name: str, fingerprint: str) -> None:
+    def _fetch_new_cards(self, name: str, tasks: asyncio.TaskGroup) -> None:
+        pods = self._directory.pods
+        for fingerprint in policy.fingerprints(pods, name):
+            if fingerprint not in self._versions[name] and (name, fingerprint) not in self._fetching:
+                self._fetching.add((name, fingerprint))
+                pod = random.choice(policy.eligible(pods, policy.home(pods, name), name, fingerprint))
+                tasks.create_task(self._fetch_card(pod, name, fingerprint))
+
+    async def _fetch_card(self, pod: WorkerPod, name: str, fingerprint: str) -> None:
+        """Adds the version that the pod has, and drops those that no pod has any more."""
         try:
-            async with asyncio.timeout(CARD_SECONDS), self._client.call(pod.address, CardRequest(name)) as replies:
+            async with (
+                asyncio.timeout(CARD_TIMEOUT_SECONDS),
+                self._client.call(pod.address, CardRequest(name)) as replies,
+            ):
                 card = await replies.next(Card)
-            version = await asyncio.to_thread(_built, settings := self._settings[name], card)
-            if self._settings.get(name) != settings:
+            settings = self._settings[name]
+            version = await asyncio.to_thread(_build_version, settings, card)
+            if self._settings.get(name) != settings:  # they changed meanwhile
                 return
-            in_use = policy.fingerprints(self._fleet.pods, name)
+            in_use = policy.fingerprints(self._directory.pods, name)
             kept = {other: known for other, known in self._versions[name].items() if other in in_use}
             self._versions[name] = {**kept, card.fingerprint: version}
             if card.fingerprint == fingerprint:  # or else the report is stale, and asking again at once would spin
-                self._fleet.announce()
+                self._directory.announce()
         except Exception as error:  # the next report brings another try, and the other models must go on serving
             _log.warning('The card of model "%s" could not be read from %s: %r', name, pod.address, error)
         finally:
             self._fetching.discard((name, fingerprint))
 
 
-def _built(settings: GatewayModel, card: Card) -> ServedModel | ValueError:
+def _build_version(settings: GatewayModel, card: Card) -> _Version:
     try:
         return ServedModel.of(settings.name, card, settings.chat_template)
     except ValueError as error:
         return ValueError(str(error))  # without the traceback, which holds the card
     finally:
         heap.trim()  # reading a tokenizer frees twice the memory that it keeps
-
-
-def _stages(card: Card) -> list[Role]:
-    """Those that it cannot do without. Decode can stand in for prefill."""
-    if card.scoring:
-        return [Role.PREFILL]
-    if card.speech:
-        return [Role.DECODE, Role.AUDIO] if card.speech.talker else [Role.AUDIO]
-    encoders = {Role.VISUAL: card.image_token, Role.AUDIO: card.audio_token or card.transcription}
-    return [Role.DECODE, *(stage for stage, needed in encoders.items() if needed)]

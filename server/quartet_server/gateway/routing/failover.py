@@ -1,46 +1,91 @@
 """One generation, over as many calls as it takes.
 
-A generation is a value, so whatever ends a call early has one remedy: send it again, with what it has generated. That
-covers a pod that is full, one that drains, and one that dies.
+A generation is a value, so whatever ends a call early has one remedy: send it again, with what it has generated.
+
+| What happened                             | What follows                                                        |
+|-------------------------------------------|---------------------------------------------------------------------|
+| The decode pod is full, and says `Paused` | The generation goes to another pod, or to the same if it is alone.  |
+| The decode pod drains                     | The generation moves as soon as another pod can take it.            |
+| A pod on the way is lost                  | Another attempt is made, up to `ATTEMPTS` in a row without a token. |
+| The prompt is too long for a prefill pod  | The decode pod computes it, since its KV pool may be larger.        |
+| No pod has room, or none is ready         | A new request is refused. One that was under way waits.             |
+| A rollout replaces the model              | Before the first token, the pipeline gets `ModelReplacedError`.     |
+
+Failover never makes a prompt. Between attempts it changes only what has been generated and the references to the media,
+which `media` has encoded again. After its first token, a generation stays with its version of the model.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
-from quartet_server.gateway.routing.dispatch import AttemptError, Dispatcher
-from quartet_server.gateway.text.prompts import ServedModel
+from quartet_server.contract.roles import Role
+from quartet_server.gateway.context import RequestContext
+from quartet_server.gateway.routing.dispatch import AttemptError, DecodeCall, Dispatcher
+from quartet_server.gateway.routing.media import GenerationMedia
+from quartet_server.gateway.routing.policy import WorkerPod
+from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Generation, Tokens
 
 T = TypeVar("T")
+Media = TypeVar("Media", bound=GenerationMedia, covariant=True)
 
 ATTEMPTS = 5  # in a row without a token; few, because the request itself may be what kills the pods
-RESUME_SECONDS = 600
-_PASSING = ("overloaded", "model_not_ready")
+RESUME_SECONDS = 600  # how long after its last token an answer that is under way waits for a pod
+RESUME_INTERVAL = 1
+_TRANSIENT_CODES = ("overloaded", "model_not_ready")
 
-Draft = Callable[[ServedModel | None, AsyncExitStack], Awaitable[tuple[ServedModel, Generation]]]
-"""Makes the generation, for the version of the model that has begun it, if any. Its media's leases go on the stack."""
+
+@dataclass(frozen=True)
+class GenerationPlan(Generic[Media]):
+    """All that failover needs in order to send a generation, however many times."""
+
+    model: ServedModel
+    """The version of the model that the prompt was made for."""
+    generation: Generation
+    """The generation, less its media's references, which each attempt fills in."""
+    media: Media
+    chosen_for: Sequence[Role] | None = None
+    """The stages for which the catalog chose `model`. Until the first token, each retry asks whether it still would.
+
+    None ties the generation to `model` from the start.
+    """
+    wake: Sequence[Role] = ()
+    """The stages that each retry asks to have started, without waiting for them."""
+
+
+class ModelReplacedError(Exception):
+    """Before the first token, another version of the model has become the one to use. It needs a prompt of its own."""
+
+    def __init__(self, model: ServedModel) -> None:
+        super().__init__(model.name)
+        self.model = model
 
 
 class _Attempts:
+    """Counts a request's failed attempts in a row."""
+
     def __init__(self, dispatcher: Dispatcher, model: str) -> None:
         self._retries = dispatcher.metrics.retries
         self._model = model
         self.failed = 0
 
     def fail(self, error: AttemptError) -> None:
+        """Returns if another attempt may be made, and raises otherwise."""
         self.failed += 1
         if self.failed == ATTEMPTS:  # as a plain error, or a chat would try its transcriptions all over again
             raise ServingError(503, error.message, code=error.code) from error
         self._retries.labels(self._model).inc()
 
 
-async def persist(dispatcher: Dispatcher, model: str, attempt: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(dispatcher: Dispatcher, model: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeats work that has a single result, and so nothing to resume, when its pods fail."""
     attempts = _Attempts(dispatcher, model)
     while True:
         try:
@@ -49,40 +94,125 @@ async def persist(dispatcher: Dispatcher, model: str, attempt: Callable[[], Awai
             attempts.fail(error)
 
 
-async def relay(dispatcher: Dispatcher, name: str, draft: Draft) -> AsyncGenerator[Tokens, None]:
-    """Ends after the tokens that have a `finish`. Closing it ends the work in every pod."""
-    attempts, moves = _Attempts(dispatcher, name), dispatcher.metrics.moves
-    generated: list[int] = []
-    latents: list[bytes] = []
-    begun, full, progress, paused, split = None, None, time.monotonic(), False, True
-    sent = False
-    while True:
+@dataclass
+class _Progress:
+    """How far a generation has come, and what its earlier calls have taught about where to send it."""
+
+    generated: list[int] = field(default_factory=list)
+    latents: list[bytes] = field(default_factory=list)
+    sent: bool = False
+    """An attempt has got as far as looking for a decode pod."""
+    begun: bool = False
+    """A pod has answered with tokens."""
+    paused: bool = False
+    """A pod had no room for it, and no token has come since."""
+    last_token_at: float = field(default_factory=time.monotonic)
+    left_pod: WorkerPod | None = None
+    """The full or draining pod that it last left."""
+    disaggregate: bool = True
+    """A prefill pod may compute its prompt."""
+
+
+class Failover:
+    """Sees one generation through to its end. Its count of attempts lasts across a change of plan."""
+
+    def __init__(self, dispatcher: Dispatcher, context: RequestContext, model_name: str) -> None:
+        self._dispatcher = dispatcher
+        self._context = context
+        self._model_name = model_name
+        self._attempts = _Attempts(dispatcher, model_name)
+        self._progress = _Progress()
+
+    async def stream(self, plan: GenerationPlan[GenerationMedia]) -> AsyncGenerator[Tokens, None]:
+        """Yields the generation's tokens, up to those that have a `finish`. Closing it ends the work in every pod.
+
+        Before the first tokens it may raise `ModelReplacedError`. The caller then streams a plan for the new model.
+        """
+        progress = self._progress
+        is_retry = False
+        while True:
+            try:
+                if is_retry:
+                    await self._check_plan(plan)
+                is_retry = True
+                async with AsyncExitStack() as call_scope:
+                    call = await self._send(plan, call_scope)
+                    while True:
+                        reply = await call.next()
+                        if not isinstance(reply, Tokens):
+                            progress.paused = True
+                            break
+                        self._record(reply)
+                        yield reply
+                        if reply.finish:
+                            return
+                        if self._dispatcher.should_leave(call.pod, plan.model):
+                            break
+                progress.left_pod = call.pod
+                self._count_move("full" if progress.paused else "draining")
+            except ServingError as error:
+                await self.recover(error)
+
+    async def recover(self, error: ServingError) -> None:
+        """Returns when it is time for another attempt, or raises if the error is final.
+
+        A pipeline also brings here what goes wrong while it makes a plan, such as the loss of an encoder that has not
+        yet given its placeholder, so that a request has one allowance of attempts.
+        """
+        progress = self._progress
+        if isinstance(error, AttemptError):
+            self._attempts.fail(error)
+            if progress.begun and self._attempts.failed == 1:  # one move, however many attempts it takes
+                self._count_move("lost")
+        elif error.code == "context_length_exceeded" and progress.sent and progress.disaggregate:
+            progress.disaggregate = False  # prefill's pool may be smaller than decode's
+        elif error.code in _TRANSIENT_CODES and self._may_wait():
+            await asyncio.sleep(RESUME_INTERVAL)
+        else:
+            raise error
+
+    async def _check_plan(self, plan: GenerationPlan[GenerationMedia]) -> None:
+        """Before a retry, wakes the plan's stages and makes sure that its model is still the one to use."""
+        self._dispatcher.wake(*plan.wake)
+        if plan.chosen_for is None or self._progress.begun:
+            return
+        current = await self._dispatcher.catalog.model(self._model_name, plan.chosen_for)
+        if current is not plan.model:
+            raise ModelReplacedError(current)
+
+    async def _send(self, plan: GenerationPlan[GenerationMedia], call_scope: AsyncExitStack) -> DecodeCall:
+        """Opens a call that lasts as long as `call_scope`. By its first reply, the pods have pulled the media."""
+        progress = self._progress
         try:
-            async with AsyncExitStack() as calling:
-                async with AsyncExitStack() as leases:
-                    model, generation = await draft(begun, leases)
-                    generation = replace(generation, generated=list(generated), latents=list(latents), paused=paused)
-                    sent = True
-                    call = await calling.enter_async_context(dispatcher.generate(model, generation, full, split))
-                while isinstance(tokens := await call.next(), Tokens):
-                    generated += tokens.ids
-                    latents += tokens.latents
-                    begun, attempts.failed, progress, paused = model, 0, time.monotonic(), False
-                    yield tokens
-                    if tokens.finish:
-                        return
-                    if dispatcher.can_leave(call.pod, model):
-                        break
-            full, paused = call.pod, not isinstance(tokens, Tokens)
-            moves.labels(name, "full" if paused else "draining").inc()
-        except AttemptError as error:
-            attempts.fail(error)
-            if begun and attempts.failed == 1:
-                moves.labels(name, "lost").inc()
-        except ServingError as error:
-            if sent and split and error.code == "context_length_exceeded":
-                split = False  # prefill's pool may be smaller than decode's
-            elif (begun or paused) and error.code in _PASSING and time.monotonic() - progress < RESUME_SECONDS:
-                await asyncio.sleep(1)  # an answer that has begun waits longer than a new request would
-            else:
-                raise
+            generation = replace(
+                plan.generation,
+                media=await plan.media.acquire(),
+                generated=list(progress.generated),
+                latents=list(progress.latents),
+                paused=progress.paused,
+            )
+            progress.sent = True
+            call = self._dispatcher.generate(
+                self._context, plan.model, generation, progress.left_pod, progress.disaggregate
+            )
+            return await call_scope.enter_async_context(call)
+        finally:
+            await plan.media.release()
+
+    def _record(self, tokens: Tokens) -> None:
+        progress = self._progress
+        progress.generated += tokens.ids
+        progress.latents += tokens.latents
+        progress.begun = True
+        progress.paused = False
+        progress.last_token_at = time.monotonic()
+        self._attempts.failed = 0
+
+    def _may_wait(self) -> bool:
+        """Says whether the answer is under way, and so waits for a pod longer than a new request would."""
+        progress = self._progress
+        under_way = progress.begun or progress.paused
+        return under_way and time.monotonic() - progress.last_token_at < RESUME_SECONDS
+
+    def _count_move(self, reason: str) -> None:
+        self._dispatcher.metrics.moves.labels(self._model_name, reason).inc()

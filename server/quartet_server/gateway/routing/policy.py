@@ -1,4 +1,4 @@
-"""Which pods can serve a model, and which of them should. These are decisions only: `fleet` does the waiting."""
+"""Which pods can serve a model, and which of them should. These are decisions only: `discovery` does the waiting."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -8,100 +8,123 @@ from quartet_server.contract.report import ANSWERABLE, WIRE_VERSION, ModelReport
 from quartet_server.contract.roles import Role
 from quartet_server.wire.affinity import AffinityIndex, PrefixHashes
 
-# What a load is worth, in requests: only a pod this much less busy is made to load a model that another has.
-_ABSENCE = {"reloading": 16, "draining": 32, "evicted": 32}
+# What loading a model costs, counted in requests: only a pod this much less busy is made to load what another has.
+_LOAD_PENALTY = {"reloading": 16, "draining": 32, "evicted": 32}
 
 
 @dataclass
 class WorkerPod:
+    """What the gateway knows of one worker pod."""
+
     address: str
     report: WorkerReport | None = None
-    """None while it does not answer."""
+    """The pod's latest report, or None while it does not answer."""
     calls: int = 0
-    """That this gateway has open there."""
+    """The calls that this gateway has open on the pod."""
     calls_at_report: int = 0
+    """How many of this gateway's calls the report's load already includes."""
     last_chosen: int = 0
-    doubts: int = 0
-    """The failures that it may have caused, and that no report asked for since has cleared."""
-    history: AffinityIndex = field(default_factory=AffinityIndex)
+    """The number of the last call that went to the pod, by which equally loaded pods take turns."""
+    suspicions: int = 0
+    """The failures that the pod may have caused, and that no report asked for since has cleared."""
+    affinity: AffinityIndex = field(default_factory=AffinityIndex)
+    """The prompts and files that the pod was sent lately, and so may have cached."""
 
     @property
-    def doubted(self) -> bool:
-        return self.doubts > 0
+    def suspect(self) -> bool:
+        return self.suspicions > 0
 
     @property
     def load(self) -> int:
-        """Others' work as last reported, and this gateway's as it is now."""
-        return max((self.report.load if self.report else 0) - self.calls_at_report, 0) + self.calls
+        """Other gateways' work as last reported, plus this gateway's as it is now."""
+        reported = self.report.load if self.report else 0
+        return max(reported - self.calls_at_report, 0) + self.calls
 
     def runs(self, stage: Role) -> bool:
         return self.report is not None and stage in self.report.stages
 
     def state(self, model: str) -> str | None:
-        return self.report.models[model].state if self.report and model in self.report.models else None
+        """Returns the model's state on this pod, or None if the pod reports no such model."""
+        if self.report is None or model not in self.report.models:
+            return None
+        return self.report.models[model].state
 
     def expect(self, model: str) -> None:
-        """It is being sent a request, so the next ones should follow that instead of starting a load elsewhere."""
+        """Notes that a request will reload the model here, so that the next ones start no second load elsewhere."""
         if self.report and self.state(model) == "evicted":
             self.report.models[model].state = "reloading"
 
-    def offers(self, stage: Role, model: str) -> ModelReport | None:
-        if self.report is None or self.doubted or self.report.draining or stage not in self.report.stages:
+    def offer(self, stage: Role, model: str) -> ModelReport | None:
+        """Returns what the pod reports of the model, provided that it may be sent new work for this stage."""
+        report = self.report
+        if report is None or self.suspect or report.draining:
             return None
-        offer = self.report.models.get(model) if self.report.wire == WIRE_VERSION else None
-        return None if offer and offer.state == "failed" and offer.on_trial else offer
+        if stage not in report.stages or report.wire != WIRE_VERSION:
+            return None
+        offer = report.models.get(model)
+        if offer and offer.state == "failed" and offer.on_trial:
+            return None
+        return offer
 
 
 class Availability(NamedTuple):
+    """A model's state across all pods, as `/status` shows it."""
+
     state: Literal["ready", "evicted", "reloading", "asleep", "loading", "failed", "unavailable"]
     error: str | None = None
 
 
-def able(pods: Collection[WorkerPod], stage: Role, model: str, fingerprint: str) -> list[WorkerPod]:
-    return [pod for pod in pods if _ready_with(pod, stage, model) == fingerprint]
+def eligible(pods: Collection[WorkerPod], stage: Role, model: str, fingerprint: str) -> list[WorkerPod]:
+    """Returns the pods that can run this stage for this version of the model."""
+    return [pod for pod in pods if _served_fingerprint(pod, stage, model) == fingerprint]
 
 
-def best(pods: Collection[WorkerPod], model: str, marks: PrefixHashes) -> WorkerPod:
-    """The least loaded, allowing for what each has in memory and may have cached. Equals take turns."""
+def best(pods: Collection[WorkerPod], model: str, hashes: PrefixHashes) -> WorkerPod:
+    """Returns the least loaded pod, allowing for what each has in memory and may have cached. Equals take turns."""
 
     def cost(pod: WorkerPod) -> tuple[tuple[float, int], int]:
-        return pod.history.cost(pod.load + _ABSENCE.get(pod.state(model) or "", 0), marks), pod.last_chosen
+        load = pod.load + _LOAD_PENALTY.get(pod.state(model) or "", 0)
+        return pod.affinity.cost(load, hashes), pod.last_chosen
 
     return min(pods, key=cost)
 
 
 def home(pods: Collection[WorkerPod], model: str) -> Role:
+    """Returns the model's home stage, which is taken to be decode until a pod says otherwise."""
     return known_home(pods, model) or Role.DECODE
 
 
 def known_home(pods: Collection[WorkerPod], model: str) -> Role | None:
-    """The stage that gives its card and its answer."""
-    known = (it for pod in pods if pod.report and (it := pod.report.models.get(model)) and it.state in ANSWERABLE)
-    return next((it.home for it in known), None)
+    """Returns the stage that gives the model's card and its answers, once a pod has loaded the model and knows."""
+    for pod in pods:
+        model_report = pod.report.models.get(model) if pod.report else None
+        if model_report and model_report.state in ANSWERABLE:
+            return model_report.home
+    return None
 
 
 def fingerprints(pods: Collection[WorkerPod], model: str) -> list[str]:
-    """The versions of a model whose cards can be had, that of the least loaded pod first. A rollout has two."""
-    in_order, stage = sorted(pods, key=lambda pod: (pod.load, pod.last_chosen)), home(pods, model)
-    return list(dict.fromkeys(filter(None, (_ready_with(pod, stage, model) for pod in in_order))))
+    """Returns the versions of a model whose cards can be had, the least loaded pod's first. A rollout has two."""
+    stage = home(pods, model)
+    by_load = sorted(pods, key=lambda pod: (pod.load, pod.last_chosen))
+    served = (_served_fingerprint(pod, stage, model) for pod in by_load)
+    return list(dict.fromkeys(filter(None, served)))
 
 
 def complete_version(pods: Collection[WorkerPod], model: str, stages: Collection[Role]) -> str | None:
-    """A fingerprint for which each of the stages has a pod."""
+    """Returns a fingerprint for which each of the stages has a pod."""
     for fingerprint in fingerprints(pods, model):
-        if all(able(pods, stage, model, fingerprint) for stage in stages):
+        if all(eligible(pods, stage, model, fingerprint) for stage in stages):
             return fingerprint
     return None
 
 
 def availability(pods: Collection[WorkerPod], model: str, stages: Collection[Role]) -> Availability:
-    if fingerprint := complete_version(pods, model, stages):
-        now = [{pod.state(model) for pod in able(pods, stage, model, fingerprint)} for stage in (*stages, Role.PREFILL)]
-        absent = [states for states in now if states and not states & {"ready", "draining"}]
-        return Availability(
-            "ready" if not absent else "reloading" if "reloading" in set().union(*absent) else "evicted"
-        )
-    offers = {stage: [offer for pod in pods if (offer := pod.offers(stage, model))] for stage in stages}
+    """Says whether the pods can answer a request that needs these stages, and if not, why."""
+    fingerprint = complete_version(pods, model, stages)
+    if fingerprint:
+        return _residency(pods, model, stages, fingerprint)
+    offers = {stage: list(filter(None, (pod.offer(stage, model) for pod in pods))) for stage in stages}
     states = {stage: {offer.state for offer in offers[stage]} for stage in stages}
     for stage in stages:
         if states[stage] == {"failed"}:
@@ -109,17 +132,29 @@ def availability(pods: Collection[WorkerPod], model: str, stages: Collection[Rol
     for stage in stages:
         if not states[stage]:
             return Availability("unavailable", f"No pod runs the {stage} stage.")
-    if any("loading" in found for found in states.values()):
+    if any("loading" in states[stage] for stage in stages):
         return Availability("loading")
     return Availability("unavailable", "Its pods have loaded different weights or settings.")
 
 
 def is_asleep(pods: Collection[WorkerPod], model: str, stages: Collection[Role], sleepers: Collection[Role]) -> bool:
-    """Whether all that it lacks are stages that a request would wake, or has woken."""
-    lacking = {stage for stage in stages if not any(_ready_with(pod, stage, model) for pod in pods)}
+    """Says whether all that the model lacks are stages that a request would wake, or has woken."""
+    lacking = {stage for stage in stages if not any(_served_fingerprint(pod, stage, model) for pod in pods)}
     return bool(lacking) and lacking <= set(sleepers)
 
 
-def _ready_with(pod: WorkerPod, stage: Role, model: str) -> str | None:
-    offer = pod.offers(stage, model)
+def _residency(pods: Collection[WorkerPod], model: str, stages: Collection[Role], fingerprint: str) -> Availability:
+    """Says whether a version that has pods for every stage is in their memory, or must be loaded again first."""
+    absent: set[str | None] = set()
+    for stage in (*stages, Role.PREFILL):
+        states = {pod.state(model) for pod in eligible(pods, stage, model, fingerprint)}
+        if not states & {"ready", "draining"}:
+            absent |= states
+    if not absent:
+        return Availability("ready")
+    return Availability("reloading" if "reloading" in absent else "evicted")
+
+
+def _served_fingerprint(pod: WorkerPod, stage: Role, model: str) -> str | None:
+    offer = pod.offer(stage, model)
     return offer.fingerprint if offer and offer.state in ANSWERABLE else None

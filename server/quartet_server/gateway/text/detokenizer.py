@@ -2,77 +2,95 @@
 
 from collections.abc import Mapping, Sequence
 
-from quartet_server.gateway.text.tokenizer import ChatTokenizer
+from quartet_server.gateway.text.tokenizer import ModelTokenizer
+
+_PROMPT_CONTEXT_TOKENS = 4  # enough for the bytes of the prompt's last character
+_REPLACEMENT = "\ufffd"  # what part of a character decodes as
 
 
 class Detokenizer:
     """Decodes the newest tokens behind the ones before them, since a token's text depends on its neighbours."""
 
-    def __init__(self, vocabulary: ChatTokenizer, markers: Mapping[int, str] = {}, before: Sequence[int] = ()) -> None:
-        """`markers` are the special tokens whose text is wanted. `before` is a prompt that the text continues."""
-        self._vocabulary = vocabulary
+    def __init__(self, tokenizer: ModelTokenizer, markers: Mapping[int, str] = {}, prompt: Sequence[int] = ()) -> None:
+        """`markers` are the special tokens whose text is wanted. A `prompt` is given if the text continues it."""
+        self._tokenizer = tokenizer
         self._markers = markers
-        self._before = list(before[-4:])
-        self._before_length = len(vocabulary.decode(self._before).rstrip("\ufffd"))
+        self._context = list(prompt[-_PROMPT_CONTEXT_TOKENS:])
+        self._context_length = len(tokenizer.decode(self._context).rstrip(_REPLACEMENT))
         self._pending: list[int] = []
         self.unsettled = ""
         """The text that follows what `push` has returned, if no more tokens come."""
 
     def push(self, token: int) -> str:
+        """Returns the text that this token settles."""
         if token in self._markers:
-            text, self._pending, self.unsettled = self.unsettled + self._markers[token], [], ""
+            text = self.unsettled + self._markers[token]
+            self._pending = []
+            self.unsettled = ""
             return text
-        if not self._vocabulary.has_text(token):
+        if not self._tokenizer.has_text(token):
             return ""
         self._pending.append(token)
-        text = self._vocabulary.decode(self._before + self._pending)[self._before_length :]
+        text = self._tokenizer.decode(self._context + self._pending)[self._context_length :]
         # Half a character decodes as U+FFFD. A run of raw bytes turns wholly into those if any later byte is wrong.
-        if text.endswith("\ufffd") or self._vocabulary.is_raw_byte(token):
+        if text.endswith(_REPLACEMENT) or self._tokenizer.is_raw_byte(token):
             self.unsettled = text
             return ""
-        self._before, self._pending, self.unsettled = self._pending, [], ""
-        self._before_length = len(self._vocabulary.decode(self._before))
+        self._context = self._pending
+        self._context_length = len(self._tokenizer.decode(self._context))
+        self._pending = []
+        self.unsettled = ""
         return text
 
 
 class AnswerText:
-    """Ends before the first stop string, at the token that completes it."""
+    """An answer's text up to its first stop string. The answer ends at the token that completes the stop string."""
 
     def __init__(
         self,
-        vocabulary: ChatTokenizer,
+        tokenizer: ModelTokenizer,
         stops: Sequence[str],
         markers: Mapping[int, str] = {},
-        before: Sequence[int] = (),
+        prompt: Sequence[int] = (),
     ) -> None:
-        self._detokenizer = Detokenizer(vocabulary, markers, before)
+        self._detokenizer = Detokenizer(tokenizer, markers, prompt)
         self._stops = [stop for stop in stops if stop]
         self._held = ""
+        """Settled text that may be the beginning of a stop string."""
         self.stopped = False
         self.cut = ""
         """The stop string, and what followed it in its last token."""
 
     @property
     def holding(self) -> bool:
+        """Some of the tokens' text has not been given out yet."""
         return bool(self._held or self._detokenizer.unsettled)
 
     def push(self, token: int) -> str:
-        """The text that can now be sent. Push no more once `stopped`."""
+        """Returns the text that can now be sent. Push no more once `stopped`."""
         settled = self._detokenizer.push(token)
         if not self._stops:
             return settled
         settled = self._held + settled
         whole = settled + self._detokenizer.unsettled
-        if found := [at for stop in self._stops if (at := whole.find(stop)) >= 0]:
-            self.stopped, self.cut = True, whole[min(found) :]
-            return whole[: min(found)]
-        safe = next((at for at in range(len(settled)) if self._begins_a_stop(settled[at:])), len(settled))
-        self._held = settled[safe:]
-        return settled[:safe]
+        stop_starts = [whole.index(stop) for stop in self._stops if stop in whole]
+        if stop_starts:
+            end = min(stop_starts)
+            self.stopped = True
+            self.cut = whole[end:]
+            return whole[:end]
+        safe_length = self._safe_length(settled)
+        self._held = settled[safe_length:]
+        return settled[:safe_length]
 
     def rest(self) -> str:
-        """What was held back, when the last token has been pushed."""
+        """Returns what was held back, once the last token has been pushed."""
         return "" if self.stopped else self._held + self._detokenizer.unsettled
 
-    def _begins_a_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)
+    def _safe_length(self, text: str) -> int:
+        """Returns how much of the text comes before any ending that may begin a stop string."""
+        for start in range(len(text)):
+            ending = text[start:]
+            if any(stop.startswith(ending) for stop in self._stops):
+                return start
+        return len(text)

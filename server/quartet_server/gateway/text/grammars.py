@@ -1,13 +1,12 @@
-"""From a request's tools and response format to the grammar, in llguidance's Lark, that holds its answer to them."""
+"""The grammar, in llguidance's Lark, that holds an answer to its conversation's tools and response schema."""
 
 import json
 import re
 
 from llguidance import LLMatcher, LLParserLimits
 
-from quartet_server.gateway.openai.chat_request import ChatRequest
-from quartet_server.gateway.openai.tool_request import Function, Schema
-from quartet_server.gateway.text.tokenizer import ChatTokenizer
+from quartet_server.gateway.text.conversation import Conversation, Schema, ToolDefinition
+from quartet_server.gateway.text.tokenizer import ModelTokenizer
 from quartet_server.gateway.text.tool_parser import HERMES, CallFormat
 from quartet_server.wire.errors import ServingError
 
@@ -16,80 +15,109 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _NO_ARGUMENTS: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def grammar_of(request: ChatRequest, form: CallFormat, vocabulary: ChatTokenizer) -> str | None:
-    """None where the model may write what it likes, so that its answer is the one that transformers gives."""
-    functions, wanted, forced = request.functions, request.response_format.wanted, request.tool_choice.forced
-    if wanted is None and not forced and not any(function.strict for function in functions):
+def grammar_of(conversation: Conversation, call_format: CallFormat, tokenizer: ModelTokenizer) -> str | None:
+    """Returns None where the model may write what it likes, so that its answer is the one that transformers gives."""
+    tools = conversation.tools.allowed
+    schema = conversation.response_schema
+    call_required = conversation.tools.required
+    allows_free_text = schema is None and not call_required
+    if allows_free_text and not any(tool.strict for tool in tools):
         return None
-    starts, rules = [], []
-    if wanted is not None:
-        rules.append(f"answer: {_json(wanted, 'response_format', strict=True)}")
-        starts += [] if forced else ["answer"]
-    if functions:
-        calls = _Calls(form, vocabulary)
-        rules += calls.rules(functions, request.one_call)
-        free = wanted is None and not forced
-        starts.append("free" if free else "opener calls")
-        rules += calls.free_text() if free else []
-    return "\n".join([f"start: {' | '.join(starts)}", *rules])
+    alternatives = []
+    rules = []
+    if schema is not None:
+        rules.append(f"answer: {_json_rule(schema, conversation.field_names.response_schema, strict=True)}")
+        if not call_required:
+            alternatives.append("answer")
+    if tools:
+        call_grammar = _CallGrammar(call_format, tokenizer, conversation.field_names.tools)
+        rules += call_grammar.call_rules(tools, conversation.tools.single_call)
+        if allows_free_text:
+            alternatives.append("free")
+            rules += call_grammar.free_text_rules()
+        else:
+            alternatives.append("opener calls")
+    return "\n".join([f"start: {' | '.join(alternatives)}", *rules])
 
 
-class _Calls:
-    def __init__(self, form: CallFormat, vocabulary: ChatTokenizer) -> None:
-        self._form = form
-        self._vocabulary = vocabulary
+class _CallGrammar:
+    """Writes the rules for tool calls in one family's format."""
 
-    def rules(self, functions: list[Function], one: bool) -> list[str]:
-        """`calls` is all that follows the first `opener`."""
-        form, rules = self._form, []
-        for number, function in enumerate(functions):
-            # A function takes the arguments that it names, though a schema allows others unless it says not.
-            closed = {"additionalProperties": False} if "properties" in (function.parameters or {}) else {}
-            schema = {"type": "object", **closed, **function.parameters} if function.parameters else _NO_ARGUMENTS
-            rules.append(f"arguments{number}: {_json(schema, 'tools', function.strict)}")
-            if form.named:
-                rules.append(f"call{number}: {_text(function.name)} {self._marker('[ARGS]')} arguments{number}")
-            else:
-                head = f'{{"name": "{function.name}", "{form.arguments}": '
-                rules.append(f'call{number}: {_text(head)} arguments{number} "}}"')
-        first, more = "call", '"; " call' if form.bare else "opener call"
-        if form is HERMES:
-            first = rf'"\n" call "\n" {self._marker(form.closer)}'
-            more = rf'"\n" opener {first}'
-        elif form.listed:
-            first, more = '" "? "[" call', '", " call'
-        calls = f"{first} {'' if one else f'({more})*'} {_text(']') if form.listed else ''}"
+    def __init__(self, call_format: CallFormat, tokenizer: ModelTokenizer, param: str) -> None:
+        self._format = call_format
+        self._tokenizer = tokenizer
+        self._param = param
+
+    def call_rules(self, tools: list[ToolDefinition], single_call: bool) -> list[str]:
+        """Defines `opener`, and `calls`, which is all that follows the first opener."""
+        opener = _literal("") if self._format.bare else self._marker(self._format.opener)
+        first_call, next_call = self._call_sequence()
+        further_calls = "" if single_call else f"({next_call})*"
+        ending = _literal("]") if self._format.listed else ""
         return [
-            f"opener: {_text('') if form.bare else self._marker(form.opener)}",
-            f"calls: {calls}",
-            f"call: {' | '.join(f'call{number}' for number in range(len(functions)))}",
-            *rules,
+            f"opener: {opener}",
+            f"calls: {first_call} {further_calls} {ending}",
+            f"call: {' | '.join(f'call{number}' for number in range(len(tools)))}",
+            *(rule for number, tool in enumerate(tools) for rule in self._tool_rules(number, tool)),
         ]
 
-    def free_text(self) -> list[str]:
-        """Any text, but one that opens a call has to go on with it."""
-        opener = _text(self._form.opener)
-        if self._form.bare:
+    def free_text_rules(self) -> list[str]:
+        """Defines `free`, which is any text, except that one that opens a call has to go on with it."""
+        if self._format.bare:
             return [r"free: /\s*[^{\s](?s:.*)/ | calls"]
+        opener = _literal(self._format.opener)
         plain = f"PLAIN: /(?s:.+)/ & ~(/(?s:.*)/ {opener} /(?s:.*)/)"
-        if self._marker(self._form.opener) != opener:
+        if self._marker(self._format.opener) != opener:  # the opener is a token of its own
             return ["free: PLAIN | PLAIN? opener calls", plain]
         return ["free: PLAIN | opened calls", f"opened[lazy]: /(?s:.*)/ {opener}", plain]
 
+    def _call_sequence(self) -> tuple[str, str]:
+        """Returns the expressions for the first call and for each one after it."""
+        if self._format is HERMES:
+            first_call = rf'"\n" call "\n" {self._marker(self._format.closer)}'
+            return first_call, rf'"\n" opener {first_call}'
+        if self._format.listed:
+            return '" "? "[" call', '", " call'
+        if self._format.bare:
+            return "call", '"; " call'
+        return "call", "opener call"
+
+    def _tool_rules(self, number: int, tool: ToolDefinition) -> list[str]:
+        arguments = f"arguments{number}"
+        if self._format.named:
+            call = f"{_literal(tool.name)} {self._marker('[ARGS]')} {arguments}"
+        else:
+            head = f'{{"name": "{tool.name}", "{self._format.arguments_key}": '
+            call = f'{_literal(head)} {arguments} "}}"'
+        return [
+            f"{arguments}: {_json_rule(_arguments_schema(tool), self._param, tool.strict)}",
+            f"call{number}: {call}",
+        ]
+
     def _marker(self, text: str) -> str:
-        token = self._vocabulary.added_token(text)
-        return _text(text) if token is None else f"<[{token}]>"
+        """Returns a marker's token if the tokenizer has one for it, and otherwise its text."""
+        token = self._tokenizer.added_token(text)
+        return _literal(text) if token is None else f"<[{token}]>"
 
 
-def _text(text: str) -> str:
+def _arguments_schema(tool: ToolDefinition) -> Schema:
+    if not tool.parameters:
+        return _NO_ARGUMENTS
+    # A function takes the arguments that it names, though a schema allows others unless it says not.
+    closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
+    return {"type": "object", **closed, **tool.parameters}
+
+
+def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _json(schema: Schema, param: str, strict: bool) -> str:
-    """Where it need not be strict, the keywords that cannot be enforced are passed over."""
+def _json_rule(schema: Schema, param: str, strict: bool) -> str:
+    """Returns the rule for JSON of a schema. Unless `strict`, keywords that cannot be enforced are passed over."""
     options = {**_SPACING, "lenient": not strict, "coerce_one_of": not strict}
     rule = f"%json {json.dumps({**schema, 'x-guidance': options})}"
-    if problem := LLMatcher.validate_grammar(f"start: {rule}", limits=LLParserLimits(verbose_errors=False)):
+    problem = LLMatcher.validate_grammar(f"start: {rule}", limits=LLParserLimits(verbose_errors=False))
+    if problem:
         cause = re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", problem.splitlines()[0])[:300]
         raise ServingError(400, f"`{param}`: a schema cannot be enforced: {cause}", code="invalid_schema", param=param)
     return rule

@@ -1,39 +1,42 @@
-"""An answer's log-probabilities, in OpenAI's shape. Their bytes join to the answer's text."""
+"""An answer's log-probabilities. Their tokens' bytes join to the answer's text."""
 
-from typing import Any
+from typing import NamedTuple
 
-from quartet_server.gateway.text.tokenizer import ChatTokenizer
+from quartet_server.gateway.text.tokenizer import ModelTokenizer
 from quartet_server.wire.messages import Logprobs
 
-LEAST = -9999.0  # JSON has no infinity
 
-Score = dict[str, Any]
+class TokenLogprob(NamedTuple):
+    """One token of an answer, with its log-probability."""
+
+    data: bytes
+    """The token's text in UTF-8, which may begin or end inside a character."""
+    logprob: float
+    top: list[tuple[bytes, float]]
+    """The likeliest tokens in its place, with theirs."""
 
 
-class Scores:
-    """Keeps each token's score until its text can be sent."""
+class LogprobBuffer:
+    """Keeps each token's log-probability until the token's text can be sent."""
 
-    def __init__(self, vocabulary: ChatTokenizer, first: bool = True) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, tokenizer: ModelTokenizer, begins_text: bool = True) -> None:
+        self._tokenizer = tokenizer
         self._pending: list[tuple[bytes, Logprobs]] = []
-        self._first = first
+        self._begins_text = begins_text
 
     def push(self, token: int, logprobs: Logprobs) -> None:
-        if self._vocabulary.has_text(token):
-            self._pending.append((self._vocabulary.token_bytes(token, first=self._first), logprobs))
-            self._first = False
+        if self._tokenizer.has_text(token):
+            self._pending.append((self._tokenizer.token_bytes(token, first=self._begins_text), logprobs))
+            self._begins_text = False
 
-    def take(self, cut: int = 0) -> list[Score]:
-        """All that are pending, less the last `cut` bytes."""
-        room, scores = sum(len(data) for data, _ in self._pending) - cut, []
+    def take(self, cut_bytes: int = 0) -> list[TokenLogprob]:
+        """Returns all that are pending, less the last `cut_bytes` of their text, which a stop string has removed."""
+        room = sum(len(data) for data, _ in self._pending) - cut_bytes
+        taken = []
         for data, logprobs in self._pending:
-            if room > 0 or not cut:
-                top = [_score(self._vocabulary.token_bytes(token), value) for token, value in logprobs.top]
-                scores.append(_score(data[:room], logprobs.chosen) | {"top_logprobs": top})
+            if room > 0 or not cut_bytes:
+                top = [(self._tokenizer.token_bytes(token), logprob) for token, logprob in logprobs.top]
+                taken.append(TokenLogprob(data[:room], logprobs.chosen, top))
             room -= len(data)
         self._pending = []
-        return scores
-
-
-def _score(data: bytes, logprob: float) -> Score:
-    return {"token": data.decode(errors="replace"), "logprob": max(logprob, LEAST), "bytes": list(data)}
+        return taken

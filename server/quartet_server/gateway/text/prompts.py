@@ -1,236 +1,217 @@
 """From what a user sent to the token ids that a model is given."""
 
-import hashlib
-import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self
-from weakref import WeakValueDictionary
+from typing import Any
 
-import jinja2
 import msgspec
-from msgspec.structs import replace
 
-from quartet_server.contract.settings import Task
-from quartet_server.gateway.openai.chat_messages import AudioPart, Message, TextPart
-from quartet_server.gateway.openai.tool_request import Tool
+from quartet_server.gateway.text.conversation import (
+    ChatMessage,
+    Conversation,
+    PastCall,
+    Recording,
+    Text,
+    ToolDefinition,
+)
+from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.gateway.text.template import ChatTemplate
-from quartet_server.gateway.text.tokenizer import ChatTokenizer
-from quartet_server.gateway.text.tool_detection import ToolSupport
 from quartet_server.gateway.text.tool_parser import MISTRAL, MISTRAL_NAMED, short_id
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Card, TranscriptionCard
+from quartet_server.wire.messages import TranscriptionCard
 
-_SLICE = 1 << 16
-_DEEPEST = 200
-_ROUTES: dict[Task, str] = {
-    "chat": "/v1/chat/completions",
-    "transcribe": "/v1/audio/transcriptions",
-    "speak": "/v1/audio/speech",
-    "embed": "/v1/embeddings",
-    "rerank": "/v1/rerank",
-    "classify": "/v1/classify",
-}
-
-_vocabularies: WeakValueDictionary[object, ChatTokenizer] = WeakValueDictionary()
-_building = threading.Lock()  # one at a time, since each takes three times its own size meanwhile
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    """One version of a model's weights, as the gateway needs it."""
-
-    name: str
-    card: Card
-    _vocabulary: ChatTokenizer | None
-    template: ChatTemplate | None
-    tool_template: ChatTemplate | None
-
-    @property
-    def vocabulary(self) -> ChatTokenizer:
-        assert self._vocabulary is not None, "A Piper voice has none."
-        return self._vocabulary
-
-    @cached_property
-    def tool_support(self) -> ToolSupport:
-        if self.tool_template is None:
-            return ToolSupport(False, False, False, None)
-        return ToolSupport.of(self.tool_template, in_parts=bool(self.card.image_token or self.card.audio_token))
-
-    @classmethod
-    def of(cls, name: str, card: Card, chat_template: str | None = None) -> Self:
-        source = chat_template or card.chat_template
-        try:
-            template = ChatTemplate(source, card.special_tokens) if source else None
-            own = card.tool_template and not chat_template and ChatTemplate(card.tool_template, card.special_tokens)
-        except jinja2.TemplateSyntaxError as error:
-            raise ValueError(f"Line {error.lineno} of its chatTemplate is wrong: {error.message}") from error
-        return cls(
-            name, replace(card, tokenizer=""), _vocabulary(card) if card.tokenizer else None, template, own or template
-        )
-
-
-def _vocabulary(card: Card) -> ChatTokenizer:
-    """The models of a family share one, which is most of what the gateway keeps for each."""
-    marks = (card.image_token, card.audio_token, *((card.scoring and card.scoring.label_marks) or ()))
-    key = hashlib.sha256(card.tokenizer.encode()).digest(), marks
-    with _building:
-        vocabulary = _vocabularies[key] = _vocabularies.get(key) or ChatTokenizer(card.tokenizer, *marks)
-    return vocabulary
-
-
-def require_task(model: ServedModel, task: Task) -> None:
-    if model.card.task != task:
-        message = f'Model "{model.name}" does not {task}. Its route is {_ROUTES[model.card.task]}.'
-        raise ServingError(400, message, code="wrong_task", param="model")
+_SLICE_CHARACTERS = 1 << 16  # the most text that is tokenised without first making sure that it could fit
+_MAX_NESTING = 200  # well within Python's limit on recursion
 
 
 def chat_prompt(
     model: ServedModel,
-    messages: Sequence[Message],
-    images: Sequence[str] = (),
+    conversation: Conversation,
+    image_placeholders: Sequence[str] = (),
+    audio_placeholders: Sequence[str] = (),
     transcripts: Sequence[str] | None = None,
-    sounds: Sequence[str] = (),
-    tools: Sequence[Tool] = (),
 ) -> list[int]:
-    """`images` are the placeholders of the messages' images, in order. Their recordings have either kind of text."""
-    template = template_for(model, messages, tools)
-    _refuse_what_is_far_too_long(model, [text for message in messages for text in _texts(message)])
-    heard = None if transcripts is None else iter(transcripts)
-    shown_tools = _quoted(model.vocabulary, [tool.shown for tool in tools])
-    text = template.render([_shown(model, message, heard) for message in messages], shown_tools)
-    text = _expanded(text, model.card.image_token, images, "images")
-    ids = model.vocabulary.encode(_expanded(text, model.card.audio_token, sounds, "recordings"))
-    if model.card.first_token is not None and ids[:1] != [model.card.first_token]:
-        ids.insert(0, model.card.first_token)
-    return _fitting(model, ids, "messages")
+    """Renders a conversation with the model's chat template, and tokenises it.
+
+    The template writes one token for each file, which is then replaced with the placeholder that the file's encoder
+    gave. The recordings have either placeholders or `transcripts`, which the template is shown as text.
+    """
+    card = model.card
+    param = conversation.field_names.messages
+    template = template_for(model, conversation)
+    _refuse_what_is_far_too_long(model, [text for message in conversation.messages for text in _texts(message)], param)
+    template_input = _TemplateInput(model, transcripts, param)
+    tools = [template_input.tool(tool) for tool in conversation.tools.shown]
+    messages = [template_input.message(message) for message in conversation.messages]
+    text = template.render(messages, tools, param)
+    text = _with_placeholders(text, card.image_token, image_placeholders, "images", param)
+    text = _with_placeholders(text, card.audio_token, audio_placeholders, "recordings", param)
+    ids = model.tokenizer.encode(text)
+    if card.first_token is not None and ids[:1] != [card.first_token]:
+        ids.insert(0, card.first_token)
+    _check_length(model, ids, param)
+    return ids
 
 
-def template_for(model: ServedModel, messages: Sequence[Message], tools: Sequence[Tool]) -> ChatTemplate:
-    """Most templates that know nothing of tools leave them out without a word."""
-    calls, results = any(it.tool_calls for it in messages), any(it.role == "tool" for it in messages)
-    if (template := model.tool_template if tools or calls or results else model.template) is None:
+def template_for(model: ServedModel, conversation: Conversation) -> ChatTemplate:
+    """Returns the template for a conversation, or raises a 400 if the model has none that can show all of it.
+
+    The check is needed because most templates that know nothing of tools leave them out without a word.
+    """
+    has_tools = bool(conversation.tools.shown)
+    has_calls = any(message.tool_calls for message in conversation.messages)
+    has_results = any(message.role == "tool" for message in conversation.messages)
+    template = model.tool_template if has_tools or has_calls or has_results else model.template
+    if template is None:
         raise ServingError(400, f'Model "{model.name}" has no chat template. Give it a chatTemplate.', param="model")
-    if tools and not model.tool_support.shows_tools:
-        what, param = "tools", "tools"
-    elif (calls and not model.tool_support.shows_calls) or (results and not model.tool_support.shows_results):
-        what, param = "tool calls and their results", "messages"
-    else:
-        return template
-    message = f'The chat template of model "{model.name}" cannot show {what}. Give it a chatTemplate that can.'
-    raise ServingError(400, message, code="unsupported_parameter", param=param)
+    if has_tools and not model.tool_support.shows_tools:
+        raise _cannot_show(model, "tools", conversation.field_names.tools)
+    if (has_calls and not model.tool_support.shows_calls) or (has_results and not model.tool_support.shows_results):
+        raise _cannot_show(model, "tool calls and their results", conversation.field_names.messages)
+    return template
 
 
-def raw_prompt(model: ServedModel, prompt: str | list[int], special: bool) -> list[int]:
-    """A text gets what the tokenizer puts around one. With `special`, it may spell control tokens."""
+def raw_prompt(model: ServedModel, prompt: str | list[int], allow_special_tokens: bool, param: str) -> list[int]:
+    """Returns the ids of a prompt that has no template. A text gets the tokens that the tokenizer puts around one."""
     if isinstance(prompt, str):
-        vocabulary = model.vocabulary
-        _refuse_what_is_far_too_long(model, [prompt], "prompt")
-        prompt, _ = vocabulary.framed(vocabulary.side(prompt if special else vocabulary.quote(prompt)))
-    return _fitting(model, prompt, "prompt")
+        tokenizer = model.tokenizer
+        _refuse_what_is_far_too_long(model, [prompt], param)
+        text = prompt if allow_special_tokens else tokenizer.quote(prompt)
+        prompt, _ = tokenizer.add_special_tokens(tokenizer.encoding(text))
+    _check_length(model, prompt, param)
+    return prompt
 
 
-def _fitting(model: ServedModel, ids: list[int], param: str) -> list[int]:
+def transcription_prompt(
+    model: ServedModel, card: TranscriptionCard, language: str | None, hint: str
+) -> tuple[list[int], int | None]:
+    """Returns Whisper's prompt, and the token of the language if one is given and has a token."""
+    language_token = None if language is None else _language_token(model, card, language)
+    hint = hint.strip()
+    if not hint:
+        return [card.start_token], language_token
+    if card.previous_token is None:
+        raise ServingError(400, f'Model "{model.name}" takes no `prompt`.', param="prompt")
+    room = model.card.context // 2 - 1  # Whisper was trained with at most this much of the text before a window
+    hint_ids = model.tokenizer.encode_words(" " + hint[-_SLICE_CHARACTERS:])
+    return [card.previous_token, *hint_ids[-room:], card.start_token], language_token
+
+
+def _language_token(model: ServedModel, card: TranscriptionCard, language: str) -> int | None:
+    code = language.strip().lower().replace("_", "-").partition("-")[0]  # browsers say en-US
+    known = card.languages or ["en"]
+    if code not in known:
+        message = f'Model "{model.name}" takes these ISO 639-1 codes as `language`: {", ".join(sorted(known))}.'
+        raise ServingError(400, message, code="unsupported_language", param="language")
+    return card.languages.get(code)
+
+
+class _TemplateInput:
+    """Puts messages and tools in the form that transformers gives a chat template, with every text quoted."""
+
+    def __init__(self, model: ServedModel, transcripts: Sequence[str] | None, param: str) -> None:
+        self._model = model
+        self._quote = model.tokenizer.quote
+        self._transcripts = None if transcripts is None else iter(transcripts)
+        self._param = param
+
+    def tool(self, tool: ToolDefinition) -> Any:
+        fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+        function = {key: value for key, value in fields.items() if value is not None}
+        return self._quoted({"type": "function", "function": function}, depth=1)
+
+    def message(self, message: ChatMessage) -> dict[str, Any]:
+        """Converts one message. Messages must come in order, since each recording takes the next transcript."""
+        parts = []
+        for part in message.parts:
+            if isinstance(part, Text):
+                parts.append({"type": "text", "text": self._quote(part.text)})
+            elif not isinstance(part, Recording):
+                parts.append({"type": "image"})
+            elif self._transcripts is not None:
+                parts.append({"type": "text", "text": self._quote(next(self._transcripts))})
+            else:
+                parts.append({"type": self._model.card.audio_part})
+        optional = {
+            "name": message.name,
+            "tool_calls": [self._call(call) for call in message.tool_calls],
+            "tool_call_id": message.tool_call_id and self._call_id(message.tool_call_id),
+        }
+        return {
+            "role": message.role,
+            "content": parts if self._model.takes_parts else "\n".join(part["text"] for part in parts),
+            **self._quoted({key: value for key, value in optional.items() if value}),
+        }
+
+    def _call(self, call: PastCall) -> dict[str, Any]:
+        function = {"name": call.name, "arguments": _argument_values(call)}
+        return {"id": self._call_id(call.id), "type": "function", "function": function}
+
+    def _call_id(self, call_id: str) -> str:
+        return short_id(call_id) if self._model.tool_support.call_format in (MISTRAL, MISTRAL_NAMED) else call_id
+
+    def _quoted(self, value: Any, depth: int = 0) -> Any:
+        """Returns a JSON value with every text in it quoted."""
+        if depth > _MAX_NESTING:
+            message = f"A tool call's arguments are nested more than {_MAX_NESTING} levels deep."
+            raise ServingError(400, message, param=self._param)
+        if isinstance(value, dict):
+            return {self._quote(key): self._quoted(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._quoted(item, depth + 1) for item in value]
+        return self._quote(value) if isinstance(value, str) else value
+
+
+def _argument_values(call: PastCall) -> object:
+    """Returns the object that templates take. What a model once wrote wrongly is shown as the text that it was."""
+    if not isinstance(call.arguments, str):
+        return call.arguments
+    try:
+        return msgspec.json.decode(call.arguments or "{}")
+    except (ValueError, RecursionError):
+        return call.arguments
+
+
+def _texts(message: ChatMessage) -> Iterator[str]:
+    """Yields every text of a message that a template may show."""
+    yield from (part.text for part in message.parts if isinstance(part, Text))
+    yield from filter(None, (message.name, message.tool_call_id))
+    for call in message.tool_calls:
+        yield call.id
+        yield call.name
+        yield call.arguments if isinstance(call.arguments, str) else msgspec.json.encode(call.arguments).decode()
+
+
+def _with_placeholders(text: str, token: str | None, placeholders: Sequence[str], kind: str, param: str) -> str:
+    """Replaces each occurrence of a media token with the next placeholder."""
+    first, *others = text.split(token) if token else [text]
+    if len(others) != len(placeholders):
+        message = f"The model's chat template shows {len(others)} {kind} for the {len(placeholders)} in these messages."
+        raise ServingError(400, message, param=param)
+    return first + "".join(placeholder + after for placeholder, after in zip(placeholders, others, strict=True))
+
+
+def _check_length(model: ServedModel, ids: list[int], param: str) -> None:
+    """Refuses a prompt that is empty, or that leaves no room for one token of an answer."""
     if len(ids) >= model.card.context:
         raise _too_long(model, str(len(ids)), param)
     if not ids:
         raise ServingError(400, f"An empty prompt comes of the {param}.", param=param)
-    return ids
 
 
-def speech_prompt(
-    model: ServedModel, speech: TranscriptionCard, language: str | None, hint: str
-) -> tuple[list[int], int | None]:
-    """With the language's token, if it has one."""
-    prompt, token = [speech.start_token], None
-    if language is not None:
-        code = language.strip().lower().replace("_", "-").partition("-")[0]  # browsers say en-US
-        if code not in (known := speech.languages or ["en"]):
-            message = f'Model "{model.name}" takes these ISO 639-1 codes as `language`: {", ".join(sorted(known))}.'
-            raise ServingError(400, message, code="unsupported_language", param="language")
-        token = speech.languages.get(code)
-    if not (hint := hint.strip()):
-        return prompt, token
-    if speech.previous_token is None:
-        raise ServingError(400, f'Model "{model.name}" takes no `prompt`.', param="prompt")
-    room = model.card.context // 2 - 1  # Whisper was trained with at most this much of the text before a window
-    return [speech.previous_token, *model.vocabulary.encode_words(" " + hint[-_SLICE:])[-room:], *prompt], token
-
-
-def _shown(model: ServedModel, message: Message, transcripts: Iterator[str] | None) -> dict[str, Any]:
-    quote, card = model.vocabulary.quote, model.card
-    parts = []
-    for part in message.parts:
-        if isinstance(part, TextPart):
-            parts.append({"type": "text", "text": quote(part.text)})
-        elif isinstance(part, AudioPart):
-            parts.append(
-                {"type": "text", "text": quote(next(transcripts))} if transcripts else {"type": card.audio_part}
-            )
-        else:
-            parts.append({"type": "image"})
-    calls = [
-        {
-            "id": _call_id(model, it.id),
-            "type": it.type,
-            "function": {"name": it.function.name, "arguments": it.function.values},
-        }
-        for it in message.tool_calls
-    ]
-    answered = message.tool_call_id and _call_id(model, message.tool_call_id)
-    more = {"name": message.name, "tool_calls": calls, "tool_call_id": answered}
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": parts if card.image_token or card.audio_token else "\n".join(part["text"] for part in parts),
-        **_quoted(model.vocabulary, {key: value for key, value in more.items() if value}),
-    }
-
-
-def _call_id(model: ServedModel, call_id: str) -> str:
-    return short_id(call_id) if model.tool_support.form in (MISTRAL, MISTRAL_NAMED) else call_id
-
-
-def _quoted(vocabulary: ChatTokenizer, value: Any, depth: int = 0) -> Any:
-    """Every text in a JSON value."""
-    if depth > _DEEPEST:
-        raise ServingError(
-            400, f"A tool call's arguments are nested more than {_DEEPEST} levels deep.", param="messages"
-        )
-    if isinstance(value, dict):
-        return {vocabulary.quote(key): _quoted(vocabulary, item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_quoted(vocabulary, item, depth + 1) for item in value]
-    return vocabulary.quote(value) if isinstance(value, str) else value
-
-
-def _texts(message: Message) -> Iterator[str]:
-    yield from (part.text for part in message.parts if isinstance(part, TextPart))
-    yield from filter(None, (message.name, message.tool_call_id))
-    for call in message.tool_calls:
-        arguments = call.function.arguments
-        yield from (call.id, call.function.name)
-        yield arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-
-
-def _expanded(text: str, token: str | None, placeholders: Sequence[str], kind: str) -> str:
-    first, *others = text.split(token) if token else [text]
-    if len(others) != len(placeholders):
-        message = f"The model's chat template shows {len(others)} {kind} for the {len(placeholders)} in these messages."
-        raise ServingError(400, message, param="messages")
-    return first + "".join(placeholder + after for placeholder, after in zip(placeholders, others, strict=True))
-
-
-def _refuse_what_is_far_too_long(model: ServedModel, texts: Sequence[str], param: str = "messages") -> None:
-    """Tokenising takes a hundred times a text's size in memory, so a long text is first counted in slices."""
-    if (length := sum(map(len, texts))) <= _SLICE:
+def _refuse_what_is_far_too_long(model: ServedModel, texts: Sequence[str], param: str) -> None:
+    """Counts a long text's tokens in slices first, since tokenising takes a hundred times a text's size in memory."""
+    characters = sum(map(len, texts))
+    if characters <= _SLICE_CHARACTERS:
         return
-    tokens = read = 0
-    for piece in (text[start : start + _SLICE] for text in texts for start in range(0, len(text), _SLICE)):
-        tokens += len(model.vocabulary.encode(piece))
-        read += len(piece)
-        if tokens > 2 * model.card.context:
-            raise _too_long(model, f"about {tokens * length // read}", param)
+    tokens = 0
+    characters_read = 0
+    for text in texts:
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            text_slice = text[start : start + _SLICE_CHARACTERS]
+            tokens += len(model.tokenizer.encode(text_slice))
+            characters_read += len(text_slice)
+            if tokens > 2 * model.card.context:
+                raise _too_long(model, f"about {tokens * characters // characters_read}", param)
 
 
 def _too_long(model: ServedModel, tokens: str, param: str) -> ServingError:
@@ -239,3 +220,8 @@ def _too_long(model: ServedModel, tokens: str, param: str) -> ServingError:
         f"the answer included. Shorten the {param}."
     )
     return ServingError(400, message, code="context_length_exceeded", param=param)
+
+
+def _cannot_show(model: ServedModel, what: str, param: str) -> ServingError:
+    message = f'The chat template of model "{model.name}" cannot show {what}. Give it a chatTemplate that can.'
+    return ServingError(400, message, code="unsupported_parameter", param=param)

@@ -15,19 +15,24 @@ from quartet_server.wire.errors import ServingError
 
 
 class ChatTemplate:
+    """A compiled Jinja template that turns messages and tools into a prompt's text."""
+
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         """Raises `jinja2.TemplateSyntaxError`."""
         self._template = _environment.from_string(source)
         self._variables = variables
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[object] = ()) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[object] = (), param: str = "messages"
+    ) -> str:
+        """Returns the text up to where the assistant's answer begins. A failure is a 400 that names `param`."""
         try:
             return self._template.render(
                 self._variables, messages=messages, tools=tools or None, documents=None, add_generation_prompt=True
             )
         except Exception as error:  # a template is a program, and most fail by accident on what they do not expect
             message = f"The model's chat template cannot show these messages: {error}"
-            raise ServingError(400, message, param="messages") from error
+            raise ServingError(400, message, param=param) from error
 
 
 class _GenerationTag(Extension):
@@ -55,7 +60,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """jinja2's own filter escapes for HTML, and sorts the keys."""
+    """Replaces jinja2's own filter, which escapes for HTML and sorts the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

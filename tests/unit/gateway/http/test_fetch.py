@@ -1,4 +1,4 @@
-"""Media by URL. The guard is tested as a function, and against this test's own server on loopback."""
+"""Media by URL. The check of addresses is tested as a function, and against this test's own server on loopback."""
 
 import asyncio
 
@@ -9,17 +9,38 @@ from aiohttp.test_utils import TestServer
 
 from quartet_server.contract.limits import Limits
 from quartet_server.gateway.http.addresses import may_connect
+from tests.unit.gateway.client_calls import ask
 from tests.unit.gateway.scripted import Worker, gateway_before
-from tests.unit.gateway.test_gateway import ask, quick_reports  # noqa: F401
 
 pytestmark = pytest.mark.timeout(60)
 
-INSIDE = ["127.0.0.1", "127.8.8.8", "0.0.0.0", "10.1.2.3", "172.16.0.1", "192.168.1.1", "169.254.169.254", "100.64.0.1"]
-INSIDE += ["168.63.129.16", "192.0.0.192", "224.0.0.1", "255.255.255.255", "::", "::1", "fd00::1", "fe80::1", "ff02::1"]
-INSIDE += ["::ffff:10.0.0.1", "64:ff9b::a00:1", "2002:a00:1::", "2001::1", "::10.0.0.1"]
+NOT_PUBLIC = [
+    "127.0.0.1",
+    "127.8.8.8",
+    "0.0.0.0",
+    "10.1.2.3",
+    "172.16.0.1",
+    "192.168.1.1",
+    "169.254.169.254",
+    "100.64.0.1",
+    "168.63.129.16",
+    "192.0.0.192",
+    "224.0.0.1",
+    "255.255.255.255",
+    "::",
+    "::1",
+    "fd00::1",
+    "fe80::1",
+    "ff02::1",
+    "::ffff:10.0.0.1",
+    "64:ff9b::a00:1",
+    "2002:a00:1::",
+    "2001::1",
+    "::10.0.0.1",
+]
 
 
-@pytest.mark.parametrize("address", INSIDE)
+@pytest.mark.parametrize("address", NOT_PUBLIC)
 def test_an_address_that_is_not_public_is_refused(address):
     assert not may_connect("files.example", address, [])
 
@@ -47,15 +68,19 @@ def test_the_spec_allows_names_and_blocks(host, entry, allowed):
 
 @pytest.fixture
 async def site():
+    """A web server on loopback, which lists the names that it is asked for in `asked`."""
+
     async def answer(request):
-        server.asked.append(name := request.match_info["name"])
+        name = request.match_info["name"]
+        server.asked.append(name)
         if name == "moved":
             raise web.HTTPFound(request.query.get("to", "/moved"))
         if name == "missing":
             raise web.HTTPNotFound
         if name == "photo":
             return web.Response(body=b"pixels %d" % len(server.asked))
-        await (response := web.StreamResponse()).prepare(request)
+        response = web.StreamResponse()
+        await response.prepare(request)
         while name == "endless":
             await response.write(bytes(1 << 16))
         return await asyncio.Event().wait()
@@ -71,8 +96,8 @@ def photo(url):
     return {"type": "image_url", "image_url": {"url": str(url)}}
 
 
-async def test_a_file_is_fetched_through_redirects_and_new_bytes_at_its_url_are_seen(site):
-    async with gateway_before(worker := Worker(), allowed_media_hosts=["127.0.0.1"]) as gateway:
+async def test_a_file_is_fetched_through_redirects_and_new_bytes_at_its_url_are_seen(site, worker):
+    async with gateway_before(worker, allowed_media_hosts=["127.0.0.1"]) as gateway:
         for path in ("/photo", "/moved?to=photo"):
             await ask(gateway, photo(site.make_url(path)))
     assert [call.data for call in worker.seen["encode"]] == [b"pixels 1", b"pixels 3"]

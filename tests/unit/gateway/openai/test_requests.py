@@ -1,3 +1,5 @@
+"""Reading a chat request, and refusing a wrong one."""
+
 import base64
 import json
 import random
@@ -6,8 +8,8 @@ import pytest
 
 from quartet_server.gateway.http.body import take_json
 from quartet_server.gateway.http.inline_files import from_base64, from_data_url
-from quartet_server.gateway.openai.chat_messages import ImagePart
 from quartet_server.gateway.openai.chat_request import ChatRequest
+from quartet_server.gateway.text.conversation import Image
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Sampling
 
@@ -26,33 +28,6 @@ def saying(*parts):
 
 def image(url):
     return {"type": "image_url", "image_url": {"url": url}}
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-def test_a_body_is_read_in_any_unicode_encoding(encoding):
-    assert take_json(bytearray(json.dumps(HELLO, ensure_ascii=False).encode(encoding))) == HELLO
-
-
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [
-        (b"", "not valid JSON"),
-        (b"[]", "JSON object"),
-        (b'{"a": NaN}', "not valid JSON"),
-        (b'{"a": 1e999}', "out of range"),
-        (b'{"a": ' + b"9" * 5000 + b"}", "not valid JSON"),
-        (b'{"a": "\\ud83d and more"}', "not valid JSON"),
-        ('{"a": "é"}'.encode("cp1252"), "UTF-8"),
-        (b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
-        (b"[" * 200_000, "64 levels"),
-        (b'{"a":[' + b"0," * 600_000 + b"0]}", "500,000"),
-    ],
-    ids=lambda value: repr(value[:20]),
-)
-def test_a_body_that_cannot_be_read_is_a_400(body, cause):
-    with pytest.raises(ServingError, match=cause) as caught:
-        take_json(bytearray(body))
-    assert caught.value.status == 400
 
 
 def test_what_asks_for_nothing_is_accepted():
@@ -108,7 +83,8 @@ def test_what_asks_for_nothing_is_accepted():
 def test_a_refusal_names_the_field_and_the_cause(fields, param, cause):
     with pytest.raises(ServingError) as caught:
         parse(**fields)
-    assert (caught.value.status, caught.value.param) == (400, param)
+    assert caught.value.status == 400
+    assert caught.value.param == param
     assert f"`{param}`" in caught.value.message
     assert cause in caught.value.message
 
@@ -138,7 +114,7 @@ def test_requests_without_a_seed_get_different_ones():
     ],
 )
 def test_the_token_limit_is_obeyed_and_clamped(fields, limit):
-    assert parse(**fields).token_limit(room=100) == limit
+    assert parse(**fields).to_conversation().options.token_limit(room=100) == limit
 
 
 @pytest.mark.parametrize(
@@ -156,12 +132,5 @@ def test_the_token_limit_is_obeyed_and_clamped(fields, limit):
 )
 def test_a_data_url_gives_its_bytes_whatever_it_calls_them(url):
     assert from_data_url(url) == from_base64(url) == FILE
-    (part,) = parse(**saying({"type": "image_url", "image_url": url})).parts(ImagePart)
-    assert part.image_url.url == FILE
-
-
-@pytest.mark.parametrize("size", [0, 1, 2, 3, 786_431, 786_432, 786_433, 2_000_000])
-@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
-def test_base64_is_whole_across_slices(size, encode):
-    file = random.Random(size).randbytes(size)
-    assert from_base64(encode(file).decode()) == file
+    (part,) = parse(**saying({"type": "image_url", "image_url": url})).to_conversation().media(Image)
+    assert part.data == FILE

@@ -2,11 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quartet_server.gateway.pipelines.sentences import Sentences, pieces_of, sentences_of
+from quartet_server.gateway.pipelines.sentences import SentenceSplitter, sentences_of, utterances_of
 
-TEXTS = st.lists(st.sampled_from(["Go", "on", "Dr", "3", ".", "!", '"', ",", " ", "\n", "。", "猫"]), max_size=40).map(
-    "".join
-)
+FRAGMENTS = ["Go", "on", "Dr", "3", ".", "!", '"', ",", " ", "\n", "。", "猫"]
+TEXTS = st.lists(st.sampled_from(FRAGMENTS), max_size=40).map("".join)
 
 
 @pytest.mark.parametrize(
@@ -26,13 +25,14 @@ def test_a_text_is_cut_where_a_reader_would_pause(text, sentences):
 
 @given(TEXTS, st.integers(1, 5))
 def test_sentences_are_the_same_however_the_text_arrives(text, size):
-    reader = Sentences()
-    found = [it for at in range(0, len(text), size) for it in reader.push(text[at : at + size])]
-    assert found + reader.rest() == sentences_of(text)
+    splitter = SentenceSplitter()
+    deltas = [text[start : start + size] for start in range(0, len(text), size)]
+    sentences = [sentence for delta in deltas for sentence in splitter.push(delta)]
+    assert sentences + splitter.rest() == sentences_of(text)
 
 
 @given(TEXTS, st.integers(1, 30), st.booleans())
-def test_pieces_fit_and_lose_no_letter(text, most, join):
-    pieces = pieces_of(sentences_of(text), lambda piece: len(piece) <= most, join)
-    assert all(0 < len(piece) <= most for piece in pieces)
-    assert list(filter(str.isalnum, "".join(pieces))) == list(filter(str.isalnum, text))
+def test_utterances_fit_and_lose_no_letter(text, max_length, join):
+    utterances = utterances_of(sentences_of(text), lambda utterance: len(utterance) <= max_length, join)
+    assert all(0 < len(utterance) <= max_length for utterance in utterances)
+    assert list(filter(str.isalnum, "".join(utterances))) == list(filter(str.isalnum, text))

@@ -1,13 +1,13 @@
 import pytest
 
-from quartet_server.gateway.pipelines.subtitles import Segment, cuts, subtitles
+from quartet_server.gateway.pipelines.subtitles import Segment, split_at_timestamps, subtitles
 from quartet_server.wire.messages import TranscriptionCard
 
-SPEECH = TranscriptionCard(0, None, {}, first_timestamp=100, tick=1.0)
+CARD = TranscriptionCard(0, None, {}, first_timestamp=100, tick=1.0)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "found", "again"),
+    ("tokens", "spans", "resume_at"),
     [
         ([100, 1, 2, 105, 106, 3, 109], [(60, 65, [1, 2]), (66, 69, [3])], None),
         ([100, 1, 105, 105], [(60, 65, [1])], 65),
@@ -17,8 +17,8 @@ SPEECH = TranscriptionCard(0, None, {}, first_timestamp=100, tick=1.0)
         ([100], [], None),
     ],
 )
-def test_a_windows_tokens_give_its_segments_and_what_must_be_heard_again(tokens, found, again):
-    assert cuts(tokens, SPEECH, 60, 80) == (found, again)
+def test_a_windows_tokens_give_its_segments_and_what_must_be_transcribed_again(tokens, spans, resume_at):
+    assert split_at_timestamps(tokens, CARD, 60, 80) == (spans, resume_at)
 
 
 def test_what_was_said_cannot_become_a_cue_or_a_tag():

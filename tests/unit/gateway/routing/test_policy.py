@@ -2,10 +2,11 @@ import pytest
 
 from quartet_server.contract.report import ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
-from quartet_server.gateway.routing.policy import WorkerPod, able, availability, best, complete_version
+from quartet_server.gateway.routing.policy import WorkerPod, availability, best, complete_version, eligible
 from quartet_server.wire.affinity import PrefixHashes
 
-DECODE, PREFILL = Role.DECODE, Role.PREFILL
+DECODE = Role.DECODE
+PREFILL = Role.PREFILL
 
 
 def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=False, **counts):
@@ -27,7 +28,7 @@ def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=Fals
         (pod(running=9), pod(fingerprint="old")),
         (pod(running=9), pod(PREFILL)),
         (pod(running=9), WorkerPod("silent")),
-        (pod(running=9), pod(doubts=1)),
+        (pod(running=9), pod(suspicions=1)),
         (pod(running=9), pod(state="evicted")),
         (pod(state="reloading", running=9), pod(state="evicted")),
         (pod(state="evicted"), pod(running=40)),
@@ -43,14 +44,14 @@ def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=Fals
         "weights",
         "stage",
         "silent",
-        "doubt",
+        "suspect",
         "resident",
         "one load",
         "overflow",
     ],
 )
-def test_the_least_loaded_able_pod_is_chosen(winner, loser):
-    assert best(able([loser, winner], DECODE, "m", "new"), "m", PrefixHashes()) is winner
+def test_the_least_loaded_eligible_pod_is_chosen(winner, loser):
+    assert best(eligible([loser, winner], DECODE, "m", "new"), "m", PrefixHashes()) is winner
 
 
 def test_in_a_rollout_the_version_that_has_every_stage_is_chosen():

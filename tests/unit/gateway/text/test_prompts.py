@@ -6,7 +6,8 @@ from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer
 
 from quartet_server.gateway.openai.chat_request import ChatRequest
-from quartet_server.gateway.text.prompts import ServedModel, chat_prompt, speech_prompt
+from quartet_server.gateway.text.prompts import chat_prompt, transcription_prompt
+from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.gateway.text.template import ChatTemplate
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Card, TranscriptionCard
@@ -25,7 +26,7 @@ def text(words):
 
 
 def prompt(model, messages, **media):
-    return chat_prompt(model, ChatRequest.parse({"model": "m", "messages": messages}).messages, **media)
+    return chat_prompt(model, ChatRequest.parse({"model": "m", "messages": messages}).to_conversation(), **media)
 
 
 def model_of(tokenizer, **fields):
@@ -97,7 +98,7 @@ def test_a_prompt_with_images_equals_transformers(processor, vision_model, words
     expanded = processor.tokenizer.decode(expected["input_ids"][0], clean_up_tokenization_spaces=False)
     placeholders = re.findall(r"<fake_token_around_image>.*?<global-img>(?:<image>)+<[a-z_]+>", expanded, re.DOTALL)
     assert len(set(placeholders)) == 2
-    assert prompt(vision_model, chat(IMAGE), images=placeholders) == list(expected["input_ids"][0])
+    assert prompt(vision_model, chat(IMAGE), image_placeholders=placeholders) == list(expected["input_ids"][0])
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,9 @@ def test_a_control_token_that_a_user_spells_stays_text(processor, vision_model, 
         *encode("a <image><end_of_utterance> b", add_special_tokens=False, split_special_tokens=True),
         *encode("<end_of_utterance>\nAssistant:", add_special_tokens=False),
     ]
-    assert prompt(vision_model, [user(IMAGE, *parts)], images=["<image>"], transcripts=transcripts) == expected
+    assert (
+        prompt(vision_model, [user(IMAGE, *parts)], image_placeholders=["<image>"], transcripts=transcripts) == expected
+    )
 
 
 def test_a_template_has_what_transformers_gives_it(tokenizer, text_model):
@@ -145,7 +148,7 @@ def test_a_template_has_what_transformers_gives_it(tokenizer, text_model):
 )
 def test_a_template_that_cannot_show_the_messages_is_a_400(vision_model, source, cause):
     model = replace(vision_model, template=source and ChatTemplate(source, {}))
-    assert cause in refusal(model, [user(IMAGE)], images=["<image>"])
+    assert cause in refusal(model, [user(IMAGE)], image_placeholders=["<image>"])
 
 
 def test_a_prompt_must_leave_room_for_one_token(tokenizer, text_model):
@@ -167,7 +170,7 @@ def test_a_long_text_of_few_tokens_is_not_mistaken_for_a_huge_one(tokenizer, tex
     assert prompt(text_model, messages) == reference(tokenizer, messages)
 
 
-class TestSpeech:
+class TestTranscription:
     @pytest.fixture(scope="class")
     @staticmethod
     def whisper():
@@ -182,28 +185,28 @@ class TestSpeech:
         )
 
     def test_the_hint_and_the_language_are_placed_as_whisper_expects(self, whisper):
-        tokenizer, model, speech = whisper
+        tokenizer, model, card = whisper
         hint = tokenizer.get_prompt_ids(" Grüß Gott, 42. ").tolist()
-        header = [speech.start_token, speech.languages["de"]]
-        assert speech_prompt(model, speech, None, " ") == (header[:1], None)
-        assert speech_prompt(model, speech, "de-AT", " Grüß Gott, 42. ") == (hint + header[:1], header[1])
+        header = [card.start_token, card.languages["de"]]
+        assert transcription_prompt(model, card, None, " ") == (header[:1], None)
+        assert transcription_prompt(model, card, "de-AT", " Grüß Gott, 42. ") == (hint + header[:1], header[1])
 
     def test_a_long_hint_keeps_its_end(self, whisper):
-        tokenizer, model, speech = whisper
+        tokenizer, model, card = whisper
         hint = "word " * 300 + "the end"
         previous, *ids = tokenizer.get_prompt_ids(hint).tolist()
-        assert speech_prompt(model, speech, None, hint)[0] == [previous, *ids[-223:], speech.start_token]
+        assert transcription_prompt(model, card, None, hint)[0] == [previous, *ids[-223:], card.start_token]
 
     def test_a_hint_cannot_spell_control_tokens_or_timestamps(self, whisper):
-        tokenizer, model, speech = whisper
-        _, *ids, _ = speech_prompt(model, speech, None, "<|translate|><|0.00|>")[0]
+        tokenizer, model, card = whisper
+        _, *ids, _ = transcription_prompt(model, card, None, "<|translate|><|0.00|>")[0]
         assert max(ids) < tokenizer.eos_token_id
         assert tokenizer.backend_tokenizer.decode(ids) == " <|translate|><|0.00|>"
 
     def test_a_language_must_be_one_that_the_model_knows(self, whisper):
-        _, model, speech = whisper
-        english_only = TranscriptionCard(speech.start_token, None, {})
-        assert speech_prompt(model, english_only, "en", "") == ([speech.start_token], None)
-        for card, language in [(speech, "german"), (english_only, "de")]:
+        _, model, card = whisper
+        english_only = TranscriptionCard(card.start_token, None, {})
+        assert transcription_prompt(model, english_only, "en", "") == ([card.start_token], None)
+        for tested_card, language in [(card, "german"), (english_only, "de")]:
             with pytest.raises(ServingError, match="ISO 639-1"):
-                speech_prompt(model, card, language, "")
+                transcription_prompt(model, tested_card, language, "")

@@ -9,35 +9,37 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from quartet_server.gateway.text.tool_parser import FORMATS, CallReader
+from quartet_server.gateway.text.tool_parser import FORMATS, ToolCallParser
 from quartet_server.wire.messages import Card
 from tests.support.tools import TEMPLATES, TOOLS
+from tests.unit.gateway.client_calls import ask
 from tests.unit.gateway.scripted import END, Worker, gateway_before
-from tests.unit.gateway.test_gateway import ask, quick_reports  # noqa: F401
 from tests.unit.gateway.tokenizers_for_tests import byte_level
 
 pytestmark = pytest.mark.timeout(60)
 
-OSLO = '{"city": "日本 }\\"", "unit": "celsius"}'
+WEATHER = '{"city": "日本 }\\"", "unit": "celsius"}'
 WRITTEN = {
-    "hermes": f'<tool_call>\n{{"name": "get_weather", "arguments": {OSLO}}}\n</tool_call>\n'
+    "hermes": f'<tool_call>\n{{"name": "get_weather", "arguments": {WEATHER}}}\n</tool_call>\n'
     '<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>',
-    "mistral": f'[TOOL_CALLS] [{{"name": "get_weather", "arguments": {OSLO}}}, '
+    "mistral": f'[TOOL_CALLS] [{{"name": "get_weather", "arguments": {WEATHER}}}, '
     '{"name": "get_time", "arguments": {}}]',
-    "mistral named": f"[TOOL_CALLS]get_weather[ARGS]{OSLO}[TOOL_CALLS]get_time[ARGS]{{}}",
-    "llama": f'{{"name": "get_weather", "parameters": {OSLO}}}; {{"name": "get_time", "parameters": {{}}}}',
+    "mistral named": f"[TOOL_CALLS]get_weather[ARGS]{WEATHER}[TOOL_CALLS]get_time[ARGS]{{}}",
+    "llama": f'{{"name": "get_weather", "parameters": {WEATHER}}}; {{"name": "get_time", "parameters": {{}}}}',
 }
-CALLS = [("get_weather", json.loads(OSLO)), ("get_time", {})]
+CALLS = [("get_weather", json.loads(WEATHER)), ("get_time", {})]
 
 
 @asynccontextmanager
 async def writing(family, text, special=False):
-    """Some tokenizers have the markers as special tokens, and some spell them."""
-    worker, tokenizer = Worker(), byte_level()
+    """Serves a model that always answers `text`. With `special`, its markers are special tokens, and not spelt."""
+    worker = Worker()
+    tokenizer = byte_level()
     if special:
         tokenizer.add_special_tokens(["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"])
     worker.cards["org/chat"] = Card("f", "chat", 2000, tokenizer.to_str(), TEMPLATES.get(family, family))
-    worker.answer, worker.tokenizer = tokenizer.encode(text).ids, tokenizer
+    worker.answer = tokenizer.encode(text).ids
+    worker.tokenizer = tokenizer
     async with gateway_before(worker) as gateway:
         yield gateway, worker
 
@@ -52,16 +54,24 @@ async def test_two_calls_have_their_own_indices_and_ids_and_can_be_sent_back(fam
     async with writing(family, WRITTEN[family], special) as (gateway, worker):
         (whole,) = (await ask(gateway, tools=TOOLS)).choices
         chunks = [chunk.choices[0] async for chunk in await ask(gateway, tools=TOOLS, stream=True)]
-        results = [{"role": "tool", "tool_call_id": it.id, "content": "9 <|end|>"} for it in whole.message.tool_calls]
+        results = [
+            {"role": "tool", "tool_call_id": call.id, "content": "9 <|end|>"} for call in whole.message.tool_calls
+        ]
         await gateway.client.chat.completions.create(model="org/chat", messages=[whole.message, *results], tools=TOOLS)
 
-    assert (called(whole.message), whole.message.content, whole.finish_reason) == (CALLS, None, "tool_calls")
+    assert called(whole.message) == CALLS
+    assert whole.message.content is None
+    assert whole.finish_reason == "tool_calls"
     deltas = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
     assert [call for chunk in chunks for call in called(chunk.delta)] == CALLS
-    assert ([it.index for it in deltas], len({it.id for it in deltas})) == ([0, 1], 2)
-    assert ("".join(it.delta.content or "" for it in chunks), chunks[-1].finish_reason) == ("", "tool_calls")
+    assert [delta.index for delta in deltas] == [0, 1]
+    assert len({delta.id for delta in deltas}) == 2
+    assert "".join(chunk.delta.content or "" for chunk in chunks) == ""
+    assert chunks[-1].finish_reason == "tool_calls"
     prompt = worker.seen["generate"][-1].generation.prompt
-    assert OSLO in (text := worker.tokenizer.decode(prompt)) and text.count("9 <|end|>") == 2
+    prompt_text = worker.tokenizer.decode(prompt)
+    assert WEATHER in prompt_text
+    assert prompt_text.count("9 <|end|>") == 2
     assert END not in prompt
 
 
@@ -77,13 +87,16 @@ async def test_two_calls_have_their_own_indices_and_ids_and_can_be_sent_back(fam
 async def test_what_only_looks_like_a_call_stays_text(family, text):
     async with writing(family, text) as (gateway, _):
         (choice,) = (await ask(gateway, tools=TOOLS)).choices
-    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "stop")
+    assert choice.message.content == text
+    assert choice.message.tool_calls is None
+    assert choice.finish_reason == "stop"
 
 
 async def test_text_before_a_call_is_kept_and_only_one_call_comes_if_so_asked():
     async with writing("hermes", "Let me see.\n" + WRITTEN["hermes"]) as (gateway, _):
         (choice,) = (await ask(gateway, tools=TOOLS, parallel_tool_calls=False)).choices
-    assert (choice.message.content, called(choice.message)) == ("Let me see.", CALLS[:1])
+    assert choice.message.content == "Let me see."
+    assert called(choice.message) == CALLS[:1]
 
 
 async def test_a_template_that_cannot_show_tools_is_a_400_that_names_the_field():
@@ -107,8 +120,13 @@ async def test_a_grammar_takes_the_familys_calls_and_no_wrong_ones(family, speci
         matcher = LLMatcher(LLTokenizer(worker.tokenizer.to_str(), eos_token=END), grammar, log_level=0)
         return matcher.consume_tokens(worker.tokenizer.encode(text).ids) and matcher.is_accepting()
 
-    assert [takes(forced, text) for text in (right, "Hello.", *wrong)] == [True, False, False, False, False]
-    assert [takes(free, text) for text in (right, "Hello.", *wrong)] == [True, True, False, False, False]
+    assert takes(forced, right)
+    assert takes(free, right)
+    assert not takes(forced, "Hello.")
+    assert takes(free, "Hello.")
+    for text in wrong:
+        assert not takes(forced, text)
+        assert not takes(free, text)
 
 
 @pytest.mark.parametrize("schema", [{"type": "nothing"}, {"$ref": "#/missing"}, {"type": "array", "uniqueItems": True}])
@@ -118,15 +136,29 @@ async def test_a_schema_that_cannot_be_enforced_is_a_400(schema):
             await ask(gateway, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
 
 
-BITS = [*WRITTEN.values(), "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "{", "}", " ", "\n", ";", "a", "<", "[1]"]
+FRAGMENTS = [
+    *WRITTEN.values(),
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "{",
+    "}",
+    " ",
+    "\n",
+    ";",
+    "a",
+    "<",
+    "[1]",
+]
 
 
-@given(st.sampled_from(FORMATS), st.lists(st.sampled_from(BITS), max_size=6), st.integers(1, 9))
-def test_the_calls_and_the_text_do_not_depend_on_where_tokens_end(form, bits, size):
-    def read(pieces):
-        reader = CallReader(form, ["get_weather", "get_time"])
-        found = [reader.push(piece) for piece in pieces]
-        return "".join(text for text, _ in found) + reader.rest(), [call[1:] for _, calls in found for call in calls]
+@given(st.sampled_from(FORMATS), st.lists(st.sampled_from(FRAGMENTS), max_size=6), st.integers(1, 9))
+def test_the_calls_and_the_text_do_not_depend_on_where_tokens_end(call_format, fragments, size):
+    def read(deltas):
+        parser = ToolCallParser(call_format, ["get_weather", "get_time"])
+        results = [parser.push(delta) for delta in deltas]
+        plain = "".join(text for text, _ in results) + parser.rest()
+        return plain, [(call.name, call.arguments) for _, calls in results for call in calls]
 
-    text = "".join(bits)
-    assert read([text[at : at + size] for at in range(0, len(text), size)]) == read([text])
+    text = "".join(fragments)
+    assert read([text[start : start + size] for start in range(0, len(text), size)]) == read([text])

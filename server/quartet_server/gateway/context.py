@@ -1,0 +1,26 @@
+"""What pipelines and routing know of a request besides its content, whatever protocol brought it."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from quartet_server.contract.limits import Limits
+from quartet_server.gateway.timeline import Timeline
+from quartet_server.runtime import logs
+
+
+@dataclass(frozen=True)
+class RequestContext:
+    """One request's id, the limits that apply to it, and the record of where its time went.
+
+    A request has no deadline: it lasts until it is answered or its task is cancelled.
+    """
+
+    id: str
+    limits: Limits
+    timeline: Timeline
+
+    @classmethod
+    def begin(cls, request_id: str, limits: Limits) -> Self:
+        """Starts the request's clock, and puts its id on this task's log lines and calls to workers."""
+        logs.request_id.set(request_id)
+        return cls(request_id, limits, Timeline())

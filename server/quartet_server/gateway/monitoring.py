@@ -1,0 +1,57 @@
+"""The routes that the kubelet, the operator and Prometheus read: the probes, `/status` and `/metrics`."""
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from quartet_server.contract.roles import Role
+from quartet_server.gateway.http.routes import Documentation, HttpRoute
+from quartet_server.gateway.metrics import GatewayMetrics
+from quartet_server.gateway.routing.catalog import Catalog
+from quartet_server.gateway.routing.discovery import PodDirectory
+from quartet_server.wire.errors import ServingError
+
+
+class Monitoring:
+    """Tells how the gateway, its pods and its models are doing."""
+
+    def __init__(self, catalog: Catalog, directory: PodDirectory, metrics: GatewayMetrics) -> None:
+        self.draining = False
+        self._catalog = catalog
+        self._directory = directory
+        self._metrics = metrics
+
+    def routes(self) -> list[HttpRoute]:
+        return [
+            HttpRoute(["GET"], "/healthz", self._liveness, access="public"),
+            HttpRoute(["GET"], "/readyz", self._readiness, access="public"),
+            HttpRoute(["GET"], "/status", self._status, access="key or token", documentation=Documentation()),
+            HttpRoute(["GET"], "/metrics", self._scrape, access="public"),
+        ]
+
+    @property
+    def _is_ready(self) -> bool:
+        return self._catalog.has_been_ready and not self.draining
+
+    async def _liveness(self, _: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def _readiness(self, _: Request) -> Response:
+        if not self._is_ready:
+            reason = "The gateway is stopping." if self.draining else "No model is ready yet. See /status."
+            raise ServingError(503, reason, code="not_ready")
+        return JSONResponse({"status": "ok"})
+
+    async def _status(self, _: Request) -> Response:
+        pods = [
+            {"address": pod.address, "report": pod.report.model_dump(mode="json") if pod.report else None}
+            for pod in self._directory.pods
+        ]
+        models = {name: self._catalog.availability(name)._asdict() for name in self._catalog.names}
+        return JSONResponse({"ready": self._is_ready, "pods": pods, "models": models, "wanted": self._directory.wanted})
+
+    async def _scrape(self, _: Request) -> Response:
+        wanted = self._directory.wanted
+        for stage in Role:
+            self._metrics.wanted.labels(stage).set(stage in wanted)
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)

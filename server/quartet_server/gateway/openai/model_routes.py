@@ -1,0 +1,37 @@
+"""`GET /v1/models` and `/v1/models/{model}`."""
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from quartet_server.gateway.routing.catalog import Catalog
+
+
+async def list_models(catalog: Catalog, _: Request) -> Response:
+    return JSONResponse({"object": "list", "data": [_describe(catalog, name) for name in catalog.names]})
+
+
+async def retrieve_model(catalog: Catalog, request: Request) -> Response:
+    return JSONResponse(_describe(catalog, request.path_params["model"]))
+
+
+def _describe(catalog: Catalog, name: str) -> dict[str, object]:
+    """Returns a model's entry, which says what the model can do once its card is known."""
+    settings = catalog.settings(name)
+    entry: dict[str, object] = {
+        "id": name,
+        "object": "model",
+        "created": catalog.created,
+        "owned_by": "quartet",
+        "state": catalog.availability(name).state,
+    }
+    model = catalog.last_known(name)
+    if model is None:
+        return entry
+    card = model.card
+    entry["task"] = card.task
+    if card.task == "chat":
+        inputs = {"text": True, "image": card.image_token, "audio": card.audio_token or settings.transcribe_with}
+        entry["max_model_len"] = card.context
+        entry["input_modalities"] = [modality for modality, taken in inputs.items() if taken]
+        entry["output_modalities"] = ["text", "audio"] if settings.speak_with else ["text"]
+    return entry

@@ -1,0 +1,60 @@
+"""All the choices of a chat or completion request, as one stream of events."""
+
+from collections.abc import AsyncGenerator, Sequence
+
+from quartet_server.gateway.concurrency import side_by_side
+from quartet_server.gateway.context import RequestContext
+from quartet_server.gateway.metrics import GatewayMetrics
+from quartet_server.gateway.pipelines.choices import Choices
+from quartet_server.gateway.pipelines.events import ChoiceEvents, ChoiceStream, Usage
+
+
+class Answer:
+    """What a dialect gets from a pipeline. No worker is sent the request until `events` is read."""
+
+    def __init__(
+        self,
+        metrics: GatewayMetrics,
+        context: RequestContext,
+        model_name: str,
+        prompts: Sequence[Choices],
+        streams: Sequence[ChoiceStream],
+    ) -> None:
+        """`streams` has the same number of choices for each of the prompts, one prompt's after another's."""
+        self._metrics = metrics
+        self._context = context
+        self._model_name = model_name
+        self._prompts = prompts
+        self._streams = streams
+
+    @property
+    def prompt_ids(self) -> list[int] | None:
+        """The prompt's tokens, which are known from the first event on, or None if there are several prompts."""
+        return self._prompts[0].prompt if len(self._prompts) == 1 else None
+
+    async def events(self) -> AsyncGenerator[ChoiceEvents | Usage, None]:
+        """Yields the choices' events as they come, and then the usage. Closing it ends the work in every pod."""
+        begun: set[int] = set()
+        try:
+            async with side_by_side(self._streams) as batches:
+                async for index, events in batches:
+                    if not begun:
+                        self._metrics.first_token.labels(self._model_name).observe(self._context.timeline.seconds)
+                    begun.add(index)
+                    yield ChoiceEvents(index, events)
+        finally:  # an answer that breaks off has used its tokens too
+            usage = self._usage(begun)
+            if begun:
+                self._metrics.tokens.labels(self._model_name, "prompt").inc(usage.prompt_tokens)
+                self._metrics.tokens.labels(self._model_name, "completion").inc(usage.completion_tokens)
+        yield usage
+
+    def _usage(self, begun: set[int]) -> Usage:
+        """Counts the tokens of the prompts of which a choice has begun."""
+        choices_each = len(self._streams) // len(self._prompts)
+        prompts = [self._prompts[number] for number in {index // choices_each for index in begun}]
+        return Usage(
+            prompt_tokens=sum(len(choices.prompt) for choices in prompts),
+            completion_tokens=sum(choices.completion_tokens for choices in prompts),
+            cached_tokens=sum(choices.cached_tokens for choices in prompts),
+        )

@@ -1,0 +1,164 @@
+"""What a caller asks of a chat model, as plain values in no API's shape.
+
+A dialect converts its request into a `Conversation`, gives it to `pipelines.chat`, and shapes the events that come out.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from quartet_server.contract.settings import ImageDetail
+from quartet_server.wire.messages import Sampling
+
+Schema = dict[str, Any]
+"""A JSON Schema."""
+
+
+@dataclass(frozen=True)
+class Text:
+    """A part of a message that is text."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Image:
+    """A part of a message that is an image file, as the caller sent it."""
+
+    data: bytes
+    detail: ImageDetail | None = None
+    """None leaves the detail to the model's settings."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A part of a message that is a sound file, as the caller sent it."""
+
+    data: bytes
+
+
+MediaFile = TypeVar("MediaFile", Image, Recording)
+
+
+@dataclass(frozen=True)
+class PastCall:
+    """A tool call that the assistant made earlier in the conversation."""
+
+    id: str
+    name: str
+    arguments: str | dict[str, Any]
+    """An object, or the text that the model wrote for one, which need not be valid JSON."""
+
+
+@dataclass(frozen=True)
+class ChatMessage:
+    """One turn of a conversation."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    parts: Sequence[Text | Image | Recording]
+    """There is at least one part, which may be an empty text."""
+    name: str | None = None
+    tool_calls: Sequence[PastCall] = ()
+    tool_call_id: str | None = None
+    """The call whose result this message gives."""
+
+
+@dataclass(frozen=True)
+class ToolDefinition:
+    """A function that the model may be told of."""
+
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+    """A grammar holds the call's arguments to every keyword of `parameters`."""
+
+
+@dataclass(frozen=True)
+class ToolOptions:
+    """The tools on offer, and how the answer may use them."""
+
+    definitions: Sequence[ToolDefinition] = ()
+    allowed_names: Collection[str] | None = None
+    """The tools that the answer may call. None allows them all."""
+    required: bool = False
+    """The answer must be a call."""
+    single_call: bool = False
+    """The answer ends with its first call."""
+
+    @property
+    def allowed(self) -> list[ToolDefinition]:
+        return [tool for tool in self.definitions if self.allowed_names is None or tool.name in self.allowed_names]
+
+    @property
+    def shown(self) -> Sequence[ToolDefinition]:
+        """The tools that the prompt shows. If the answer may call none, they would only tempt the model."""
+        return self.definitions if self.allowed else ()
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    """How the answers to a prompt are generated."""
+
+    sampling: Sampling
+    choices: int = 1
+    """How many answers each prompt gets."""
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+    """How many of the likeliest tokens to name with each token's log-probability. None asks for neither."""
+    use_cache: bool = True
+    """The request may read and fill the prefix cache and the encoders' caches."""
+
+    def token_limit(self, room: int) -> int:
+        """Returns the most tokens that an answer may have, where the context has `room` for this many."""
+        return min(self.max_tokens or room, room)
+
+
+@dataclass(frozen=True)
+class VoiceChoice:
+    """The voice that a caller asks for."""
+
+    name: str | None = None
+    or_default: bool = True
+    """A model that has no voice of this name speaks with its default one, instead of refusing."""
+
+
+@dataclass(frozen=True)
+class SpeechOutput:
+    """How an answer is to be spoken as well as written."""
+
+    voice: VoiceChoice
+    file_format: str
+    whole_file: bool
+    """The sound is not streamed, so its file's header can give its length."""
+
+
+@dataclass(frozen=True)
+class FieldNames:
+    """What the caller's API calls the parts of a conversation, so that an error can name the field to mend."""
+
+    messages: str
+    tools: str
+    tool_choice: str
+    response_schema: str
+    speech: str
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """The messages so far, and what is wanted of the next one."""
+
+    model: str
+    messages: Sequence[ChatMessage]
+    options: GenerationOptions
+    field_names: FieldNames
+    tools: ToolOptions = ToolOptions()
+    response_schema: Schema | None = None
+    """The answer must be JSON of this schema. The prompt does not show it."""
+    speech: SpeechOutput | None = None
+
+    def media(self, kind: type[MediaFile]) -> list[MediaFile]:
+        """Returns the images or the recordings of all the messages, in order."""
+        return [part for message in self.messages for part in message.parts if isinstance(part, kind)]

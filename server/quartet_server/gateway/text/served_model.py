@@ -1,0 +1,90 @@
+"""One version of a model, with the tokenizer and the chat templates that the gateway builds from its card."""
+
+import hashlib
+import threading
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+from weakref import WeakValueDictionary
+
+import jinja2
+from msgspec.structs import replace
+
+from quartet_server.contract.settings import Task
+from quartet_server.gateway.text.template import ChatTemplate
+from quartet_server.gateway.text.tokenizer import ModelTokenizer
+from quartet_server.gateway.text.tool_detection import ToolSupport
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.messages import Card
+
+_tokenizers: WeakValueDictionary[object, ModelTokenizer] = WeakValueDictionary()
+_building = threading.Lock()  # one tokenizer at a time, since each takes three times its own size meanwhile
+
+
+class WrongTaskError(ServingError):
+    """A model was asked for a task that is not its own. A dialect may add which of its routes the model takes."""
+
+    def __init__(self, model: str, asked: Task, actual: Task) -> None:
+        super().__init__(400, f'Model "{model}" does not {asked}.', code="wrong_task", param="model")
+        self.actual = actual
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """One version of a model's weights, as the gateway needs it."""
+
+    name: str
+    card: Card
+    _tokenizer: ModelTokenizer | None
+    template: ChatTemplate | None
+    tool_template: ChatTemplate | None
+    """The template for conversations with tools. It is `template`, unless the checkpoint has a second one."""
+
+    @classmethod
+    def of(cls, name: str, card: Card, chat_template: str | None = None) -> Self:
+        """Builds a model from its card. A `chat_template` replaces both of the card's templates.
+
+        Raises `ValueError` if a template cannot be compiled.
+        """
+        template = _compile(chat_template or card.chat_template, card)
+        tool_template = None if chat_template else _compile(card.tool_template, card)
+        tokenizer = _shared_tokenizer(card) if card.tokenizer else None
+        return cls(name, replace(card, tokenizer=""), tokenizer, template, tool_template or template)
+
+    @property
+    def tokenizer(self) -> ModelTokenizer:
+        assert self._tokenizer is not None, "A Piper voice has none."
+        return self._tokenizer
+
+    @property
+    def takes_parts(self) -> bool:
+        """A multimodal model's template takes a message's content as a list of parts, and any other as one text."""
+        return bool(self.card.image_token or self.card.audio_token)
+
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        if self.tool_template is None:
+            return ToolSupport(shows_tools=False, shows_calls=False, shows_results=False, call_format=None)
+        return ToolSupport.of(self.tool_template, self.takes_parts)
+
+    def require_task(self, task: Task) -> None:
+        if self.card.task != task:
+            raise WrongTaskError(self.name, task, self.card.task)
+
+
+def _compile(source: str | None, card: Card) -> ChatTemplate | None:
+    try:
+        return ChatTemplate(source, card.special_tokens) if source else None
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"Line {error.lineno} of its chatTemplate is wrong: {error.message}") from error
+
+
+def _shared_tokenizer(card: Card) -> ModelTokenizer:
+    """Returns one tokenizer for all the models of a family, since it is most of what the gateway keeps for each."""
+    label_tokens = card.scoring.label_marks if card.scoring else None
+    control_tokens = (card.image_token, card.audio_token, *(label_tokens or ()))
+    key = (hashlib.sha256(card.tokenizer.encode()).digest(), control_tokens)
+    with _building:
+        tokenizer = _tokenizers.get(key) or ModelTokenizer(card.tokenizer, *control_tokens)
+        _tokenizers[key] = tokenizer
+    return tokenizer
