@@ -1,8 +1,8 @@
-"""The ranks that share one copy of each model.
+"""The tensor-parallel group: the ranks that share one copy of each model.
 
-Rank 0 leads: it alone schedules, and each call that it makes on a `GroupMember` is made on the other ranks too, in the
-same order. Those calls travel over sockets, on which an idle rank sleeps. `torch.distributed` moves only what the ranks
-compute.
+Rank 0 is the leader, and it alone schedules. When it calls a `@broadcast_to_followers` method of a `GroupMember`, the
+other ranks make the same call, in the same order. Those calls travel over sockets, on which an idle rank sleeps.
+`torch.distributed` moves only the tensors that the ranks compute.
 """
 
 import functools
@@ -20,19 +20,29 @@ from quartet_server.wire.channel import Channel
 from quartet_server.wire.frames import frame
 
 T = TypeVar("T")
-M = TypeVar("M", bound="GroupMember")
+MemberT = TypeVar("MemberT", bound="GroupMember")
 P = ParamSpec("P")
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=lambda tensor: safetensors.torch.save({"": tensor.contiguous()}))
 
 
 class OutOfStepError(BaseException):
-    """A call failed on one rank, so the others may wait for ever. No handler may go on after it: the group restarts."""
+    """A call failed on one rank, so the others may wait for it for ever.
+
+    This is not an `Exception`, so that no handler carries on after it: the rank exits, and the group is restarted.
+    """
+
+
+def kv_heads_per_rank(heads: int, ranks: int) -> int:
+    """Returns how many KV heads each rank holds. With fewer heads than ranks, neighbours hold copies of one head."""
+    return max(1, heads // ranks)
 
 
 class TensorParallelGroup:
+    """One rank's view of its group. The default is a group of one, in which nothing is sent."""
+
     def __init__(self, rank: int = 0, size: int = 1, peers: Sequence[Channel] = ()) -> None:
-        """The leader's `peers` are all other ranks, in order. A follower's is the leader."""
+        """The leader's `peers` are all the other ranks, in order. A follower's only peer is the leader."""
         self.rank = rank
         self.size = size
         self.members: weakref.WeakValueDictionary[str, GroupMember] = weakref.WeakValueDictionary()
@@ -43,62 +53,70 @@ class TensorParallelGroup:
         return self.rank == 0
 
     def cut(self, count: int) -> slice:
-        """This rank's part of `count` things."""
+        """Returns this rank's share of `count` rows or columns."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def kv_cut(self, heads: int, head_size: int = 1, rank: int | None = None) -> slice:
-        """A rank's KV heads. With fewer heads than ranks, neighbours hold the same one."""
-        first = heads * (self.rank if rank is None else rank) // self.size
-        return slice(first * head_size, (first + max(1, heads // self.size)) * head_size)
+        """Returns the KV heads of `rank` (by default this one), along an axis with `head_size` values for each head."""
+        if rank is None:
+            rank = self.rank
+        first_head = heads * rank // self.size
+        end_head = first_head + kv_heads_per_rank(heads, self.size)
+        return slice(first_head * head_size, end_head * head_size)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sums the tensor over all ranks, in place (an all-reduce)."""
         if self.size > 1 and tensor.numel():
             distributed.all_reduce(tensor)
         return tensor
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
-        """Every rank's, on the leader. A follower gets its own in each place."""
+        """Returns every rank's tensor on the leader. A follower gets its own tensor in each position."""
         if self.size == 1 or not tensor.numel():
             return [tensor] * self.size
-        parts = [torch.empty_like(tensor) for _ in range(self.size)] if self.leads else None
-        distributed.gather(tensor, parts)
-        return parts or [tensor] * self.size
+        shards = [torch.empty_like(tensor) for _ in range(self.size)] if self.leads else None
+        distributed.gather(tensor, shards)
+        return shards or [tensor] * self.size
 
-    def scatter(self, parts: list[Tensor] | None, into: Tensor) -> Tensor:
-        """The leader has one part for each rank."""
-        distributed.scatter(into, parts and [part.to(into).contiguous() for part in parts])
+    def scatter(self, shards: list[Tensor] | None, into: Tensor) -> Tensor:
+        """Fills `into` with this rank's shard. The leader passes one shard for each rank, and a follower None."""
+        if shards:
+            shards = [shard.to(into).contiguous() for shard in shards]
+        distributed.scatter(into, shards)
         return into
 
-    def share(self, value: T) -> list[T]:
-        """Every rank's plain value, on every rank."""
+    def all_gather(self, value: T) -> list[T]:
+        """Returns every rank's plain (msgpack) value, on every rank. No rank returns until all have called it."""
         values: list[T]
         if self.leads:
             values = [value, *(msgspec.msgpack.decode(peer.receive()) for peer in self._peers)]
-            self.tell(values)
+            self.send_to_peers(values)
         else:
-            self.tell(value)
+            self.send_to_peers(value)
             values = msgspec.msgpack.decode(self._peers[0].receive())
         return values
 
-    def tell(self, message: object) -> None:
-        framed = frame(message, _encoder) if self._peers else b""
+    def send_to_peers(self, message: object) -> None:
+        if not self._peers:
+            return
+        framed = frame(message, _encoder)
         for peer in self._peers:
             peer.send(framed)
 
     def follow(self) -> NoReturn:
-        calls = msgspec.msgpack.Decoder(tuple[str, str, msgspec.Raw])
+        """Makes each call that the leader broadcasts. This is all that a follower does."""
+        call_decoder = msgspec.msgpack.Decoder(tuple[str, str, msgspec.Raw])
         while True:
-            name, method, arguments = calls.decode(self._peers[0].receive())
-            member = self.members[name]
-            function = getattr(type(member), method).__wrapped__
-            with torch.profiler.record_function(f"{name}.{method}"):
-                function(member, *_arguments(function).decode(arguments))
-            del member
+            member_name, method_name, arguments = call_decoder.decode(self._peers[0].receive())
+            member = self.members[member_name]
+            method = getattr(type(member), method_name).__wrapped__
+            with torch.profiler.record_function(f"{member_name}.{method_name}"):
+                method(member, *_argument_decoder(method).decode(arguments))
+            del member  # the next call may be the one that frees it
 
 
 class GroupMember:
-    """Has a twin of the same name on each rank of its team."""
+    """An object that exists under the same name on each rank of a group, so that calls on it can be broadcast."""
 
     def __init__(self, tp_group: TensorParallelGroup, name: str) -> None:
         self.tp_group = tp_group
@@ -106,13 +124,16 @@ class GroupMember:
         tp_group.members[name] = self
 
 
-def broadcast_to_followers(method: Callable[Concatenate[M, P], T]) -> Callable[Concatenate[M, P], T]:
-    """The followers get the positional arguments, with their tensors on the CPU. Keywords stay with the leader."""
+def broadcast_to_followers(method: Callable[Concatenate[MemberT, P], T]) -> Callable[Concatenate[MemberT, P], T]:
+    """Makes a call on the leader happen on every rank.
+
+    The followers get the positional arguments, with their tensors on the CPU. Keyword arguments stay with the leader.
+    """
 
     @functools.wraps(method)
-    def call(self: M, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+    def call(self: MemberT, /, *arguments: P.args, **keywords: P.kwargs) -> T:
         try:
-            self.tp_group.tell((self.name, method.__name__, arguments))
+            self.tp_group.send_to_peers((self.name, method.__name__, arguments))
             with torch.profiler.record_function(f"{self.name}.{method.__name__}"):
                 return method(self, *arguments, **keywords)
         except Exception as error:
@@ -124,9 +145,9 @@ def broadcast_to_followers(method: Callable[Concatenate[M, P], T]) -> Callable[C
 
 
 @functools.cache
-def _arguments(function: Any) -> msgspec.msgpack.Decoder[Any]:
-    hints, code = typing.get_type_hints(function), function.__code__
-    types = tuple(hints[name] for name in code.co_varnames[1 : code.co_argcount])
-    return msgspec.msgpack.Decoder(
-        tuple.__class_getitem__(types), dec_hook=lambda _, data: safetensors.torch.load(data)[""]
-    )
+def _argument_decoder(method: Any) -> msgspec.msgpack.Decoder[Any]:
+    """Builds a decoder for a method's positional arguments, less `self`, from their annotations."""
+    hints = typing.get_type_hints(method)
+    names = method.__code__.co_varnames[1 : method.__code__.co_argcount]
+    signature = tuple.__class_getitem__(tuple(hints[name] for name in names))
+    return msgspec.msgpack.Decoder(signature, dec_hook=lambda _, data: safetensors.torch.load(data)[""])

@@ -14,50 +14,62 @@ from quartet_server.wire.messages import TranscriptionOptions
 
 @dataclass(frozen=True)
 class Step:
-    """One forward pass."""
+    """The inputs of one forward pass. Its rows are the tokens of all its sequences, one sequence after another."""
 
     ids: Tensor
     positions: Tensor
-    """[rows], or [3, rows] for time, height and width when a sequence in it has media with a grid."""
+    """Each row's position: [rows], or [3, rows] for time, height and width when any sequence has media with a grid."""
     batch: Batch
+    """Which rows belong to which sequence, and that sequence's KV pages."""
     keep: Tensor
     """The rows whose logits are wanted."""
     media: tuple[Tensor, Tensor] | None = None
-    """Rows, and the embeddings that replace their tokens'."""
+    """Some rows, and the embeddings that take the place of their tokens' embeddings."""
     cross_attention: Batch | None = None
-    """The same rows, over the pages that they cross-attend to."""
+    """The same rows as in `batch`, over the pages that they cross-attend to."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Step":
+        """Returns this step with its tensors on the device, and its media embeddings in `dtype`."""
         if device.type == "cpu" and self.media is None:
             return self
-        ids, positions, keep = (upload(tensor, device) for tensor in (self.ids, self.positions, self.keep))
-        media = self.media and (upload(self.media[0], device), upload(self.media[1], device).to(dtype))
+        ids = upload(self.ids, device)
+        positions = upload(self.positions, device)
+        keep = upload(self.keep, device)
+        media = None
+        if self.media:
+            rows, embeddings = self.media
+            media = (upload(rows, device), upload(embeddings, device).to(dtype))
         return Step(ids, positions, self.batch, keep, media, self.cross_attention)
 
 
 class Decoder(ABC):
-    """Under tensor parallelism it is one rank's part, but its attributes describe the whole model."""
+    """A model that predicts the next token over a paged KV cache.
+
+    Under tensor parallelism it holds one rank's shard, but its attributes describe the whole model.
+    """
 
     backend: Backend
     kv_shape: KvShape
     context: int
+    """The most tokens that a sequence may have."""
     vocabulary: int
+    """The number of token ids."""
     media_width: int
-    """Of the embeddings that it takes from an encoder."""
+    """The width of the embeddings that it takes from an encoder."""
     weight_bytes: int
-    """On this rank."""
+    """The size of the weights on this rank."""
     cross_attention_tokens: int = 0
-    """The encoder rows that each sequence cross-attends to."""
+    """The number of encoder rows that each sequence cross-attends to."""
     replayable: bool = False
-    """Its `forward` never waits for the device, so it can be a CUDA graph."""
+    """Whether `forward` never waits for the device, and so can be recorded as a CUDA graph."""
 
     @abstractmethod
     def forward(self, step: Step, pool: KvPool) -> Tensor:
-        """Store the step's KV, and return the logits of the rows to keep."""
+        """Stores the step's KV, and returns the logits of the rows to keep."""
 
     def store_cross_attention_kv(self, embedding: Tensor, pool: KvPool, batch: Batch) -> None:
-        """Store the cross-attention KV of `cross_attention_tokens` encoder rows."""
+        """Stores the cross-attention KV of `cross_attention_tokens` encoder rows."""
         raise NotImplementedError
 
-    def constrain(self, tokens: list[int], logits: Tensor, listening: TranscriptionOptions) -> None:  # noqa: B027
-        """Rule out, in place, the tokens that may not come next."""
+    def constrain(self, tokens: list[int], logits: Tensor, options: TranscriptionOptions, /) -> None:  # noqa: B027
+        """Rules out, in place, the tokens that may not come next."""

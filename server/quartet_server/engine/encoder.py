@@ -9,45 +9,50 @@ from quartet_server.distributed.group import GroupMember, TensorParallelGroup, b
 from quartet_server.wire.messages import Encode
 
 Tile = dict[str, Tensor]
-"""What a pass takes several of: a tile, a whole image, or a window of sound."""
+"""An encoder's unit of work, several of which make a batch: a part of an image, a whole image, or a window of sound."""
 
 
 @dataclass(frozen=True)
 class Unit:
-    """The pieces that make one embedding."""
+    """The tiles whose outputs, joined in order, make one embedding."""
 
-    pieces: list[Tile]
+    tiles: list[Tile]
     rows: int
+    """The number of rows in the embedding."""
     grid: tuple[int, int] | None = None
-    places: int = 1
-    """How many of a batch's places each piece takes. One that takes them all runs alone."""
+    """The height and width that those rows form, for a model whose positions have such axes."""
+    batch_slots: int = 1
+    """How many of a batch's slots each tile takes. A tile that takes them all runs alone."""
 
 
 @dataclass(frozen=True)
 class EncoderInputs:
+    """A file that is ready to be encoded. The fields from `placeholder` on are passed on in `Prepared`."""
+
     units: list[Unit]
     token: int | None = None
-    """In a chat's prompt, the token that each row replaces."""
+    """The token that each row replaces in a chat's prompt."""
     placeholder: str = ""
     seconds: float = 0.0
     spans: tuple[tuple[float, float], ...] = ()
     rest: float | None = None
-    """The last three are those of `Prepared`."""
 
 
 class Encoder(Protocol):
+    """A vision or audio encoder, with the preprocessing that it needs."""
+
     weight_bytes: int
-    """On this rank."""
+    """The size of the weights on this rank."""
 
     def prepare(self, request: Encode) -> EncoderInputs:
-        """Runs beside the inference thread, and uses no device."""
+        """Decodes a file and cuts it into tiles. This runs beside the inference thread, and uses no device."""
 
-    def encode(self, pieces: list[Tile]) -> list[Tensor]:
-        """[rows, width] for each piece."""
+    def encode(self, tiles: list[Tile], /) -> list[Tensor]:
+        """Returns a tensor of [rows, width] for each tile."""
 
 
 class ShardedEncoder(GroupMember):
-    """An encoder on every rank of a team."""
+    """An encoder whose passes run on every rank of a tensor-parallel group. Only the leader prepares files."""
 
     def __init__(self, tp_group: TensorParallelGroup, name: str, encoder: Encoder) -> None:
         super().__init__(tp_group, name)
@@ -58,5 +63,5 @@ class ShardedEncoder(GroupMember):
         return self._encoder.prepare(request)
 
     @broadcast_to_followers
-    def encode(self, pieces: list[Tile]) -> list[Tensor]:
-        return self._encoder.encode(pieces)
+    def encode(self, tiles: list[Tile]) -> list[Tensor]:
+        return self._encoder.encode(tiles)

@@ -1,4 +1,11 @@
-"""Batching for one model's visual or audio stage. Files are prepared, and embeddings stored, while a pass runs."""
+"""Batching for one model's visual or audio encoder.
+
+A request passes through three kinds of thread, so that the inference thread runs nothing but passes:
+
+1. A "prepare" thread decodes its file and cuts it into tiles, and emits `Prepared`.
+2. The inference thread encodes the tiles, in batches that mix requests.
+3. The "store" thread joins the outputs of each unit, and emits them as an `Embedding`.
+"""
 
 import threading
 import time
@@ -10,169 +17,185 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from quartet_server.engine.encoder import Encoder, Tile
+from quartet_server.engine.encoder import Encoder, EncoderInputs, Tile
 from quartet_server.engine.kvcache import transfer
-from quartet_server.engine.oom import StepOutOfMemoryError, Throttle, is_out_of_memory, out_of_memory
+from quartet_server.engine.runner import BatchingRunner
 from quartet_server.wire.engine_events import Emit, RunnerStats, failure
 from quartet_server.wire.messages import Encode, MediaRef, Prepared
+from quartet_server.wire.rank_messages import StartEncode
 
-PREPARED_BATCHES = 2  # prepared inputs are far larger than their files, so only this many are made ahead
-PREPARING_AT_ONCE = 2
-QUICK_BYTES = 2 << 20  # a pass waits for a file this small to be prepared, which takes far less than a pass
+PREPARED_BATCHES = 2  # prepared inputs are far larger than their files, so only this many batches are made ahead
+PREPARE_THREADS = 2
+SMALL_FILE_BYTES = 2 << 20  # a pass waits for a file this small to be prepared, which takes far less than a pass
 
 
 @dataclass(eq=False)
-class _Item:
+class _EncodeJob:
+    """One request's progress."""
+
     id: int
     request: Encode
     key: str
-    pieces: deque[Tile] = field(default_factory=deque)
-    """Prepared, and not yet encoded."""
-    places: int = 1
-    unit_sizes: deque[int] = field(default_factory=deque)
-    """Of the embeddings still to emit."""
+    """The start of the keys under which its embeddings are stored."""
+    tiles: deque[Tile] = field(default_factory=deque)
+    """The tiles that are prepared, and not yet encoded."""
+    slots_per_tile: int = 1
+    tiles_per_unit: deque[int] = field(default_factory=deque)
+    """The number of tiles in each embedding that is still to be emitted."""
     outputs: list[Tensor] = field(default_factory=list)
+    """The outputs so far for the next of those embeddings."""
 
 
-class EncoderRunner:
-    """Emits `Prepared` for a request, then one `Embedding` for each of its media. A pass mixes requests.
+_Batch = list[tuple[_EncodeJob, Tile]]
+
+
+class EncoderRunner(BatchingRunner[StartEncode, _Batch, None]):
+    """Emits `Prepared` for a request, then one `Embedding` for each of its units.
 
     `step` belongs to the inference thread. Any thread may call the rest, and `emit` and `wake` are called from several.
     """
 
+    takes_commands_on_listener = True  # so that files are prepared, and dropped when cancelled, during a long pass
+
     def __init__(self, encoder: Encoder, max_batch: int, wake: Callable[[], None], emit: Emit) -> None:
+        super().__init__(emit, RunnerStats())
         self._encoder = encoder
         self._max_batch = max_batch
         self._wake = wake
-        self._emit = emit
-        self._preparers = ThreadPoolExecutor(PREPARING_AT_ONCE, thread_name_prefix="prepare")
-        self._storer = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self._prepare_threads = ThreadPoolExecutor(PREPARE_THREADS, thread_name_prefix="prepare")
+        self._store_thread = ThreadPoolExecutor(1, thread_name_prefix="store")
         self._lock = threading.Lock()
-        self._waiting: dict[int, _Item] = {}
-        self._begun: dict[int, _Item] = {}
-        self._preparing: dict[_Item, float] = {}
-        """With the time that each began. A cancelled one stays until its thread is free."""
-        self._storing: deque[float] = deque()
-        self._throttle = Throttle()
-        self._starved: list[_Item] = []
-        self.stats = RunnerStats()
+        self._waiting: dict[int, _EncodeJob] = {}
+        self._active: dict[int, _EncodeJob] = {}
+        """The jobs that are being prepared, or that have tiles left to encode."""
+        self._preparing_since: dict[_EncodeJob, float] = {}
+        """When each job that is being prepared began. A cancelled job stays until its thread is free."""
+        self._storing_since: deque[float] = deque()
+        """When each embedding that is not yet emitted was handed to the store thread."""
+        self._out_of_memory_ids: list[int] = []
+        """The request of each tile in the batch that last ran out of memory."""
 
-    def start(self, request_id: int, request: Encode, key: str) -> None:
+    def submit(self, command: StartEncode) -> None:
         with self._lock:
-            self._waiting[request_id] = _Item(request_id, request, key)
+            self._waiting[command.id] = _EncodeJob(command.id, command.request, command.key)
             self._prepare_more()
 
     def cancel(self, request_id: int) -> None:
         with self._lock:
             self._waiting.pop(request_id, None)
-            self._begun.pop(request_id, None)
+            self._active.pop(request_id, None)
             self._prepare_more()
 
     def busy_seconds(self) -> float:
-        """How long the oldest unfinished work of its threads has taken."""
         with self._lock:
-            return time.monotonic() - min([time.monotonic(), *self._preparing.values(), *self._storing])
+            now = time.monotonic()
+            return now - min([now, *self._preparing_since.values(), *self._storing_since])
 
     def step(self) -> bool:
-        """Run one pass, if there is anything to run."""
-        if not (batch := self._take_batch()):
+        batch = self._take_batch()
+        if not batch:
             return False
-        try:
-            outputs = self._encoder.encode([piece for _, piece in batch])
-            self.stats.steps += 1
-            for (item, _), output in zip(batch, outputs, strict=True):
-                self._take_output(item, output)
-        except Exception as error:
-            if is_out_of_memory(error):
-                self._put_back(batch)
-                raise StepOutOfMemoryError from None
-            self._fail(error, *{item for item, _ in batch})
-        else:
-            self._throttle.succeeded()
+        self._attempt(batch)
         return True
 
-    def shrink(self) -> bool:
-        """Halves the batch that starved. If it was one piece, its request fails, and this returns False."""
-        items, self._starved = self._starved, []
-        if items and not self._throttle.halve(len(items)):
-            self._fail(out_of_memory(), items[0])
-        return len(items) > 1
-
-    def _put_back(self, batch: list[tuple[_Item, Tile]]) -> None:
-        with self._lock:
-            self._starved = [item for item, _ in batch]
-            for item, piece in reversed(batch):
-                item.pieces.appendleft(piece)
-
-    def _ready_pieces(self) -> int:
-        return sum(len(item.pieces) * item.places for item in self._begun.values())
+    def _ready_slots(self) -> int:
+        """Counts the batch slots that the prepared tiles would fill. The caller holds the lock."""
+        return sum(len(job.tiles) * job.slots_per_tile for job in self._active.values())
 
     def _prepare_more(self) -> None:
+        """Hands waiting jobs to free threads, unless enough is prepared already. The caller holds the lock."""
         while (
             self._waiting
-            and len(self._preparing) < PREPARING_AT_ONCE
-            and self._ready_pieces() < PREPARED_BATCHES * self._max_batch
+            and len(self._preparing_since) < PREPARE_THREADS
+            and self._ready_slots() < PREPARED_BATCHES * self._max_batch
         ):
-            item = self._waiting.pop(next(iter(self._waiting)))
-            self._begun[item.id], self._preparing[item] = item, time.monotonic()
-            self._preparers.submit(self._prepare, item)
+            oldest_id = next(iter(self._waiting))
+            job = self._waiting.pop(oldest_id)
+            self._active[job.id] = job
+            self._preparing_since[job] = time.monotonic()
+            self._prepare_threads.submit(self._prepare, job)
 
-    def _prepare(self, item: _Item) -> None:
+    def _prepare(self, job: _EncodeJob) -> None:
+        """Cuts a job's file into tiles, on a prepare thread."""
         units = []
         try:
-            inputs = self._encoder.prepare(item.request)
-            media = [MediaRef(f"{item.key}-{n}", it.rows, inputs.token, it.grid) for n, it in enumerate(inputs.units)]
-            self._emit(item.id, Prepared(media, inputs.placeholder, inputs.seconds, list(inputs.spans), inputs.rest))
+            inputs = self._encoder.prepare(job.request)
+            self._emit(job.id, _prepared_event(job.key, inputs))
             units = inputs.units
         except Exception as error:
-            self._emit(item.id, failure(error))
+            self._emit(job.id, failure(error))
         with self._lock:
-            item.pieces.extend(piece for unit in units for piece in unit.pieces)
-            item.places = max((unit.places for unit in units), default=1)
-            item.unit_sizes.extend(len(unit.pieces) for unit in units)
-            del self._preparing[item]
+            job.tiles.extend(tile for unit in units for tile in unit.tiles)
+            job.slots_per_tile = max((unit.batch_slots for unit in units), default=1)
+            job.tiles_per_unit.extend(len(unit.tiles) for unit in units)
+            del self._preparing_since[job]
             if not units:
-                self._begun.pop(item.id, None)
+                self._active.pop(job.id, None)
             self._prepare_more()
         self._wake()
 
-    def _take_batch(self) -> list[tuple[_Item, Tile]]:
-        batch: list[tuple[_Item, Tile]] = []
+    def _take_batch(self) -> _Batch:
+        """Takes as many prepared tiles as fit, oldest first. It takes none while a fuller batch is about to come."""
+        batch: _Batch = []
         with self._lock:
-            coming = any(len(item.request.data) <= QUICK_BYTES for item in self._preparing)
-            if coming and self._ready_pieces() < self._max_batch:
+            more_soon = any(len(job.request.data) <= SMALL_FILE_BYTES for job in self._preparing_since)
+            if more_soon and self._ready_slots() < self._max_batch:
                 return batch
-            room = self._max_batch
-            for item in self._begun.values():
-                while item.pieces and (not batch or (item.places <= room and len(batch) < self._throttle.limit)):
-                    batch.append((item, item.pieces.popleft()))
-                    room -= item.places
+            free_slots = self._max_batch
+            for job in self._active.values():
+                while job.tiles:
+                    fits = job.slots_per_tile <= free_slots and len(batch) < self._batch_limit.size
+                    if batch and not fits:  # the first tile is taken whatever its size
+                        break
+                    batch.append((job, job.tiles.popleft()))
+                    free_slots -= job.slots_per_tile
             self._prepare_more()
         return batch
 
-    def _take_output(self, item: _Item, output: Tensor) -> None:
-        item.outputs.append(output)
-        if len(item.outputs) < item.unit_sizes[0]:
+    def _run(self, batch: _Batch) -> None:
+        outputs = self._encoder.encode([tile for _, tile in batch])
+        self._stats.steps += 1
+        for (job, _), output in zip(batch, outputs, strict=True):
+            self._collect_output(job, output)
+
+    def _put_back(self, batch: _Batch) -> None:
+        with self._lock:
+            self._out_of_memory_ids = [job.id for job, _ in batch]
+            for job, tile in reversed(batch):
+                job.tiles.appendleft(tile)
+
+    def _fail_batch(self, error: Exception, batch: _Batch) -> None:
+        self._fail(error, *{job.id for job, _ in batch})
+
+    def _oversized_batch(self) -> list[int]:
+        request_ids = self._out_of_memory_ids
+        self._out_of_memory_ids = []
+        return request_ids
+
+    def _collect_output(self, job: _EncodeJob, output: Tensor) -> None:
+        """Keeps a tile's output. If that completes an embedding, the embedding goes to the store thread."""
+        job.outputs.append(output)
+        if len(job.outputs) < job.tiles_per_unit[0]:
             return
-        item.unit_sizes.popleft()
+        job.tiles_per_unit.popleft()
         with self._lock:
-            self._storing.append(time.monotonic())
-            if not item.unit_sizes and item.id in self._begun:
-                del self._begun[item.id]
-                self.stats.encoded_items += 1
-        self._storer.submit(self._store, item, item.outputs)
-        item.outputs = []
+            self._storing_since.append(time.monotonic())
+            if not job.tiles_per_unit and job.id in self._active:
+                del self._active[job.id]
+                self._stats.encoded_items += 1
+        self._store_thread.submit(self._store, job, job.outputs)
+        job.outputs = []
 
-    def _store(self, item: _Item, outputs: list[Tensor]) -> None:
+    def _store(self, job: _EncodeJob, outputs: list[Tensor]) -> None:
+        """Emits one embedding, on the store thread."""
         try:
-            self._emit(item.id, transfer.pack_embedding(torch.cat(outputs)))
+            self._emit(job.id, transfer.pack_embedding(torch.cat(outputs)))
         except Exception as error:
-            self._fail(error, item)
+            self._fail(error, job.id)
         with self._lock:
-            self._storing.popleft()
+            self._storing_since.popleft()
 
-    def _fail(self, error: Exception, *items: _Item) -> None:
-        event = failure(error)
-        for item in items:
-            self.cancel(item.id)
-            self._emit(item.id, event)
+
+def _prepared_event(key: str, inputs: EncoderInputs) -> Prepared:
+    media = [MediaRef(f"{key}-{index}", unit.rows, inputs.token, unit.grid) for index, unit in enumerate(inputs.units)]
+    return Prepared(media, inputs.placeholder, inputs.seconds, list(inputs.spans), inputs.rest)

@@ -4,7 +4,8 @@ import torch
 
 from quartet_server.wire.errors import ServingError
 
-CALM_STEPS = 32
+UNLIMITED = 1 << 30
+STEPS_BEFORE_DOUBLING = 32
 
 
 class StepOutOfMemoryError(Exception):
@@ -12,27 +13,29 @@ class StepOutOfMemoryError(Exception):
 
 
 def is_out_of_memory(error: Exception) -> bool:
+    """Tells whether an allocation failed. torch's CPU allocator has no error class of its own for that."""
     on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def out_of_memory() -> ServingError:
+    """Returns the error that a client gets when there is no memory for its request."""
     return ServingError(503, "The worker ran out of memory for this request. Send it again.", code="out_of_memory")
 
 
-class Throttle:
-    """A bound on a batch's size, which is halved when memory runs out and doubles again while it does not."""
+class BatchLimit:
+    """A bound on a batch's size, which is halved when memory runs out and doubles again while steps succeed."""
 
     def __init__(self) -> None:
-        self.limit = 1 << 30
-        self._calm = 0
+        self.size = UNLIMITED
+        self._successes = 0
 
-    def halve(self, size: int) -> bool:
-        """False if a batch of this size cannot be smaller."""
-        self.limit, self._calm = max(1, size // 2), 0
-        return size > 1
+    def halve(self, failed_size: int) -> None:
+        """Lowers the bound to half the size of a batch that failed, but never below one."""
+        self.size = max(1, failed_size // 2)
+        self._successes = 0
 
-    def succeeded(self) -> None:
-        self._calm += 1
-        if self._calm % CALM_STEPS == 0:
-            self.limit = min(2 * self.limit, 1 << 30)
+    def record_success(self) -> None:
+        self._successes += 1
+        if self._successes % STEPS_BEFORE_DOUBLING == 0:
+            self.size = min(2 * self.size, UNLIMITED)

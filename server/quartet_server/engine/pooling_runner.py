@@ -9,125 +9,142 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from quartet_server.engine.oom import StepOutOfMemoryError, Throttle, is_out_of_memory, out_of_memory
+from quartet_server.engine.runner import BatchingRunner
 from quartet_server.kernels.backend import Backend
 from quartet_server.wire.engine_events import Admitted, Emit, Handoff, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Score, Scores
+from quartet_server.wire.rank_messages import StartScore
 
-MOST_PADDING = 0.25  # of a pass's tokens
-FREE_PADDING = 128  # tokens, which cost less than another pass
+MAX_PADDING_SHARE = 0.25  # of a pass's tokens
+FREE_PADDING_TOKENS = 128  # this much padding costs less than another pass
+LOOKAHEAD_BATCHES = 4  # a batch is picked from this many times as many requests as it has room for
 
 
 class Scorer(Protocol):
+    """A model that gives one vector for each input: an embedding, or the scores of its labels."""
+
     backend: Backend
     weight_bytes: int
     vocabulary: int
     pad_token: int
 
     def score(self, ids: Tensor, types: Tensor, mask: Tensor) -> list[Tensor]:
-        """Each is [inputs, tokens], padded at the end. One vector for each input."""
+        """Returns one vector for each input. Each argument is [inputs, tokens], padded at the end."""
 
 
 @dataclass(eq=False)
-class _Request:
+class _ScoreJob:
+    """One request's progress."""
+
     id: int
-    score: Score
+    request: Score
     pending: deque[int]
-    """Its inputs' indices, the longest first."""
-    rows: dict[int, bytes] = field(default_factory=dict)
+    """The indices of the inputs that are still to run, the longest input first."""
+    vectors: dict[int, bytes] = field(default_factory=dict)
+    """The results so far, by the input's index."""
 
 
 class _Input(NamedTuple):
-    request: _Request
+    job: _ScoreJob
     number: int
+    """The input's index in its request."""
     length: int
 
 
-class PoolingRunner:
-    """Requests take turns to lead a pass, which is filled from any of them with inputs of about the same length."""
+class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
+    """Emits `Admitted` for a request, then `Scores` once all its inputs have run.
+
+    Requests take turns to lead a pass, which is filled from any of them with inputs of about the same length.
+    """
 
     def __init__(self, scorer: Scorer, max_batch: int, emit: Emit) -> None:
+        super().__init__(emit, RunnerStats())
         self._scorer = scorer
         self._max_batch = max_batch
-        self._emit = emit
-        self._requests: dict[int, _Request] = {}
-        self._throttle = Throttle()
-        self.stats = RunnerStats()
+        self._jobs: dict[int, _ScoreJob] = {}
+        """The unfinished requests. The first leads the next pass."""
 
-    def start(self, request_id: int, score: Score) -> None:
-        if not score.ids or not all(ids and 0 <= min(ids) <= max(ids) < self._scorer.vocabulary for ids in score.ids):
-            self._emit(
-                request_id, failure(ServingError(400, "An input is empty, or has a token that the model lacks."))
-            )
+    def submit(self, command: StartScore) -> None:
+        inputs = command.request.ids
+        if not inputs or not all(self._can_take(ids) for ids in inputs):
+            error = ServingError(400, "An input is empty, or has a token that the model lacks.")
+            self._emit(command.id, failure(error))
             return
-        order = sorted(range(len(score.ids)), key=lambda number: -len(score.ids[number]))
-        self._requests[request_id] = _Request(request_id, score, deque(order))
-        self._emit(request_id, Admitted(Handoff.NONE, 0, []))
+        longest_first = sorted(range(len(inputs)), key=lambda number: -len(inputs[number]))
+        self._jobs[command.id] = _ScoreJob(command.id, command.request, deque(longest_first))
+        self._emit(command.id, Admitted(Handoff.NONE, 0, []))
 
     def cancel(self, request_id: int) -> None:
-        self._requests.pop(request_id, None)
+        self._jobs.pop(request_id, None)
 
     def step(self) -> bool:
-        if not (batch := self._plan()):
+        batch = self._plan()
+        if not batch:
             return False
-        try:
-            rows = self._run(batch)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise StepOutOfMemoryError from None
-            if len({it.request for it in batch}) == 1 or not self._throttle.halve(len(batch)):  # find whose it is
-                self._fail(error, batch[0].request)
+        vectors = self._attempt(batch)
+        if vectors is None:
             return True
-        self._throttle.succeeded()
-        self.stats.steps += 1
-        self.stats.prefill_tokens += sum(it.length for it in batch)
-        self._requests[batch[0].request.id] = self._requests.pop(batch[0].request.id)
-        for (request, number, _), row in zip(batch, rows, strict=True):
-            request.pending.remove(number)
-            request.rows[number] = row
-            if not request.pending:
-                del self._requests[request.id]
-                self._emit(request.id, Scores([row for _, row in sorted(request.rows.items())]))
+        self._stats.steps += 1
+        self._stats.prefill_tokens += sum(entry.length for entry in batch)
+        leader_id = batch[0].job.id
+        self._jobs[leader_id] = self._jobs.pop(leader_id)  # to the back of the queue
+        for (job, number, _), vector in zip(batch, vectors, strict=True):
+            job.pending.remove(number)
+            job.vectors[number] = vector
+            if not job.pending:
+                del self._jobs[job.id]
+                self._emit(job.id, Scores([vector for _, vector in sorted(job.vectors.items())]))
         return True
 
-    def shrink(self) -> bool:
-        """Halves the batch. If it is one input, its request fails, and this returns False."""
-        batch = self._plan()
-        if batch and not self._throttle.halve(len(batch)):
-            self._fail(out_of_memory(), batch[0].request)
-        return len(batch) > 1
+    def _can_take(self, ids: list[int]) -> bool:
+        return bool(ids) and min(ids) >= 0 and max(ids) < self._scorer.vocabulary
 
     def _plan(self) -> list[_Input]:
-        most = min(self._max_batch, self._throttle.limit)
-        inputs = [
-            _Input(request, number, len(request.score.ids[number]))
-            for request in islice(self._requests.values(), 4 * most)
-            for number in islice(request.pending, most)
+        """Picks the next batch: the leading request's longest input, then the inputs that are nearest in length."""
+        max_inputs = min(self._max_batch, self._batch_limit.size)
+        candidates = [
+            _Input(job, number, len(job.request.ids[number]))
+            for job in islice(self._jobs.values(), LOOKAHEAD_BATCHES * max_inputs)
+            for number in islice(job.pending, max_inputs)
         ]
+        if not candidates:
+            return []
+        leader = candidates[0]
         batch: list[_Input] = []
-        tokens = longest = 0
-        for it in sorted(inputs, key=lambda it: abs(it.length - inputs[0].length)):
-            if it.request.score.pairs != inputs[0].request.score.pairs:  # BART counts on as many end tokens in each
+        real_tokens = 0
+        longest = 0
+        for candidate in sorted(candidates, key=lambda candidate: abs(candidate.length - leader.length)):
+            # Pairs and single texts never mix, since BART counts on as many end tokens in each input.
+            if candidate.job.request.pairs != leader.job.request.pairs:
                 continue
-            padded = (len(batch) + 1) * max(longest, it.length)
-            wasteful = padded - tokens - it.length > max(FREE_PADDING, MOST_PADDING * padded)
-            if batch and (len(batch) == most or padded > self._scorer.backend.score_tokens or wasteful):
+            real_tokens += candidate.length
+            longest = max(longest, candidate.length)
+            padded_tokens = (len(batch) + 1) * longest
+            too_large = len(batch) == max_inputs or padded_tokens > self._scorer.backend.score_tokens
+            wasteful = padded_tokens - real_tokens > max(FREE_PADDING_TOKENS, MAX_PADDING_SHARE * padded_tokens)
+            if batch and (too_large or wasteful):
                 break
-            batch.append(it)
-            tokens, longest = tokens + it.length, max(longest, it.length)
+            batch.append(candidate)
         return batch
 
     def _run(self, batch: list[_Input]) -> list[bytes]:
-        def padded(rows: list[list[int]], value: int = 0) -> Tensor:
-            tensors = [torch.tensor(row) for row in rows]
-            return pad_sequence(tensors, batch_first=True, padding_value=value).to(self._scorer.backend.device)
+        ids = self._pad([entry.job.request.ids[entry.number] for entry in batch], self._scorer.pad_token)
+        types = self._pad([entry.job.request.types[entry.number] for entry in batch])
+        mask = self._pad([[1] * entry.length for entry in batch])
+        vectors = self._scorer.score(ids, types, mask)
+        return [vector.float().cpu().numpy().astype("<f4").tobytes() for vector in vectors]
 
-        ids = padded([it.request.score.ids[it.number] for it in batch], self._scorer.pad_token)
-        types = padded([it.request.score.types[it.number] for it in batch])
-        outputs = self._scorer.score(ids, types, padded([[1] * it.length for it in batch]))
-        return [output.float().cpu().numpy().astype("<f4").tobytes() for output in outputs]
+    def _pad(self, rows: list[list[int]], value: int = 0) -> Tensor:
+        tensors = [torch.tensor(row) for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_value=value).to(self._scorer.backend.device)
 
-    def _fail(self, error: Exception, request: _Request) -> None:
-        self.cancel(request.id)
-        self._emit(request.id, failure(error))
+    def _fail_batch(self, error: Exception, batch: list[_Input]) -> None:
+        """Halves a failing batch until it holds a single request, so that only the request at fault fails."""
+        if len({entry.job for entry in batch}) == 1:
+            self._fail(error, batch[0].job.id)
+        else:
+            self._batch_limit.halve(len(batch))
+
+    def _oversized_batch(self) -> list[int]:
+        return [entry.job.id for entry in self._plan()]

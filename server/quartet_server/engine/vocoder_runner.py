@@ -1,4 +1,4 @@
-"""Making sound in the audio stage: from a talker's frames as they come, or from text."""
+"""Making sound in the audio stage: from a talker's frames as they come, or straight from text."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,26 +8,32 @@ from torch import Tensor
 
 from quartet_server.engine.generation.talker import unpack_latents
 from quartet_server.engine.oom import is_out_of_memory, out_of_memory
+from quartet_server.engine.runner import FedItem, Runner
 from quartet_server.wire.engine_events import Admitted, Emit, Handoff, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Paused, Read, Tokens
+from quartet_server.wire.rank_messages import StartVoicing
 
-# The first pass takes one frame, so that sound starts at once, and each later one as many as came before it. The cuts
-# never depend on timing, so neither do the samples.
+# The first pass takes one frame, so that sound starts at once. Each later pass takes as many frames as came before it,
+# up to this many. The cuts never depend on timing, so neither do the samples.
 MOST_FRAMES = 4
 
 
 @runtime_checkable
 class Codec(Protocol):
+    """A vocoder that turns a talker's latents into samples, a few frames at a time."""
+
     weight_bytes: int
     latent_size: int
 
     def stream(self) -> Callable[[Tensor], Tensor]:
-        """From one utterance's next latents to its next samples. The function holds all of that utterance's state."""
+        """Returns a function from one utterance's next latents to its next samples. It holds that utterance's state."""
 
 
 @runtime_checkable
 class Reader(Protocol):
+    """A vocoder that needs no talker: it turns a text into samples in one pass."""
+
     weight_bytes: int
 
     def read(self, request: Read) -> Tensor: ...
@@ -35,100 +41,125 @@ class Reader(Protocol):
 
 @dataclass
 class _Reading:
+    """A request to a `Reader`."""
+
     reader: Reader
     request: Read
-    ready = True
+    is_ready = True
 
     def run(self) -> Tokens:
-        return Tokens([], "stop", sound=_packed(self.reader.read(self.request)))
+        return Tokens([], "stop", sound=_pack_samples(self.reader.read(self.request)))
 
 
 @dataclass
 class _Utterance:
-    size: int
+    """A request to a `Codec`, which is fed its frames as the talker generates them."""
+
+    latent_size: int
     decode: Callable[[Tensor], Tensor]
-    heard: list[bytes]
-    """Latents whose sound another pod has given. They only bring the codec to where it was."""
-    voiced: int = 0
+    replayed_latents: list[bytes]
+    """Latents whose sound another pod has already given. They only bring the codec's state to where it was."""
+    decoded_frames: int = 0
     frames: list[Tokens] = field(default_factory=list)
+    """The frames that have come, and are not yet decoded."""
     paused: bool = False
+    """Whether the talker has been paused, so that no more frames will come."""
 
     @property
-    def wanted(self) -> int:
-        return max(1, min(self.voiced, MOST_FRAMES))
+    def frames_per_pass(self) -> int:
+        return max(1, min(self.decoded_frames, MOST_FRAMES))
 
     @property
-    def ready(self) -> bool:
-        return bool(self.heard or self.paused or self.frames[self.wanted - 1 :] or any(it.finish for it in self.frames))
+    def is_ready(self) -> bool:
+        """Whether the next pass has all the frames that it will get."""
+        if self.replayed_latents or self.paused:
+            return True
+        return len(self.frames) >= self.frames_per_pass or any(frame.finish for frame in self.frames)
 
     def run(self) -> Tokens | Paused | None:
-        count = self.wanted
-        if self.heard:
-            self._voice(self.heard[:count])
-            del self.heard[:count]
+        """Runs one pass, and returns the event to emit. A pass over replayed latents has none."""
+        count = self.frames_per_pass
+        if self.replayed_latents:
+            self._decode(self.replayed_latents[:count])
+            del self.replayed_latents[:count]
             return None
         if not self.frames:
             return Paused()
-        frames, self.frames = self.frames[:count], self.frames[count:]
-        ids, latents = [it.ids[0] for it in frames], [it.latents[0] for it in frames]
-        return Tokens(ids, frames[-1].finish, latents=latents, sound=_packed(self._voice(latents)))
+        frames = self.frames[:count]
+        del self.frames[:count]  # before the pass, during which more frames may be fed
+        ids = [frame.ids[0] for frame in frames]
+        latents = [frame.latents[0] for frame in frames]
+        return Tokens(ids, frames[-1].finish, latents=latents, sound=_pack_samples(self._decode(latents)))
 
-    def _voice(self, latents: list[bytes]) -> Tensor:
-        self.voiced += len(latents)
-        return self.decode(unpack_latents(latents, self.size))
+    def _decode(self, latents: list[bytes]) -> Tensor:
+        self.decoded_frames += len(latents)
+        return self.decode(unpack_latents(latents, self.latent_size))
 
 
-class VocoderRunner:
-    """Requests take turns at a pass. `feed` may be called from inside one, between two of its modules."""
+class VocoderRunner(Runner[StartVoicing]):
+    """Emits `Admitted` for a request, then its sound as `Tokens`. Requests take turns, each with a pass of its own."""
 
     def __init__(self, vocoder: Codec | Reader, emit: Emit) -> None:
         self._vocoder = vocoder
         self._emit = emit
         self._requests: dict[int, _Reading | _Utterance] = {}
-        self.stats = RunnerStats()
+        self._stats = RunnerStats()
 
-    def start(self, request_id: int, source: Read | list[bytes]) -> None:
-        """With a text, or with the latents of the frames that have been heard already."""
-        if isinstance(source, Read) and isinstance(self._vocoder, Reader):
-            self._requests[request_id] = _Reading(self._vocoder, source)
-        elif isinstance(source, list) and isinstance(self._vocoder, Codec):
-            self._requests[request_id] = _Utterance(self._vocoder.latent_size, self._vocoder.stream(), list(source))
+    @property
+    def stats(self) -> RunnerStats:
+        return self._stats
+
+    def submit(self, command: StartVoicing) -> None:
+        """The command's source is a text for a `Reader`, or for a `Codec` the latents that have been heard already."""
+        source = command.source
+        vocoder = self._vocoder
+        if isinstance(source, Read) and isinstance(vocoder, Reader):
+            self._requests[command.id] = _Reading(vocoder, source)
+        elif isinstance(source, list) and isinstance(vocoder, Codec):
+            self._requests[command.id] = _Utterance(vocoder.latent_size, vocoder.stream(), list(source))
         else:
-            return self._emit(request_id, failure(ServingError(400, "The model does not speak in this way.")))
-        return self._emit(request_id, Admitted(Handoff.NONE, 0, []))
+            self._emit(command.id, failure(ServingError(400, "The model does not speak in this way.")))
+            return
+        self._emit(command.id, Admitted(Handoff.NONE, 0, []))
 
-    def feed(self, request_id: int, item: object) -> None:
-        if isinstance(utterance := self._requests.get(request_id), _Utterance):
-            if isinstance(item, Tokens):
-                utterance.frames.append(item)
-            else:
-                utterance.paused = True
+    def feed(self, request_id: int, item: FedItem) -> None:
+        """Takes a talker's next frame, or its `Paused`. This may be called between two modules of a pass."""
+        utterance = self._requests.get(request_id)
+        if not isinstance(utterance, _Utterance):
+            return
+        if isinstance(item, Tokens):
+            utterance.frames.append(item)
+        else:
+            utterance.paused = True
 
     def cancel(self, request_id: int) -> None:
         self._requests.pop(request_id, None)
 
     def step(self) -> bool:
-        if (request_id := next((key for key, it in self._requests.items() if it.ready), None)) is None:
+        request_id = next((request_id for request_id, request in self._requests.items() if request.is_ready), None)
+        if request_id is None:
             return False
         request = self._requests[request_id]
         try:
             event = request.run()
-        except Exception as error:  # a pass changes its utterance's state, so it cannot be tried again
+        except Exception as error:
+            # A pass changes its utterance's state, so it cannot be tried again, even if it only lacked memory.
             self._emit(request_id, failure(out_of_memory() if is_out_of_memory(error) else error))
             return True
         finally:
-            del self._requests[request_id]
-        self.stats.steps += 1
-        if event is None or (isinstance(event, Tokens) and not event.finish):
-            self._requests[request_id] = request
+            del self._requests[request_id]  # only now, so that `feed` finds it during the pass
+        self._stats.steps += 1
+        goes_on = event is None or (isinstance(event, Tokens) and not event.finish)
+        if goes_on:
+            self._requests[request_id] = request  # at the back of the queue
         if event is not None:
             self._emit(request_id, event)
         return True
 
     def shrink(self) -> bool:
-        """A pass is one request already."""
+        """There is never a step to shrink: a pass is one request, and `step` fails it if memory runs out."""
         return False
 
 
-def _packed(samples: Tensor) -> bytes:
+def _pack_samples(samples: Tensor) -> bytes:
     return samples.float().cpu().numpy().astype("<f4").tobytes()

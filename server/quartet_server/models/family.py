@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder
@@ -17,47 +17,78 @@ from quartet_server.wire.messages import Card
 
 T_co = TypeVar("T_co", covariant=True)
 
+# The names of a model's parts, which are also metric labels. An encoder is named for its stage: "visual" or "audio".
+DECODER = "decoder"
+SCORER = "scorer"
+VOCODER = "vocoder"
+
 
 @dataclass(frozen=True)
 class Part(Generic[T_co]):
+    """A part of a model that is loaded as a whole: how to load it, and what tells its size beforehand."""
+
     tensors: tuple[str, ...]
     """The prefixes of its tensors' names, from which its size is known before it is loaded."""
     sizes: list[int]
-    """The numbers of ranks that it can be cut for."""
+    """The numbers of ranks that it can be sharded over."""
     load: Callable[[Weights], T_co]
     width: int
-    """Of its hidden states. With `rows`, it tells how much memory a pass takes."""
+    """The width of its hidden states. With `rows`, it tells how much memory a pass takes."""
     rows: int = 1
-    """In an encoder, for each piece. In a scorer, for its longest input."""
+    """The rows of hidden states: in an encoder for each tile, and in a scorer for its longest input."""
     whole_first: bool = False
-    """transformers loads all of it, on every rank, before it is cut and packed."""
+    """Whether transformers loads all of it, on every rank, before it is sharded and packed."""
     checkpoint: Checkpoint | None = None
-    """Where it is not in the model's own."""
+    """The checkpoint that holds it, if that is not the model's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderPart(Part[Decoder]):
+    """A decoder, with what sizes its KV pool before it is loaded. The fields mean what they do in `Decoder`."""
+
     shape: KvShape
     context: int
     vocabulary: int
     cross_attention_tokens: int = 0
 
 
+class StagedPart(NamedTuple):
+    """A part, and the stages that it runs, in a request's order."""
+
+    part: Part[Any]
+    stages: tuple[Role, ...]
+
+
 @dataclass(frozen=True)
 class Family:
+    """The parts of one model. Each pod loads those that run in its stages."""
+
     encoders: dict[Role, Part[Encoder]]
     decoder: DecoderPart | None
     card: Callable[[str, int], Card]
-    """From the fingerprint and the context."""
+    """Makes the model's card from its fingerprint and its context length."""
     decoder_stages: tuple[Role, ...] = (Role.PREFILL, Role.DECODE)
     scorer: Part[Scorer] | None = None
-    """In place of a decoder, for a model that answers in one pass. It runs in prefill."""
+    """The part that takes a decoder's place in a model that answers in one pass."""
     vocoder: Part[Codec | Reader] | None = None
-    """Makes sound, in audio."""
+    """The part that makes sound."""
     files: tuple[Path, ...] = ()
-    """That change its answers, besides its checkpoints'."""
+    """The files that change the model's answers, besides those of its checkpoints."""
+
+    @property
+    def parts(self) -> dict[str, StagedPart]:
+        """The parts that the model has, by name, each with its stages."""
+        parts = {stage.value: StagedPart(encoder, (stage,)) for stage, encoder in self.encoders.items()}
+        if self.decoder:
+            parts[DECODER] = StagedPart(self.decoder, self.decoder_stages)
+        if self.scorer:
+            parts[SCORER] = StagedPart(self.scorer, (Role.PREFILL,))
+        if self.vocoder:
+            parts[VOCODER] = StagedPart(self.vocoder, (Role.AUDIO,))
+        return parts
 
     @property
     def home(self) -> Role:
-        """The stage that gives its card."""
-        return Role.DECODE if self.decoder else Role.PREFILL if self.scorer else Role.AUDIO
+        """The stage that gives the model's card: the last stage of its first part that is not an encoder."""
+        main_part = next(staged for name, staged in self.parts.items() if name not in self.encoders)
+        return main_part.stages[-1]

@@ -1,4 +1,4 @@
-"""A rank process: `python -m quartet_server.rank ROLE --group G --rank R --fd FD`."""
+"""A rank process: `python -m quartet_server.rank ROLE --group REPLICA --rank RANK --fd SOCKET --parent PID`."""
 
 import argparse
 import ctypes
@@ -7,35 +7,41 @@ import signal
 
 import msgspec
 
-from quartet_server.rank.vital import vital
+from quartet_server.rank.exit_on_failure import exit_on_failure
 from quartet_server.runtime.logs import configure_logging
 from quartet_server.wire.channel import Channel
 from quartet_server.wire.rank_messages import Setup
 
-_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+# Options of prctl(2).
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("role")
-    for name in ("--group", "--rank", "--fd", "--parent"):
-        parser.add_argument(name, type=int, required=True)
+    parser.add_argument("--group", dest="replica", type=int, required=True)
+    for flag in ("--rank", "--fd", "--parent"):
+        parser.add_argument(flag, type=int, required=True)
     arguments = parser.parse_args()
-    for number in (signal.SIGINT, signal.SIGTERM):  # when sent to the whole group, they are the parent's to act on
-        signal.signal(number, signal.SIG_IGN)
+
+    # When these are sent to the whole process group, they are the parent's to act on.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # it also ends a rank that hangs
-    libc.prctl(_PR_SET_NAME, f"{arguments.role}-g{arguments.group}-r{arguments.rank}".encode())
+    libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # the parent's death ends even a rank that hangs
+    libc.prctl(_PR_SET_NAME, f"{arguments.role}-g{arguments.replica}-r{arguments.rank}".encode())
     configure_logging()
-    with vital():
-        if os.getppid() != arguments.parent:
+
+    with exit_on_failure():
+        if os.getppid() != arguments.parent:  # it died before the signal was asked for
             raise ConnectionResetError
         parent = Channel(arguments.fd)
         setup = msgspec.msgpack.decode(parent.receive(), type=Setup)
 
-        from quartet_server.rank import loop  # takes seconds, so it comes after the steps above
+        from quartet_server.rank import startup  # importing torch takes seconds, so it comes after the steps above
 
-        loop.serve(setup, arguments.group, arguments.rank, parent)
+        startup.serve(setup, arguments.replica, arguments.rank, parent)
 
 
 if __name__ == "__main__":

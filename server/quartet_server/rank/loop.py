@@ -1,265 +1,286 @@
-"""A group's inference thread, in its leading rank: every load and every step, in one order."""
+"""The loop of a replica's leading rank, which puts every load and every step in one order.
 
-import datetime
-import threading
+Two threads share the work. The *listener* reads the worker's commands and queues them. The *inference thread* sleeps
+until there is one, and then takes turns until nothing is left to do. In a turn it gives each runner one step, and
+before each step it handles the commands that have come. Runners emit events, which go to the worker in one `Update`.
+
+Three things complicate that.
+
+**Long passes.** On a CPU, an encoder's pass can take seconds, which would stall every stream. So such a pass runs with
+a hook that torch calls after each module. From there the loop steps the runners that have short steps, handles the
+commands that are safe in the middle of a pass, and shows the worker that the rank is alive.
+
+**Running out of memory.** A step that runs out changes nothing, and is tried again at rising retry levels. First the
+worker is asked to release what it can, then to evict idle models, and meanwhile that runner waits for `Retry` while the
+others go on. After that the runner halves its batch, until a single request has failed.
+
+**Freeing.** A command may release a KV pool or unload a model, and its answer reports the memory as free. So no local
+variable may refer to a runner while such a command is handled. That is why the loop passes keys around, and looks each
+runner up only for as long as it uses it.
+"""
+
 import time
 from collections import Counter
 from contextlib import nullcontext
 from queue import SimpleQueue
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import msgspec
-import torch
-import transformers
 from torch.nn.modules.module import register_module_forward_hook
 
 from quartet_server.contract.settings import WorkerSettings
-from quartet_server.distributed.group import TensorParallelGroup
-from quartet_server.engine.encoder_runner import EncoderRunner
-from quartet_server.engine.generation.generator import Generator
 from quartet_server.engine.oom import StepOutOfMemoryError
-from quartet_server.engine.pooling_runner import PoolingRunner
-from quartet_server.engine.vocoder_runner import VocoderRunner
+from quartet_server.engine.runner import Runner, StartCommand
 from quartet_server.rank.loader import Loader
-from quartet_server.rank.plan import DECODER, SCORER, VOCODER
-from quartet_server.rank.profiling import Probe
-from quartet_server.rank.runners import Outlets, Runners
-from quartet_server.rank.vital import vital
+from quartet_server.rank.profiling import RankProfiler
+from quartet_server.rank.runners import PartKey, RunnerCallbacks, Runners, addressed_part
 from quartet_server.runtime import heap
 from quartet_server.wire import rank_messages
 from quartet_server.wire.channel import Channel
 from quartet_server.wire.frames import frame
-from quartet_server.wire.messages import ENCODER_STAGES, KvChunk, Traces
-from quartet_server.wire.rank_messages import Command, Done, Outcome, Pong, Refused, Setup, Update
+from quartet_server.wire.messages import KvChunk, Traces
+from quartet_server.wire.rank_messages import Command, Done, Outcome, Pong, Update
 
-# The supervisor judges what hangs, since it knows when a load is under way.
-_COLLECTIVE_TIMEOUT = datetime.timedelta(days=1)
-# What the pod is asked for when a step runs out of memory. After these, the batch is halved until it is one request.
 _REMEDIES: tuple[Literal["release", "evict"], ...] = ("release", "evict")
-SLICE_SECONDS = 0.04
-_BETWEEN_MODULES = (rank_messages.StartGeneration, rank_messages.Feed, rank_messages.Close, rank_messages.Ping)
+"""What the worker is asked to do at the first retry levels of a step that ran out of memory."""
+
+TIME_SLICE_SECONDS = 0.04
+"""How long a long pass may run before the runners with short steps get a step."""
+
+HEARTBEATS_PER_STALL = 8
+"""How many updates a long pass sends in the time after which the worker would take the rank to have stalled."""
 
 
-def serve(setup: Setup, group: int, rank: int, parent: Channel) -> None:
-    transformers.logging.disable_progress_bar()
-    transformers.logging.disable_default_handler()
-    transformers.logging.enable_propagation()
-    settings = WorkerSettings.model_validate_json(setup.settings)
-    on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
-    if on_gpu and (reason := _missing_gpus(settings)):
-        parent.send(frame(Refused(reason)))
-        threading.Event().wait()  # or the parent might see another rank's exit before it has read the reason
-    device = torch.device("cuda", group * settings.tensor_parallel + rank) if on_gpu else torch.device("cpu")
-    if on_gpu:
-        torch.cuda.set_device(device)
-    tp_group = TensorParallelGroup(rank, settings.tensor_parallel, [Channel(fd) for fd in setup.peers])
-    if tp_group.size > 1:
-        torch.distributed.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=torch.distributed.FileStore(f"/proc/self/fd/{setup.rendezvous}", tp_group.size),  # type: ignore[attr-defined]
-            rank=rank,
-            world_size=tp_group.size,
-            timeout=_COLLECTIVE_TIMEOUT,
-            device_id=device if on_gpu else None,
-        )
-    loader, probe = Loader(tp_group, settings, device), Probe(tp_group, device)
-    with torch.inference_mode():
-        if not tp_group.leads:
-            tp_group.follow()
-        loop = _Loop(settings, loader, probe, parent, on_gpu)
-        threading.Thread(target=vital()(loop.listen), name="listen", daemon=True).start()
-        loop.run()
+class RankLoop:
+    """Handles the worker's commands and steps the runners. It knows them only through the `Runner` protocol."""
 
-
-def _missing_gpus(settings: WorkerSettings) -> str | None:
-    wanted, visible = settings.data_parallel * settings.tensor_parallel, torch.cuda.device_count()
-    if not visible:
-        cause = "no CUDA device is visible" if torch.version.cuda else "this torch was built without CUDA"
-        return f"{settings.role} is set to device: cuda, but {cause}. Give it a GPU, or set device: cpu."
-    if visible < wanted:
-        return f"{settings.role} needs {wanted} GPUs for dataParallel x tensorParallel, and sees {visible}."
-    return None
-
-
-class _Loop:
-    """No local variable may keep a runner while a command is obeyed, since that command may be to free it."""
-
-    def __init__(self, settings: WorkerSettings, loader: Loader, probe: Probe, parent: Channel, on_gpu: bool) -> None:
+    def __init__(
+        self, settings: WorkerSettings, loader: Loader, profiler: RankProfiler, parent: Channel, on_gpu: bool
+    ) -> None:
         self._loader = loader
-        self._probe = probe
+        self._profiler = profiler
         self._parent = parent
         self._stall_seconds = settings.stall_seconds
+        self.runners = Runners(loader, settings, RunnerCallbacks(self._emit, self._emit_from_any_thread, self._wake))
+
         self._inbox: SimpleQueue[Command | None] = SimpleQueue()
-        """None only wakes the thread."""
-        self._runners = Runners(
-            loader, settings, Outlets(self._emit, self._emit_at_once, lambda: self._inbox.put(None))
-        )
-        self._encoding: dict[int, EncoderRunner] = {}
-        self._owners: dict[int, Generator | PoolingRunner | VocoderRunner] = {}
-        self._profiling: int | None = None
-        self._last_beat = self._last_turn = 0.0
-        self._sharing = settings.tensor_parallel == 1 and not on_gpu
-        """Streams get steps inside other parts' passes. Other ranks could not follow, and a GPU is quick anyway."""
-        self._deferred: list[Command] = []
-        self._littered = False
-        """A large pass has run since the heap was last trimmed."""
+        """The commands for the inference thread. None only wakes it."""
+        self._held_command: Command | None = None
+        """A command that came in the middle of a pass and must wait for its end, as must all behind it in the inbox."""
+        self._runner_by_request: dict[int, Runner[Any]] = {}
+        """The runner of each request that is not yet closed."""
+        self._listener_runner_by_request: dict[int, Runner[Any]] = {}
+        """The same for the requests that the listener started. Only the listener uses it."""
         self._events: list[tuple[int, Outcome]] = []
-        self._rungs: Counter[tuple[str, str]] = Counter()
-        """How often in a row each part has run out of memory."""
-        self._starved: set[tuple[str, str]] = set()
+        """What has been emitted since the last update."""
+
+        # Other ranks could not follow a step inside a pass, and a GPU is quick anyway.
+        self._may_interleave = settings.tensor_parallel == 1 and not on_gpu
+        self._slice_started_at = 0.0
+        self._last_heartbeat_at = 0.0
+        self._needs_trimming = False
+        """Whether a long pass has run since the heap was last trimmed."""
+
+        self._retry_levels: Counter[PartKey] = Counter()
+        """How many times in a row each part has run out of memory."""
+        self._awaiting_retry: set[PartKey] = set()
+        self._profile_request_id: int | None = None
+
+    # The listener thread.
 
     def listen(self) -> NoReturn:
-        """In a thread of its own, so that files are prepared, and dropped when cancelled, during a long pass."""
+        """Reads the worker's commands, on a thread of its own."""
         decoder = msgspec.msgpack.Decoder(Command)
         while True:
-            self._hear(decoder.decode(self._parent.receive()))
+            self.receive(decoder.decode(self._parent.receive()))
 
-    def _hear(self, command: Command) -> None:
-        match command:
-            case rank_messages.StartEncode(request_id, request, key):
-                queue = self._runners.find(request.model, ENCODER_STAGES[request.kind])
-                if isinstance(queue, EncoderRunner):
-                    self._encoding[request_id] = queue
-                    queue.start(request_id, request, key)
-            case rank_messages.Close(request_id) if request_id in self._encoding:
-                self._encoding.pop(request_id).cancel(request_id)
-            case _:
-                self._inbox.put(command)
+    def receive(self, command: Command) -> None:
+        """Queues a command for the inference thread, unless it is for a runner that takes it on this one."""
+        if isinstance(command, StartCommand):
+            runner = self.runners.find_for_listener(addressed_part(command))
+            if runner is not None:
+                self._listener_runner_by_request[command.id] = runner
+                runner.submit(command)
+                return
+        elif isinstance(command, rank_messages.Close) and command.id in self._listener_runner_by_request:
+            self._listener_runner_by_request.pop(command.id).cancel(command.id)
+            return
+        self._inbox.put(command)
+
+    # The inference thread: turns and steps.
 
     def run(self) -> NoReturn:
         while True:
-            self._obey(self._inbox.get())
-            while self._turn() or self._deferred:
-                pass
-            self._flush()
-            if self._littered:
-                self._littered = False
-                heap.trim()
+            self.run_until_idle()
+
+    def run_until_idle(self) -> None:
+        """Sleeps until there is a command or a runner wakes it, and then works until no runner has anything to do."""
+        self._handle(self._inbox.get())
+        while self._turn() or self._held_command is not None:
+            pass
+        self._flush()
+        if self._needs_trimming:
+            self._needs_trimming = False
+            heap.trim()
 
     def _turn(self) -> bool:
-        """One step for each part that has work."""
+        """Gives each runner one step, and returns whether there may be more to do."""
         worked = False
-        for place in self._runners.places():
-            while self._deferred or not self._inbox.empty():
-                self._obey(self._deferred.pop() if self._deferred else self._inbox.get())
-                worked = True  # perhaps for a part whose turn has passed
-            worked |= place not in self._starved and self._step(place)
+        for key in self.runners.part_keys():
+            worked |= self._handle_waiting_commands()  # one may bring work for a runner whose step has passed
+            if key not in self._awaiting_retry:
+                worked |= self._step(key)
         return worked
 
-    def _step(self, place: tuple[str, str]) -> bool:
-        """What is said goes out before the step, which may be long."""
-        if (runner := self._runners.find(*place)) is None:
+    def _handle_waiting_commands(self) -> bool:
+        """Handles the commands that have come, in order, and returns whether there were any."""
+        held_command = self._held_command
+        handled = held_command is not None
+        if handled:
+            self._held_command = None
+            self._handle(held_command)
+        while not self._inbox.empty():
+            self._handle(self._inbox.get())
+            handled = True
+        return handled
+
+    def _step(self, key: PartKey) -> bool:
+        """Steps one runner, and returns whether it had anything to do."""
+        runner = self.runners.find(key)
+        if runner is None:  # a command has removed it since the turn began
             return False
-        if isinstance(runner, Generator):
-            runner.admit()
+        runner.admit()
         if self._events:
-            self._flush()
-        self._last_turn = time.monotonic()
+            self._flush()  # before the step, which may be long
+        self._slice_started_at = time.monotonic()
         try:
-            with nullcontext() if isinstance(runner, Generator) else register_module_forward_hook(self._beat):
+            with nullcontext() if runner.has_short_steps else register_module_forward_hook(self._between_modules):
                 worked = runner.step()
         except StepOutOfMemoryError:
-            self._rungs[place] += 1
-            if (rung := self._rungs[place]) <= len(_REMEDIES):
-                self._starved.add(place)
-                self._parent.send(frame(rank_messages.OutOfMemory(*place, _REMEDIES[rung - 1])))
-            elif not runner.shrink():
-                del self._rungs[place]
+            self._raise_retry_level(key, runner)
             return True
-        self._rungs.pop(place, None)
+        self._retry_levels.pop(key, None)
         if worked:
-            self._littered |= not isinstance(runner, Generator)
+            self._needs_trimming |= not runner.has_short_steps
             self._flush()
         return worked
 
-    def _beat(self, *_: object) -> None:
-        """Between two modules of a pass, which can take longer than a stream should wait, or than a stall may."""
-        if self._sharing and time.monotonic() - self._last_turn > SLICE_SECONDS:
-            self._serve_streams()
-        if time.monotonic() - self._last_beat > self._stall_seconds / 8:
-            self._last_beat = time.monotonic()
+    def _raise_retry_level(self, key: PartKey, runner: Runner[Any]) -> None:
+        """Tries the next remedy for a runner whose step ran out of memory."""
+        self._retry_levels[key] += 1
+        level = self._retry_levels[key]
+        if level <= len(_REMEDIES):
+            self._awaiting_retry.add(key)
+            self._parent.send(frame(rank_messages.OutOfMemory(*key, _REMEDIES[level - 1])))
+        elif not runner.shrink():
+            del self._retry_levels[key]  # that request has failed, and the next gets every remedy again
+
+    # The inference thread, in the middle of a long pass.
+
+    def _between_modules(self, *_: object) -> None:
+        """Runs after each module of a pass that may outlast a time slice, or even the worker's limit on a stall."""
+        if self._may_interleave and time.monotonic() - self._slice_started_at > TIME_SLICE_SECONDS:
+            self._interleave()
+        if time.monotonic() - self._last_heartbeat_at > self._stall_seconds / HEARTBEATS_PER_STALL:
+            self._last_heartbeat_at = time.monotonic()
             self._flush()
 
-    def _serve_streams(self) -> None:
-        """A command that might take away the model whose pass this is waits for its end, as do all behind it."""
-        self._sharing = False
-        while not self._deferred and not self._inbox.empty():
-            if isinstance(command := self._inbox.get(), _BETWEEN_MODULES) and not self._ends_a_pass(command):
-                self._obey(command)
-            elif command is not None:
-                self._deferred.append(command)
-        for place in self._runners.places():
-            if place[1] == DECODER and place not in self._starved:
-                self._step(place)
-        self._sharing, self._last_turn = True, time.monotonic()
+    def _interleave(self) -> None:
+        """Handles commands up to the first that is unsafe now, and gives a step to each runner with short steps."""
+        self._may_interleave = False  # the hook is also called for the modules of the steps below
+        while self._held_command is None and not self._inbox.empty():
+            command = self._inbox.get()
+            if self._is_safe_during_a_pass(command):
+                self._handle(command)
+            else:
+                self._held_command = command
+        for key in self.runners.part_keys_with_short_steps():
+            if key not in self._awaiting_retry:
+                self._step(key)
+        self._may_interleave = True
+        self._slice_started_at = time.monotonic()
 
-    def _ends_a_pass(self, command: Command) -> bool:
-        return isinstance(command, rank_messages.Close) and isinstance(
-            self._owners.get(command.id), PoolingRunner | VocoderRunner
-        )
+    def _is_safe_during_a_pass(self, command: Command | None) -> bool:
+        """Tells whether a command is sure to leave alone the model, and the requests, of the pass that is under way."""
+        if isinstance(command, StartCommand):
+            runner = self.runners.find(addressed_part(command))
+        elif isinstance(command, rank_messages.Close):
+            runner = self._runner_by_request.get(command.id)
+        else:
+            return command is None or isinstance(command, rank_messages.Feed | rank_messages.Ping)
+        return runner is None or runner.has_short_steps  # one with short steps is never the one that was interrupted
 
-    def _obey(self, command: Command | None) -> None:
+    # The inference thread: commands.
+
+    def _handle(self, command: Command | None) -> None:
+        if isinstance(command, StartCommand):
+            self._start_request(command)
+            return
         match command:
-            case rank_messages.StartGeneration(request_id, generation, handoff, skip, stopped):
-                if isinstance(generator := self._runners.find(generation.model, DECODER), Generator):
-                    self._owners[request_id] = generator
-                    generator.observe(stopped)
-                    generator.start(request_id, generation, handoff, skip)
-            case rank_messages.StartScore(request_id, request):
-                if isinstance(queue := self._runners.find(request.model, SCORER), PoolingRunner):
-                    self._owners[request_id] = queue
-                    queue.start(request_id, request)
-            case rank_messages.StartVoicing(request_id, model, source):
-                if isinstance(voices := self._runners.find(model, VOCODER), VocoderRunner):
-                    self._owners[request_id] = voices
-                    voices.start(request_id, source)
-            case rank_messages.Feed(request_id, item):
-                if isinstance(owner := self._owners.get(request_id), Generator | VocoderRunner):
-                    owner.feed(request_id, item)
-            case rank_messages.Close(request_id) if request_id in self._owners:
-                self._owners.pop(request_id).cancel(request_id)
+            case rank_messages.Feed(request_id, item) if request_id in self._runner_by_request:
+                self._runner_by_request[request_id].feed(request_id, item)
+            case rank_messages.Close(request_id) if request_id in self._runner_by_request:
+                self._runner_by_request.pop(request_id).cancel(request_id)
             case rank_messages.Retry(model, part):
-                self._starved.discard((model, part))
+                self._awaiting_retry.discard((model, part))
             case rank_messages.Inspect(request_id, entry, folder):
                 self._answer(request_id, self._loader.inspect(entry, folder))
             case rank_messages.Load(request_id):
-                self._answer(request_id, self._runners.load(command))
+                self._answer(request_id, self.runners.load(command))
             case rank_messages.Open(request_id):
-                self._answer(request_id, self._runners.open(command))
+                self._answer(request_id, self.runners.open(command))
             case rank_messages.Release(request_id, model):
-                self._answer(request_id, self._runners.release(model))
+                self._answer(request_id, self.runners.release(model))
             case rank_messages.Unload(request_id, model):
-                self._answer(request_id, self._runners.unload(model))
+                self._answer(request_id, self.runners.unload(model))
             case rank_messages.StartProfile(request_id):
-                self._probe.start_profile()
-                self._profiling = request_id
+                self._profiler.start_profile()
+                self._profile_request_id = request_id
                 self._emit(request_id, Done())
-            case rank_messages.StopProfile(request_id) | rank_messages.Close(request_id) if (
-                request_id == self._profiling
-            ):
-                self._profiling = None
-                traces = self._probe.stop_profile()
-                self._emit(request_id, Traces({f"rank{rank}": trace for rank, trace in enumerate(traces)}))
+            case rank_messages.StopProfile(request_id) | rank_messages.Close(request_id):
+                self._stop_profile(request_id)
             case rank_messages.Ping():
-                queues = (self._runners.find(*place) for place in self._runners.places())
-                if any(it.busy_seconds() > self._stall_seconds for it in queues if isinstance(it, EncoderRunner)):
+                if self.runners.longest_busy_seconds() > self._stall_seconds:
                     raise TimeoutError(f"Preparing or storing a file has taken over {self._stall_seconds:g} seconds.")
-                self._parent.send(frame(Pong(self._probe.accelerators())))
+                self._send_pong()
+
+    def _start_request(self, command: StartCommand) -> None:
+        runner = self.runners.find(addressed_part(command))
+        if runner is not None:
+            self._runner_by_request[command.id] = runner
+            runner.submit(command)
+
+    def _stop_profile(self, request_id: int) -> None:
+        """Ends the profile, if this is the request that started it."""
+        if request_id != self._profile_request_id:
+            return
+        self._profile_request_id = None
+        traces = self._profiler.stop_profile()
+        self._emit(request_id, Traces({f"rank{rank}": trace for rank, trace in enumerate(traces)}))
+
+    # What goes to the worker.
 
     def _answer(self, request_id: int, outcome: Outcome) -> None:
-        """With the memory as it now is."""
-        self._parent.send(frame(Pong(self._probe.accelerators())))
+        """Answers a command about a model. A `Pong` goes first, so that the worker sees the memory as it now is."""
+        self._send_pong()
         self._emit(request_id, outcome)
         self._flush()
+
+    def _send_pong(self) -> None:
+        self._parent.send(frame(Pong(self._profiler.accelerators())))
 
     def _emit(self, request_id: int, event: Outcome) -> None:
         self._events.append((request_id, event))
         if isinstance(event, KvChunk):  # a cached prefix comes all in one step, and may be gigabytes
             self._flush()
 
-    def _emit_at_once(self, request_id: int, event: Outcome) -> None:
+    def _flush(self) -> None:
+        """Sends the events so far, with every runner's stats. Even with no events, that shows the rank to be alive."""
+        self._parent.send(frame(Update(self._events, self.runners.stats())))
+        self._events = []
+
+    def _emit_from_any_thread(self, request_id: int, event: Outcome) -> None:
         self._parent.send(frame(Update([(request_id, event)])))
 
-    def _flush(self) -> None:
-        self._parent.send(frame(Update(self._events, self._runners.runner_stats())))
-        self._events = []
+    def _wake(self) -> None:
+        self._inbox.put(None)

@@ -1,4 +1,8 @@
-"""What a model will need in this pod, from its files alone. No weight is read."""
+"""The load plan: which parts of a model this pod runs, how, and in how much memory. No weight is read to make it.
+
+Sizes are on the model's device. On GPUs that is one rank's share. On a CPU it is the sum over all ranks of all
+replicas, since they share the host's memory.
+"""
 
 import hashlib
 import math
@@ -10,103 +14,95 @@ import torch
 
 from quartet_server.contract.report import WIRE_VERSION
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import Dtype, WorkerModel, WorkerSettings
+from quartet_server.contract.settings import Dtype, Stage, WorkerModel, WorkerSettings
+from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import select_backend
 from quartet_server.kernels.int8 import BYTES_EACH, Int8, matches
 from quartet_server.models.checkpoint import Checkpoint, LoadError
-from quartet_server.models.family import DecoderPart, Part
+from quartet_server.models.family import DECODER, SCORER, VOCODER, DecoderPart, Part
 from quartet_server.models.registry import family_of, open_checkpoint
 from quartet_server.runtime import resources
 from quartet_server.wire.rank_messages import KvProfile, ModelProfile
 
-DECODER, SCORER, VOCODER = "decoder", "scorer", "vocoder"
-RUNNING_AT_ONCE = 64
-ENCODER_BATCH = 8
-ENCODER_SHARE = 0.15  # of the device's memory, beyond which the default batch is smaller
+DEFAULT_MAX_SEQUENCES = 64  # in a batch of a decoder or a scorer
+DEFAULT_MAX_TILES = 8  # in a batch of an encoder
+ENCODER_MEMORY_SHARE = 0.15  # of the device's memory, beyond which an encoder's default batch is smaller
+UNLIMITED_CONTEXT = 2**31
 
-LIVE_VALUES = 24  # a layer has about this many values alive for each of its input's
-LIVE_LOGITS = 4
-LIVE_MASKS = 2
-LOADING_BYTES = 32 << 20  # a tokenizer, and modules that are imported late
+# What a pass holds at once, by which its working memory is estimated.
+LIVE_VALUES = 24  # in a layer, for each value of its input
+LIVE_LOGITS = 4  # copies of a decoder's logits, in float32
+LIVE_MASKS = 2  # attention masks of a scorer, each of its longest input squared
+
+LOADING_OVERHEAD_BYTES = 32 << 20  # a tokenizer, and modules that are imported late
 
 
 def torch_dtype(name: Dtype) -> torch.dtype | None:
+    """Returns the dtype that a setting names, or None for "auto"."""
     return None if name == "auto" else getattr(torch, name)
 
 
 @dataclass(frozen=True)
-class Placed:
-    """A part that this pod runs."""
+class PlannedPart:
+    """A part that this pod runs, and how."""
 
     part: Part[Any]
     stages: list[Role]
+    """The stages of the part that this pod runs. The last one's settings apply."""
     ranks: int
-    """All of the group's, or one."""
+    """How many ranks it is sharded over: all of the replica's, or one."""
     backend: Backend
-    batch: int
+    max_batch: int
     checkpoint: Checkpoint
     int8: Int8 | None
 
+    @property
+    def file_bytes(self) -> int:
+        return self.checkpoint.size(*self.part.tensors)
+
 
 class LoadPlan:
+    """One model's plan in one pod. Raises `LoadError` if the model cannot be served."""
+
     def __init__(self, settings: WorkerSettings, model: WorkerModel, folder: Path, device: torch.device) -> None:
         self.model = model
-        self.checkpoint = checkpoint = open_checkpoint(folder)
-        self.family = family = family_of(checkpoint, model.task)
+        self.checkpoint = open_checkpoint(folder)
+        self.family = family_of(self.checkpoint, model.task)
         self._settings = settings
+        self._device = device
         self._on_gpu = device.type == "cuda"
         for pattern in model.unquantized_layers:
-            if not any(matches(pattern, name) for name in checkpoint.names("")):
+            if not any(matches(pattern, name) for name in self.checkpoint.names("")):
                 raise LoadError(f'unquantizedLayers has "{pattern}", which matches none of the checkpoint\'s tensors.')
-        options = f"{checkpoint.fingerprint()} {model.task} {model.dtype} {model.kv_cache_dtype} {model.max_context}"
-        options += f" {WIRE_VERSION} {model.quantization} {model.unquantized_layers}"
-        digest = hashlib.sha256(options.encode())
-        if family.vocoder and family.vocoder.checkpoint:
-            digest.update(family.vocoder.checkpoint.fingerprint().encode())
-        for file in family.files:
-            digest.update(file.name.encode() + file.read_bytes())
-        self.fingerprint = digest.hexdigest()[:16]
-
-        named: list[tuple[str, Part[Any] | None, tuple[Role, ...]]] = [
-            *((stage.value, part, (stage,)) for stage, part in family.encoders.items()),
-            (DECODER, family.decoder, family.decoder_stages),
-            (SCORER, family.scorer, (Role.PREFILL,)),
-            (VOCODER, family.vocoder, (Role.AUDIO,)),
-        ]
-        self.parts: dict[str, Placed] = {}
-        for name, part, wanted in named:
-            if part and (stages := [stage for stage in wanted if stage in settings.stages]):
-                stage, files = settings.stages[stages[-1]], part.checkpoint or checkpoint
-                quantization = (
-                    "none" if name == VOCODER else (model if name in (DECODER, SCORER) else stage).quantization
-                )
-                int8 = Int8(tuple(model.unquantized_layers)) if quantization == "int8" else None
-                backend = select_backend(device, torch_dtype(stage.dtype or model.dtype), files.dtype, int8)
-                ranks = settings.tensor_parallel if settings.tensor_parallel in part.sizes else 1
-                if ranks > 1:
-                    backend.graphs = None  # a graph would have to hold the ranks' sums
-                batch = stage.max_batch_size or self._default_batch(name, part, backend)
-                self.parts[name] = Placed(part, stages, ranks, backend, 1 if name == VOCODER else batch, files, int8)
+        self.fingerprint = self._fingerprint()
+        self.parts: dict[str, PlannedPart] = {}
+        for name, (part, stages) in self.family.parts.items():
+            stages_here = [stage for stage in stages if stage in settings.stages]
+            if stages_here:
+                self.parts[name] = self._plan_part(name, part, stages_here)
 
     def profile(self) -> ModelProfile:
-        stages = [stage for placed in self.parts.values() for stage in placed.stages]
+        """Returns what the worker needs to know to make room for the model, and to announce it."""
+        parts = self.parts.values()
+        stages = [stage for planned in parts for stage in planned.stages]
         home = self.family.home
-        kv = self._kv(self.parts[DECODER]) if DECODER in self.parts else None
-        context = kv.context if kv else self.model.max_context or 2**31
-        files = {name: placed.checkpoint.size(*placed.part.tensors) for name, placed in self.parts.items()}
+        kv = self._kv_profile(self.parts[DECODER]) if DECODER in self.parts else None
+        context = kv.context if kv else (self.model.max_context or UNLIMITED_CONTEXT)
         return ModelProfile(
             fingerprint=self.fingerprint,
             stages=stages,
             home=home,
             on_gpu=self._on_gpu,
-            file_bytes=sum(files.values()),
-            weight_bytes=sum(self._on_device(self._held(it, files[name]), it) for name, it in self.parts.items()),
-            loading_bytes=max((self._loading(it, files[name]) for name, it in self.parts.items()), default=0),
-            working_bytes=max((self._working(name, it) for name, it in self.parts.items()), default=0),
+            file_bytes=sum(planned.file_bytes for planned in parts),
+            weight_bytes=sum(self._on_device(_weight_bytes(planned), planned) for planned in parts),
+            loading_bytes=max((self._loading_bytes(planned) for planned in parts), default=0),
+            working_bytes=max((self._working_bytes(name, planned) for name, planned in self.parts.items()), default=0),
             kv=kv,
             notes=[
-                self._uncut(name, it) for name, it in self.parts.items() if it.ranks < self._settings.tensor_parallel
+                self._unsharded_note(name, planned)
+                for name, planned in self.parts.items()
+                if planned.ranks < self._settings.tensor_parallel
             ],
             card=self.family.card(self.fingerprint, context) if home in stages else None,
         )
@@ -114,66 +110,123 @@ class LoadPlan:
     def kv_dtype(self) -> torch.dtype:
         return torch_dtype(self.model.kv_cache_dtype) or self.parts[DECODER].backend.kv_dtype
 
-    def _default_batch(self, name: str, part: Part[Any], backend: Backend) -> int:
+    def _fingerprint(self) -> str:
+        """Hashes the model's files and options. Pods work together on a request only if their fingerprints agree."""
+        model = self.model
+        options = (
+            f"{self.checkpoint.fingerprint()} {model.task} {model.dtype} {model.kv_cache_dtype} {model.max_context}"
+            f" {WIRE_VERSION} {model.quantization} {model.unquantized_layers}"
+        )
+        digest = hashlib.sha256(options.encode())
+        vocoder = self.family.vocoder
+        if vocoder and vocoder.checkpoint:
+            digest.update(vocoder.checkpoint.fingerprint().encode())
+        for file in self.family.files:
+            digest.update(file.name.encode() + file.read_bytes())
+        return digest.hexdigest()[:16]
+
+    def _plan_part(self, name: str, part: Part[Any], stages: list[Role]) -> PlannedPart:
+        stage = self._settings.stages[stages[-1]]
+        checkpoint = part.checkpoint or self.checkpoint
+        int8 = Int8(tuple(self.model.unquantized_layers)) if self._quantization(name, stage) == "int8" else None
+        backend = select_backend(self._device, torch_dtype(stage.dtype or self.model.dtype), checkpoint.dtype, int8)
+        ranks = self._settings.tensor_parallel if self._settings.tensor_parallel in part.sizes else 1
+        if ranks > 1:
+            backend.graphs = None  # a graph would have to hold the ranks' sums
+        return PlannedPart(part, stages, ranks, backend, self._max_batch(name, part, stage, backend), checkpoint, int8)
+
+    def _quantization(self, name: str, stage: Stage) -> str:
+        """A decoder or a scorer is quantised as its model says, an encoder as its stage says, and a vocoder never."""
+        if name == VOCODER:
+            return "none"
         if name in (DECODER, SCORER):
-            return RUNNING_AT_ONCE
+            return self.model.quantization
+        return stage.quantization
+
+    def _max_batch(self, name: str, part: Part[Any], stage: Stage, backend: Backend) -> int:
+        if name == VOCODER:
+            return 1
+        if stage.max_batch_size:
+            return stage.max_batch_size
+        if name in (DECODER, SCORER):
+            return DEFAULT_MAX_SEQUENCES
         if self._on_gpu:
             budget = self._settings.memory.gpu_budget or torch.cuda.get_device_properties(backend.device).total_memory
         else:
             budget = resources.memory_budget() // self._settings.data_parallel
-        piece = LIVE_VALUES * part.rows * part.width * backend.dtype.itemsize
-        return max(1, min(ENCODER_BATCH, int(ENCODER_SHARE * budget / piece)))
+        tile_bytes = LIVE_VALUES * part.rows * part.width * backend.dtype.itemsize
+        return max(1, min(DEFAULT_MAX_TILES, int(ENCODER_MEMORY_SHARE * budget / tile_bytes)))
 
-    def _on_device(self, whole: float, placed: Placed) -> int:
-        """A GPU has one rank's share. The host has every group's whole."""
-        return math.ceil(whole / placed.ranks if self._on_gpu else whole * self._settings.data_parallel)
-
-    def _held(self, placed: Placed, size: int) -> float:
-        stored = placed.checkpoint.dtype
-        plain = placed.checkpoint.largest(*placed.part.tensors) if placed.part.whole_first else 0  # its input embedding
-        files, int8 = placed.checkpoint, placed.int8
-        matrices = [it for it in files.names(*placed.part.tensors) if len(files.shape(it)) == 2] if int8 else []
-        narrowed = sum(math.prod(files.shape(it)) for it in matrices if int8 and int8.covers([it])) * stored.itemsize
-        held = (size - narrowed) * placed.backend.weight_size(stored) + narrowed * BYTES_EACH
-        held += plain * placed.ranks * placed.backend.dtype.itemsize
-        return held / stored.itemsize
-
-    def _loading(self, placed: Placed, size: int) -> int:
-        passing = placed.checkpoint.largest(*placed.part.tensors) + LOADING_BYTES
+    def _on_device(self, replica_bytes: float, planned: PlannedPart) -> int:
+        """Converts a size over one replica's ranks to a size on the device."""
         if self._on_gpu:
-            return passing
-        if placed.part.whole_first:
-            passing += placed.ranks * size * placed.backend.dtype.itemsize // placed.checkpoint.dtype.itemsize
-        return passing * self._settings.data_parallel
+            return math.ceil(replica_bytes / planned.ranks)
+        return math.ceil(replica_bytes * self._settings.data_parallel)
 
-    def _working(self, name: str, placed: Placed) -> int:
-        part, backend = placed.part, placed.backend
-        longest = min(part.rows, self.model.max_context or part.rows) if name == SCORER else 0  # it runs whole
-        rows = {DECODER: backend.step_tokens, SCORER: max(backend.score_tokens, longest)}.get(name)
-        size = (
-            LIVE_VALUES * (rows or placed.batch * part.rows) * part.width + LIVE_MASKS * longest**2
-        ) * backend.dtype.itemsize
+    def _loading_bytes(self, planned: PlannedPart) -> int:
+        """Estimates what loading a part takes beyond its weights. Tensors are read and converted one at a time."""
+        size = planned.checkpoint.largest(*planned.part.tensors) + LOADING_OVERHEAD_BYTES
+        if self._on_gpu:
+            return size
+        if planned.part.whole_first:
+            stored_bytes = planned.ranks * planned.file_bytes
+            size += stored_bytes * planned.backend.dtype.itemsize // planned.checkpoint.dtype.itemsize
+        return size * self._settings.data_parallel
+
+    def _working_bytes(self, name: str, planned: PlannedPart) -> int:
+        """Estimates what a part's largest pass takes beyond its weights and its KV."""
+        part = planned.part
+        backend = planned.backend
+        mask_values = 0
+        if name == DECODER:
+            rows = backend.step_tokens
+        elif name == SCORER:
+            longest_input = min(part.rows, self.model.max_context or part.rows)  # an input is never cut into chunks
+            rows = max(backend.score_tokens, longest_input)
+            mask_values = LIVE_MASKS * longest_input**2
+        else:
+            rows = planned.max_batch * part.rows
+        size = (LIVE_VALUES * rows * part.width + mask_values) * backend.dtype.itemsize
         if isinstance(part, DecoderPart):
-            size += LIVE_LOGITS * placed.batch * part.vocabulary * 4
+            size += LIVE_LOGITS * planned.max_batch * part.vocabulary * torch.float32.itemsize
         return size if self._on_gpu else size * self._settings.data_parallel
 
-    def _kv(self, placed: Placed) -> KvProfile:
-        part, size = placed.part, placed.backend.page_size
+    def _kv_profile(self, planned: PlannedPart) -> KvProfile:
+        part = planned.part
         assert isinstance(part, DecoderPart)
-        heads = max(1, part.shape.heads // placed.ranks)
-        rank_bytes = 2 * part.shape.layers * heads * part.shape.head_size * size * self.kv_dtype().itemsize
+        spec = KvSpec(part.shape, self.kv_dtype(), planned.backend.page_size, planned.ranks)
         return KvProfile(
-            page_size=size,
-            page_bytes=self._on_device(rank_bytes * placed.ranks, placed),
-            group_page_bytes=rank_bytes * placed.ranks,
+            page_size=spec.page_size,
+            page_bytes=self._on_device(spec.group_page_bytes, planned),
+            group_page_bytes=spec.group_page_bytes,
             context=min(part.context, self.model.max_context or part.context),
             cross_attention_tokens=part.cross_attention_tokens,
-            running=placed.batch,
+            running=planned.max_batch,
             on_gpu=self._on_gpu,
         )
 
-    def _uncut(self, name: str, placed: Placed) -> str:
+    def _unsharded_note(self, name: str, planned: PlannedPart) -> str:
         return (
             f"Its {name} part cannot be cut {self._settings.tensor_parallel} ways, so it runs whole on one rank. "
-            f"These tensorParallel sizes work: {', '.join(map(str, placed.part.sizes))}."
+            f"These tensorParallel sizes work: {', '.join(map(str, planned.part.sizes))}."
         )
+
+
+def _weight_bytes(planned: PlannedPart) -> float:
+    """Estimates the size of a part's weights once they are loaded, over one replica's ranks."""
+    checkpoint = planned.checkpoint
+    backend = planned.backend
+    # Each term is a size in the files times the bytes of a loaded value, so the sum is divided by a stored value's.
+    int8_file_bytes = _int8_values(planned) * checkpoint.dtype.itemsize
+    size = (planned.file_bytes - int8_file_bytes) * backend.weight_size(checkpoint.dtype) + int8_file_bytes * BYTES_EACH
+    if planned.part.whole_first:  # every rank also keeps the input embedding, its largest tensor, whole and unpacked
+        size += checkpoint.largest(*planned.part.tensors) * planned.ranks * backend.dtype.itemsize
+    return size / checkpoint.dtype.itemsize
+
+
+def _int8_values(planned: PlannedPart) -> int:
+    """Counts the weights of a part that are quantised to int8: those of the matrices that are not excepted."""
+    if not planned.int8:
+        return 0
+    shapes = {name: planned.checkpoint.shape(name) for name in planned.checkpoint.names(*planned.part.tensors)}
+    return sum(math.prod(shape) for name, shape in shapes.items() if len(shape) == 2 and planned.int8.covers([name]))

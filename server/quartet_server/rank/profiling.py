@@ -1,4 +1,4 @@
-"""Looking into every rank of a group: its device's memory, and where its time goes."""
+"""Looking into every rank of a replica: its device's memory, and where its time goes."""
 
 import tempfile
 from pathlib import Path
@@ -9,34 +9,39 @@ from quartet_server.distributed.group import GroupMember, TensorParallelGroup, b
 from quartet_server.wire.rank_messages import Accelerator
 
 
-class Probe(GroupMember):
+class RankProfiler(GroupMember):
+    """Measures each rank, and gathers the results on the leader."""
+
     def __init__(self, tp_group: TensorParallelGroup, device: torch.device) -> None:
-        super().__init__(tp_group, "probe")
+        super().__init__(tp_group, "probe")  # its calls have this name in a profile
         self._device = device
-        self._profiler: torch.profiler.profile | None = None
+        self._torch_profile: torch.profiler.profile | None = None
 
     @broadcast_to_followers
     def accelerators(self) -> list[Accelerator]:
-        """It returns only once every rank has answered."""
-        own = None
-        if (device := self._device).type == "cuda":
+        """Returns the memory of each rank's GPU. It waits for every rank, even on a CPU, and so shows a hang."""
+        device = self._device
+        accelerator = None
+        if device.type == "cuda":
             torch.cuda.synchronize(device)  # raises if the device has failed for good, which ends the rank
             free, total = torch.cuda.mem_get_info(device)
-            own = Accelerator(str(device), total, total - free, torch.cuda.memory_reserved(device))
-        return [Accelerator(*fields) for fields in self.tp_group.share(own) if fields]
+            accelerator = Accelerator(str(device), total, total - free, torch.cuda.memory_reserved(device))
+        return [Accelerator(*fields) for fields in self.tp_group.all_gather(accelerator) if fields]
 
     @broadcast_to_followers
     def start_profile(self) -> None:
-        self._profiler = torch.profiler.profile()
-        self._profiler.start()
+        self._torch_profile = torch.profiler.profile()
+        self._torch_profile.start()
 
     @broadcast_to_followers
     def stop_profile(self) -> list[bytes]:
-        """Each rank's Chrome trace, gzipped."""
-        profiler, self._profiler = self._profiler, None
-        if profiler is None:
+        """Returns each rank's Chrome trace, gzipped."""
+        profile = self._torch_profile
+        if profile is None:
             return []
-        profiler.stop()
+        self._torch_profile = None
+        profile.stop()
         with tempfile.TemporaryDirectory() as folder:
-            profiler.export_chrome_trace(str(file := Path(folder, "trace.json.gz")))
-            return self.tp_group.share(file.read_bytes())
+            trace_file = Path(folder, "trace.json.gz")
+            profile.export_chrome_trace(str(trace_file))
+            return self.tp_group.all_gather(trace_file.read_bytes())

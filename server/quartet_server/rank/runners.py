@@ -1,114 +1,202 @@
-"""The queues of the models that a group has loaded, in its leading rank."""
+"""The runners of the models that a replica has loaded: which kind each part gets, and which one a command is for.
+
+This is the only module of the rank that names the kinds of runner. A new kind needs an entry in `_RUNNER_FACTORIES`,
+and its command one in `addressed_part`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.engine.decoder import Decoder
+from quartet_server.engine.encoder import Encoder
 from quartet_server.engine.encoder_runner import EncoderRunner
 from quartet_server.engine.generation.generator import Generator, ModelHistory
-from quartet_server.engine.generation.grammar import Grammars
+from quartet_server.engine.generation.grammar import GrammarCompiler
 from quartet_server.engine.generation.sampler import Sampler, TokenSampler
 from quartet_server.engine.generation.scheduler import SchedulerConfig
 from quartet_server.engine.generation.talker import FrameSampler, Talker
-from quartet_server.engine.pooling_runner import PoolingRunner
-from quartet_server.engine.vocoder_runner import VocoderRunner
+from quartet_server.engine.model_runner import ModelRunner
+from quartet_server.engine.pooling_runner import PoolingRunner, Scorer
+from quartet_server.engine.runner import Runner, StartCommand
+from quartet_server.engine.vocoder_runner import Codec, Reader, VocoderRunner
 from quartet_server.models.cards import load_tokenizer
-from quartet_server.rank.loader import Loader, Resident
-from quartet_server.rank.plan import DECODER, SCORER, VOCODER
+from quartet_server.models.family import DECODER, SCORER, VOCODER
+from quartet_server.rank.loader import LoadedModel, Loader
+from quartet_server.wire import rank_messages
 from quartet_server.wire.engine_events import Emit, RunnerStats
-from quartet_server.wire.messages import Failure
+from quartet_server.wire.messages import ENCODER_STAGES, Failure
 from quartet_server.wire.rank_messages import Done, Load, Loaded, Open
 
-Runner = EncoderRunner | Generator | PoolingRunner | VocoderRunner
+PartKey = tuple[str, str]
+"""A model's name, and the name of one of its parts."""
 
 
 @dataclass(frozen=True)
-class Outlets:
+class RunnerCallbacks:
+    """The ways in which a runner reaches the rank's loop."""
+
     emit: Emit
-    emit_at_once: Emit
-    """For other threads than the inference thread."""
+    """Adds an event to the next update. Only the inference thread may call it."""
+    emit_from_any_thread: Emit
+    """Sends an event at once."""
     wake: Callable[[], None]
+    """Makes the loop take a turn, when another thread has made work ready."""
+
+
+def _encoder_runner(encoder: Encoder, max_batch: int, callbacks: RunnerCallbacks) -> EncoderRunner:
+    return EncoderRunner(encoder, max_batch, callbacks.wake, callbacks.emit_from_any_thread)
+
+
+def _pooling_runner(scorer: Scorer, max_batch: int, callbacks: RunnerCallbacks) -> PoolingRunner:
+    return PoolingRunner(scorer, max_batch, callbacks.emit)
+
+
+def _vocoder_runner(vocoder: Codec | Reader, _max_batch: int, callbacks: RunnerCallbacks) -> VocoderRunner:
+    return VocoderRunner(vocoder, callbacks.emit)
+
+
+_RUNNER_FACTORIES: dict[str, Callable[[Any, int, RunnerCallbacks], Runner[Any]]] = {
+    Role.VISUAL: _encoder_runner,
+    Role.AUDIO: _encoder_runner,
+    SCORER: _pooling_runner,
+    VOCODER: _vocoder_runner,
+}
+"""What makes each part's runner when its weights are loaded. A decoder gets its runner later, with its KV pool."""
+
+
+def addressed_part(command: StartCommand) -> PartKey:
+    """Returns the part whose runner takes this command."""
+    match command:
+        case rank_messages.StartGeneration():
+            return command.generation.model, DECODER
+        case rank_messages.StartEncode():
+            return command.request.model, ENCODER_STAGES[command.request.kind]
+        case rank_messages.StartScore():
+            return command.request.model, SCORER
+        case rank_messages.StartVoicing():
+            return command.model, VOCODER
 
 
 class Runners:
-    def __init__(self, loader: Loader, settings: WorkerSettings, outlets: Outlets) -> None:
-        self.by_model: dict[str, dict[str, Runner]] = {}
+    """Keeps the runners in step with what the loader holds. Only `find_for_listener` is for another thread."""
+
+    def __init__(self, loader: Loader, settings: WorkerSettings, callbacks: RunnerCallbacks) -> None:
         self._loader = loader
         self._settings = settings
-        self._outlets = outlets
-        self._records: dict[str, ModelHistory] = {}
-        """By fingerprint and name. They outlast a release and an eviction."""
+        self._callbacks = callbacks
+        self._by_model: dict[str, dict[str, Runner[Any]]] = {}
+        self._for_listener: dict[PartKey, Runner[Any]] = {}
+        """The runners that take commands on the listener. It must not hold any other, which may be being freed."""
+        self._histories: dict[str, ModelHistory] = {}
+        """Each model's history, by fingerprint and name. It outlasts a release and an eviction."""
 
-    def places(self) -> list[tuple[str, str]]:
-        return [(model, part) for model, parts in self.by_model.items() for part in parts]
+    def part_keys(self) -> list[PartKey]:
+        """Returns the parts that have a runner, in the order of their steps."""
+        return [(model, part) for model, runners in self._by_model.items() for part in runners]
 
-    def find(self, model: str, part: str) -> Runner | None:
-        return self.by_model.get(model, {}).get(part)
+    def part_keys_with_short_steps(self) -> list[PartKey]:
+        return [(model, part) for model, part in self.part_keys() if self._by_model[model][part].has_short_steps]
 
-    def runner_stats(self) -> dict[str, dict[str, RunnerStats]]:
-        found = {model: {name: it.stats for name, it in parts.items()} for model, parts in self.by_model.items()}
-        for model, parts in found.items():
-            if DECODER not in parts and DECODER in self._loader.models[model].parts:
-                parts[DECODER] = self._record(model).without_pool()
-            for name, stats in parts.items():
-                graphs = self._loader.models[model].plan.parts[name].backend.graphs
+    def find(self, key: PartKey) -> Runner[Any] | None:
+        model, part = key
+        return self._by_model.get(model, {}).get(part)
+
+    def find_for_listener(self, key: PartKey) -> Runner[Any] | None:
+        return self._for_listener.get(key)
+
+    def longest_busy_seconds(self) -> float:
+        """Returns how long the oldest unfinished task of any runner's own threads has run."""
+        seconds = (runner.busy_seconds() for runners in self._by_model.values() for runner in runners.values())
+        return max(seconds, default=0.0)
+
+    def stats(self) -> dict[str, dict[str, RunnerStats]]:
+        """Returns the stats of every loaded part, by model and part, even of a decoder that has no KV pool now."""
+        stats_by_model = {}
+        for model, runners in self._by_model.items():
+            loaded = self._loader.models[model]
+            stats_by_part = {part: runner.stats for part, runner in runners.items()}
+            if DECODER in loaded.parts and DECODER not in runners:
+                stats_by_part[DECODER] = self._history(model).stats_without_pool()
+            for part, stats in stats_by_part.items():
+                graphs = loaded.plan.parts[part].backend.graphs
                 stats.graph_bytes = graphs.nbytes if graphs else 0
-        return found
+            stats_by_model[model] = stats_by_part
+        return stats_by_model
 
     def load(self, command: Load) -> Loaded | Failure:
-        before = set(self._loader.models)
-        loaded = self._loader.load(command.entry, command.folder, command.fingerprint)
-        for model in self._loader.models.keys() - before:
-            resident, outlets = self._loader.models[model], self._outlets
-            runners: dict[str, Runner] = {}
-            for name, part in resident.parts.items():
-                batch = resident.plan.parts[name].batch
-                if name == SCORER:
-                    runners[name] = PoolingRunner(part, batch, outlets.emit)
-                elif name == VOCODER:
-                    runners[name] = VocoderRunner(part, outlets.emit)
-                elif name != DECODER:
-                    runners[name] = EncoderRunner(part, batch, outlets.wake, outlets.emit_at_once)
-            self.by_model[model] = runners
-        return loaded
+        """Loads a model's weights, and makes the runners of the parts that need nothing more."""
+        models_before = set(self._loader.models)
+        outcome = self._loader.load(command.entry, command.folder, command.fingerprint)
+        for model in self._loader.models.keys() - models_before:  # one, or none if the load failed
+            loaded = self._loader.models[model]
+            self._by_model[model] = {}
+            for part, module in loaded.parts.items():
+                if part != DECODER:
+                    max_batch = loaded.plan.parts[part].max_batch
+                    self._add(model, part, _RUNNER_FACTORIES[part](module, max_batch, self._callbacks))
+        return outcome
 
     def open(self, command: Open) -> Done | Failure:
-        self.by_model[command.model].pop(DECODER, None)
-        if problem := self._loader.open(command.model, command.pool):
+        """Gives a loaded decoder a KV pool and a runner, in place of any that it had."""
+        self._remove(command.model, DECODER)
+        problem = self._loader.open(command.model, command.pool)
+        if problem:
             return problem
-        resident = self._loader.models[command.model]
-        if resident.paged:
-            placed, record = resident.plan.parts[DECODER], self._record(command.model)
-            stage = self._settings.stages[placed.stages[-1]]
-            guessing = resident.plan.model.speculation == "promptLookup"
-            policy = SchedulerConfig(
-                placed.batch, command.pool.prefix_pages, stage.segment_tokens, stage.admission, guessing
-            )
-            resident.paged.decoder.context = command.context
-            self.by_model[command.model][DECODER] = Generator(
-                resident.paged, policy, self._chooser(resident, resident.paged.decoder), self._outlets.emit, record
-            )
+        loaded = self._loader.models[command.model]
+        if loaded.model_runner:
+            loaded.model_runner.decoder.context = command.context
+            self._add(command.model, DECODER, self._generator(command, loaded, loaded.model_runner))
         return Done()
 
     def release(self, model: str) -> Done:
-        self.by_model.get(model, {}).pop(DECODER, None)
+        """Frees a model's KV pool and CUDA graphs, and keeps its weights."""
+        self._remove(model, DECODER)
         self._loader.release(model)
         return Done()
 
     def unload(self, model: str) -> Done:
-        del self.by_model[model]
+        for part in list(self._by_model[model]):
+            self._remove(model, part)
+        del self._by_model[model]
         self._loader.unload(model)
         return Done()
 
-    def _chooser(self, resident: Resident, decoder: Decoder) -> Sampler:
+    def _add(self, model: str, part: str, runner: Runner[Any]) -> None:
+        self._by_model[model][part] = runner
+        if runner.takes_commands_on_listener:
+            self._for_listener[model, part] = runner
+
+    def _remove(self, model: str, part: str) -> None:
+        self._by_model.get(model, {}).pop(part, None)
+        self._for_listener.pop((model, part), None)
+
+    def _generator(self, command: Open, loaded: LoadedModel, model_runner: ModelRunner) -> Generator:
+        planned = loaded.plan.parts[DECODER]
+        stage = self._settings.stages[planned.stages[-1]]
+        config = SchedulerConfig(
+            max_running=planned.max_batch,
+            cached_pages=command.pool.prefix_pages,
+            segment_tokens=stage.segment_tokens,
+            admission=stage.admission,
+            prompt_lookup=loaded.plan.model.speculation == "promptLookup",
+        )
+        sampler = self._sampler(loaded, model_runner.decoder)
+        return Generator(model_runner, config, sampler, self._callbacks.emit, self._history(command.model))
+
+    def _sampler(self, loaded: LoadedModel, decoder: Decoder) -> Sampler:
         if isinstance(decoder, Talker):
             return FrameSampler(decoder)
-        checkpoint, ends = resident.plan.checkpoint, resident.end_tokens
-        grammars = Grammars(
-            lambda: load_tokenizer(checkpoint).backend_tokenizer.to_str(), decoder.vocabulary, ends, self._outlets.wake
-        )
-        return TokenSampler(decoder, ends, grammars)
+        checkpoint = loaded.plan.checkpoint
 
-    def _record(self, model: str) -> ModelHistory:
-        return self._records.setdefault(f"{self._loader.models[model].plan.fingerprint} {model}", ModelHistory())
+        def read_tokenizer_json() -> str:
+            return str(load_tokenizer(checkpoint).backend_tokenizer.to_str())
+
+        grammars = GrammarCompiler(read_tokenizer_json, decoder.vocabulary, loaded.end_tokens, self._callbacks.wake)
+        return TokenSampler(decoder, loaded.end_tokens, grammars)
+
+    def _history(self, model: str) -> ModelHistory:
+        fingerprint = self._loader.models[model].plan.fingerprint
+        return self._histories.setdefault(f"{fingerprint} {model}", ModelHistory())

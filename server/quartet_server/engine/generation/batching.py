@@ -13,60 +13,86 @@ from quartet_server.engine.generation.sequence import Sequence
 from quartet_server.kernels.batch import Batch, Span
 
 
+@dataclass(slots=True)
+class ForwardPass:
+    """The chunks of one step, and the model's outputs for them once the device has been given the pass."""
+
+    chunks: list[Chunk]
+    outputs: Tensor | None = None
+
+
 @dataclass(frozen=True)
-class Layout:
+class BatchBuilder:
+    """Lays sequences out for the model. A sequence's first pages are for cross-attention, the rest for tokens."""
+
     page_size: int
     cross_attention_pages: int
     cross_attention_tokens: int
 
-    def tokens(self, sequence: Sequence, start: int, end: int) -> Batch:
+    def token_range(self, sequence: Sequence, start: int, end: int) -> Batch:
+        """Returns a batch over the KV slots of one sequence's tokens, from `start` up to `end`."""
         return Batch([Span(sequence.pages[self.cross_attention_pages :], end - start, end)], self.page_size)
 
-    def memory(self, chunks: list[Chunk]) -> Batch:
-        return Batch(
-            [Span(s.pages[: self.cross_attention_pages], rows, self.cross_attention_tokens) for s, rows in chunks],
-            self.page_size,
-        )
+    def cross_attention(self, chunks: list[Chunk]) -> Batch:
+        """Returns a batch of the chunks' rows over their sequences' cross-attention pages."""
+        spans = [
+            Span(sequence.pages[: self.cross_attention_pages], rows, self.cross_attention_tokens)
+            for sequence, rows in chunks
+        ]
+        return Batch(spans, self.page_size)
 
     def step(self, chunks: list[Chunk]) -> Step:
+        """Returns the model's inputs for these chunks."""
         ids: list[int] = []
         keep: list[int] = []
-        media_rows: list[int] = []
+        spans: list[Span] = []
+        embedded_rows: list[int] = []
         embeddings: list[Tensor] = []
         for sequence, rows in chunks:
-            start, end = sequence.computed, sequence.computed + rows
-            for index, embedding in sequence.embeddings.items():
-                places = sequence.media_rows[index]
-                here = slice(bisect_left(places, start), bisect_left(places, end))
-                media_rows += [len(ids) + place - start for place in places[here]]
-                embeddings.append(embedding[here])
-            for place in (place for place in sequence.inputs if start <= place < end):
-                media_rows.append(len(ids) + place - start)
-                embeddings.append(sequence.inputs[place][None])
+            start = sequence.computed
+            end = start + rows
+            offset = len(ids) - start  # from a token's index in its sequence to its row in the step
+            for media_index, embedding in sequence.media_embeddings.items():
+                token_indices = sequence.media_rows[media_index]
+                in_chunk = slice(bisect_left(token_indices, start), bisect_left(token_indices, end))
+                embedded_rows += [offset + token_index for token_index in token_indices[in_chunk]]
+                embeddings.append(embedding[in_chunk])
+            for token_index, embedding in sequence.speech_embeddings.items():
+                if start <= token_index < end:
+                    embedded_rows.append(offset + token_index)
+                    embeddings.append(embedding[None])
             ids += sequence.tokens[start:end] + sequence.draft_tokens
-            if rows >= sequence.pending:
+            if rows >= sequence.pending:  # logits are wanted after its last token, and after each draft token
                 keep += range(len(ids) - len(sequence.draft_tokens) - 1, len(ids))
-        spans = [Span(s.pages[self.cross_attention_pages :], rows, s.computed + rows) for s, rows in chunks]
+            spans.append(Span(sequence.pages[self.cross_attention_pages :], rows, end))
         return Step(
             ids=torch.from_numpy(np.array(ids, np.int64)),
             positions=_positions(chunks),
             batch=Batch(spans, self.page_size),
             keep=torch.from_numpy(np.array(keep, np.int64)),
-            media=(torch.tensor(media_rows), torch.cat(embeddings)) if media_rows else None,
-            cross_attention=self.memory(chunks) if self.cross_attention_tokens else None,
+            media=(torch.tensor(embedded_rows), torch.cat(embeddings)) if embedded_rows else None,
+            cross_attention=self.cross_attention(chunks) if self.cross_attention_tokens else None,
         )
 
-    def following(self, chunks: list[Chunk], ids: Tensor) -> Step:
-        """The step after one in which each sequence has one row, before the host knows the tokens that it gives."""
-        spans = [Span(s.pages[self.cross_attention_pages :], 1, s.computed + 2) for s, _ in chunks]
-        memory = self.memory(chunks) if self.cross_attention_tokens else None
+    def following_step(self, chunks: list[Chunk], ids: Tensor) -> Step:
+        """Returns the inputs of the step after one in which each sequence has one row, for overlap scheduling.
+
+        `ids` are that step's tokens, still on the device. No sequence has been advanced past that step yet, so each is
+        taken to be one token further on than it says.
+        """
+        spans = [Span(sequence.pages[self.cross_attention_pages :], 1, sequence.computed + 2) for sequence, _ in chunks]
         return Step(
-            ids, _positions(chunks, skip=1), Batch(spans, self.page_size), torch.arange(len(spans)), None, memory
+            ids=ids,
+            positions=_positions(chunks, skip=1),
+            batch=Batch(spans, self.page_size),
+            keep=torch.arange(len(spans)),
+            cross_attention=self.cross_attention(chunks) if self.cross_attention_tokens else None,
         )
 
 
 def _positions(chunks: list[Chunk], skip: int = 0) -> Tensor:
-    parts = [sequence.positions(rows, skip) for sequence, rows in chunks]
-    if any(len(part) > 1 for part in parts):
-        parts = [np.broadcast_to(part, (3, part.shape[1])) for part in parts]
-    return torch.from_numpy(np.concatenate(parts, axis=1)).squeeze(0)
+    """Returns the rows' positions. If any sequence has three axes, the others' one axis is repeated to match."""
+    by_sequence = [sequence.positions(rows, skip) for sequence, rows in chunks]
+    if any(len(positions) > 1 for positions in by_sequence):
+        by_sequence = [np.broadcast_to(positions, (3, positions.shape[1])) for positions in by_sequence]
+    return torch.from_numpy(np.concatenate(by_sequence, axis=1)).squeeze(0)

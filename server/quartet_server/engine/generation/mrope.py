@@ -1,4 +1,4 @@
-"""M-RoPE: positions with three axes, on which an image takes up only its longer side."""
+"""M-RoPE: positions with three axes, on which an image takes up only as many positions as its longer side."""
 
 from collections.abc import Sequence
 
@@ -9,13 +9,16 @@ from quartet_server.wire.messages import MediaRef
 
 
 def grid_positions(
-    length: int, media: Sequence[MediaRef], rows: Sequence[Sequence[int]]
+    prompt_length: int, media: Sequence[MediaRef], media_rows: Sequence[Sequence[int]]
 ) -> npt.NDArray[np.int64] | None:
-    """Time, height and width of each token of a prompt and of the one after it. None if no media has a grid."""
-    grids = sorted((places[0], ref.grid) for ref, places in zip(media, rows, strict=True) if ref.grid)
+    """Returns the time, height and width of each token of a prompt, and of the token after it.
+
+    `media_rows` has the indices of each media's tokens. The result is None if no media has a grid.
+    """
+    grids = sorted((rows[0], ref.grid) for ref, rows in zip(media, media_rows, strict=True) if ref.grid)
     if not grids:
         return None
-    positions = np.tile(np.arange(length + 1), (3, 1))
+    positions = np.tile(np.arange(prompt_length + 1), (3, 1))  # text has the same position on every axis
     for start, (height, width) in grids:
         end = start + height * width
         positions[:, start:end] = positions[0, start] + np.indices((1, height, width)).reshape(3, -1)

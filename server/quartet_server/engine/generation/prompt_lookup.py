@@ -1,35 +1,60 @@
-"""Prompt lookup: guessing that an answer goes on as its last few tokens did the time before."""
+"""Prompt lookup: proposing that an answer goes on as it did the last time that its latest few tokens occurred."""
 
 from array import array
 
-LONGEST_MATCH, SHORTEST_MATCH = 4, 2
-MOST_GUESSED, LONGEST_REST = 8, 64
+LONGEST_NGRAM = 4
+SHORTEST_NGRAM = 2
+MIN_DRAFT_LIMIT = 2
+MAX_DRAFT_TOKENS = 8
+MAX_SKIPPED_STEPS = 64
+_TOKEN_BYTES = array("i").itemsize
 
 
 class NgramProposer:
-    """Of one sequence. Right guesses make the next longer, and each wholly wrong one doubles the rest that follows."""
+    """Proposes draft tokens for one sequence, and adapts to how they fare.
+
+    A draft that is wholly accepted doubles the length of the next. Each draft in a row that is wholly rejected doubles
+    the number of steps that go without one.
+    """
 
     def __init__(self) -> None:
-        self._text = bytearray()
-        self._length = 2
-        self._misses = self._rest = 0
+        self._packed_tokens = bytearray()
+        """The sequence's tokens as bytes, which `rfind` searches far faster than Python could search a list."""
+        self._draft_limit = MIN_DRAFT_LIMIT
+        self._rejections_in_a_row = 0
+        self._steps_to_skip = 0
 
-    def guess(self, tokens: list[int], most: int) -> list[int]:
-        self._rest -= 1
-        if self._rest >= 0 or most < 1:
+    def propose(self, tokens: list[int], max_tokens: int) -> list[int]:
+        """Returns up to `max_tokens` draft tokens: those that followed the longest match of the sequence's end."""
+        self._steps_to_skip -= 1
+        if self._steps_to_skip >= 0 or max_tokens < 1:
             return []
-        text, size = self._text, array("i").itemsize
-        text += array("i", tokens[len(text) // size :]).tobytes()
-        for count in range(LONGEST_MATCH, SHORTEST_MATCH - 1, -1):
-            ending, at = text[-count * size :], len(text) - size
-            while (at := text.rfind(ending, 0, at)) > 0 and at % size:  # that one began inside a token
-                at += len(ending) - 1
-            if at >= 0:
-                following = tokens[at // size + count :][: min(most, self._length)]
-                return (following * MOST_GUESSED)[: min(most, self._length)]  # a short one is a loop's period
+        already_packed = len(self._packed_tokens) // _TOKEN_BYTES
+        self._packed_tokens += array("i", tokens[already_packed:]).tobytes()
+        draft_length = min(max_tokens, self._draft_limit)
+        for ngram_length in range(LONGEST_NGRAM, SHORTEST_NGRAM - 1, -1):
+            match_start = self._find_earlier(ngram_length)
+            if match_start is not None:
+                match_end = match_start + ngram_length
+                following = tokens[match_end : match_end + draft_length]
+                # A match this near the end means that the text loops, and `following` is one period of the loop.
+                return (following * MAX_DRAFT_TOKENS)[:draft_length]
         return []
 
-    def learn(self, guessed: int, right: int) -> None:
-        self._length = min(MOST_GUESSED, 2 * self._length) if right == guessed else max(2, right + 1)
-        self._misses = 0 if right else self._misses + 1
-        self._rest = min(LONGEST_REST, 2**self._misses - 1)
+    def record(self, proposed: int, accepted: int) -> None:
+        """Takes note of how many tokens of the last draft were accepted."""
+        if accepted == proposed:
+            self._draft_limit = min(MAX_DRAFT_TOKENS, 2 * self._draft_limit)
+        else:
+            self._draft_limit = max(MIN_DRAFT_LIMIT, accepted + 1)
+        self._rejections_in_a_row = 0 if accepted else self._rejections_in_a_row + 1
+        self._steps_to_skip = min(MAX_SKIPPED_STEPS, 2**self._rejections_in_a_row - 1)
+
+    def _find_earlier(self, ngram_length: int) -> int | None:
+        """Returns the index of the token at which the sequence's last n-gram most recently occurred before."""
+        packed = self._packed_tokens
+        ngram = packed[-ngram_length * _TOKEN_BYTES :]
+        offset = packed.rfind(ngram, 0, len(packed) - _TOKEN_BYTES)
+        while offset > 0 and offset % _TOKEN_BYTES:  # those bytes began inside a token, so look before them
+            offset = packed.rfind(ngram, 0, offset + len(ngram) - 1)
+        return offset // _TOKEN_BYTES if offset >= 0 else None

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
-from quartet_server.engine.generation.grammar import Guide
+from quartet_server.engine.generation.grammar import GrammarMatcher
 from quartet_server.engine.generation.mrope import grid_positions
 from quartet_server.engine.generation.prompt_lookup import NgramProposer
 from quartet_server.wire.engine_events import Handoff
@@ -17,44 +17,52 @@ from quartet_server.wire.prefixes import extend_digests, media_rows, media_start
 
 @dataclass(eq=False)
 class Sequence:
+    """A request in the generator. Its `tokens` are the prompt and the answer so far.
+
+    The first `computed` tokens have their KV in the pool, and the rest are `pending`. A step that computes the last
+    pending token samples a new one, so a sequence that is decoding always has exactly one pending.
+    """
+
     id: int
     generation: Generation
     handoff: Handoff
     max_length: int
-    """The prompt and the answer together."""
+    """The most tokens that it may reach, the prompt and the answer together."""
     sent: int = 0
-    """How many tokens' KV the decode pod has, for one that is computed for it."""
+    """How many tokens' KV the decode pod has, if the sequence is computed for one."""
     segment_end: int = 0
-    """The length up to which it was admitted."""
+    """The length up to which it has been admitted."""
     computed: int = 0
     """How many of `tokens` have their KV in the pool."""
     cached: int = 0
-    """How many had it without being computed."""
+    """How many tokens' KV came from the prefix cache."""
     pages: list[int] = field(default_factory=list)
-    borrowed: int = 0
-    """How many of its pages another sequence already used when it came."""
-    published: int = 0
+    shared_pages: int = 0
+    """How many of its pages another sequence was already using when it was admitted."""
+    published_pages: int = 0
     """How many of its pages the prefix cache has been offered."""
-    wanted: list[int] = field(default_factory=list)
+    missing_media: list[int] = field(default_factory=list)
     """The media whose embeddings are still to come, by index."""
-    embeddings: dict[int, Tensor] = field(default_factory=dict)
-    inputs: dict[int, Tensor] = field(default_factory=dict)
-    """By place: embeddings that the decoder itself has made, of a voice or of frames."""
-    preset: tuple[Tensor, Tensor] | None = None
-    """The keys and values of its first tokens, until it has pages for them."""
-    guide: Future[Guide] | None = None
+    media_embeddings: dict[int, Tensor] = field(default_factory=dict)
+    """The embeddings that have come, by the media's index, until the prompt is computed."""
+    speech_embeddings: dict[int, Tensor] = field(default_factory=dict)
+    """The embeddings that a talker itself has made, of a voice or of frames, by the index of the token they replace."""
+    preset_kv: tuple[Tensor, Tensor] | None = None
+    """The keys and values of its first tokens (a stored voice), until it has pages for them."""
+    matcher: Future[GrammarMatcher] | None = None
     proposer: NgramProposer | None = None
     draft_tokens: list[int] = field(default_factory=list)
-    """The tokens that this step tries after its last."""
+    """The tokens that the current step tries after its last token."""
 
     def __post_init__(self) -> None:
         self.tokens = self.generation.prompt + self.generation.generated
         self.media_rows = media_rows(self.generation)
+        """For each media, the indices of the tokens that its embedding replaces."""
         self._media_starts = media_starts(self.generation, self.media_rows)
-        if self.generation.speech:
+        if self.generation.speech:  # like an image, a voice gives the same tokens other KV
             self._media_starts[0] = self.generation.speech.voice
         self._digests: list[bytes] = []
-        self._grid = grid_positions(self.prompt_length, self.generation.media, self.media_rows)
+        self._grid_positions = grid_positions(self.prompt_length, self.generation.media, self.media_rows)
 
     @property
     def prompt_length(self) -> int:
@@ -62,28 +70,37 @@ class Sequence:
 
     @property
     def produced(self) -> int:
+        """The length of the answer so far, including what was generated before it was resumed."""
         return len(self.tokens) - self.prompt_length
 
     @property
     def pending(self) -> int:
+        """How many of `tokens` have no KV yet."""
         return len(self.tokens) - self.computed
 
     @property
-    def fed(self) -> bool:
-        """Whether all that it needs from other pods and threads has come."""
-        return self.handoff is not Handoff.RECEIVE and not self.wanted and (self.guide is None or self.guide.done())
+    def is_ready(self) -> bool:
+        """Whether all that the sequence needs from other pods and threads has come, so that it can be in a step."""
+        if self.handoff is Handoff.RECEIVE or self.missing_media:
+            return False
+        return self.matcher is None or self.matcher.done()
+
+    def uncomputed_media(self) -> list[int]:
+        """Returns the indices of the media that are cross-attended to, or that reach past the computed tokens."""
+        return [index for index, rows in enumerate(self.media_rows) if not rows or rows[-1] >= self.computed]
 
     def digests(self, page_size: int) -> list[bytes]:
-        """Of its whole pages. A frame's id does not say what the frame is, so those have none."""
+        """Returns the prefix digest of each whole page. Frames of speech have none: an id does not say what one is."""
         tokens = self.generation.prompt if self.generation.speech else self.tokens
         extend_digests(self._digests, tokens, self._media_starts, page_size)
         return self._digests
 
     def positions(self, rows: int, skip: int = 0) -> npt.NDArray[np.int64]:
-        """Of its next rows: [1, rows], or [3, rows] if it has media with a grid."""
+        """Returns the positions of its next rows: [1, rows], or [3, rows] if it has media with a grid."""
         indices = np.arange(self.computed + skip, self.computed + skip + rows)
-        if self._grid is None:
+        if self._grid_positions is None:
             return indices[None]
-        known = np.minimum(indices, self.prompt_length)
-        positions: npt.NDArray[np.int64] = self._grid[:, known] + (indices - known)
+        # The table ends with the first token after the prompt. From there on, every axis counts up by one.
+        in_table = np.minimum(indices, self.prompt_length)
+        positions: npt.NDArray[np.int64] = self._grid_positions[:, in_table] + (indices - in_table)
         return positions

@@ -1,4 +1,4 @@
-"""Who has which pages of a KV pool, and which prefixes the others still hold."""
+"""The page allocator and prefix cache: which pages of a KV pool are in use, and which prefixes the others hold."""
 
 import itertools
 from collections import OrderedDict
@@ -6,109 +6,154 @@ from collections.abc import Sequence
 from typing import Protocol
 
 
-class Storage(Protocol):
+class PageStorage(Protocol):
+    """The memory behind the pages: a pool on the device, and perhaps a second one on the host."""
+
     pages: int
     host_pages: int
     page_size: int
 
     def spill(self, pages: list[int], host_pages: list[int], /) -> None:
-        """Copy pages to the host's pool."""
+        """Copies pages to the host's pool."""
 
     def fetch(self, pages: list[int], host_pages: list[int], /) -> None:
-        """Copy them back."""
+        """Copies pages back from the host's pool."""
 
 
 class PageAllocator:
-    """A full page that was published under its prefix's digest can be shared, and outlives its users.
+    """Hands out page numbers. A page is free, in use by one or more sequences, or idle in the prefix cache.
 
-    Up to `keep` such idle pages stay. The least recently used go first, to the host's pool if there is one. The pages
-    that were freed last go out first, so a large pool under a light load leaves most memory untouched.
+    A full page can be published under the digest of the prefix that it ends. Other sequences can then share it, and it
+    stays, idle, after its last user has gone. Up to `max_idle` pages stay so. The least recently used are evicted
+    first, to the host's pool if there is one.
+
+    The pages that were freed last are handed out first, so a large pool under a light load leaves most memory
+    untouched.
     """
 
-    def __init__(self, storage: Storage, keep: int) -> None:
+    def __init__(self, storage: PageStorage, max_idle: int) -> None:
         self.total = storage.pages
         self._storage = storage
-        self._keep = keep
+        self._max_idle = max_idle
         self._free = list(reversed(range(storage.pages)))
-        self._users: dict[int, int] = {}
-        self._pages: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
+        self._user_counts: dict[int, int] = {}
+        self._page_by_digest: dict[bytes, int] = {}
+        self._digest_by_page: dict[int, bytes] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
+        """The published pages that nobody uses, the least recently used first."""
         self._host_free = list(reversed(range(storage.host_pages)))
-        self._host: OrderedDict[bytes, int] = OrderedDict()
-        self._highest = self._highest_host = -1
+        self._host_page_by_digest: OrderedDict[bytes, int] = OrderedDict()
+        self._highest_page = -1
+        self._highest_host_page = -1
 
     @property
     def touched(self) -> int:
-        """The pages of both pools that have ever been handed out."""
-        return self._highest + self._highest_host + 2
+        """The number of pages, in both pools, that have ever been handed out."""
+        return (self._highest_page + 1) + (self._highest_host_page + 1)
 
     @property
     def used(self) -> int:
-        return len(self._users)
+        return len(self._user_counts)
 
     @property
-    def cached(self) -> tuple[int, int]:
-        """Idle pages in the pool, and in the host's."""
-        return len(self._idle), len(self._host)
+    def available(self) -> int:
+        """The number of pages that `allocate` can give: the free ones and the idle ones."""
+        return self.total - len(self._user_counts)
 
-    def shared(self, digests: Sequence[bytes]) -> int:
-        """How many pages of this prefix are in use already, and so would cost nothing."""
-        return sum(self._pages.get(digest) in self._users for digest in self._known(digests))
+    @property
+    def cached(self) -> int:
+        """The number of idle pages in the device's pool."""
+        return len(self._idle)
 
-    def claim(self, digests: Sequence[bytes]) -> list[int]:
-        """The pages of the longest start of this prefix that is cached. There must be room for them."""
-        known = self._known(digests)
-        away = {digest: self._host.pop(digest) for digest in known if digest not in self._pages}
-        for page in (self._pages[digest] for digest in known if digest not in away):
-            self._users[page] = self._users.get(page, 0) + 1
-            self._idle.pop(page, None)
-        if away:
-            self._storage.fetch(pages := self.take(len(away)), list(away.values()))
-            self._host_free += away.values()
-            for page, digest in zip(pages, away, strict=True):
+    @property
+    def cached_on_host(self) -> int:
+        return len(self._host_page_by_digest)
+
+    def count_shared(self, digests: Sequence[bytes]) -> int:
+        """Counts the pages of this prefix that are in use already, and so would cost nothing."""
+        return sum(self._page_by_digest.get(digest) in self._user_counts for digest in self._cached_prefix(digests))
+
+    def claim_prefix(self, digests: Sequence[bytes]) -> list[int]:
+        """Adds a user to the pages of a prefix's longest cached start, and returns them. They must fit the pool."""
+        prefix = self._cached_prefix(digests)
+        # Both kinds of page are taken out of the cache first, so that the allocation below cannot evict them.
+        on_host: dict[bytes, int] = {}
+        for digest in prefix:
+            page = self._page_by_digest.get(digest)
+            if page is None:
+                on_host[digest] = self._host_page_by_digest.pop(digest)
+            else:
+                self._user_counts[page] = self._user_counts.get(page, 0) + 1
+                self._idle.pop(page, None)
+        if on_host:
+            pages = self.allocate(len(on_host))
+            self._storage.fetch(pages, list(on_host.values()))
+            self._host_free += on_host.values()
+            for page, digest in zip(pages, on_host, strict=True):
                 self.publish(page, digest)
-        return [self._pages[digest] for digest in known]
+        return [self._page_by_digest[digest] for digest in prefix]
 
-    def take(self, count: int) -> list[int]:
-        if count > self.total - self.used:
-            raise ValueError(f"{count} pages are wanted, and {self.total - self.used} are free.")
+    def allocate(self, count: int) -> list[int]:
+        """Returns pages for one user to write, evicting idle pages if too few are free."""
+        if count > self.available:
+            raise ValueError(f"{count} pages are wanted, and {self.available} are free.")
         self._evict(count - len(self._free))
         pages = [self._free.pop() for _ in range(count)]
-        self._highest = max([self._highest, *pages])
-        self._users.update(dict.fromkeys(pages, 1))
+        self._highest_page = max([self._highest_page, *pages])
+        self._user_counts.update(dict.fromkeys(pages, 1))
         return pages
 
     def publish(self, page: int, digest: bytes) -> None:
-        """The page is full, and is never written again."""
-        if digest not in self._pages:
-            self._pages[digest], self._digests[page] = page, digest
-            if digest in self._host:
-                self._host_free.append(self._host.pop(digest))
+        """Offers a page to the prefix cache. The page must be full, and is never written again."""
+        if digest in self._page_by_digest:
+            return
+        self._page_by_digest[digest] = page
+        self._digest_by_page[page] = digest
+        if digest in self._host_page_by_digest:
+            self._host_free.append(self._host_page_by_digest.pop(digest))
 
     def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # so that a prefix outlasts what follows it
-            self._users[page] -= 1
-            if not self._users[page]:
-                del self._users[page]
-                if page in self._digests:
-                    self._idle[page] = None
-                else:
-                    self._free.append(page)
-        self._evict(len(self._idle) - self._keep)
+        """Takes one user off each of a sequence's pages."""
+        for page in reversed(pages):  # so that a prefix is evicted later than what follows it
+            self._user_counts[page] -= 1
+            if self._user_counts[page]:
+                continue
+            del self._user_counts[page]
+            if page in self._digest_by_page:
+                self._idle[page] = None
+            else:
+                self._free.append(page)
+        self._evict(len(self._idle) - self._max_idle)
 
-    def _known(self, digests: Sequence[bytes]) -> list[bytes]:
-        return list(itertools.takewhile(lambda digest: digest in self._pages or digest in self._host, digests))
+    def _cached_prefix(self, digests: Sequence[bytes]) -> list[bytes]:
+        """Returns the digests up to the first one that neither pool has."""
+
+        def is_cached(digest: bytes) -> bool:
+            return digest in self._page_by_digest or digest in self._host_page_by_digest
+
+        return list(itertools.takewhile(is_cached, digests))
 
     def _evict(self, count: int) -> None:
-        moves: dict[int, int] = {}  # by destination, since a later page may push out an earlier one
+        """Frees the `count` least recently used idle pages, and copies them to the host's pool if there is one."""
+        page_by_host_page: dict[int, int] = {}  # by destination, since a later page may push out an earlier one
         for _ in range(count):
             page, _ = self._idle.popitem(last=False)
-            del self._pages[digest := self._digests.pop(page)]
+            digest = self._digest_by_page.pop(page)
+            del self._page_by_digest[digest]
             self._free.append(page)
-            if self._host_free or self._host:
-                place = self._host_free.pop() if self._host_free else self._host.popitem(last=False)[1]
-                self._host[digest], moves[place] = place, page
-        if moves:
-            self._highest_host = max(self._highest_host, *moves)
-            self._storage.spill(list(moves.values()), list(moves))
+            host_page = self._allocate_host_page()
+            if host_page is not None:
+                self._host_page_by_digest[digest] = host_page
+                page_by_host_page[host_page] = page
+        if page_by_host_page:
+            self._highest_host_page = max(self._highest_host_page, *page_by_host_page)
+            self._storage.spill(list(page_by_host_page.values()), list(page_by_host_page))
+
+    def _allocate_host_page(self) -> int | None:
+        """Returns a free page of the host's pool, or else its oldest one. Returns None if it has neither."""
+        if self._host_free:
+            return self._host_free.pop()
+        if self._host_page_by_digest:
+            _, oldest_page = self._host_page_by_digest.popitem(last=False)
+            return oldest_page
+        return None

@@ -1,4 +1,4 @@
-"""Tensors on their way between pods."""
+"""Packing KV and embeddings for another pod, and checking what another pod has sent."""
 
 import safetensors.torch
 from safetensors import SafetensorError
@@ -8,28 +8,36 @@ from quartet_server.kernels.backend import KvShape
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Embedding, KvChunk
 
-# A chunk is copied several times on its way. One this small stays in the cache, and in memory that is already mapped.
+# A chunk is copied several times on its way. One this small stays in the CPU's cache, and in memory that is already
+# mapped.
 CHUNK_BYTES = 768 << 10
+CHUNK_TOKEN_MULTIPLE = 16
 
 
 class BadHandoffError(ServingError):
+    """Another pod sent KV, an embedding or a first token that does not fit the request."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(502, f"What another pod sent for this request cannot be used: {reason}.", code="bad_handoff")
 
 
 def chunk_tokens(token_bytes: int) -> int:
-    return max(16, CHUNK_BYTES // token_bytes // 16 * 16)
+    """Returns how many tokens' KV to send in one chunk."""
+    multiples = CHUNK_BYTES // token_bytes // CHUNK_TOKEN_MULTIPLE
+    return max(1, multiples) * CHUNK_TOKEN_MULTIPLE
 
 
 def pack_kv(start: int, keys: Tensor, values: Tensor) -> KvChunk:
-    return KvChunk(
-        start, memoryview(safetensors.torch.save({"keys": keys.contiguous(), "values": values.contiguous()}))
-    )
+    """Packs the keys and values, each [layers, tokens, heads, head size], of the tokens from `start` on."""
+    tensors = safetensors.torch.save({"keys": keys.contiguous(), "values": values.contiguous()})
+    return KvChunk(start, memoryview(tensors))
 
 
 def unpack_kv(chunk: KvChunk, shape: KvShape) -> tuple[Tensor, Tensor]:
+    """Returns a chunk's keys and values. Raises `BadHandoffError` unless they have the model's shape."""
     keys, values = _unpack(bytes(chunk.tensors), "keys", "values")
-    if keys.shape != values.shape or keys.shape[:1] + keys.shape[2:] != (shape.layers, shape.heads, shape.head_size):
+    token_shape = keys.shape[:1] + keys.shape[2:]
+    if keys.shape != values.shape or token_shape != (shape.layers, shape.heads, shape.head_size):
         raise BadHandoffError(f"keys of {tuple(keys.shape)} and values of {tuple(values.shape)} do not fit the model")
     return keys, values
 
@@ -39,6 +47,7 @@ def pack_embedding(embedding: Tensor) -> Embedding:
 
 
 def unpack_embedding(message: Embedding, width: int) -> Tensor:
+    """Returns an embedding of [rows, width]. Raises `BadHandoffError` if it has any other shape."""
     (embedding,) = _unpack(message.tensors, "embedding")
     if embedding.shape[1:] != (width,):
         raise BadHandoffError(f"an embedding of {tuple(embedding.shape)} does not fit a model {width} wide")

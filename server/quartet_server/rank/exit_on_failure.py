@@ -1,4 +1,4 @@
-"""Work without which a rank is of no use."""
+"""Ending a rank when work that it cannot do without has stopped. This is used before torch is imported."""
 
 import contextlib
 import os
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def vital() -> Iterator[None]:
-    """When this block ends, in whichever thread, so does the process. Its parent then restarts the group."""
+def exit_on_failure() -> Iterator[None]:
+    """Wraps work that should never end. If it does, in any thread, the process exits and its replica is restarted."""
     try:
         yield
     except ConnectionError:

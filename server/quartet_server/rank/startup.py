@@ -1,0 +1,80 @@
+"""Starting a rank: it takes its device, joins its tensor-parallel group, and then leads or follows."""
+
+import datetime
+import threading
+
+import torch
+import transformers
+
+from quartet_server.contract.settings import WorkerSettings
+from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.rank.exit_on_failure import exit_on_failure
+from quartet_server.rank.loader import Loader
+from quartet_server.rank.loop import RankLoop
+from quartet_server.rank.profiling import RankProfiler
+from quartet_server.wire.channel import Channel
+from quartet_server.wire.frames import frame
+from quartet_server.wire.rank_messages import Refused, Setup
+
+# A collective never times out in practice. The worker judges what hangs, since it knows when a load is under way.
+_COLLECTIVE_TIMEOUT = datetime.timedelta(days=1)
+
+
+def serve(setup: Setup, replica: int, rank: int, parent: Channel) -> None:
+    """Runs this rank until the process ends. `replica` is its group's index among the pod's data-parallel replicas."""
+    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()
+    settings = WorkerSettings.model_validate_json(setup.settings)
+    device = _take_device(settings, replica, rank, parent)
+    tp_group = _join_group(setup, rank, settings.tensor_parallel, device)
+    # Followers need these two as well, for the calls that the leader broadcasts.
+    loader = Loader(tp_group, settings, device)
+    profiler = RankProfiler(tp_group, device)
+    with torch.inference_mode():
+        if not tp_group.leads:
+            tp_group.follow()
+        loop = RankLoop(settings, loader, profiler, parent, on_gpu=device.type == "cuda")
+        threading.Thread(target=exit_on_failure()(loop.listen), name="listen", daemon=True).start()
+        loop.run()
+
+
+def _take_device(settings: WorkerSettings, replica: int, rank: int, parent: Channel) -> torch.device:
+    """Returns this rank's device. If the pod lacks GPUs, it tells the parent why and never returns."""
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
+    if not on_gpu:
+        return torch.device("cpu")
+    reason = _missing_gpus(settings)
+    if reason:
+        parent.send(frame(Refused(reason)))
+        threading.Event().wait()  # or the parent might see another rank's exit before it has read the reason
+    device = torch.device("cuda", replica * settings.tensor_parallel + rank)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _missing_gpus(settings: WorkerSettings) -> str | None:
+    """Returns a message if the pod sees fewer GPUs than it has ranks."""
+    wanted = settings.data_parallel * settings.tensor_parallel
+    visible = torch.cuda.device_count()
+    if not visible:
+        cause = "no CUDA device is visible" if torch.version.cuda else "this torch was built without CUDA"
+        return f"{settings.role} is set to device: cuda, but {cause}. Give it a GPU, or set device: cpu."
+    if visible < wanted:
+        return f"{settings.role} needs {wanted} GPUs for dataParallel x tensorParallel, and sees {visible}."
+    return None
+
+
+def _join_group(setup: Setup, rank: int, size: int, device: torch.device) -> TensorParallelGroup:
+    tp_group = TensorParallelGroup(rank, size, [Channel(fd) for fd in setup.peers])
+    if size > 1:
+        on_gpu = device.type == "cuda"
+        torch.distributed.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=torch.distributed.FileStore(f"/proc/self/fd/{setup.rendezvous}", size),  # type: ignore[attr-defined]
+            rank=rank,
+            world_size=size,
+            timeout=_COLLECTIVE_TIMEOUT,
+            device_id=device if on_gpu else None,
+        )
+    return tp_group
