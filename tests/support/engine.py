@@ -1,5 +1,6 @@
 """The engine in the test's own process, on tiny seeded checkpoints."""
 
+import math
 from collections import defaultdict
 
 import torch
@@ -19,7 +20,6 @@ from quartet_server.wire.engine_events import Handoff
 from quartet_server.wire.messages import Failure, Generation, Paused, Sampling, Tokens
 
 GREEDY = Sampling(temperature=0)
-# At the default initialisation, a tiny model gives the same tokens even with every position zeroed.
 TINY = {
     "vocab_size": 211,
     "hidden_size": 48,
@@ -28,6 +28,7 @@ TINY = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 1024,
+    # At the default initialisation, a tiny model gives the same tokens even with every position zeroed.
     "initializer_range": 0.3,
     "pad_token_id": 0,
     "bos_token_id": 1,
@@ -40,7 +41,7 @@ def torch_backend(page_size=256, step_tokens=100, device="cpu", dtype=torch.floa
 
 
 def save_tiny(folder, config, auto=transformers.AutoModelForCausalLM, dtype=torch.float32):
-    """Returns transformers' own model, in float32, as read back from the folder."""
+    """Saves a model with seeded weights. Returns transformers' own model, in float32, as read back from the folder."""
     torch.manual_seed(0)
     model = auto.from_config(config)
     for parameter in model.parameters():
@@ -58,15 +59,20 @@ def random_prompt(length, seed=0):
     return torch.randint(3, 200, (length,), generator=torch.Generator().manual_seed(seed + length)).tolist()
 
 
-def generation(prompt, max_tokens=6, sampling=GREEDY, **more):
-    return Generation("model", "fingerprint", prompt, max_tokens, sampling, **more)
+def generation(prompt, max_tokens=6, sampling=GREEDY, **fields):
+    return Generation("model", "fingerprint", prompt, max_tokens, sampling, **fields)
 
 
 @torch.inference_mode()
 def reference_logits(model, prompt, answer, **inputs):
-    """What transformers makes of each place in the answer. Greedy gives this answer if each argmax does."""
+    """Returns transformers' logits for each token of an answer. It is greedy if it is each row's argmax."""
     ids = torch.tensor([prompt + answer[:-1]])
     return model(input_ids=ids, use_cache=False, logits_to_keep=len(answer), **inputs).logits[0, -len(answer) :]
+
+
+def reference_answer(model, prompt, length=6):
+    """Returns transformers' greedy answer, which no end token stops."""
+    return model.generate(torch.tensor([prompt]), max_new_tokens=length, eos_token_id=None)[0, len(prompt) :].tolist()
 
 
 def load_decoder(folder, backend):
@@ -76,7 +82,7 @@ def load_decoder(folder, backend):
 
 
 class Engine:
-    """A `Generator`, with all that it emits and the logits of each token."""
+    """A `Generator` that a test steps by hand. It records every event, and the logits behind each token."""
 
     def __init__(
         self,
@@ -85,35 +91,46 @@ class Engine:
         kv_dtype=torch.float32,
         end_tokens=frozenset(),
         host_tokens=0,
-        chooser=None,
-        **policy,
+        sampler=None,
+        **scheduler_options,
     ):
         self.events = defaultdict(list)
         self.logits = defaultdict(list)
-        self._rows, self._requests = {}, {}
-        pages, host_pages = (-(-count // decoder.backend.page_size) for count in (tokens, host_tokens))
+        self.passes = 0
+        self._requests = {}
+        self._unemitted_logits = {}
+        pages = math.ceil(tokens / decoder.backend.page_size)
+        host_pages = math.ceil(host_tokens / decoder.backend.page_size)
         model = ModelRunner(TensorParallelGroup(), "model", decoder, kv_dtype, pages, host_pages)
-        policy = SchedulerConfig(**{"max_running": 64, "cached_pages": pages, **policy})
-        chooser, self.passes = chooser or TokenSampler(decoder, end_tokens), 0
-        forward, choose = model.forward, chooser.choose
+        sampler = sampler or TokenSampler(decoder, end_tokens)
+        self._count_passes(model)
+        self._record_logits(sampler)
+        config = SchedulerConfig(**{"max_running": 64, "cached_pages": pages, **scheduler_options})
+        self.generator = Generator(model, config, sampler, self._emit, ModelHistory())
 
-        def counted(step):
+    def _count_passes(self, model):
+        forward = model.forward
+
+        def counting_forward(step):
             self.passes += 1
             return forward(step)
 
-        def watched(sequences, outputs):
-            self._rows.update(
-                zip([it.id for it in sequences], outputs.to("cpu", torch.float32, copy=True), strict=True)
-            )
-            return choose(sequences, outputs)
+        model.forward = counting_forward
 
-        model.forward, chooser.choose = counted, watched
-        self.generator = Generator(model, policy, chooser, self._emit, ModelHistory())
+    def _record_logits(self, sampler):
+        sample = sampler.sample
+
+        def recording_sample(sequences, outputs):
+            for sequence, row in zip(sequences, outputs.to("cpu", torch.float32, copy=True), strict=True):
+                self._unemitted_logits[sequence.id] = row
+            return sample(sequences, outputs)
+
+        sampler.sample = recording_sample
 
     def _emit(self, request_id, event):
         self.events[request_id].append(event)
-        if isinstance(event, Tokens) and request_id in self._rows:
-            self.logits[request_id].append(self._rows.pop(request_id))
+        if isinstance(event, Tokens) and request_id in self._unemitted_logits:
+            self.logits[request_id].append(self._unemitted_logits.pop(request_id))
 
     @torch.inference_mode()
     def start(self, request_id, request, handoff=Handoff.NONE, feed=(), skip=0):
@@ -133,11 +150,14 @@ class Engine:
         return self.generator.step()
 
     def run(self, steps=1 << 30):
-        """Until nothing is left. Like the gateway, it sends a paused generation again."""
-        while (steps := steps - 1) >= 0 and self.step():
-            for number in [number for number, events in self.events.items() if events[-1:] == [Paused()]]:
-                self.events[number].append("sent again")
-                self.start(number, replace(self._requests[number], generated=self.answer(number)))
+        """Steps until nothing is left, or `steps` times. Like the gateway, it sends a paused generation again."""
+        for _ in range(steps):
+            if not self.step():
+                return
+            paused_ids = [request_id for request_id, events in self.events.items() if events[-1:] == [Paused()]]
+            for request_id in paused_ids:
+                self.events[request_id].append("sent again")
+                self.start(request_id, replace(self._requests[request_id], generated=self.answer(request_id)))
 
     def answer(self, request_id):
         assert self.failure(request_id) is None
@@ -148,14 +168,15 @@ class Engine:
 
 
 def largest_error(decoder, model, lengths=(1, 2, 31, 32, 64, 257, 300), **options):
-    """Against transformers, over prompts that share steps, cross pages and are cut into chunks."""
+    """Returns how far any logit is from transformers', over prompts that share steps, cross pages and are chunked."""
     engine = Engine(decoder, **options)
     prompts = [random_prompt(length) for length in lengths]
-    for index, prompt in enumerate(prompts):
-        engine.start(index, generation(prompt))
+    for request_id, prompt in enumerate(prompts):
+        engine.start(request_id, generation(prompt))
         engine.step()
     engine.run()
-    return max(
-        float((torch.stack(engine.logits[i]) - reference_logits(model, prompt, engine.answer(i))).abs().max())
-        for i, prompt in enumerate(prompts)
-    )
+    errors = []
+    for request_id, prompt in enumerate(prompts):
+        expected = reference_logits(model, prompt, engine.answer(request_id))
+        errors.append(float((torch.stack(engine.logits[request_id]) - expected).abs().max()))
+    return max(errors)

@@ -1,3 +1,5 @@
+"""Penalties, filters and random sampling, against transformers and between the two kernels."""
+
 import pytest
 import torch
 import transformers
@@ -10,7 +12,7 @@ from quartet_server.kernels import sampling as sampling_kernels
 from quartet_server.kernels.cpu import library
 from quartet_server.wire.messages import Sampling
 
-options = st.builds(
+any_options = st.builds(
     Sampling,
     seed=st.integers(-(2**63), 2**64 - 1),
     temperature=st.sampled_from([0.3, 1.0, 2.0]),
@@ -20,76 +22,84 @@ options = st.builds(
 )
 
 
-def sample(logits, draws):
-    return sampling.sample(logits, draws).tolist()
+def sample(logits, rows):
+    return sampling.sample(logits, rows).tolist()
 
 
 def random_logits(rows, seed, width=1000):
     return 2 * torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))
 
 
-def transformers_chances(logits, o):
-    warpers = [transformers.TemperatureLogitsWarper(o.temperature)]
-    warpers += [transformers.TopKLogitsWarper(o.top_k)] if o.top_k else []
-    warpers += [transformers.TopPLogitsWarper(o.top_p), transformers.MinPLogitsWarper(o.min_p)]
+def transformers_probabilities(logits, options):
+    warpers = [transformers.TemperatureLogitsWarper(options.temperature)]
+    if options.top_k:
+        warpers.append(transformers.TopKLogitsWarper(options.top_k))
+    warpers += [transformers.TopPLogitsWarper(options.top_p), transformers.MinPLogitsWarper(options.min_p)]
     return transformers.LogitsProcessorList(warpers)(None, logits[None].double())[0].softmax(-1).float()
 
 
-@given(st.lists(options, min_size=1, max_size=4), st.integers(0, 1000))
+@given(st.lists(any_options, min_size=1, max_size=4), st.integers(0, 1000))
 def test_the_filters_leave_what_transformers_leave(batch, seed):
     logits = random_logits(len(batch), seed)
-    for ours, row, o in zip(
-        sampling_kernels.weights(logits, [sampling_params(o, 0) for o in batch]), logits, batch, strict=True
-    ):
-        torch.testing.assert_close(ours / ours.sum(), transformers_chances(row, o), atol=1e-6, rtol=1e-4)
+    all_weights = sampling_kernels.weights(logits, [sampling_params(options, 0) for options in batch])
+    for weights, row, options in zip(all_weights, logits, batch, strict=True):
+        expected = transformers_probabilities(row, options)
+        torch.testing.assert_close(weights / weights.sum(), expected, atol=1e-6, rtol=1e-4)
 
 
 @pytest.mark.parametrize("build", library.available())
 @given(
-    st.lists(options, min_size=1, max_size=4), st.integers(0, 1000), st.sampled_from([1, 37, 1000, 5003]), st.booleans()
+    batch=st.lists(any_options, min_size=1, max_size=4),
+    seed=st.integers(0, 1000),
+    width=st.sampled_from([1, 37, 1000, 5003]),
+    with_ties=st.booleans(),
 )
-def test_the_native_kernel_draws_what_torch_draws(build, batch, seed, width, tied):
+def test_the_native_kernel_samples_what_torch_samples(build, batch, seed, width, with_ties):
     logits = random_logits(len(batch) + 1, seed, width)
-    logits = (4 * logits).round() / 4 if tied else logits
+    if with_ties:
+        logits = (4 * logits).round() / 4
     logits[:, 1::7] = -torch.inf
-    table = [sampling_kernels.SamplingParams(0), *(sampling_params(o, seed) for o in batch)]
+    params = [sampling_kernels.SamplingParams(0), *(sampling_params(options, seed) for options in batch)]
     assert torch.equal(
-        sampling_kernels.sample_natively(library.load(build), logits, table),
-        sampling_kernels.sample_in_torch(logits, table),
+        sampling_kernels.sample_natively(library.load(build), logits, params),
+        sampling_kernels.sample_in_torch(logits, params),
     )
 
 
-@given(st.lists(options, min_size=2, max_size=4), st.integers(0, 1000))
-def test_a_draw_does_not_depend_on_its_batch(batch, seed):
-    logits, draws = random_logits(len(batch), seed), [SamplingRow(o, [1] * (3 + i), 1) for i, o in enumerate(batch)]
-    alone = [sample(row[None].clone(), [draw])[0] for row, draw in zip(logits, draws, strict=True)]
-    assert sample(logits, draws) == alone
+@given(st.lists(any_options, min_size=2, max_size=4), st.integers(0, 1000))
+def test_a_sample_does_not_depend_on_its_batch(batch, seed):
+    logits = random_logits(len(batch), seed)
+    rows = [SamplingRow(options, [1] * (3 + index), 1) for index, options in enumerate(batch)]
+    alone = [sample(row_logits[None].clone(), [row])[0] for row_logits, row in zip(logits, rows, strict=True)]
+    assert sample(logits, rows) == alone
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
-def test_draws_follow_the_distribution(varied):
-    logits, count = torch.tensor([1.0, 0.0, -torch.inf, 2.0, -1.0]), 4000
-    draws = [
-        SamplingRow(Sampling(seed=i), [0], 1) if varied == "seed" else SamplingRow(Sampling(seed=7), [0] * (i + 1), 1)
-        for i in range(count)
-    ]
-    shares = torch.tensor(sample(logits.repeat(count, 1), draws)).bincount(minlength=5) / count
+def test_samples_follow_the_distribution(varied):
+    logits = torch.tensor([1.0, 0.0, -torch.inf, 2.0, -1.0])
+    count = 4000
+    if varied == "seed":
+        rows = [SamplingRow(Sampling(seed=seed), [0], 1) for seed in range(count)]
+    else:
+        rows = [SamplingRow(Sampling(seed=7), [0] * length, 1) for length in range(1, count + 1)]
+    shares = torch.tensor(sample(logits.repeat(count, 1), rows)).bincount(minlength=5) / count
     torch.testing.assert_close(shares, logits.softmax(0), atol=0.025, rtol=0)
     assert shares[2] == 0
 
 
 def test_the_repetition_penalty_is_transformers():
-    logits, tokens = random_logits(1, 0, width=20), [3, 4, 4, 9, 11, 12]
+    logits = random_logits(1, 0, width=20)
+    tokens = [3, 4, 4, 9, 11, 12]
     expected = transformers.RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([tokens]), logits.clone())
-    assert sample(logits, [SamplingRow(Sampling(temperature=0, repetition_penalty=1.7), tokens, 3)]) == [
-        expected.argmax()
-    ]
+    row = SamplingRow(Sampling(temperature=0, repetition_penalty=1.7), tokens, 3)
+    assert sample(logits, [row]) == [expected.argmax()]
     torch.testing.assert_close(logits, expected)
 
 
 def test_presence_and_frequency_count_the_answer_alone():
-    logits, o = torch.zeros(1, 4), Sampling(temperature=0, presence_penalty=0.5, frequency_penalty=0.25)
-    sample(logits, [SamplingRow(o, [0, 0, 1, 2, 2, 2], prompt_length=2)])
+    logits = torch.zeros(1, 4)
+    options = Sampling(temperature=0, presence_penalty=0.5, frequency_penalty=0.25)
+    sample(logits, [SamplingRow(options, [0, 0, 1, 2, 2, 2], prompt_length=2)])
     assert logits.tolist() == [[0, -0.75, -1.25, 0]]
 
 

@@ -1,0 +1,34 @@
+"""The runners that a rank makes for a real model."""
+
+import torch
+
+from quartet_server.contract.roles import Role
+from quartet_server.contract.settings import FolderSource, Stage, WorkerModel, WorkerSettings
+from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.rank.loader import Loader
+from quartet_server.rank.plan import LoadPlan
+from quartet_server.rank.runners import RunnerCallbacks, Runners
+from quartet_server.wire.rank_messages import Load
+from tests.support.graphs import Reruns
+
+CPU = torch.device("cpu")
+
+
+def test_a_models_graphs_are_counted_and_released_together(zoo):
+    assert zoo["idefics3"]
+    folder = zoo.root / "idefics3"
+    model = WorkerModel(name="m", source=FolderSource(path=str(folder)))
+    settings = WorkerSettings(role=Role.DECODE, stages=dict.fromkeys(Role, Stage()), device="cpu", models=[model])
+    loader = Loader(TensorParallelGroup(), settings, CPU)
+    runners = Runners(loader, settings, RunnerCallbacks(print, print, print))
+    runners.load(Load(0, model.model_dump_json(), str(folder), LoadPlan(settings, model, folder, CPU).fingerprint))
+    for planned in loader.models["m"].plan.parts.values():
+        planned.backend.graphs = Reruns(CPU)
+        planned.backend.graphs.run("any", torch.neg, torch.ones(10))
+
+    def graph_bytes():
+        return {part: stats.graph_bytes for part, stats in runners.stats()["m"].items()}
+
+    assert graph_bytes() == {"visual": 80, "decoder": 80}
+    runners.release("m")
+    assert graph_bytes() == {"visual": 0, "decoder": 0}
