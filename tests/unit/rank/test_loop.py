@@ -72,8 +72,9 @@ class FakeRunner(Runner):
     def step(self):
         if not self.admitted:
             return False
+        request_id = self.admitted[0]
         self.during_step()
-        request_id = self.admitted.pop(0)
+        self.admitted = [other for other in self.admitted if other != request_id]
         self.journal.append(f"{self.model} step {request_id}")
         self.emit(request_id, Scores([]))
         return True
