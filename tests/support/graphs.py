@@ -15,7 +15,7 @@ class _OnlyRecordableOperations(TorchDispatchMode):
         return function(*arguments, **(keywords or {}))
 
 
-class Reruns(Graphs):
+class FakeGraphs(Graphs):
     """Replays a recording by running its function again.
 
     As with a real graph, a replay knows only the first call's function and tensors, and overwrites the outputs of the

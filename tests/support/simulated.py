@@ -48,10 +48,10 @@ def profile_of(settings, role=Role.DECODE):
         kv = KvProfile(
             page_size=256,
             page_bytes=POOL,
-            group_page_bytes=POOL,
+            replica_page_bytes=POOL,
             context=256,
             cross_attention_tokens=0,
-            running=1,
+            max_running=1,
             on_gpu=False,
         )
     size = int(settings.source.path)
@@ -151,9 +151,9 @@ class SimulatedPod:
         self.residency.configure(entries, policy)
         self.models = self.residency.models
 
-    def hold(self, name, *, passing=False):
-        """Holds a model. A `passing` request is one that another pod has admitted."""
-        return self.residency.hold(self.models[name], admitted_elsewhere=passing)
+    def hold(self, name, *, admitted_elsewhere=False):
+        """Holds a model. A `admitted_elsewhere` request is one that another pod has admitted."""
+        return self.residency.hold(self.models[name], admitted_elsewhere=admitted_elsewhere)
 
     async def use(self, name, seconds=0.1):
         """Makes one request, which holds the model for this long."""

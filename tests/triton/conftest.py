@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from quartet_server.kernels.graphs import Graphs
-from tests.support.graphs import Reruns
+from tests.support.graphs import FakeGraphs
 
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
@@ -20,7 +20,7 @@ def cuda():
 
     def make_backend(dtype=torch.float32, **options):
         device = torch.device("cuda:0" if ON_GPU else "cpu")
-        graphs = Graphs(device) if ON_GPU else Reruns(device)
+        graphs = Graphs(device) if ON_GPU else FakeGraphs(device)
         return CudaBackend(
             device, dtype, dtype, page_size=64, step_tokens=100, asynchronous=True, graphs=graphs, **options
         )

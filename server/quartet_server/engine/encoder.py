@@ -13,7 +13,7 @@ Tile = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Unit:
+class EmbeddingTiles:
     """The tiles whose outputs, joined in order, make one embedding."""
 
     tiles: list[Tile]
@@ -29,7 +29,7 @@ class Unit:
 class EncoderInputs:
     """A file that is ready to be encoded. The fields from `placeholder` on are passed on in `Prepared`."""
 
-    units: list[Unit]
+    units: list[EmbeddingTiles]
     token: int | None = None
     """The token that each row replaces in a chat's prompt."""
     placeholder: str = ""

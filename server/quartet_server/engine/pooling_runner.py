@@ -121,7 +121,7 @@ class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
             real_tokens += candidate.length
             longest = max(longest, candidate.length)
             padded_tokens = (len(batch) + 1) * longest
-            too_large = len(batch) == max_inputs or padded_tokens > self._scorer.backend.score_tokens
+            too_large = len(batch) == max_inputs or padded_tokens > self._scorer.backend.pooling_tokens
             wasteful = padded_tokens - real_tokens > max(FREE_PADDING_TOKENS, MAX_PADDING_SHARE * padded_tokens)
             if batch and (too_large or wasteful):
                 break

@@ -16,7 +16,7 @@ from quartet_server.wire.rank_messages import StartVoicing
 
 # The first pass takes one frame, so that sound starts at once. Each later pass takes as many frames as came before it,
 # up to this many. The cuts never depend on timing, so neither do the samples.
-MOST_FRAMES = 4
+MAX_FRAMES_PER_PASS = 4
 
 
 @runtime_checkable
@@ -31,7 +31,7 @@ class Codec(Protocol):
 
 
 @runtime_checkable
-class Reader(Protocol):
+class Synthesizer(Protocol):
     """A vocoder that needs no talker: it turns a text into samples in one pass."""
 
     weight_bytes: int
@@ -41,14 +41,14 @@ class Reader(Protocol):
 
 @dataclass
 class _Reading:
-    """A request to a `Reader`."""
+    """A request to a `Synthesizer`."""
 
-    reader: Reader
+    synthesizer: Synthesizer
     request: Read
     is_ready = True
 
     def run(self) -> Tokens:
-        return Tokens([], "stop", sound=_pack_samples(self.reader.read(self.request)))
+        return Tokens([], "stop", sound=_pack_samples(self.synthesizer.read(self.request)))
 
 
 @dataclass
@@ -67,7 +67,7 @@ class _Utterance:
 
     @property
     def frames_per_pass(self) -> int:
-        return max(1, min(self.decoded_frames, MOST_FRAMES))
+        return max(1, min(self.decoded_frames, MAX_FRAMES_PER_PASS))
 
     @property
     def is_ready(self) -> bool:
@@ -99,7 +99,7 @@ class _Utterance:
 class VocoderRunner(Runner[StartVoicing]):
     """Emits `Admitted` for a request, then its sound as `Tokens`. Requests take turns, each with a pass of its own."""
 
-    def __init__(self, vocoder: Codec | Reader, emit: Emit) -> None:
+    def __init__(self, vocoder: Codec | Synthesizer, emit: Emit) -> None:
         self._vocoder = vocoder
         self._emit = emit
         self._requests: dict[int, _Reading | _Utterance] = {}
@@ -110,10 +110,10 @@ class VocoderRunner(Runner[StartVoicing]):
         return self._stats
 
     def submit(self, command: StartVoicing) -> None:
-        """The command's source is a text for a `Reader`, or for a `Codec` the latents that have been heard already."""
+        """The source is a text for a `Synthesizer`, or for a `Codec` the latents that have been heard already."""
         source = command.source
         vocoder = self._vocoder
-        if isinstance(source, Read) and isinstance(vocoder, Reader):
+        if isinstance(source, Read) and isinstance(vocoder, Synthesizer):
             self._requests[command.id] = _Reading(vocoder, source)
         elif isinstance(source, list) and isinstance(vocoder, Codec):
             self._requests[command.id] = _Utterance(vocoder.latent_size, vocoder.stream(), list(source))

@@ -140,7 +140,7 @@ class LlamaPass:
     """The rows whose output is wanted, in rising order."""
     additions: Sequence[tuple[Tensor, Tensor]] = ()
     """Entry i holds some rows, and what is added to them after layer i. The last layer never has an entry."""
-    total: Callable[[Tensor], Tensor] | None = None
+    all_reduce: Callable[[Tensor], Tensor] | None = None
     """The all-reduce of tensor parallelism, which sums a half layer's result over the ranks."""
 
 
@@ -165,9 +165,9 @@ class Backend(Protocol):
     """The tokens in a page of the KV cache."""
     step_tokens: int
     """The rows to put in one step: enough to keep the device busy, and no more, since others wait for it."""
-    shared_tokens: int
+    mixed_prefill_tokens: int
     """The most prefill rows to put in a step that also decodes, since every stream waits for that step."""
-    free_rows: int
+    memory_bound_rows: int
     """A step of up to this many rows takes little longer than one of a single row, since it waits for memory."""
     asynchronous: bool
     """Whether the device is asynchronous, so that calls return before their work is done."""
@@ -175,7 +175,7 @@ class Backend(Protocol):
     """The CUDA graphs, if the device has them."""
 
     @property
-    def score_tokens(self) -> int:
+    def pooling_tokens(self) -> int:
         """The rows to put in one batch of a model that answers in a single pass, such as an embedder."""
 
     def weight_size(self, stored: torch.dtype) -> int:
@@ -188,7 +188,7 @@ class Backend(Protocol):
 
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> KvPool: ...
 
-    def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    def run_encoder_blocks(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Runs an encoder's blocks over [items, tokens, width], and may overwrite `hidden`.
 
         The blocks must work in place, and no item may affect another, so that the backend can group items as it likes.

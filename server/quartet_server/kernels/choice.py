@@ -53,7 +53,7 @@ def _cuda_backend(device: torch.device, dtype: torch.dtype, int8: Int8 | None) -
         page_size=_CUDA_PAGE_SIZE,
         step_tokens=_CUDA_STEP_TOKENS,
         int8=int8,
-        free_rows=64,
+        memory_bound_rows=64,
         asynchronous=True,
         graphs=Graphs(device),
     )

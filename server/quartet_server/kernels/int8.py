@@ -11,7 +11,7 @@ from torch.nn import functional
 GROUP = 64
 """How many weights share a scale. The torch path runs without api.h, so a test holds this equal to its `kGroup`."""
 
-BYTES_EACH = 1 + 2 / GROUP
+BYTES_PER_WEIGHT = 1 + 2 / GROUP
 """The bytes that one weight takes, with its share of the scale."""
 
 _LARGEST_LEVEL = 127
@@ -22,12 +22,12 @@ _ROWS_AT_ONCE = 2048  # so that the float32 copy stays small
 class Int8:
     """Asks a backend to quantise a model's matrices as it loads them."""
 
-    spared: tuple[str, ...] = ()
+    unquantized: tuple[str, ...] = ()
     """The patterns of the layers to leave unquantised."""
 
     def covers(self, names: Iterable[str]) -> bool:
-        """Whether to quantise the matrix made of these layers. If one of them is spared, all of them are."""
-        return not any(matches(pattern, name) for name in names for pattern in self.spared)
+        """Whether to quantise the matrix made of these layers. If one of them is unquantised, all of them are."""
+        return not any(matches(pattern, name) for name in names for pattern in self.unquantized)
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -37,13 +37,13 @@ class TorchBackend:
     weight_dtype: torch.dtype | None = None
     """The type that weights are rounded to, before they are kept in `dtype`."""
     int8: Int8 | None = None
-    shared_tokens: int = 1024
-    free_rows: int = 4
+    mixed_prefill_tokens: int = 1024
+    memory_bound_rows: int = 4
     asynchronous: bool = False
     graphs: Graphs | None = None
 
     @property
-    def score_tokens(self) -> int:
+    def pooling_tokens(self) -> int:
         return 4 * self.step_tokens
 
     def weight_size(self, stored: torch.dtype) -> int:
@@ -69,7 +69,7 @@ class TorchBackend:
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> KvPool:
         return TorchPool(shape, pages, self.page_size, dtype, self.device)
 
-    def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    def run_encoder_blocks(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         return blocks(hidden)
 
     def self_attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -223,7 +223,7 @@ class _TorchLlamaLayers:
         self.nbytes = sum(layer.nbytes for layer in layers)
 
     def __call__(self, hidden: Tensor, run: LlamaPass) -> Tensor:
-        all_reduce = run.total or (lambda part: part)
+        all_reduce = run.all_reduce or (lambda part: part)
         for index, layer in enumerate(self._layers):
             hidden += all_reduce(layer.attention(hidden, run.rotary, run.pool, index, run.batch))
             hidden += all_reduce(layer.feed_forward(hidden))

@@ -40,7 +40,7 @@ class FusedEncoderLayers(nn.Module):
 
     def forward(self, hidden: Tensor, *_: object, **__: object) -> Tensor:
         """Takes and returns [items, tokens, width]. The input is overwritten."""
-        return self._backend.each_item(self._sublayers, hidden)
+        return self._backend.run_encoder_blocks(self._sublayers, hidden)
 
 
 class FusedSelfAttention(nn.Module):

@@ -9,7 +9,7 @@ from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder
 from quartet_server.engine.encoder import Encoder
 from quartet_server.engine.pooling_runner import Scorer
-from quartet_server.engine.vocoder_runner import Codec, Reader
+from quartet_server.engine.vocoder_runner import Codec, Synthesizer
 from quartet_server.kernels.backend import KvShape
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.weights import Weights
@@ -27,9 +27,9 @@ VOCODER = "vocoder"
 class Part(Generic[T_co]):
     """A part of a model that is loaded as a whole: how to load it, and what tells its size beforehand."""
 
-    tensors: tuple[str, ...]
+    prefixes: tuple[str, ...]
     """The prefixes of its tensors' names, from which its size is known before it is loaded."""
-    sizes: list[int]
+    tensor_parallel_sizes: list[int]
     """The numbers of ranks that it can be sharded over."""
     load: Callable[[Weights], T_co]
     width: int
@@ -70,7 +70,7 @@ class Family:
     decoder_stages: tuple[Role, ...] = (Role.PREFILL, Role.DECODE)
     scorer: Part[Scorer] | None = None
     """The part that takes a decoder's place in a model that answers in one pass."""
-    vocoder: Part[Codec | Reader] | None = None
+    vocoder: Part[Codec | Synthesizer] | None = None
     """The part that makes sound."""
     files: tuple[Path, ...] = ()
     """The files that change the model's answers, besides those of its checkpoints."""

@@ -81,8 +81,8 @@ def generic_part(checkpoint: Checkpoint) -> DecoderPart:
     if _has_plain_tp_plan(config):
         sizes = tensor_parallel_sizes(config.num_attention_heads, kv_shape_of(config).heads)
     return DecoderPart(
-        tensors=("",),
-        sizes=sizes,
+        prefixes=("",),
+        tensor_parallel_sizes=sizes,
         load=GenericDecoder,
         width=config.hidden_size,
         whole_first=True,

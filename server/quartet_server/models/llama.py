@@ -61,8 +61,8 @@ def llama_part(checkpoint: Checkpoint, model_config: Any, deepstack: int = 0) ->
     body_prefixes = [prefix + name for name in ("embed_tokens.", "layers.", "norm.")]
     head_prefixes = [f"{name}." for name in _LM_HEAD_NAMES]
     return DecoderPart(
-        tensors=(*body_prefixes, *head_prefixes),
-        sizes=tensor_parallel_sizes(config.num_attention_heads, config.num_key_value_heads),
+        prefixes=(*body_prefixes, *head_prefixes),
+        tensor_parallel_sizes=tensor_parallel_sizes(config.num_attention_heads, config.num_key_value_heads),
         load=lambda weights: LlamaDecoder(weights, config, prefix, head, deepstack),
         width=config.hidden_size,
         shape=kv_shape_of(config),

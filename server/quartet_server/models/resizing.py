@@ -7,9 +7,9 @@ from PIL.Image import Resampling
 from transformers.image_processing_backends import PilBackend
 
 from quartet_server.kernels.cpu import library
-from quartet_server.kernels.cpu.resizing import Kernel, resize
+from quartet_server.kernels.cpu.resizing import Interpolation, resize
 
-_KERNELS: dict[int, Kernel] = {Resampling.BICUBIC: "bicubic", Resampling.LANCZOS: "lanczos"}
+_INTERPOLATIONS: dict[int, Interpolation] = {Resampling.BICUBIC: "bicubic", Resampling.LANCZOS: "lanczos"}
 
 
 class NativeResizeBackend(PilBackend):  # type: ignore[misc]
@@ -17,10 +17,10 @@ class NativeResizeBackend(PilBackend):  # type: ignore[misc]
 
     def resize(self, image: Any, size: Any, resample: Any = None, **options: Any) -> Any:
         is_rgb = image.dtype == np.uint8 and len(image) == 3
-        supported = is_rgb and size.height and size.width and resample in _KERNELS and not options
+        supported = is_rgb and size.height and size.width and resample in _INTERPOLATIONS and not options
         build = library.best() if supported else None
         if build:
-            return resize(library.load(build), image, size.height, size.width, _KERNELS[resample])
+            return resize(library.load(build), image, size.height, size.width, _INTERPOLATIONS[resample])
         return super().resize(image, size, resample=resample, **options)
 
 

@@ -18,7 +18,7 @@ from quartet_server.contract.settings import Dtype, Stage, WorkerModel, WorkerSe
 from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import select_backend
-from quartet_server.kernels.int8 import BYTES_EACH, Int8, matches
+from quartet_server.kernels.int8 import BYTES_PER_WEIGHT, Int8, matches
 from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.models.family import DECODER, SCORER, VOCODER, DecoderPart, Part
 from quartet_server.models.registry import family_of, open_checkpoint
@@ -59,7 +59,7 @@ class PlannedPart:
 
     @property
     def file_bytes(self) -> int:
-        return self.checkpoint.size(*self.part.tensors)
+        return self.checkpoint.size(*self.part.prefixes)
 
 
 class LoadPlan:
@@ -130,7 +130,7 @@ class LoadPlan:
         checkpoint = part.checkpoint or self.checkpoint
         int8 = Int8(tuple(self.model.unquantized_layers)) if self._quantization(name, stage) == "int8" else None
         backend = select_backend(self._device, torch_dtype(stage.dtype or self.model.dtype), checkpoint.dtype, int8)
-        ranks = self._settings.tensor_parallel if self._settings.tensor_parallel in part.sizes else 1
+        ranks = self._settings.tensor_parallel if self._settings.tensor_parallel in part.tensor_parallel_sizes else 1
         if ranks > 1:
             backend.graphs = None  # a graph would have to hold the ranks' sums
         return PlannedPart(part, stages, ranks, backend, self._max_batch(name, part, stage, backend), checkpoint, int8)
@@ -165,7 +165,7 @@ class LoadPlan:
 
     def _loading_bytes(self, planned: PlannedPart) -> int:
         """Estimates what loading a part takes beyond its weights. Tensors are read and converted one at a time."""
-        size = planned.checkpoint.largest(*planned.part.tensors) + LOADING_OVERHEAD_BYTES
+        size = planned.checkpoint.largest(*planned.part.prefixes) + LOADING_OVERHEAD_BYTES
         if self._on_gpu:
             return size
         if planned.part.whole_first:
@@ -182,7 +182,7 @@ class LoadPlan:
             rows = backend.step_tokens
         elif name == SCORER:
             longest_input = min(part.rows, self.model.max_context or part.rows)  # an input is never cut into chunks
-            rows = max(backend.score_tokens, longest_input)
+            rows = max(backend.pooling_tokens, longest_input)
             mask_values = LIVE_MASKS * longest_input**2
         else:
             rows = planned.max_batch * part.rows
@@ -197,18 +197,18 @@ class LoadPlan:
         spec = KvSpec(part.shape, self.kv_dtype(), planned.backend.page_size, planned.ranks)
         return KvProfile(
             page_size=spec.page_size,
-            page_bytes=self._on_device(spec.group_page_bytes, planned),
-            group_page_bytes=spec.group_page_bytes,
+            page_bytes=self._on_device(spec.replica_page_bytes, planned),
+            replica_page_bytes=spec.replica_page_bytes,
             context=min(part.context, self.model.max_context or part.context),
             cross_attention_tokens=part.cross_attention_tokens,
-            running=planned.max_batch,
+            max_running=planned.max_batch,
             on_gpu=self._on_gpu,
         )
 
     def _unsharded_note(self, name: str, planned: PlannedPart) -> str:
         return (
             f"Its {name} part cannot be cut {self._settings.tensor_parallel} ways, so it runs whole on one rank. "
-            f"These tensorParallel sizes work: {', '.join(map(str, planned.part.sizes))}."
+            f"These tensorParallel sizes work: {', '.join(map(str, planned.part.tensor_parallel_sizes))}."
         )
 
 
@@ -218,9 +218,11 @@ def _weight_bytes(planned: PlannedPart) -> float:
     backend = planned.backend
     # Each term is a size in the files times the bytes of a loaded value, so the sum is divided by a stored value's.
     int8_file_bytes = _int8_values(planned) * checkpoint.dtype.itemsize
-    size = (planned.file_bytes - int8_file_bytes) * backend.weight_size(checkpoint.dtype) + int8_file_bytes * BYTES_EACH
+    size = (planned.file_bytes - int8_file_bytes) * backend.weight_size(
+        checkpoint.dtype
+    ) + int8_file_bytes * BYTES_PER_WEIGHT
     if planned.part.whole_first:  # every rank also keeps the input embedding, its largest tensor, whole and unpacked
-        size += checkpoint.largest(*planned.part.tensors) * planned.ranks * backend.dtype.itemsize
+        size += checkpoint.largest(*planned.part.prefixes) * planned.ranks * backend.dtype.itemsize
     return size / checkpoint.dtype.itemsize
 
 
@@ -228,5 +230,5 @@ def _int8_values(planned: PlannedPart) -> int:
     """Counts the weights of a part that are quantised to int8: those of the matrices that are not excepted."""
     if not planned.int8:
         return 0
-    shapes = {name: planned.checkpoint.shape(name) for name in planned.checkpoint.names(*planned.part.tensors)}
+    shapes = {name: planned.checkpoint.shape(name) for name in planned.checkpoint.names(*planned.part.prefixes)}
     return sum(math.prod(shape) for name, shape in shapes.items() if len(shape) == 2 and planned.int8.covers([name]))

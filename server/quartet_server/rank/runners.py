@@ -21,7 +21,7 @@ from quartet_server.engine.generation.talker import FrameSampler, Talker
 from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.engine.pooling_runner import PoolingRunner, Scorer
 from quartet_server.engine.runner import Runner, StartCommand
-from quartet_server.engine.vocoder_runner import Codec, Reader, VocoderRunner
+from quartet_server.engine.vocoder_runner import Codec, Synthesizer, VocoderRunner
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.family import DECODER, SCORER, VOCODER
 from quartet_server.rank.loader import LoadedModel, Loader
@@ -54,7 +54,7 @@ def _pooling_runner(scorer: Scorer, max_batch: int, callbacks: RunnerCallbacks) 
     return PoolingRunner(scorer, max_batch, callbacks.emit)
 
 
-def _vocoder_runner(vocoder: Codec | Reader, _max_batch: int, callbacks: RunnerCallbacks) -> VocoderRunner:
+def _vocoder_runner(vocoder: Codec | Synthesizer, _max_batch: int, callbacks: RunnerCallbacks) -> VocoderRunner:
     return VocoderRunner(vocoder, callbacks.emit)
 
 

@@ -169,11 +169,11 @@ class KvProfile(Struct, frozen=True):
     """The tokens in one page."""
     page_bytes: int
     """What one page takes on the models' device, counted as `ModelProfile` counts."""
-    group_page_bytes: int
+    replica_page_bytes: int
     """What one page takes over the ranks of one replica, which is how the spec counts."""
     context: int
     cross_attention_tokens: int
-    running: int
+    max_running: int
     """The most requests that run at once."""
     on_gpu: bool
 
@@ -222,7 +222,7 @@ class Accelerator(NamedTuple):
     name: str
     total: int
     used: int
-    ours: int
+    torch_bytes: int
     """What torch's allocator holds of `used`."""
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from quartet_server.engine.encoder import EncoderInputs, Unit
+from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs
 from quartet_server.engine.encoder_runner import SMALL_FILE_BYTES, EncoderRunner
 from quartet_server.engine.kvcache.transfer import unpack_embedding
 from quartet_server.engine.oom import StepOutOfMemoryError
@@ -35,7 +35,7 @@ class DoublingEncoder:
         units = []
         for digits in filter(None, request.data.decode().strip("? ").split(",")):
             tiles = [{"digit": torch.tensor([[float(digit)]])} for digit in digits]
-            units.append(Unit(tiles, len(tiles)))
+            units.append(EmbeddingTiles(tiles, len(tiles)))
         return EncoderInputs(units)
 
     def encode(self, tiles):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from quartet_server.distributed.group import TensorParallelGroup
-from quartet_server.engine.encoder import EncoderInputs, Unit
+from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs
 from quartet_server.engine.encoder_runner import EncoderRunner
 from quartet_server.engine.generation.generator import Generator, ModelHistory
 from quartet_server.engine.generation.sampler import TokenSampler
@@ -43,7 +43,7 @@ class AnyPart:
         return torch.zeros(count, self.vocabulary)
 
     def prepare(self, request):
-        return EncoderInputs([Unit([{}], 1)])
+        return EncoderInputs([EmbeddingTiles([{}], 1)])
 
     def encode(self, tiles):
         return list(self._outputs(len(tiles))[:, None])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet_server.kernels.graphs import bucket
-from tests.support.graphs import Reruns
+from tests.support.graphs import FakeGraphs
 
 CPU = torch.device("cpu")
 
@@ -23,7 +23,7 @@ def test_a_bucket_holds_its_count_and_wastes_less_than_a_step(count, step):
 
 
 def test_a_shape_is_recorded_once_and_again_after_a_drop():
-    graphs = Reruns(CPU)
+    graphs = FakeGraphs(CPU)
     inputs = [torch.randn(size) for size in (2, 3, 2)]
     outputs = [graphs.run("double", double, tensor) for tensor in inputs]
     assert all(torch.equal(output, 2 * tensor) for output, tensor in zip(outputs, inputs, strict=True))
@@ -38,4 +38,4 @@ def test_a_shape_is_recorded_once_and_again_after_a_drop():
 
 def test_the_stand_in_refuses_what_a_graph_could_not_hold():
     with pytest.raises(AssertionError, match="cannot be in a graph"):
-        Reruns(CPU).run("waits", lambda tensor: tensor * tensor.sum().item(), torch.ones(2))
+        FakeGraphs(CPU).run("waits", lambda tensor: tensor * tensor.sum().item(), torch.ones(2))

@@ -9,7 +9,7 @@ from quartet_server.rank.loader import Loader
 from quartet_server.rank.plan import LoadPlan
 from quartet_server.rank.runners import RunnerCallbacks, Runners
 from quartet_server.wire.rank_messages import Load
-from tests.support.graphs import Reruns
+from tests.support.graphs import FakeGraphs
 
 CPU = torch.device("cpu")
 
@@ -23,7 +23,7 @@ def test_a_models_graphs_are_counted_and_released_together(zoo):
     runners = Runners(loader, settings, RunnerCallbacks(print, print, print))
     runners.load(Load(0, model.model_dump_json(), str(folder), LoadPlan(settings, model, folder, CPU).fingerprint))
     for planned in loader.models["m"].plan.parts.values():
-        planned.backend.graphs = Reruns(CPU)
+        planned.backend.graphs = FakeGraphs(CPU)
         planned.backend.graphs.run("any", torch.neg, torch.ones(10))
 
     def graph_bytes():

@@ -209,12 +209,12 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
                 return remaining
         chunks = self._schedule()
         if self._speculates:
-            cheap_rows = min(self._decoder.backend.free_rows, self._batch_limit.size)
+            cheap_rows = min(self._decoder.backend.memory_bound_rows, self._batch_limit.size)
             speculation.add_draft_tokens(chunks, cheap_rows, self._scheduler)
         return ForwardPass(chunks)
 
     def _schedule(self) -> list[Chunk]:
-        return self._scheduler.plan(self._batch_limit.size, self._decoder.backend.shared_tokens)
+        return self._scheduler.plan(self._batch_limit.size, self._decoder.backend.mixed_prefill_tokens)
 
     def _run(self, batch: ForwardPass) -> list[_NextToken]:
         if batch.outputs is None:

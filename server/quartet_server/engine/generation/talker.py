@@ -27,7 +27,7 @@ class Talker(Decoder):
     latent_size: int
     voice_token: int
     """The prompt's token that each row of a voice replaces."""
-    least_frames: int
+    min_frames: int
     """Speech is not taken to end before it has this many frames."""
 
     @abstractmethod
@@ -92,7 +92,7 @@ class FrameSampler:
         host_latents = latents.float().cpu().numpy().astype("<f4")
         frames: list[Tokens | ServingError] = []
         for sequence, latent, would_end in zip(sequences, host_latents, ends.tolist(), strict=True):
-            frame_id = ENDED if would_end and sequence.produced >= talker.least_frames else SPEAKING
+            frame_id = ENDED if would_end and sequence.produced >= talker.min_frames else SPEAKING
             frames.append(Tokens([frame_id], latents=[latent.tobytes()]))
         return SampledTokens(lambda: frames)
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from quartet_server.kernels.backend import Activation, Matrix, Norm, Projection
 from quartet_server.kernels.cpu.arena import Arena
 from quartet_server.kernels.cpu.binding import Kernels
-from quartet_server.kernels.int8 import BYTES_EACH
+from quartet_server.kernels.int8 import BYTES_PER_WEIGHT
 
 
 def _narrowest(weights: list[Tensor]) -> list[Tensor]:
@@ -59,7 +59,7 @@ class PackedMatrix(Matrix):
         if dtype == torch.int8:
             panel_dtype = dtype
             group = kernels.api.kGroup
-            panel_rows = math.ceil(self.inputs / group) * round(group * BYTES_EACH)  # the scales take rows too
+            panel_rows = math.ceil(self.inputs / group) * round(group * BYTES_PER_WEIGHT)  # the scales take rows too
         else:
             panel_dtype = weights[0].dtype
             panel_rows = self.inputs

@@ -25,9 +25,9 @@ class NativeBackend:
     dtype = torch.float32
     kv_dtype = torch.float16
     step_tokens = 288  # a whole number of tiles for every instruction set
-    score_tokens = 4 * step_tokens
-    shared_tokens = 72
-    free_rows = 6
+    pooling_tokens = 4 * step_tokens
+    mixed_prefill_tokens = 72
+    memory_bound_rows = 6
     asynchronous = False
     graphs: Graphs | None = None
 
@@ -56,7 +56,7 @@ class NativeBackend:
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> PanelPool:
         return PanelPool(self._kernels, shape, pages, dtype)
 
-    def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    def run_encoder_blocks(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Runs the items one by one. One fills the cores, and its activations are likelier to stay in the cache."""
         with heap.reusing():
             hidden = hidden.contiguous()
@@ -138,12 +138,12 @@ class _NativeLlamaLayers:
 
         def run_half(kernel: Callable[..., None], *arguments: object) -> None:
             """Adds half a layer's result to `hidden`. If ranks share the weights, their parts are summed first."""
-            output = torch.zeros_like(hidden) if run.total else hidden
+            output = torch.zeros_like(hidden) if run.all_reduce else hidden
             kernel(*arguments, kernels.unchecked_pointer(hidden), kernels.unchecked_pointer(output))
-            if run.total:
-                hidden.add_(run.total(output))
+            if run.all_reduce:
+                hidden.add_(run.all_reduce(output))
 
-        whole_layers = 0 if run.total or run.additions else len(self._layers) - 1
+        whole_layers = 0 if run.all_reduce or run.additions else len(self._layers) - 1
         kernels.api.qt_llama_layers(self._structs, whole_layers, pool.struct, batch, cos, sin, hidden_pointer)
         for index, layer in enumerate(self._layers[whole_layers:], whole_layers):
             run_half(kernels.api.qt_llama_attention, layer.struct, pool.struct, index, batch, cos, sin)

@@ -40,7 +40,7 @@ class CudaBackend(TorchBackend):
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> KvPool:
         return _CudaPool(shape, pages, self.page_size, dtype, self.device)
 
-    def each_item(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    def run_encoder_blocks(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Replays a small pass as a graph, with its items padded to one of a few counts."""
         if self.graphs is None or hidden.numel() > MOST_REPLAYED_VALUES:
             return blocks(hidden)
@@ -104,7 +104,7 @@ class _CudaLlamaLayers:
         self.nbytes = sum(layer.nbytes for layer in layers)
 
     def __call__(self, hidden: Tensor, run: LlamaPass) -> Tensor:
-        all_reduce = run.total or (lambda part: part)
+        all_reduce = run.all_reduce or (lambda part: part)
         cos, sin = run.rotary
         rotary = (cos.contiguous(), sin.contiguous())
         hidden = hidden.contiguous()

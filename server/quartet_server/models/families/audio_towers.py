@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import WhisperFeatureExtractor
 
-from quartet_server.engine.encoder import Encoder, EncoderInputs, Tile, Unit
+from quartet_server.engine.encoder import EmbeddingTiles, Encoder, EncoderInputs, Tile
 from quartet_server.media.audio import decode_audio, windows
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
@@ -23,8 +23,8 @@ PROJECTOR_PREFIXES = ("multi_modal_projector.", "model.multi_modal_projector.")
 def audio_tower_part(prefixes: tuple[str, ...], load: Callable[[Weights], Encoder], audio_config: Any) -> Part[Encoder]:
     """Describes a Whisper-like encoder. Voxtral's config also answers to Whisper's names for its sizes."""
     return Part(
-        tensors=prefixes,
-        sizes=tensor_parallel_sizes(audio_config.encoder_attention_heads),
+        prefixes=prefixes,
+        tensor_parallel_sizes=tensor_parallel_sizes(audio_config.encoder_attention_heads),
         load=load,
         width=audio_config.d_model,
         rows=audio_config.max_source_positions,
@@ -50,7 +50,7 @@ class QwenAudioPreprocessor:
         for window in windows(samples, rate, extractor.chunk_length):
             features = extractor(window, sampling_rate=rate, return_attention_mask=True, return_tensors="pt")
             tile = {"spectrum": features["input_features"][0], "frames": features["attention_mask"].sum()}
-            units.append(Unit([tile], self.embedding_rows(tile)))
+            units.append(EmbeddingTiles([tile], self.embedding_rows(tile)))
         if not all(unit.rows for unit in units):
             raise ServingError(400, "The audio is too short to be heard.", code="invalid_audio")
         placeholder = self._audio_token_text * sum(unit.rows for unit in units)

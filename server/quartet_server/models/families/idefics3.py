@@ -6,7 +6,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
+from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.images import decode_image
 from quartet_server.models.blocks import fuse_encoder_layers
@@ -55,7 +55,7 @@ class Idefics3VisionEncoder:
         )
         tiles = [{"pixels": pixels} for pixels in inputs["pixel_values"][0]]
         placeholder = self._processor.replace_image_token(inputs, 0)
-        return EncoderInputs([Unit(tiles, len(tiles) * self._rows_per_tile)], self._image_token, placeholder)
+        return EncoderInputs([EmbeddingTiles(tiles, len(tiles) * self._rows_per_tile)], self._image_token, placeholder)
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
         hidden = self._tower(stack_tiles(tiles, "pixels", self._backend)).last_hidden_state
@@ -66,8 +66,8 @@ def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     vision_config = config.vision_config
     vision = Part(
-        tensors=(_TOWER_PREFIX, _CONNECTOR_PREFIX),
-        sizes=tensor_parallel_sizes(vision_config.num_attention_heads),
+        prefixes=(_TOWER_PREFIX, _CONNECTOR_PREFIX),
+        tensor_parallel_sizes=tensor_parallel_sizes(vision_config.num_attention_heads),
         load=Idefics3VisionEncoder,
         width=vision_config.hidden_size,
         rows=(vision_config.image_size // vision_config.patch_size) ** 2,

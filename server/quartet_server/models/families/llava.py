@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
+from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.images import decode_image
 from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
@@ -55,7 +55,7 @@ class LlavaVisionEncoder:
         image = decode_image(request.data, request.max_pixels, _MAX_ASPECT_RATIO, request.pixel_limit)
         inputs = self._image_processor(image, input_data_format="channels_last", return_tensors="pt")
         tile = {"pixels": inputs["pixel_values"][0]}
-        return EncoderInputs([Unit([tile], self._rows)], self._image_token, self._placeholder)
+        return EncoderInputs([EmbeddingTiles([tile], self._rows)], self._image_token, self._placeholder)
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
         output = self._tower(stack_tiles(tiles, "pixels", self._backend), output_hidden_states=True)
@@ -70,8 +70,8 @@ def family(checkpoint: Checkpoint) -> Family:
         raise LoadError(f"LLaVA with a {vision_config.model_type} tower is not supported.")
     patches = (vision_config.image_size // vision_config.patch_size) ** 2
     vision = Part(
-        tensors=(*_TOWER_PREFIXES, *_PROJECTOR_PREFIXES),
-        sizes=tensor_parallel_sizes(vision_config.num_attention_heads),
+        prefixes=(*_TOWER_PREFIXES, *_PROJECTOR_PREFIXES),
+        tensor_parallel_sizes=tensor_parallel_sizes(vision_config.num_attention_heads),
         load=LlavaVisionEncoder,
         width=vision_config.hidden_size,
         rows=3 * patches,  # a pass needs more memory than its patches suggest, since every layer's output is kept

@@ -104,6 +104,10 @@ def family(checkpoint: PiperCheckpoint) -> Family:
             "or build the server's image with --build-arg PIPER=1."
         )
     vocoder = Part(
-        tensors=(), sizes=[1], load=partial(PiperSynthesizer, checkpoint), width=_PASS_WIDTH, rows=_PASS_ROWS
+        prefixes=(),
+        tensor_parallel_sizes=[1],
+        load=partial(PiperSynthesizer, checkpoint),
+        width=_PASS_WIDTH,
+        rows=_PASS_ROWS,
     )
     return Family(encoders={}, decoder=None, card=partial(_build_card, checkpoint), vocoder=vocoder)

@@ -76,7 +76,7 @@ class PocketTalker(Talker):
             value = getattr(checkpoint.generation_config, name, None)
             return default if value is None else value
 
-        self.least_frames = setting("min_frames_before_eos", 6)
+        self.min_frames = setting("min_frames_before_eos", 6)
         self._eos_threshold = setting("eos_threshold", -4.0)
         self._flow_steps = setting("num_flow_steps", 1)
         self._noise_scale = math.sqrt(setting("temperature", 1.0)) if setting("do_sample", False) else 0.0
@@ -178,8 +178,8 @@ def family(checkpoint: Checkpoint) -> Family:
     processor_config = json.loads(processor_file.read_bytes()) if processor_file.is_file() else {}
     codec, rate = codec_part(checkpoint, processor_config.get("fade_in_duration", 0.005))
     talker = DecoderPart(
-        tensors=("",),
-        sizes=tensor_parallel_sizes(kv_shape_of(config).heads),
+        prefixes=("",),
+        tensor_parallel_sizes=tensor_parallel_sizes(kv_shape_of(config).heads),
         load=PocketTalker,
         width=config.hidden_size,
         whole_first=True,

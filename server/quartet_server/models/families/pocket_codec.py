@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.models.pocket_tts_audio_tokenizer import modeling_pocket_tts_audio_tokenizer as modeling
 
-from quartet_server.engine.vocoder_runner import MOST_FRAMES, Codec, Reader
+from quartet_server.engine.vocoder_runner import MAX_FRAMES_PER_PASS, Codec, Synthesizer
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.models.family import Part
@@ -89,7 +89,7 @@ class PocketCodecStream:
         return joined
 
 
-def codec_part(talker: Checkpoint, fade_seconds: float) -> tuple[Part[Codec | Reader], int]:
+def codec_part(talker: Checkpoint, fade_seconds: float) -> tuple[Part[Codec | Synthesizer], int]:
     """Describes a talker's codec, which is a checkpoint of its own, and returns its sample rate too."""
     folder = codec_folder(talker.folder)
     if folder is None:
@@ -102,12 +102,12 @@ def codec_part(talker: Checkpoint, fade_seconds: float) -> tuple[Part[Codec | Re
     is_causal = config.use_causal_conv and config.pad_mode == "constant" and config.trim_right_ratio == 1
     if not is_causal:
         raise LoadError("Its codec looks ahead, and so cannot stream.")
-    part: Part[Codec | Reader] = Part(
-        tensors=("decoder.", "latent_proj."),
-        sizes=[1],
+    part: Part[Codec | Synthesizer] = Part(
+        prefixes=("decoder.", "latent_proj."),
+        tensor_parallel_sizes=[1],
         load=partial(PocketCodec, fade_seconds),
         width=config.num_filters,
-        rows=MOST_FRAMES * config.frame_size,
+        rows=MAX_FRAMES_PER_PASS * config.frame_size,
         checkpoint=checkpoint,
     )
     return part, config.sampling_rate

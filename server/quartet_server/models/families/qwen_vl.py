@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import Encoder, EncoderInputs, Tile, Unit
+from quartet_server.engine.encoder import EmbeddingTiles, Encoder, EncoderInputs, Tile
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.images import decode_image
 from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
@@ -57,7 +57,7 @@ class QwenVLVisionEncoder:
         tile = {"patches": inputs["pixel_values"], "grid": inputs["image_grid_thw"][0]}
         height, width = (side // self._merge_size for side in tile["grid"][1:].tolist())
         places = math.ceil(len(tile["patches"]) / self._patches_per_place)
-        unit = Unit([tile], height * width, (height, width), places)
+        unit = EmbeddingTiles([tile], height * width, (height, width), places)
         return EncoderInputs([unit], self._image_token, self._image_token_text * unit.rows)
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
@@ -78,8 +78,8 @@ def qwen_vision_part(tower_class: Any, config: Any) -> Part[Encoder]:
     """Describes the vision encoder of a model whose tower is transformers' `tower_class`."""
     vision_config = config.vision_config
     return Part(
-        tensors=_TOWER_PREFIXES,
-        sizes=tensor_parallel_sizes(vision_config.num_heads),
+        prefixes=_TOWER_PREFIXES,
+        tensor_parallel_sizes=tensor_parallel_sizes(vision_config.num_heads),
         load=partial(QwenVLVisionEncoder, tower_class, config),
         width=vision_config.hidden_size,
         rows=_patches_per_place(vision_config),

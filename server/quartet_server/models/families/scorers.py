@@ -60,5 +60,7 @@ def scoring_family(
         context = min(context, max_tokens or min(positions, tokenizer.model_max_length))
         return Card(fingerprint, task, context, tokenizer.backend_tokenizer.to_str(), scoring=scoring)
 
-    scorer = Part(tensors=("",), sizes=[1], load=load, width=config.hidden_size, rows=max_tokens or positions)
+    scorer = Part(
+        prefixes=("",), tensor_parallel_sizes=[1], load=load, width=config.hidden_size, rows=max_tokens or positions
+    )
     return Family(encoders={}, decoder=None, card=build_card, scorer=scorer)

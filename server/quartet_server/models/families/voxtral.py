@@ -6,7 +6,7 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.voxtral.modeling_voxtral import VoxtralEncoder, VoxtralMultiModalProjector
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
+from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.audio import decode_audio
 from quartet_server.models.blocks import fuse_encoder_layers
@@ -51,7 +51,7 @@ class VoxtralAudioTower:
         tiles = [{"spectrum": window} for window in features["input_features"][0].split(extractor.nb_max_frames, dim=1)]
         rows = len(tiles) * self._rows_per_window
         placeholder = "[BEGIN_AUDIO]" + "[AUDIO]" * rows
-        return EncoderInputs([Unit(tiles, rows)], self._audio_token, placeholder, len(samples) / rate)
+        return EncoderInputs([EmbeddingTiles(tiles, rows)], self._audio_token, placeholder, len(samples) / rate)
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
         hidden = self._tower(stack_tiles(tiles, "spectrum", self._backend)).last_hidden_state

@@ -13,7 +13,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder, Step
-from quartet_server.engine.encoder import EncoderInputs, Tile, Unit
+from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
 from quartet_server.kernels.backend import Attention, KvPool, KvShape, Norm, tensor_bytes
 from quartet_server.kernels.batch import Batch
 from quartet_server.media.audio import decode_audio, is_silent, windows
@@ -64,7 +64,7 @@ class WhisperAudioEncoder:
             if is_silent(window, rate):  # Whisper would make up words for it
                 continue
             features = extractor(window, sampling_rate=rate, return_tensors="pt")
-            units.append(Unit([{"spectrum": features["input_features"][0]}], self._rows_per_window))
+            units.append(EmbeddingTiles([{"spectrum": features["input_features"][0]}], self._rows_per_window))
             spans.append((boundaries[index], boundaries[index + 1]))
         return EncoderInputs(units, seconds=seconds, spans=tuple(spans), rest=next_clip_start)
 
@@ -174,15 +174,15 @@ def _build_card(checkpoint: Checkpoint, fingerprint: str, context: int) -> Card:
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     encoder = Part(
-        tensors=(_ENCODER_PREFIX,),
-        sizes=tensor_parallel_sizes(config.encoder_attention_heads),
+        prefixes=(_ENCODER_PREFIX,),
+        tensor_parallel_sizes=tensor_parallel_sizes(config.encoder_attention_heads),
         load=WhisperAudioEncoder,
         width=config.d_model,
         rows=config.max_source_positions,
     )
     decoder = DecoderPart(
-        tensors=(_DECODER_PREFIX, "proj_out."),
-        sizes=tensor_parallel_sizes(config.decoder_attention_heads),
+        prefixes=(_DECODER_PREFIX, "proj_out."),
+        tensor_parallel_sizes=tensor_parallel_sizes(config.decoder_attention_heads),
         load=WhisperDecoder,
         width=config.d_model,
         shape=_kv_shape(config),

@@ -51,7 +51,9 @@ class DataParallelGroup:
 
     def _gpu_report(self, gpu: Accelerator) -> DeviceReport:
         if self.gpu_budget:  # the GPU may be shared with other pods, so only what torch holds here counts
-            return DeviceReport(device=gpu.name, budget_bytes=min(self.gpu_budget, gpu.total), used_bytes=gpu.ours)
+            return DeviceReport(
+                device=gpu.name, budget_bytes=min(self.gpu_budget, gpu.total), used_bytes=gpu.torch_bytes
+            )
         return DeviceReport(device=gpu.name, budget_bytes=gpu.total, used_bytes=gpu.used)
 
     def measure(self) -> MemoryUse:
@@ -81,7 +83,7 @@ class DataParallelGroup:
         touched_bytes = 0
         if profile.kv and model.pool:
             touched_pages = sum(stats.kv_pages_touched for stats in self._runner_stats(model.name))
-            touched_bytes = min(pool_bytes, touched_pages * profile.kv.group_page_bytes)
+            touched_bytes = min(pool_bytes, touched_pages * profile.kv.replica_page_bytes)
         embedding_bytes = sum(cache.idle_bytes_of(model.name) for cache in self._caches)
         return OptionalMemory(releasable=touched_bytes + embedding_bytes, reserved=pool_bytes - touched_bytes)
 
@@ -172,7 +174,7 @@ class DataParallelGroup:
         host = self.devices()[0]
         free_bytes = max(0, int(CEILING * host.budget_bytes) - host.used_bytes)
         allowed_bytes = free_bytes // (2 * len(self.replicas))
-        return replace(pool, host_pages=min(pool.host_pages, allowed_bytes // profile.kv.group_page_bytes))
+        return replace(pool, host_pages=min(pool.host_pages, allowed_bytes // profile.kv.replica_page_bytes))
 
     async def release(self, model: ModelEntry) -> None:
         self._drop_embeddings(model)

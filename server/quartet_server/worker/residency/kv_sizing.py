@@ -39,7 +39,7 @@ def least_pool(kv: KvProfile, model: WorkerModel, under_low_watermark: float, un
     large, so the model's context never changes.
     """
     least_pages = pages_for(kv, min(kv.context, LEAST_CONTEXT))
-    host_pages = 0 if kv.cross_attention_tokens else model.host_cache_bytes // kv.group_page_bytes
+    host_pages = 0 if kv.cross_attention_tokens else model.host_cache_bytes // kv.replica_page_bytes
     if model.kv_cache_bytes is None:
         host_bytes = pool_bytes(kv, PoolSize(0, host_pages))
         easy_pages = int(under_low_watermark - host_bytes) // kv.page_bytes
@@ -47,9 +47,9 @@ def least_pool(kv: KvProfile, model: WorkerModel, under_low_watermark: float, un
         affordable = max(easy_pages, min(hard_pages, pages_for(kv, USEFUL_CONTEXT)))
         pages = max(least_pages, min(pages_for(kv, kv.context), affordable))
     else:
-        pages = model.kv_cache_bytes // kv.group_page_bytes
+        pages = model.kv_cache_bytes // kv.replica_page_bytes
         if pages < least_pages:
-            least_bytes = least_pages * kv.group_page_bytes
+            least_bytes = least_pages * kv.replica_page_bytes
             raise ValueError(f"kvCache.size is too small for one short request, which needs {least_bytes} bytes.")
     return PoolSize(pages, host_pages, _prefix_pages(kv, model, pages))
 
@@ -58,7 +58,7 @@ def larger_pool(kv: KvProfile, model: WorkerModel, least: PoolSize, extra_bytes:
     """The least pool with up to `extra_bytes` more, as far as a full batch and the prefix cache could use them."""
     if model.kv_cache_bytes is not None:
         return least
-    usable_pages = kv.running * pages_for(kv, kv.context) + _prefix_pages(kv, model, 0)
+    usable_pages = kv.max_running * pages_for(kv, kv.context) + _prefix_pages(kv, model, 0)
     offered_pages = least.pages + int(extra_bytes // kv.page_bytes)
     pages = max(least.pages, min(usable_pages, offered_pages))
     return PoolSize(pages, least.host_pages, _prefix_pages(kv, model, pages))
@@ -69,7 +69,7 @@ def _prefix_pages(kv: KvProfile, model: WorkerModel, pages: int) -> int:
     if kv.cross_attention_tokens:
         return 0
     if model.prefix_cache_bytes is not None:
-        return model.prefix_cache_bytes // kv.group_page_bytes
+        return model.prefix_cache_bytes // kv.replica_page_bytes
     if kv.on_gpu or model.kv_cache_bytes:
         return pages
     # On a CPU a page takes memory only once it is used, so idle pages would take what the user never asked to spend.

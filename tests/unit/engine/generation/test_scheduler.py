@@ -30,7 +30,7 @@ class FakeModelRunner:
         self.pages = pages
         self.page_size = page_size
         self.decoder = SimpleNamespace(
-            backend=SimpleNamespace(step_tokens=step_tokens, shared_tokens=UNLIMITED, asynchronous=False),
+            backend=SimpleNamespace(step_tokens=step_tokens, mixed_prefill_tokens=UNLIMITED, asynchronous=False),
             context=UNLIMITED,
             vocabulary=100,
             media_width=1,

@@ -84,7 +84,7 @@ def test_accepted_draft_tokens_save_steps(decoder):
 
 def test_a_full_batch_is_given_no_draft_tokens(decoder):
     engine = Engine(decoder, prompt_lookup=True)
-    for request_id in range(decoder.backend.free_rows):
+    for request_id in range(decoder.backend.memory_bound_rows):
         engine.start(request_id, generation([9], 30, ALWAYS_FIVE))
     engine.run()
     assert engine.generator.stats.guessed_tokens == 0

@@ -76,7 +76,7 @@ def test_no_starvation_no_deadlock_and_no_thrash(sizes, requests, operator):
             async def request(name, seconds):
                 start = now()
                 async with decode.hold(name):
-                    async with prefill.hold(name, passing=True):
+                    async with prefill.hold(name, admitted_elsewhere=True):
                         await asyncio.sleep(0.1)
                     await asyncio.sleep(seconds)
                 assert now() - start < (len(sizes) + 1) * (10 + 5 + 3 * LOAD_SECONDS) * 2

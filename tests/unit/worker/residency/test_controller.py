@@ -242,7 +242,7 @@ async def test_a_request_admitted_elsewhere_passes_a_model_that_has_just_begun_t
         waiting = asyncio.ensure_future(pod.use("b"))
         await asyncio.sleep(0.1)
         assert states(pod) == {"a": "draining", "b": "reloading"}
-        async with asyncio.timeout(0.01), pod.hold("a", passing=True):
+        async with asyncio.timeout(0.01), pod.hold("a", admitted_elsewhere=True):
             pass
         waiting.cancel()  # and with nobody waiting, it stops draining
         await asyncio.sleep(0.1)
