@@ -75,6 +75,8 @@ class Namespace:
             "spec": storage | {"volumeName": volume_name, "resources": {"requests": size}},
         }
         self.apply(volume, claim)
+        # A pod that comes first is unschedulable for a moment, which leaves a warning among the resource's Events.
+        until(lambda: self.get("pvc", "models")["status"]["phase"] == "Bound")
 
     def kubectl(self, *arguments, **options):
         return run("kubectl", "--namespace", self.name, *arguments, **options)
