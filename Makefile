@@ -28,17 +28,19 @@ SHAPE ?=
 BIN := .venv/bin
 INSTALLED := .venv/installed
 KIND_CLUSTER := quartet-tests
+# The last release, from which the cluster tests upgrade.
+RELEASE := fd18eaa
 
 .PHONY: demo test test-long test-clients test-triton gpu-bundle test-gpu lint generate install images image-cuda test-kind
 
 demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a question
 	@$(BIN)/python scripts/demo.py --port $(PORT)
 
-test: $(INSTALLED) ## Unit and integration tests
+test: $(INSTALLED) ## Unit, integration and release tests
 	$(BIN)/pytest -m 'not long' -n 2 --dist loadgroup --durations=15
 
 test-long: $(INSTALLED) ## The rest: real weights against transformers, more layouts of ranks, and fault runs
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m long --durations=15
 
 test-clients: $(INSTALLED) ## The page, other clients and the API's fuzzer. They need chromium and npm.
 	$(BIN)/pytest tests/clients
@@ -84,14 +86,23 @@ images: ## The operator's image and the server's CPU image
 image-cuda: ## The server's CUDA image
 	docker build -f Dockerfile.server -t $(CUDA_IMAGE) --build-arg PIPER=$(PIPER) .
 
+build/release-%: ## A release's source, from git's history
+	mkdir -p build
+	git archive --prefix=$(@F)/ --output=$@.tar $*
+	tar -xf $@.tar -C build
+	rm $@.tar
+
 test-kind: PIPER := 1
 test-kind: export KUBECONFIG := $(CURDIR)/build/kubeconfig
 test-kind: export QUARTET_OPERATOR_IMAGE := $(OPERATOR_IMAGE)
 test-kind: export QUARTET_SERVER_IMAGE := $(CPU_IMAGE)
-test-kind: $(INSTALLED) images ## The cluster tests, on a kind cluster of their own
-	mkdir -p build
+test-kind: export QUARTET_RELEASED_OPERATOR_IMAGE := quartet-operator:$(RELEASE)
+test-kind: export QUARTET_RELEASED_SERVER_IMAGE := quartet-server:$(RELEASE)
+test-kind: $(INSTALLED) images build/release-$(RELEASE) ## The cluster tests, on a kind cluster of their own
+	$(MAKE) -C build/release-$(RELEASE) images OPERATOR_IMAGE=$$QUARTET_RELEASED_OPERATOR_IMAGE CPU_IMAGE=$$QUARTET_RELEASED_SERVER_IMAGE
 	set -e; cache=$$($(BIN)/python scripts/download_test_models.py); \
 	sed "s|HUB_CACHE|$$cache|" tests/cluster/kind.yaml | kind create cluster --name $(KIND_CLUSTER) --config - --wait 3m; \
 	trap 'kind delete cluster --name $(KIND_CLUSTER)' EXIT; \
-	kind load docker-image --name $(KIND_CLUSTER) $(OPERATOR_IMAGE) $(CPU_IMAGE); \
+	kind load docker-image --name $(KIND_CLUSTER) $(OPERATOR_IMAGE) $(CPU_IMAGE) \
+		$$QUARTET_RELEASED_OPERATOR_IMAGE $$QUARTET_RELEASED_SERVER_IMAGE; \
 	$(BIN)/pytest tests/cluster

@@ -17,15 +17,17 @@ jobs:
     name: make ${{ matrix.targets }}
     # The runner's image has Docker, kind, kubectl, Helm, Chromium and npm.
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint test, test-long, test-clients test-triton, test-kind]
+        targets: [lint test, test-long, test-clients test-triton test-gpu DEVICE=cpu, test-kind]
     env:
       TORCH_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the upgrade test builds the last release from history
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
