@@ -11,7 +11,7 @@ from servers import TEXT_MODEL, VISION_MODEL, Running, quartet
 
 from quartet_operator.bench.client import Server
 from quartet_operator.bench.load import compare
-from quartet_operator.bench.measures import Limits, measure
+from quartet_operator.bench.measures import GoodputLimits, measure
 from quartet_operator.bench.workloads import WORKLOADS, Workload
 
 
@@ -52,7 +52,7 @@ async def time_and_peaks(server: Running, workload: Workload, models: Sequence[s
         if load.done():
             break
         peaks = {name: max(peak, memory(server.pid, f"quartet_server.{name}")) for name, peak in peaks.items()}
-    runs = [measure(run, Limits()) for run in load.result()[server.url]]
+    runs = [measure(run, GoodputLimits()) for run in load.result()[server.url]]
     failed = sum(run.failed for run in runs)
     if failed:
         raise RuntimeError(f"{failed} requests failed.")

@@ -14,7 +14,7 @@ from servers import LAYOUTS, TEXT_MODEL, quartet
 
 from quartet_operator.bench.client import Server
 from quartet_operator.bench.load import compare
-from quartet_operator.bench.measures import Limits
+from quartet_operator.bench.measures import GoodputLimits
 from quartet_operator.bench.report import Result
 from quartet_operator.bench.workloads import WORKLOADS
 from quartet_server.contract.settings import TOKEN_VARIABLE
@@ -72,7 +72,7 @@ def main() -> None:
         servers = [Server(name, f"{url}/v1") for name, url in urls.items()]
         for tokens, rounds in ROUNDS_BY_PROMPT_TOKENS.items():
             workload = replace(WORKLOADS["prompt"], prompt_tokens=tokens)
-            result = Result(workload, asyncio.run(compare(servers, [workload] * 2, rounds)), Limits())
+            result = Result(workload, asyncio.run(compare(servers, [workload] * 2, rounds)), GoodputLimits())
             pairs = zip(*map(result.rounds, LAYOUTS), strict=True)
             report(f"A hand-off of {tokens} tokens", ((whole.seconds, split.seconds) for whole, split in pairs))
 

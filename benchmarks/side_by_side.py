@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from quartet_operator.bench.client import Server
 from quartet_operator.bench.load import compare
-from quartet_operator.bench.measures import Limits
+from quartet_operator.bench.measures import GoodputLimits
 from quartet_operator.bench.report import Result
 from quartet_operator.bench.workloads import Workload
 
@@ -16,7 +16,7 @@ def take_turns(name: str, servers: Sequence[Server], workloads: Sequence[Workloa
 
     A failed request ends the benchmark, since the figures would no longer be of the same work.
     """
-    result = Result(workloads[-1], asyncio.run(compare(servers, workloads, rounds)), Limits())
+    result = Result(workloads[-1], asyncio.run(compare(servers, workloads, rounds)), GoodputLimits())
     for server in servers:
         errors = result.errors(server.name)
         if errors:

@@ -22,7 +22,7 @@ def helm_release():
     """The working tree's chart is installed, and its operator serves every namespace."""
     missing = [variable for variable in NEEDED_VARIABLES if not os.environ.get(variable)]
     if missing:
-        pytest.exit(f"The cluster tests need {', '.join(missing)}. See docs/kubernetes.md.", returncode=2)
+        pytest.exit(f"The cluster tests need {', '.join(missing)}. See docs/contributing.md.", returncode=2)
     OPERATOR_NAMESPACE.create_restricted()
     helm_release = HelmRelease(Images.from_environment("QUARTET"))
     helm_release.install()

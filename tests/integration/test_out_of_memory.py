@@ -18,8 +18,11 @@ OTHERS = ["qwen2", "qwen3"]
 
 @pytest.fixture(scope="module")
 def deployment(zoo, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("starving")
-    environment = {"PYTHONPATH": str(Path(__file__).parents[1] / "support/starving"), "STARVING": str(folder / "rows")}
+    folder = tmp_path_factory.mktemp("out-of-memory")
+    environment = {
+        "PYTHONPATH": str(Path(__file__).parents[1] / "support/failing_allocator"),
+        "FAILING_ALLOCATOR_FILE": str(folder / "rows"),
+    }
     spec = {"models": [zoo.model(name) for name in ("llama", "llava", *OTHERS)], "memory": {"minResidency": "1h"}}
     with serve(folder, spec | {"visual": {"tensorParallel": 2}, "decode": {"replicas": 1}}, environment) as deployment:
         deployment.control = folder / "rows"

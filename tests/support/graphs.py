@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quartet_server.kernels.graphs import Graphs, Recording
+from quartet_server.kernels.graphs import Graphs, RecordedGraph
 
 # On a GPU, each of these makes the host and the device wait for each other.
 _SYNCHRONISING_OPERATIONS = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "_unique2", "equal")
@@ -38,4 +38,4 @@ class FakeGraphs(Graphs):
                 recorded_output.fill_(torch.nan)
             output.copy_(work())
 
-        return Recording(replay, output, output.nbytes)
+        return RecordedGraph(replay, output, output.nbytes)

@@ -25,9 +25,6 @@ class GoodputLimits:
         return request.time_to_first_chunk <= self.first and max(gaps(request), default=0) <= self.gap
 
 
-Limits = GoodputLimits  # benchmarks/ imports it by this name
-
-
 @dataclass(frozen=True)
 class Measures:
     """The figures of one run, under the names that `--json` gives them. Failed requests count only in `failed`.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from quartet_operator.kube.api import ApiError, KubeApi
-from quartet_operator.kube.diagnosis import Failure
+from quartet_operator.kube.diagnosis import PodFailure
 from quartet_operator.kube.names import CHECKSUM_ANNOTATION, MANAGER, KubeObject, Owner, role_of
 from quartet_operator.kube.objects import ROLLOUT_STATE_KEY
 from quartet_operator.kube.pods import TOKEN_KEY
@@ -28,7 +28,7 @@ class NotAppliedError(Exception):
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
-        self.failure = Failure(reason, message)
+        self.failure = PodFailure(reason, message)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunCon
 
 
 @dataclass(frozen=True)
-class Failure:
+class PodFailure:
     """Something that is wrong, as the reason and the message of a status condition."""
 
     reason: str
@@ -43,36 +43,38 @@ def is_past_deadline(deployment: KubeObject) -> bool:
     return _status_is_fresh(deployment) and reason == "ProgressDeadlineExceeded"
 
 
-def deployment_failure(deployment: KubeObject) -> Failure | None:
+def deployment_failure(deployment: KubeObject) -> PodFailure | None:
     """The failure of a Deployment whose pods cannot be created, because of a quota or an admission policy."""
     condition = _condition(deployment, "ReplicaFailure")
     if condition.get("status") != "True":
         return None
-    return Failure("PodsForbidden", f"{role_of(deployment)}: {condition.get('message')}")
+    return PodFailure("PodsForbidden", f"{role_of(deployment)}: {condition.get('message')}")
 
 
-def pod_failure(pod: KubeObject) -> Failure | None:
+def pod_failure(pod: KubeObject) -> PodFailure | None:
     """The reason that a pod does not run, or None if it runs or is simply starting."""
     role = role_of(pod)
     scheduled = _condition(pod, "PodScheduled")
     if scheduled.get("reason") == "Unschedulable":
-        return Failure("Unschedulable", f"{role}: {scheduled.get('message')}")
+        return PodFailure("Unschedulable", f"{role}: {scheduled.get('message')}")
     status = pod.get("status", {})
     for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
         if container.get("ready"):
             continue
         failure = _container_failure(container, role)
         if failure:
-            return Failure(failure.reason, f"{role}: {failure.message}")
+            return PodFailure(failure.reason, f"{role}: {failure.message}")
     return None
 
 
-def _container_failure(container: KubeObject, role: str) -> Failure | None:
+def _container_failure(container: KubeObject, role: str) -> PodFailure | None:
     waiting = container.get("state", {}).get("waiting", {})
     if waiting.get("reason") in _PULL_FAILURES:
-        return Failure("ImagePullFailed", f"The image {container['image']} cannot be pulled: {waiting.get('message')}")
+        return PodFailure(
+            "ImagePullFailed", f"The image {container['image']} cannot be pulled: {waiting.get('message')}"
+        )
     if waiting.get("reason") in _START_FAILURES:
-        return Failure("CannotStart", str(waiting.get("message")))
+        return PodFailure("CannotStart", str(waiting.get("message")))
     # The last exit counts until the container is ready again, so the cause does not flicker while it is restarted.
     terminated = container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated")
     if not terminated or terminated["exitCode"] == 0:
@@ -80,10 +82,10 @@ def _container_failure(container: KubeObject, role: str) -> Failure | None:
     exit_code = terminated["exitCode"]
     last_line = terminated.get("message", "").strip().rpartition("\n")[2]
     if exit_code == REFUSED_EXIT_CODE:
-        return Failure("Refused", last_line)
+        return PodFailure("Refused", last_line)
     if terminated.get("reason") == "OOMKilled":
-        return Failure("OutOfMemory", f"It was killed for its memory use. Raise {role}.resources.limits.memory.")
-    return Failure("Crashed", f"Container {container['name']} exited with code {exit_code}. {last_line}".strip())
+        return PodFailure("OutOfMemory", f"It was killed for its memory use. Raise {role}.resources.limits.memory.")
+    return PodFailure("Crashed", f"Container {container['name']} exited with code {exit_code}. {last_line}".strip())
 
 
 def _status_is_fresh(deployment: KubeObject) -> bool:

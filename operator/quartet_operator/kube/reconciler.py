@@ -26,7 +26,7 @@ from quartet_operator.health import GatewayView
 from quartet_operator.kube import rollout
 from quartet_operator.kube.api import ApiError, KubeApi
 from quartet_operator.kube.children import Children, NotAppliedError
-from quartet_operator.kube.diagnosis import Failure
+from quartet_operator.kube.diagnosis import PodFailure
 from quartet_operator.kube.names import MANAGER, KubeObject, Owner, role_of
 from quartet_operator.kube.objects import RenderContext, desired_objects
 from quartet_operator.kube.pod_reports import PodReports
@@ -145,7 +145,9 @@ class Reconciler:
     def _rollout_state(self) -> RolloutState:
         return self._children.rollout_state or RolloutState()
 
-    async def _apply_resource(self, resource: KubeObject, pods: list[KubeObject]) -> tuple[Spec | None, Failure | None]:
+    async def _apply_resource(
+        self, resource: KubeObject, pods: list[KubeObject]
+    ) -> tuple[Spec | None, PodFailure | None]:
         """Applies the resource's spec, or an earlier one if that cannot run.
 
         Returns the spec that the pods are to be judged by, and the reason if the resource's own spec does not run.
@@ -155,7 +157,7 @@ class Reconciler:
             spec = validate(resource).spec
             spec = await self._roll_out(spec, resource["metadata"]["generation"], pods)
         except SpecError as error:
-            failure = Failure("InvalidSpec", str(error))
+            failure = PodFailure("InvalidSpec", str(error))
         except NotAppliedError as error:
             failure = error.failure
         else:
@@ -270,11 +272,11 @@ class Reconciler:
             logger.warning("%s/%s: the Event was refused: %s", owner.namespace, owner.name, error)
 
 
-def _rollback_failure(state: RolloutState) -> Failure | None:
+def _rollback_failure(state: RolloutState) -> PodFailure | None:
     if state.rejection is None:
         return None
     message = f"The last good version runs again, until the spec or the images change. {state.rejection.cause}"
-    return Failure("RolledBack", message)
+    return PodFailure("RolledBack", message)
 
 
 def _commits_by_model(spec: Spec, state: RolloutState) -> dict[str, str]:

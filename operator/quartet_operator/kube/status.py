@@ -5,7 +5,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quartet_operator.health import GatewayView, load_failures, model_statuses
-from quartet_operator.kube.diagnosis import Failure, deployment_failure, is_active, is_ready, is_rolled_out, pod_failure
+from quartet_operator.kube.diagnosis import (
+    PodFailure,
+    deployment_failure,
+    is_active,
+    is_ready,
+    is_rolled_out,
+    pod_failure,
+)
 from quartet_operator.kube.names import KubeObject, Owner, role_of
 from quartet_operator.kube.pods import gpu_limit
 from quartet_operator.notice import Notice
@@ -30,7 +37,7 @@ class Observation:
     generation: int
     spec: Spec | None
     """None if the API server stored a spec that this operator cannot read, and no earlier one runs in its place."""
-    spec_failure: Failure | None
+    spec_failure: PodFailure | None
     """The reason that the resource's spec does not run. The pods are then those of an earlier spec."""
     deployments: list[KubeObject]
     pods: list[KubeObject]
@@ -131,15 +138,15 @@ def _model_statuses(observation: Observation, previous: Status) -> list[ModelSta
 
 def _failures(
     observation: Observation, deployments: Iterable[KubeObject], pods: list[KubeObject], models: list[ModelStatus]
-) -> list[Failure]:
+) -> list[PodFailure]:
     """Everything that is wrong, from the spec down to the models. Replicas that fail alike are listed once."""
     failures = [observation.spec_failure, *map(deployment_failure, deployments), *map(pod_failure, pods)]
-    failures += [Failure("ModelFailed", message) for message in load_failures(models)]
+    failures += [PodFailure("ModelFailed", message) for message in load_failures(models)]
     return list(dict.fromkeys(failure for failure in failures if failure))
 
 
 def _ready(
-    roles: list[RoleStatus], models: list[ModelStatus], failures: list[Failure], spec: Spec | None, was_ready: bool
+    roles: list[RoleStatus], models: list[ModelStatus], failures: list[PodFailure], spec: Spec | None, was_ready: bool
 ) -> _Verdict:
     """A resource is ready when some model can be served, and every role that is needed has a ready pod."""
     dispensable: set[str] = set()
@@ -173,7 +180,7 @@ def _progressing(deployments: Mapping[str, KubeObject], models: list[ModelStatus
     return _Verdict(False, "Settled")
 
 
-def _citing(failures: list[Failure], holds: bool) -> _Verdict:
+def _citing(failures: list[PodFailure], holds: bool) -> _Verdict:
     """A verdict with the reason of the first failure, and the messages of all."""
     message = "\n".join(failure.message for failure in failures)
     return _Verdict(holds, failures[0].reason, message[:MAX_MESSAGE_LENGTH])

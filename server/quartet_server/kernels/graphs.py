@@ -9,7 +9,7 @@ from torch import Tensor
 from quartet_server.kernels.transfer import upload
 
 
-class Recording(NamedTuple):
+class RecordedGraph(NamedTuple):
     """A captured CUDA graph."""
 
     replay: Callable[[], None]
@@ -23,7 +23,7 @@ class _Graph(NamedTuple):
     """A recording, with the tensors that it reads. A replay's inputs are copied into those."""
 
     inputs: list[Tensor]
-    recording: Recording
+    recording: RecordedGraph
 
     @property
     def nbytes(self) -> int:
@@ -78,7 +78,7 @@ class Graphs:
         recording.replay()
         return recording.output.clone()  # the next graph of the pool may write over it
 
-    def record(self, work: Callable[[], Tensor]) -> Recording:
+    def record(self, work: Callable[[], Tensor]) -> RecordedGraph:
         """Captures the kernels that `work` launches."""
         work()  # compiles the kernels, which cannot happen while recording
         self._memory_pool = self._memory_pool or torch.cuda.graph_pool_handle()
@@ -88,4 +88,4 @@ class Graphs:
             reserved_before = torch.cuda.memory_reserved(self._device)
             output = work()
         growth = torch.cuda.memory_reserved(self._device) - reserved_before
-        return Recording(graph.replay, output, max(0, growth))
+        return RecordedGraph(graph.replay, output, max(0, growth))

@@ -44,7 +44,7 @@ def sample_natively(kernels: Kernels, logits: Tensor, options: Sequence[Sampling
     vocabulary = logits.shape[1]
     params = kernels.struct_array("SamplingParams", list(map(_native_fields(kernels), options)))
     tokens = np.empty(rows, np.int64)
-    kernels.api.qt_draw(
+    kernels.api.qt_sample(
         kernels.pointer(logits, (rows, vocabulary)), rows, vocabulary, params, kernels.array_pointer(tokens)
     )
     return torch.from_numpy(tokens)

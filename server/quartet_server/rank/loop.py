@@ -223,15 +223,15 @@ class RankLoop:
                 self._runner_by_request.pop(request_id).cancel(request_id)
             case rank_messages.Retry(model, part):
                 self._awaiting_retry.discard((model, part))
-            case rank_messages.Inspect(request_id, entry, folder):
+            case rank_messages.InspectModel(request_id, entry, folder):
                 self._answer(request_id, self._loader.inspect(entry, folder))
-            case rank_messages.Load(request_id):
+            case rank_messages.LoadModel(request_id):
                 self._answer(request_id, self.runners.load(command))
-            case rank_messages.Open(request_id):
+            case rank_messages.AllocatePool(request_id):
                 self._answer(request_id, self.runners.open(command))
-            case rank_messages.Release(request_id, model):
+            case rank_messages.ReleaseModel(request_id, model):
                 self._answer(request_id, self.runners.release(model))
-            case rank_messages.Unload(request_id, model):
+            case rank_messages.UnloadModel(request_id, model):
                 self._answer(request_id, self.runners.unload(model))
             case rank_messages.StartProfile(request_id):
                 self._profiler.start_profile()

@@ -28,7 +28,7 @@ from quartet_server.rank.loader import LoadedModel, Loader
 from quartet_server.wire import rank_messages
 from quartet_server.wire.engine_events import Emit, RunnerStats
 from quartet_server.wire.messages import ENCODER_STAGES, Failure
-from quartet_server.wire.rank_messages import Done, Load, Loaded, Open
+from quartet_server.wire.rank_messages import AllocatePool, Done, Loaded, LoadModel
 
 PartKey = tuple[str, str]
 """A model's name, and the name of one of its parts."""
@@ -126,7 +126,7 @@ class Runners:
             stats_by_model[model] = stats_by_part
         return stats_by_model
 
-    def load(self, command: Load) -> Loaded | Failure:
+    def load(self, command: LoadModel) -> Loaded | Failure:
         """Loads a model's weights, and makes the runners of the parts that need nothing more."""
         models_before = set(self._loader.models)
         outcome = self._loader.load(command.entry, command.folder, command.fingerprint)
@@ -139,7 +139,7 @@ class Runners:
                     self._add(model, part, _RUNNER_FACTORIES[part](module, max_batch, self._callbacks))
         return outcome
 
-    def open(self, command: Open) -> Done | Failure:
+    def open(self, command: AllocatePool) -> Done | Failure:
         """Gives a loaded decoder a KV pool and a runner, in place of any that it had."""
         self._remove(command.model, DECODER)
         problem = self._loader.open(command.model, command.pool)
@@ -173,7 +173,7 @@ class Runners:
         self._by_model.get(model, {}).pop(part, None)
         self._for_listener.pop((model, part), None)
 
-    def _generator(self, command: Open, loaded: LoadedModel, model_runner: ModelRunner) -> Generator:
+    def _generator(self, command: AllocatePool, loaded: LoadedModel, model_runner: ModelRunner) -> Generator:
         planned = loaded.plan.parts[DECODER]
         stage = self._settings.stages[planned.stages[-1]]
         config = SchedulerConfig(

@@ -35,7 +35,7 @@ class Setup(Struct, frozen=True):
     """An inherited file, through which `torch.distributed` finds them."""
 
 
-class Inspect(Struct, frozen=True, tag=True):
+class InspectModel(Struct, frozen=True, tag=True):
     """Asks what a model needs, from its files and without loading it. The answer is a `ModelProfile`."""
 
     id: int
@@ -44,7 +44,7 @@ class Inspect(Struct, frozen=True, tag=True):
     folder: str
 
 
-class Load(Struct, frozen=True, tag=True):
+class LoadModel(Struct, frozen=True, tag=True):
     """Loads the weights of a model that was inspected and had this fingerprint. The answer is `Loaded`."""
 
     id: int
@@ -63,7 +63,7 @@ class PoolSize(Struct, frozen=True):
     """The most idle pages that the prefix cache may keep."""
 
 
-class Open(Struct, frozen=True, tag=True):
+class AllocatePool(Struct, frozen=True, tag=True):
     """Gives a loaded decoder its KV pool."""
 
     id: int
@@ -72,14 +72,14 @@ class Open(Struct, frozen=True, tag=True):
     context: int
 
 
-class Release(Struct, frozen=True, tag=True):
+class ReleaseModel(Struct, frozen=True, tag=True):
     """Frees a model's KV pool and CUDA graphs, and keeps its weights."""
 
     id: int
     model: str
 
 
-class Unload(Struct, frozen=True, tag=True):
+class UnloadModel(Struct, frozen=True, tag=True):
     """Frees all that a model has."""
 
     id: int
@@ -156,7 +156,7 @@ class Ping(Struct, frozen=True, tag=True):
 
 
 Command = (
-    (Inspect | Load | Open | Release | Unload | Retry)
+    (InspectModel | LoadModel | AllocatePool | ReleaseModel | UnloadModel | Retry)
     | (StartEncode | StartGeneration | StartScore | StartVoicing | Feed | Close)
     | (StartProfile | StopProfile | Ping)
 )
@@ -202,7 +202,7 @@ class ModelProfile(Struct, frozen=True, tag=True):
 
 
 class Loaded(Struct, frozen=True, tag=True):
-    """Answers `Load` with the size of the weights."""
+    """Answers `LoadModel` with the size of the weights."""
 
     weight_bytes: list[dict[str, int]]
     """The bytes, by rank and part: `visual`, `audio`, `decoder`, `scorer` or `vocoder`."""

@@ -20,14 +20,14 @@ from quartet_server.wire.messages import Paused, Score, Scores
 from quartet_server.wire.rank_messages import (
     Close,
     Feed,
-    Load,
+    LoadModel,
     Notice,
     OutOfMemory,
     Ping,
     Pong,
     Retry,
     StartScore,
-    Unload,
+    UnloadModel,
     Update,
 )
 
@@ -132,7 +132,7 @@ class Rank:
     def load(self, model, **traits):
         """Returns a proxy of the model's runner, so that the test does not keep the runner alive."""
         self._traits = traits
-        self.run(Load(0, model, "folder", "fingerprint"))
+        self.run(LoadModel(0, model, "folder", "fingerprint"))
         self.notices.clear()
         return weakref.proxy(self.loader.runner_refs[model]())
 
@@ -263,7 +263,7 @@ def test_nothing_keeps_a_runner_alive_when_its_model_is_unloaded(rank, on_listen
     runner = rank.load("a", takes_commands_on_listener=on_listener)
 
     def unload_during_the_pass():
-        rank.receive(Close(1), Unload(2, "a"))
+        rank.receive(Close(1), UnloadModel(2, "a"))
         run_a_module()
 
     runner.during_step = unload_during_the_pass

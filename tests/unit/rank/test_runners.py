@@ -8,7 +8,7 @@ from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.plan import LoadPlan
 from quartet_server.rank.runners import RunnerCallbacks, Runners
-from quartet_server.wire.rank_messages import Load
+from quartet_server.wire.rank_messages import LoadModel
 from tests.support.graphs import FakeGraphs
 
 CPU = torch.device("cpu")
@@ -21,7 +21,7 @@ def test_a_models_graphs_are_counted_and_released_together(zoo):
     settings = WorkerSettings(role=Role.DECODE, stages=dict.fromkeys(Role, Stage()), device="cpu", models=[model])
     loader = Loader(TensorParallelGroup(), settings, CPU)
     runners = Runners(loader, settings, RunnerCallbacks(print, print, print))
-    runners.load(Load(0, model.model_dump_json(), str(folder), LoadPlan(settings, model, folder, CPU).fingerprint))
+    runners.load(LoadModel(0, model.model_dump_json(), str(folder), LoadPlan(settings, model, folder, CPU).fingerprint))
     for planned in loader.models["m"].plan.parts.values():
         planned.backend.graphs = FakeGraphs(CPU)
         planned.backend.graphs.run("any", torch.neg, torch.ones(10))

@@ -34,7 +34,7 @@ class KvSpec:
         return self._token_bytes(self.shape)
 
     @property
-    def group_page_bytes(self) -> int:
+    def replica_page_bytes(self) -> int:
         """The size of one page over all the group's ranks, copies of a head included."""
         return self.ranks * self.page_size * self._token_bytes(self.rank_shape)
 

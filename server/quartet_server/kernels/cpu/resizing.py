@@ -32,9 +32,9 @@ def _resize_across(kernels: Kernels, image: Planes, width: int, interpolation: I
     if width == columns:
         return image
     output = np.empty((channels, rows, width), np.uint8)
-    interpolation = _Filter(kernels, columns, width, interpolation)
+    resampling = _Filter(kernels, columns, width, interpolation)
     kernels.api.qt_resize_across(
-        interpolation.struct, kernels.array_pointer(image), channels * rows, columns, kernels.array_pointer(output)
+        resampling.struct, kernels.array_pointer(image), channels * rows, columns, kernels.array_pointer(output)
     )
     return output
 
@@ -44,10 +44,10 @@ def _resize_down(kernels: Kernels, image: Planes, height: int, interpolation: In
     if height == rows:
         return image
     output = np.empty((channels, height, columns), np.uint8)
-    interpolation = _Filter(kernels, rows, height, interpolation)
+    resampling = _Filter(kernels, rows, height, interpolation)
     for plane, resized in zip(image, output, strict=True):
         kernels.api.qt_resize_down(
-            interpolation.struct, kernels.array_pointer(plane), columns, kernels.array_pointer(resized)
+            resampling.struct, kernels.array_pointer(plane), columns, kernels.array_pointer(resized)
         )
     return output
 

@@ -131,7 +131,7 @@ class DataParallelGroup:
             await replica.up.wait()
         with self.replicas[0].job() as job:
             job.extra_stall_seconds = LOAD_SECONDS
-            job.send(rank_messages.Inspect(job.id, model.settings.model_dump_json(), str(folder)))
+            job.send(rank_messages.InspectModel(job.id, model.settings.model_dump_json(), str(folder)))
             return await job.next(ModelProfile)
 
     async def apply(self, model: ModelEntry) -> None:
@@ -155,12 +155,12 @@ class DataParallelGroup:
             with replica.job() as job:
                 job.extra_stall_seconds = LOAD_SECONDS + profile.file_bytes / SLOWEST_VOLUME_BYTES_PER_SECOND
                 settings = model.settings.model_dump_json()
-                job.send(rank_messages.Load(job.id, settings, str(model.folder), profile.fingerprint))
+                job.send(rank_messages.LoadModel(job.id, settings, str(model.folder), profile.fingerprint))
                 replica.loaded[model.name] = await job.next(Loaded)
         if profile.kv and model.least_pool and pool and replica.pools.get(model.name) is not pool:
             context = kv_sizing.context_of(profile.kv, model.least_pool)
             with replica.job() as job:
-                job.send(rank_messages.Open(job.id, model.name, self._limit_host_pages(profile, pool), context))
+                job.send(rank_messages.AllocatePool(job.id, model.name, self._limit_host_pages(profile, pool), context))
                 await job.next(Done)
             replica.pools[model.name] = pool
 
@@ -183,7 +183,7 @@ class DataParallelGroup:
             pool = replica.pools.pop(model.name, None)
             if pool or replica.graph_bytes(model.name):
                 affected.append(replica)
-        await _run_on_each(affected, lambda job_id: rank_messages.Release(job_id, model.name))
+        await _run_on_each(affected, lambda job_id: rank_messages.ReleaseModel(job_id, model.name))
 
     async def unload(self, model: ModelEntry) -> None:
         self._drop_embeddings(model)
@@ -194,7 +194,7 @@ class DataParallelGroup:
             for job in replica.jobs.values():
                 if job.model == model.name:  # requests still run only if the model has failed in another replica
                     job.events.put_nowait(Failure(503, f'Model "{model.name}" had to be unloaded.', "model_failed"))
-        await _run_on_each(affected, lambda job_id: rank_messages.Unload(job_id, model.name))
+        await _run_on_each(affected, lambda job_id: rank_messages.UnloadModel(job_id, model.name))
 
     def _drop_embeddings(self, model: ModelEntry) -> None:
         freed_bytes = sum(cache.drop(model.name) for cache in self._caches)

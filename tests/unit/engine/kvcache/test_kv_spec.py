@@ -16,4 +16,4 @@ def test_the_sizes_agree_with_the_heads_that_each_rank_holds(ranks, heads_held):
     assert spec.rank_shape == KvShape(3, len(heads_held[0]), 5)
     assert spec.ranks_per_head == sum(0 in heads for heads in heads_held)
     assert spec.token_bytes == 2 * head_bytes
-    assert spec.group_page_bytes == 7 * head_bytes * sum(len(heads) for heads in heads_held)
+    assert spec.replica_page_bytes == 7 * head_bytes * sum(len(heads) for heads in heads_held)

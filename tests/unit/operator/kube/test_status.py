@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from quartet_operator.kube.diagnosis import Failure
+from quartet_operator.kube.diagnosis import PodFailure
 from quartet_operator.kube.pods import Images
 from quartet_operator.kube.status import status_notices
 from quartet_operator.spec.manifest import validate
@@ -115,7 +115,7 @@ def test_a_quota_and_a_rollout_show():
 
 
 def test_a_spec_that_was_not_applied_degrades_and_the_old_pods_serve():
-    observation = healthy(spec=None, spec_failure=Failure("InvalidSpec", "spec.x: unknown field"))
+    observation = healthy(spec=None, spec_failure=PodFailure("InvalidSpec", "spec.x: unknown field"))
     assert verdicts(status_of(observation, status_of(healthy())))[::2] == [("True", "Serving"), ("True", "InvalidSpec")]
 
 

@@ -119,7 +119,7 @@ EXPORT void qt_rows(const Matrix* matrix, const int64_t* ids, int32_t count, flo
 EXPORT void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int32_t rows, float* output);
 
 // Samples a token for each row of logits.
-EXPORT void qt_draw(const float* logits, int32_t rows, int32_t vocabulary, const SamplingParams* params,
+EXPORT void qt_sample(const float* logits, int32_t rows, int32_t vocabulary, const SamplingParams* params,
                     int64_t* tokens);
 
 // These resample a plane of bytes: the first changes its width, and the second its height.

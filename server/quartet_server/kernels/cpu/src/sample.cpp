@@ -103,6 +103,6 @@ int sample(const float* logits, int vocabulary, const SamplingParams& params) {
 
 }  // namespace
 
-void qt_draw(const float* logits, int32_t rows, int32_t vocabulary, const SamplingParams* params, int64_t* tokens) {
+void qt_sample(const float* logits, int32_t rows, int32_t vocabulary, const SamplingParams* params, int64_t* tokens) {
   parallel(rows, [&](int row) { tokens[row] = sample(logits + size_t(row) * vocabulary, vocabulary, params[row]); });
 }

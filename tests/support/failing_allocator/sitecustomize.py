@@ -1,7 +1,8 @@
 """Makes a rank run out of memory on demand. A test puts this folder on the rank's PYTHONPATH.
 
-The variable STARVING names a control file, which holds up to three words: the most rows that a product may have, how
-many more times to fail, and perhaps the one rank that fails. A product with more rows asks for impossible memory.
+The variable FAILING_ALLOCATOR_FILE names a control file, which holds up to three words: the most rows that a product
+may have, how many more times to fail, and perhaps the one rank that fails. A product with more rows asks for impossible
+memory.
 """
 
 import os
@@ -13,7 +14,7 @@ if "quartet_server.rank" in sys.orig_argv:
 
     from quartet_server.kernels.cpu.matrix import PackedMatrix
 
-    control_file = Path(os.environ["STARVING"])
+    control_file = Path(os.environ["FAILING_ALLOCATOR_FILE"])
     real_fused = PackedMatrix.fused
 
     def fail_if_told_to(inputs):
