@@ -18,7 +18,7 @@ from quartet_server.contract.settings import (
     GatewaySettings,
     HubSource,
     MemoryPolicy,
-    Stage,
+    StageSettings,
     WorkerModel,
     WorkerSettings,
 )
@@ -159,10 +159,10 @@ def _stages_that_may_scale_to_zero(spec: Spec) -> list[Role]:
     return [stage for stage, host in placement(roles).items() if roles[host].may_scale_to_zero]
 
 
-def _stage_settings(workers: WorkerSpec | None) -> Stage:
+def _stage_settings(workers: WorkerSpec | None) -> StageSettings:
     """The settings of a stage, from its role's spec. A stage whose role is left out gets the defaults."""
     if workers is None:
-        return Stage()
+        return StageSettings()
     role_fields: dict[str, Any] = {}
     if isinstance(workers, EncoderSpec):
         role_fields = {
@@ -172,7 +172,7 @@ def _stage_settings(workers: WorkerSpec | None) -> Stage:
         }
     elif isinstance(workers, DecodeSpec):
         role_fields = {"segment_tokens": workers.segment_tokens, "admission": workers.admission}
-    return Stage(max_batch_size=workers.max_batch_size, max_waiting=workers.max_waiting, **role_fields)
+    return StageSettings(max_batch_size=workers.max_batch_size, max_waiting=workers.max_waiting, **role_fields)
 
 
 def _optional_bytes(size: int | str | None) -> int | None:

@@ -91,7 +91,7 @@ class WorkerModel(_Settings):
     host_cache_bytes: int = 0
 
 
-class Stage(_Settings):
+class StageSettings(_Settings):
     """How one stage runs, for all models, in whichever pod it is placed."""
 
     max_batch_size: int | None = None
@@ -120,7 +120,7 @@ class WorkerSettings(_Settings):
     """The settings file of a worker pod."""
 
     role: Role
-    stages: dict[Role, Stage]
+    stages: dict[Role, StageSettings]
     """The role's own stage, and those of the roles that were left out and run here."""
     device: Literal["cpu", "cuda", "auto"]
     data_parallel: int = 1

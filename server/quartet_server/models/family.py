@@ -33,9 +33,9 @@ class Part(Generic[T_co]):
     """The numbers of ranks that it can be sharded over."""
     load: Callable[[Weights], T_co]
     width: int
-    """The width of its hidden states. With `rows`, it tells how much memory a pass takes."""
-    rows: int = 1
-    """The rows of hidden states: in an encoder for each tile, and in a scorer for its longest input."""
+    """The width of its hidden states. With `working_rows`, it tells how much memory a pass takes."""
+    working_rows: int = 1
+    """An estimate of the rows of hidden states in memory: for one tile of an encoder, or a scorer's longest input."""
     whole_first: bool = False
     """Whether transformers loads all of it, on every rank, before it is sharded and packed."""
     checkpoint: Checkpoint | None = None

@@ -15,6 +15,7 @@ from quartet_server.models.sharding import shard_inputs, slice_outputs, tensor_p
 from quartet_server.models.weights import Weights
 
 # The model types that this decoder serves, each with the class in transformers that computes its rotary embedding.
+# A new one must also be checked against `has_qk_norm` and `_sliding_window` below, which go by the type's name.
 _ROTARY_CLASSES = {
     "llama": "LlamaRotaryEmbedding",
     "mistral": "MistralRotaryEmbedding",

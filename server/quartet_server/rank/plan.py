@@ -14,7 +14,7 @@ import torch
 
 from quartet_server.contract.report import WIRE_VERSION
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import Dtype, Stage, WorkerModel, WorkerSettings
+from quartet_server.contract.settings import Dtype, StageSettings, WorkerModel, WorkerSettings
 from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import select_backend
@@ -135,7 +135,7 @@ class LoadPlan:
             backend.graphs = None  # a graph would have to hold the ranks' sums
         return PlannedPart(part, stages, ranks, backend, self._max_batch(name, part, stage, backend), checkpoint, int8)
 
-    def _quantization(self, name: str, stage: Stage) -> str:
+    def _quantization(self, name: str, stage: StageSettings) -> str:
         """A decoder or a scorer is quantised as its model says, an encoder as its stage says, and a vocoder never."""
         if name == VOCODER:
             return "none"
@@ -143,7 +143,7 @@ class LoadPlan:
             return self.model.quantization
         return stage.quantization
 
-    def _max_batch(self, name: str, part: Part[Any], stage: Stage, backend: Backend) -> int:
+    def _max_batch(self, name: str, part: Part[Any], stage: StageSettings, backend: Backend) -> int:
         if name == VOCODER:
             return 1
         if stage.max_batch_size:
@@ -154,7 +154,7 @@ class LoadPlan:
             budget = self._settings.memory.gpu_budget or torch.cuda.get_device_properties(backend.device).total_memory
         else:
             budget = resources.memory_budget() // self._settings.data_parallel
-        tile_bytes = LIVE_VALUES * part.rows * part.width * backend.dtype.itemsize
+        tile_bytes = LIVE_VALUES * part.working_rows * part.width * backend.dtype.itemsize
         return max(1, min(DEFAULT_MAX_TILES, int(ENCODER_MEMORY_SHARE * budget / tile_bytes)))
 
     def _on_device(self, replica_bytes: float, planned: PlannedPart) -> int:
@@ -181,11 +181,12 @@ class LoadPlan:
         if name == DECODER:
             rows = backend.step_tokens
         elif name == SCORER:
-            longest_input = min(part.rows, self.model.max_context or part.rows)  # an input is never cut into chunks
+            # An input is never cut into chunks.
+            longest_input = min(part.working_rows, self.model.max_context or part.working_rows)
             rows = max(backend.pooling_tokens, longest_input)
             mask_values = LIVE_MASKS * longest_input**2
         else:
-            rows = planned.max_batch * part.rows
+            rows = planned.max_batch * part.working_rows
         size = (LIVE_VALUES * rows * part.width + mask_values) * backend.dtype.itemsize
         if isinstance(part, DecoderPart):
             size += LIVE_LOGITS * planned.max_batch * part.vocabulary * torch.float32.itemsize

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from quartet_server.contract.limits import MAX_QUEUE_SECONDS
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import Stage, WorkerSettings
+from quartet_server.contract.settings import StageSettings, WorkerSettings
 from quartet_server.wire.affinity import PrefixHashes
 from quartet_server.wire.errors import ServingError, overloaded
 from quartet_server.wire.rank_messages import Outcome
-from quartet_server.worker.ranks.data_parallel import DataParallelGroup
+from quartet_server.worker.ranks.data_parallel import DataParallelRanks
 from quartet_server.worker.ranks.group import DataParallelReplica
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.residency.controller import ResidencyController
@@ -46,13 +46,13 @@ class AdmittedRequest:
 class AdmissionControl:
     """Checks that the pod can serve a request, bounds the queues, and spreads the requests over the replicas."""
 
-    def __init__(self, settings: WorkerSettings, ranks: DataParallelGroup, residency: ResidencyController) -> None:
+    def __init__(self, settings: WorkerSettings, ranks: DataParallelRanks, residency: ResidencyController) -> None:
         self.residency = residency
         self._settings = settings
         self._ranks = ranks
         self._rotation = 0
 
-    def stage_settings(self, stage: Role) -> Stage:
+    def stage_settings(self, stage: Role) -> StageSettings:
         return self._settings.stages[stage]
 
     def find_model(self, name: str, stage: Role | None = None, fingerprint: str | None = None) -> ModelEntry:

@@ -115,7 +115,9 @@ class Handlers:
                 file.prepared.set_result(prepared)
                 for media in prepared.media:
                     embedding = await job.next(Embedding)
-                    cache.require_room(besides=file)  # a burst of files is all let in before any of them takes room
+                    # Room was checked when the file came, but a burst of files all pass that check while the cache is
+                    # still empty. So it is checked again before each embedding is stored.
+                    cache.require_room(besides=file)
                     file.embeddings[media.key] = embedding
 
         with cache.hold(model.name, key, run_encoder, keep=request.cache) as file:

@@ -12,7 +12,7 @@ from quartet_server.wire.client import WorkerClient
 from quartet_server.worker.admission import AdmissionControl
 from quartet_server.worker.embedding_cache import embedding_caches
 from quartet_server.worker.handlers import Handlers
-from quartet_server.worker.ranks.data_parallel import DataParallelGroup
+from quartet_server.worker.ranks.data_parallel import DataParallelRanks
 from quartet_server.worker.residency import accounting
 from quartet_server.worker.residency.controller import ResidencyController
 from quartet_server.worker.residency.inventory import ModelInventory
@@ -27,7 +27,7 @@ class Worker:
 
     def __init__(self, settings: WorkerSettings, client: WorkerClient, tasks: asyncio.TaskGroup) -> None:
         caches = embedding_caches(settings, resources.memory_budget())
-        self.ranks = DataParallelGroup(settings, caches.values())
+        self.ranks = DataParallelRanks(settings, caches.values())
         self._inventory = ModelInventory(settings.role, self.ranks, settings.memory)
         self.residency = ResidencyController(self._inventory, self.ranks, tasks)
         self.handlers = Handlers(AdmissionControl(settings, self.ranks, self.residency), client, caches)

@@ -3,7 +3,7 @@
 import torch
 
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import FolderSource, Stage, WorkerModel, WorkerSettings
+from quartet_server.contract.settings import FolderSource, StageSettings, WorkerModel, WorkerSettings
 from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.plan import LoadPlan
@@ -18,7 +18,9 @@ def test_a_models_graphs_are_counted_and_released_together(zoo):
     assert zoo["idefics3"]
     folder = zoo.root / "idefics3"
     model = WorkerModel(name="m", source=FolderSource(path=str(folder)))
-    settings = WorkerSettings(role=Role.DECODE, stages=dict.fromkeys(Role, Stage()), device="cpu", models=[model])
+    settings = WorkerSettings(
+        role=Role.DECODE, stages=dict.fromkeys(Role, StageSettings()), device="cpu", models=[model]
+    )
     loader = Loader(TensorParallelGroup(), settings, CPU)
     runners = Runners(loader, settings, RunnerCallbacks(print, print, print))
     runners.load(LoadModel(0, model.model_dump_json(), str(folder), LoadPlan(settings, model, folder, CPU).fingerprint))

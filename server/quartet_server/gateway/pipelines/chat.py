@@ -68,7 +68,8 @@ class _Chat:
         files: list[Image | Recording] = [*self._images, *self._encoded_recordings]
         stages = request_stages("chat", map(media_kind, files))
 
-        # No request is held for these: decode can stand in for prefill, and audio is for another model.
+        # These stages are woken from zero pods, but not waited for here. Decode can stand in for prefill. The audio
+        # stage serves the `transcribeWith` or `speakWith` model, whose own calls wait for it.
         wake = [Role.PREFILL]
         if self._transcribed_recordings or conversation.speech:
             wake.append(Role.AUDIO)
@@ -87,7 +88,7 @@ class _Chat:
             placeholders = await self._read_media(media) if has_media else []
             prompt = await asyncio.to_thread(self._render, model, placeholders)
         except BaseException:  # otherwise the leases pass to failover, with the plan
-            await media.release()
+            await media.end_leases()
             raise
         generation = text_generation(model, prompt, conversation.options, self._grammar)
         return PreparedPrompt(GenerationPlan(model, generation, media, chosen_for=stages, wake=wake), self._markers)

@@ -161,7 +161,7 @@ class Dispatcher:
         is_chat = model.card.task == "chat"
         hashes = PrefixHashes.of_prompt(generation) if is_chat else PrefixHashes()
         choose = partial(self._choose_for_generation, model, hashes, avoid, disaggregate)
-        decode, prefill = await self._hold(model, Role.DECODE, choose)
+        decode, prefill = await self._wait_for_pod(model, Role.DECODE, choose)
         request = Generate(
             generation,
             prefill_pod=prefill.address if prefill else None,
@@ -244,7 +244,7 @@ class Dispatcher:
 
     async def _choose(self, model: ServedModel, stage: Role, hashes: PrefixHashes) -> WorkerPod:
         """Waits until the stage has a pod for the model, and returns the best."""
-        pod = await self._hold(model, stage, lambda pods: policy.best(pods, model.name, hashes))
+        pod = await self._wait_for_pod(model, stage, lambda pods: policy.best(pods, model.name, hashes))
         pod.expect(model.name)
         return pod
 
@@ -275,7 +275,7 @@ class Dispatcher:
             prefill.expect(model.name)
         return _PodPair(decode, prefill)
 
-    async def _hold(self, model: ServedModel, stage: Role, choose: Callable[[list[WorkerPod]], T | None]) -> T:
+    async def _wait_for_pod(self, model: ServedModel, stage: Role, choose: Callable[[list[WorkerPod]], T | None]) -> T:
         """Waits until `choose` picks among the stage's pods that have this version of the model.
 
         If the stage serves only another version, a rollout has taken this one away and waiting would be in vain, so

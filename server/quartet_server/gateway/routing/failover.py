@@ -197,7 +197,7 @@ class Failover:
             )
             return await call_scope.enter_async_context(call)
         finally:
-            await plan.media.release()
+            await plan.media.end_leases()
 
     def _record(self, tokens: Tokens) -> None:
         progress = self._progress

@@ -24,7 +24,7 @@ class GenerationMedia(Protocol):
     async def acquire(self) -> list[MediaRef]:
         """Returns references to embeddings that can be pulled now."""
 
-    async def release(self) -> None:
+    async def end_leases(self) -> None:
         """Ends the attempt's use of the embeddings: a pod has pulled them, or the attempt has failed."""
 
 
@@ -52,7 +52,7 @@ class PromptMedia:
         self._borrowed = False
         """The coming attempt may use `_references` as they are, because another generation's leases keep them."""
         self.keep_leases_on: AsyncExitStack | None = None
-        """While this is set, `release` moves the leases onto it instead of ending them, for `borrow`."""
+        """While this is set, `end_leases` moves the leases onto it instead of ending them, for `borrow`."""
 
     async def open(self) -> list[Prepared]:
         """Sends the files to the encoders, and returns as soon as their placeholders are known.
@@ -75,7 +75,7 @@ class PromptMedia:
         self._references = [reference for call in calls for reference in call.media]
         return self._references
 
-    async def release(self) -> None:
+    async def end_leases(self) -> None:
         self._calls = None
         self._borrowed = False
         if self.keep_leases_on is None:
@@ -135,5 +135,5 @@ class WindowMedia:
         self._used = await self._clip.encoded(stale=self._used)
         return [self._used.media[self._number]]
 
-    async def release(self) -> None:
+    async def end_leases(self) -> None:
         """Does nothing, since the clip's other windows still need its embeddings."""

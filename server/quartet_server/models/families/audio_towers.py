@@ -27,7 +27,7 @@ def audio_tower_part(prefixes: tuple[str, ...], load: Callable[[Weights], Encode
         tensor_parallel_sizes=tensor_parallel_sizes(audio_config.encoder_attention_heads),
         load=load,
         width=audio_config.d_model,
-        rows=audio_config.max_source_positions,
+        working_rows=audio_config.max_source_positions,
     )
 
 

@@ -70,7 +70,7 @@ def family(checkpoint: Checkpoint) -> Family:
         tensor_parallel_sizes=tensor_parallel_sizes(vision_config.num_attention_heads),
         load=Idefics3VisionEncoder,
         width=vision_config.hidden_size,
-        rows=(vision_config.image_size // vision_config.patch_size) ** 2,
+        working_rows=(vision_config.image_size // vision_config.patch_size) ** 2,
     )
     return Family(
         encoders={Role.VISUAL: vision},

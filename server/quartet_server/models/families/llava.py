@@ -74,7 +74,8 @@ def family(checkpoint: Checkpoint) -> Family:
         tensor_parallel_sizes=tensor_parallel_sizes(vision_config.num_attention_heads),
         load=LlavaVisionEncoder,
         width=vision_config.hidden_size,
-        rows=3 * patches,  # a pass needs more memory than its patches suggest, since every layer's output is kept
+        working_rows=3
+        * patches,  # a pass needs more memory than its patches suggest, since every layer's output is kept
     )
     return Family(
         encoders={Role.VISUAL: vision},

@@ -108,6 +108,6 @@ def family(checkpoint: PiperCheckpoint) -> Family:
         tensor_parallel_sizes=[1],
         load=partial(PiperSynthesizer, checkpoint),
         width=_PASS_WIDTH,
-        rows=_PASS_ROWS,
+        working_rows=_PASS_ROWS,
     )
     return Family(encoders={}, decoder=None, card=partial(_build_card, checkpoint), vocoder=vocoder)

@@ -107,7 +107,7 @@ def codec_part(talker: Checkpoint, fade_seconds: float) -> tuple[Part[Codec | Sy
         tensor_parallel_sizes=[1],
         load=partial(PocketCodec, fade_seconds),
         width=config.num_filters,
-        rows=MAX_FRAMES_PER_PASS * config.frame_size,
+        working_rows=MAX_FRAMES_PER_PASS * config.frame_size,
         checkpoint=checkpoint,
     )
     return part, config.sampling_rate

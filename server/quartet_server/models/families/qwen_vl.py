@@ -82,7 +82,7 @@ def qwen_vision_part(tower_class: Any, config: Any) -> Part[Encoder]:
         tensor_parallel_sizes=tensor_parallel_sizes(vision_config.num_heads),
         load=partial(QwenVLVisionEncoder, tower_class, config),
         width=vision_config.hidden_size,
-        rows=_patches_per_place(vision_config),
+        working_rows=_patches_per_place(vision_config),
     )
 
 

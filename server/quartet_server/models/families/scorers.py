@@ -61,6 +61,10 @@ def scoring_family(
         return Card(fingerprint, task, context, tokenizer.backend_tokenizer.to_str(), scoring=scoring)
 
     scorer = Part(
-        prefixes=("",), tensor_parallel_sizes=[1], load=load, width=config.hidden_size, rows=max_tokens or positions
+        prefixes=("",),
+        tensor_parallel_sizes=[1],
+        load=load,
+        width=config.hidden_size,
+        working_rows=max_tokens or positions,
     )
     return Family(encoders={}, decoder=None, card=build_card, scorer=scorer)

@@ -178,7 +178,7 @@ def family(checkpoint: Checkpoint) -> Family:
         tensor_parallel_sizes=tensor_parallel_sizes(config.encoder_attention_heads),
         load=WhisperAudioEncoder,
         width=config.d_model,
-        rows=config.max_source_positions,
+        working_rows=config.max_source_positions,
     )
     decoder = DecoderPart(
         prefixes=(_DECODER_PREFIX, "proj_out."),

@@ -29,7 +29,7 @@ LOAD_SECONDS = 300
 SLOWEST_VOLUME_BYTES_PER_SECOND = 10 << 20
 
 
-class DataParallelGroup:
+class DataParallelRanks:
     """The pod's real ranks. The `Ranks` protocol describes the methods that the residency code calls."""
 
     def __init__(self, settings: WorkerSettings, caches: Iterable[EmbeddingCache]) -> None:

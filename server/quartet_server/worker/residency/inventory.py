@@ -33,7 +33,7 @@ class ModelInventory:
         self.models.clear()
         added = []
         for settings in listed:
-            if settings.name in previous and _same_weights(previous[settings.name], settings):
+            if settings.name in previous and _same_model(previous[settings.name], settings):
                 model = previous.pop(settings.name)
                 model.update_settings(settings)
             else:
@@ -85,7 +85,7 @@ class ModelInventory:
         )
 
 
-def _same_weights(model: ModelEntry, settings: WorkerModel) -> bool:
+def _same_model(model: ModelEntry, settings: WorkerModel) -> bool:
     """Tells whether new settings still describe this model.
 
     A model that is still being fetched has no commit yet. It is checked against the new one when the download ends.
