@@ -4,15 +4,13 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from quartet_server.contract.eviction import CEILING
 from quartet_server.contract.report import DeviceReport
-from quartet_server.contract.settings import HubSource, WorkerSettings
+from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime import heap, resources
-from quartet_server.storage.download import commit_of, fetch
 from quartet_server.wire import rank_messages
 from quartet_server.wire.engine_events import RunnerStats
 from quartet_server.wire.errors import ServingError
@@ -20,12 +18,12 @@ from quartet_server.wire.messages import Failure
 from quartet_server.wire.rank_messages import Accelerator, Command, Done, Loaded, ModelProfile, PoolSize
 from quartet_server.worker.embedding_cache import EmbeddingCache
 from quartet_server.worker.ranks.group import DataParallelReplica
+from quartet_server.worker.ranks.preparation import LOAD_SECONDS, prepare
 from quartet_server.worker.residency import kv_sizing
 from quartet_server.worker.residency.entry import ModelEntry
 from quartet_server.worker.residency.snapshot import MemoryUse, OptionalMemory
 
-# A load counts as stalled only after this long, plus the time that the slowest volume would take to read its files.
-LOAD_SECONDS = 300
+# A load counts as stalled only after `LOAD_SECONDS`, plus the time that the slowest volume takes to read its files.
 SLOWEST_VOLUME_BYTES_PER_SECOND = 10 << 20
 
 
@@ -98,41 +96,7 @@ class DataParallelRanks:
         return [stats for replica in self.replicas for stats in replica.runner_stats.get(model, {}).values()]
 
     async def inspect(self, model: ModelEntry) -> ModelProfile:
-        folder = await self._fetch(model)
-        try:
-            with model.inspection():
-                try:
-                    return await self._read_profile(model, folder)
-                except ServingError as error:
-                    if error.code != "worker_lost":
-                        raise
-                    return await self._read_profile(model, folder)  # one lost rank may be chance
-        finally:
-            heap.trim()
-
-    async def _fetch(self, model: ModelEntry) -> Path:
-        """Fetches the model's files, at the commit that all pods agree on if there is one by the end."""
-        source = model.settings.source
-        if isinstance(source, HubSource) and model.settings.commit:
-            source = source.model_copy(update={"revision": model.settings.commit})
-        try:
-            folder = await asyncio.to_thread(fetch, source, model.note_download)
-        finally:
-            model.note_download(None)
-        model.note_files(folder, commit_of(source, folder))
-        agreed_commit = model.settings.commit  # the settings may have changed during the download
-        if model.commit and agreed_commit not in (None, model.commit, getattr(source, "revision", None)):
-            return await self._fetch(model)  # the branch has moved, and another pod fetched it first
-        return folder
-
-    async def _read_profile(self, model: ModelEntry, folder: Path) -> ModelProfile:
-        # The pod's own size is measured next, so all replicas must be up. The one that gets the job is awaited last.
-        for replica in reversed(self.replicas):
-            await replica.up.wait()
-        with self.replicas[0].job() as job:
-            job.extra_stall_seconds = LOAD_SECONDS
-            job.send(rank_messages.InspectModel(job.id, model.settings.model_dump_json(), str(folder)))
-            return await job.next(ModelProfile)
+        return await prepare(model, self.replicas)
 
     async def apply(self, model: ModelEntry) -> None:
         # Every replica finishes before an error is raised, so that the caller's unload finds all that was loaded.
