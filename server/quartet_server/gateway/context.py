@@ -6,6 +6,7 @@ from typing import Self
 from quartet_server.contract.limits import Limits
 from quartet_server.gateway.timeline import Timeline
 from quartet_server.runtime import logs
+from quartet_server.wire.claim import Claim, current_claim
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class RequestContext:
 
     @classmethod
     def begin(cls, request_id: str, limits: Limits) -> Self:
-        """Starts the request's clock, and puts its id on this task's log lines and calls to workers."""
+        """Starts the request's clock. This task's log lines get its id, and its calls to workers a claim as well."""
         logs.request_id.set(request_id)
+        current_claim.set(Claim())
         return cls(request_id, limits, Timeline())

@@ -11,6 +11,7 @@ import msgspec
 
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.runtime.tracing import onward_headers
+from quartet_server.wire.claim import current_claim
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.frames import KEEPALIVE_SECONDS, read_frame
 from quartet_server.wire.messages import Failure, Reply, Request, Warm, Warmed
@@ -74,8 +75,10 @@ class WorkerClient:
     async def call(self, pod: str, request: Request) -> AsyncIterator[Replies]:
         """Sends a request and yields its replies. Leaving the block closes the connection, which ends the work."""
         body = aiohttp.BytesIOPayload(io.BytesIO(msgspec.msgpack.encode(request)))
+        claim = current_claim.get()
+        headers = onward_headers() | (claim.headers() if claim else {})
         try:
-            response = await self._session.post(f"http://{pod}{request.PATH}", data=body, headers=onward_headers())
+            response = await self._session.post(f"http://{pod}{request.PATH}", data=body, headers=headers)
         except (aiohttp.ClientError, OSError) as error:
             raise WorkerLostError(pod) from error
         try:

@@ -98,6 +98,7 @@ class StartScore(Struct, frozen=True, tag=True):
 
     id: int
     request: Score
+    claimant: str = ""
 
 
 class StartEncode(Struct, frozen=True, tag=True):
@@ -106,6 +107,7 @@ class StartEncode(Struct, frozen=True, tag=True):
     id: int
     request: Encode
     key: str
+    claimant: str = ""
 
 
 class StartGeneration(Struct, frozen=True, tag=True):
@@ -116,6 +118,8 @@ class StartGeneration(Struct, frozen=True, tag=True):
     handoff: Handoff
     skip: int = 0
     stopped: list[int] = []
+    claimant: str = ""
+    """The same in all jobs of one client's request, as in `Claim`. Empty makes the job a claimant by itself."""
 
 
 class StartVoicing(Struct, frozen=True, tag=True):
@@ -124,6 +128,7 @@ class StartVoicing(Struct, frozen=True, tag=True):
     id: int
     model: str
     source: Read | list[bytes]
+    claimant: str = ""
 
 
 class Feed(Struct, frozen=True, tag=True):

@@ -10,6 +10,7 @@ from quartet_server.contract.limits import MAX_QUEUE_SECONDS
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import StageSettings, WorkerSettings
 from quartet_server.wire.affinity import PrefixHashes
+from quartet_server.wire.claim import Claim, current_claim
 from quartet_server.wire.errors import ServingError, overloaded
 from quartet_server.wire.rank_messages import Outcome
 from quartet_server.worker.ranks.data_parallel import DataParallelRanks
@@ -31,11 +32,11 @@ class AdmittedRequest:
     resumed: bool
     running: bool = False
 
-    async def wait_until_running(self, expected: type[EventT]) -> EventT:
+    async def wait_until_running(self, *expected: type[EventT]) -> EventT:
         """Waits for the request's turn in the rank's own queue, and returns the job's first event."""
         try:
             async with asyncio.timeout(None if self.resumed else MAX_QUEUE_SECONDS):
-                event = await self.job.next(expected)
+                event = await self.job.next(*expected)
         except TimeoutError:
             raise overloaded(f"The request waited {MAX_QUEUE_SECONDS} seconds for its turn in {self.stage}.") from None
         self.running = True
@@ -94,6 +95,7 @@ class AdmissionControl:
             async with self.residency.hold(model, admitted_elsewhere=admitted_elsewhere, on_load=on_load):
                 with self._choose_replica(model, prefix_hashes).job() as job:
                     job.model = model.name
+                    job.claimant = (current_claim.get() or Claim()).claimant
                     request = AdmittedRequest(job, model, stage, resumed)
                     yield request
         finally:

@@ -95,7 +95,7 @@ class Handlers:
         model = self._admission.find_model(request.model, Role.PREFILL, request.fingerprint)
         async with self._admission.admit(model, Role.PREFILL, PrefixHashes()) as admitted:
             job = admitted.job
-            job.send(StartScore(job.id, request))
+            job.send(StartScore(job.id, request, job.claimant))
             await admitted.wait_until_running(Admitted)
             scores = await job.next(Scores)
         await send(scores)
@@ -110,7 +110,7 @@ class Handlers:
         async def run_encoder(file: CachedFile) -> None:
             async with self._admission.admit(model, stage, PrefixHashes()) as admitted:
                 job = admitted.job
-                job.send(StartEncode(job.id, request, key))
+                job.send(StartEncode(job.id, request, key, job.claimant))
                 prepared = await admitted.wait_until_running(Prepared)
                 file.prepared.set_result(prepared)
                 for media in prepared.media:
@@ -147,7 +147,7 @@ class Handlers:
         generation = request.generation
         async with self._admit_generation(generation, Role.PREFILL) as admitted:
             job = admitted.job
-            job.send(StartGeneration(job.id, generation, Handoff.SEND, request.skip))
+            job.send(StartGeneration(job.id, generation, Handoff.SEND, request.skip, claimant=job.claimant))
             needs = await admitted.wait_until_running(Admitted)
             with job.in_background(self._feed_inputs(job, generation, needs, None)):
                 reply: KvChunk | Tokens = await job.next(KvChunk, Tokens)
@@ -163,10 +163,14 @@ class Handlers:
         handoff = Handoff.RECEIVE if request.prefill_pod else Handoff.NONE
         async with self._admit_generation(generation, Role.DECODE, request.prefill_pod) as admitted:
             job = admitted.job
-            job.send(StartGeneration(job.id, generation, handoff, stopped=request.stopped))
+            job.pausable = True
+            job.send(StartGeneration(job.id, generation, handoff, stopped=request.stopped, claimant=job.claimant))
             if request.fallback:
                 self._note_fallback(generation.model)
-            needs = await admitted.wait_until_running(Admitted)
+            needs: Admitted | Paused = await admitted.wait_until_running(Admitted, Paused)
+            if isinstance(needs, Paused):
+                await send(needs)
+                return
             with job.in_background(self._feed_inputs(job, generation, needs, request.prefill_pod)):
                 await _forward_tokens(job.next, send)
 
@@ -181,7 +185,7 @@ class Handlers:
                 model, Role.AUDIO, PrefixHashes(), resumed=True, admitted_elsewhere=True
             ) as admitted:
                 job = admitted.job
-                job.send(StartVoicing(job.id, model.name, generation.latents))
+                job.send(StartVoicing(job.id, model.name, generation.latents, job.claimant))
                 await admitted.wait_until_running(Admitted)
 
                 async def feed_vocoder(frame: Tokens | Paused) -> None:
@@ -195,7 +199,7 @@ class Handlers:
         model = self._admission.find_model(request.model, Role.AUDIO, request.fingerprint)
         async with self._admission.admit(model, Role.AUDIO, PrefixHashes()) as admitted:
             job = admitted.job
-            job.send(StartVoicing(job.id, model.name, request))
+            job.send(StartVoicing(job.id, model.name, request, job.claimant))
             await admitted.wait_until_running(Admitted)
             spoken = await job.next(Tokens)
         await send(spoken)

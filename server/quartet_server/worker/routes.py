@@ -20,6 +20,7 @@ from quartet_server.runtime import logs, tracing
 from quartet_server.runtime.bearer import has_bearer_token
 from quartet_server.runtime.responses import LeasedResponse
 from quartet_server.wire import messages
+from quartet_server.wire.claim import Claim, current_claim
 from quartet_server.wire.engine_events import failure
 from quartet_server.wire.frames import KEEPALIVE, KEEPALIVE_SECONDS, frame
 from quartet_server.worker.handlers import SendReply
@@ -101,6 +102,7 @@ def _add_call(
                     await asyncio.sleep(KEEPALIVE_SECONDS)
                     await write(KEEPALIVE)
 
+            current_claim.set(Claim.from_headers(request.headers))
             with pod.open_call(), _logged_and_traced(request_type.__name__.lower(), request, message) as fields:
                 headers = [(b"content-type", b"application/octet-stream")]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})

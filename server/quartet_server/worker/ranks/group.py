@@ -19,7 +19,7 @@ from quartet_server.runtime.process import CrashedError, RefusedError
 from quartet_server.wire.affinity import AffinityIndex
 from quartet_server.wire.engine_events import RunnerStats
 from quartet_server.wire.frames import frame, read_frame
-from quartet_server.wire.messages import Failure
+from quartet_server.wire.messages import Failure, Paused
 from quartet_server.wire.rank_messages import (
     Accelerator,
     Close,
@@ -96,6 +96,12 @@ class DataParallelReplica:
     def graph_bytes(self, model: str) -> int:
         """The memory that the model's CUDA graphs take."""
         return sum(stats.graph_bytes for stats in self.runner_stats.get(model, {}).values())
+
+    def pause_generations(self, model: str) -> None:
+        """Ends the model's generations with `Paused`, after the tokens that they have. The gateway sends them again."""
+        for job in self.jobs.values():
+            if job.pausable and job.model == model:
+                job.events.put_nowait(Paused())
 
     @contextlib.contextmanager
     def job(self) -> Iterator[Job]:

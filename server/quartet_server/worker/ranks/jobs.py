@@ -22,6 +22,10 @@ class Job:
         self.events: asyncio.Queue[Outcome] = asyncio.Queue()
         self.model: str | None = None
         """The model that a request runs on. None for the pod's own jobs, such as loads."""
+        self.claimant = ""
+        """The request that the job works for, as in `Claim`."""
+        self.pausable = False
+        """The job is a generation that the gateway sends again if it ends with `Paused`."""
         self.extra_stall_seconds = 0.0
         """How much longer than the stall limit the job may keep the inference thread."""
 

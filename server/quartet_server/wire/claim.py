@@ -1,0 +1,39 @@
+"""On whose behalf a call between pods is made.
+
+One request of a client can become many calls: one for each choice, image or sentence, and more from pod to pod. They
+all carry the request's claim, so that a pod can count them as one. It travels in headers, as the request's id does.
+That id cannot stand in for it, since a client may choose its own, and give the same to many requests.
+"""
+
+import secrets
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Self
+
+_CLAIMANT_HEADER = "x-quartet-claimant"
+_ISOLATED_HEADER = "x-quartet-isolated"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The request that a call belongs to."""
+
+    claimant: str = field(default_factory=lambda: secrets.token_hex(8))
+    """The same in all of a request's calls. Queues are bounded, and ranks shared, by claimant and not by call."""
+    isolated: bool = False
+    """The request was in a rank that died, and may be the cause. It is to run alone until that is known."""
+
+    def headers(self) -> dict[str, str]:
+        return {_CLAIMANT_HEADER: self.claimant, _ISOLATED_HEADER: str(int(self.isolated))}
+
+    @classmethod
+    def from_headers(cls, headers: Mapping[str, str]) -> Self:
+        """Reads a call's claim. A call that has none, as from a pod of an older release, is a claimant by itself."""
+        if _CLAIMANT_HEADER not in headers:
+            return cls()
+        return cls(headers[_CLAIMANT_HEADER], headers.get(_ISOLATED_HEADER) == "1")
+
+
+current_claim: ContextVar[Claim | None] = ContextVar("current_claim", default=None)
+"""The claim of the request that this task works for. `WorkerClient` passes it on with every call."""
