@@ -26,11 +26,13 @@ ANSWERABLE = ("ready", "draining", "evicted", "reloading")
 
 
 class ModelReport(BaseModel):
-    """One model in one pod. All its sizes are bytes on the pod's `device`."""
+    """One model in one pod. Its sizes of memory are bytes on the pod's `device`."""
 
     state: ModelState
     error: str | None = None
-    """Why the model cannot be loaded. The worker tries again, ever less often."""
+    """Why the model cannot be loaded. The worker tries again, ever less often, for as long as that may help."""
+    error_is_passing: bool = False
+    """The error may pass by itself: the hub answered 429 or 5xx, did not answer in time, or could not be reached."""
     on_trial: bool = False
     """A rollout is trying the model. If it fails, the version before comes back, so its requests had better wait."""
     parts: list[Role] = []
@@ -39,12 +41,18 @@ class ModelReport(BaseModel):
     """The stage whose pods give the model's card."""
     fingerprint: str | None = None
     """Two pods have the same fingerprint when they read the same checkpoint with the same settings."""
+    card_digest: str | None = None
+    """A hash of the card that this pod gives. The template and the context can change under one fingerprint."""
     origin: str = ""
     """The hub's repository and revision."""
     commit: str | None = None
     """The commit that the revision was found to be."""
     downloaded: float | None = None
     """The share of the model's files that has arrived, while they are being fetched."""
+    downloaded_bytes: int | None = None
+    """The bytes of those files that have arrived. It never falls, and stays on show between two tries."""
+    download_total_bytes: int | None = None
+    """The size of all the files that this pod needs, or 0 while the hub has not yet told."""
     notes: list[str] = []
     """What works, but not as the spec asks."""
     pinned: bool = False
