@@ -28,6 +28,8 @@ GATEWAY = "gateway"
 WORKER_MODULE = "quartet_server.worker"
 GATEWAY_MODULE = "quartet_server.gateway"
 
+_ENCODERS = (Role.VISUAL, Role.AUDIO)
+
 FolderFinder = Callable[[str], str]
 """Maps a `pvc://` or `file://` URI to the path that workers see. It raises ValueError for one that is out of reach."""
 
@@ -58,9 +60,10 @@ def worker_groups(
     models = [_worker_model(index, model, find_folder, commits) for index, model in enumerate(spec.models)]
     groups = {}
     for role, workers in roles.items():
+        stages = [stage for stage, host in host_of_stage.items() if host is role]
         settings = WorkerSettings(
             role=role,
-            stages={stage: _stage_settings(roles.get(stage)) for stage, host in host_of_stage.items() if host is role},
+            stages={stage: _stage_settings(stage, role, workers) for stage in stages},
             device=workers.device or spec.device,
             data_parallel=workers.data_parallel,
             tensor_parallel=workers.tensor_parallel,
@@ -159,10 +162,13 @@ def _stages_that_may_scale_to_zero(spec: Spec) -> list[Role]:
     return [stage for stage, host in placement(roles).items() if roles[host].may_scale_to_zero]
 
 
-def _stage_settings(workers: WorkerSpec | None) -> StageSettings:
-    """The settings of a stage, from its role's spec. A stage whose role is left out gets the defaults."""
-    if workers is None:
-        return StageSettings()
+def _stage_settings(stage: Role, role: Role, workers: WorkerSpec) -> StageSettings:
+    """The settings of a stage, from the spec of the role that runs it."""
+    if stage is not role:
+        # An encoder's batch is counted in tiles: a size meant for requests could take far more memory than it has.
+        counts_the_same = (stage in _ENCODERS) == (role in _ENCODERS)
+        max_batch_size = workers.max_batch_size if counts_the_same else None
+        return StageSettings(max_batch_size=max_batch_size, max_waiting=workers.max_waiting)
     role_fields: dict[str, Any] = {}
     if isinstance(workers, EncoderSpec):
         role_fields = {
