@@ -7,6 +7,7 @@ spec:
   device: cpu
   gpuResourceName: example.com/gpu
   rolloutTimeout: 10m
+  suspend: true
   models:
     - name: chat
       uri: hf://org/chat/folder@v1
@@ -51,7 +52,7 @@ spec:
       spec:
         containers: [{name: main, env: [{name: QUARTET_PLAIN_CUDA, value: "1"}]}]
   gateway:
-    replicas: 2
+    autoscaling: {minReplicas: 2, maxReplicas: 4, targetRequests: 64}
     apiKeySecret: api-keys
     holdTimeout: 2m
     fetchMedia: false

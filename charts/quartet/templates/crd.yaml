@@ -72,7 +72,7 @@ spec:
                         description: Leaves the Deployment's replica count to a HorizontalPodAutoscaler (HPA) or to KEDA.
                         type: boolean
                       maxReplicas:
-                        description: The role never has more pods than this.
+                        description: There are never more pods than this.
                         maximum: 1000
                         minimum: 1
                         type: integer
@@ -133,16 +133,17 @@ spec:
                     x-kubernetes-int-or-string: true
                   maxBatchSize:
                     description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
-                      it is the requests that continuous batching runs at once, and the default is 64. For visual and
-                      audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or fewer
-                      if they would take over 15% of the memory.
+                      it is the requests that run at once, embeddings and scores too, and the default is 64. For visual
+                      and audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or
+                      fewer if they would take over 15% of the memory. It also holds for the stage of a role that is left
+                      out and runs here, if that stage counts the same thing.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   maxWaiting:
                     default: 512
-                    description: At most this many requests, or media files, queue for one model in one pod. Any more
-                      are refused with a 429.
+                    description: At most this many requests, or media files, queue for one model in one pod, at each stage
+                      that the role runs. Any more are refused with a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -257,7 +258,7 @@ spec:
                         description: Leaves the Deployment's replica count to a HorizontalPodAutoscaler (HPA) or to KEDA.
                         type: boolean
                       maxReplicas:
-                        description: The role never has more pods than this.
+                        description: There are never more pods than this.
                         maximum: 1000
                         minimum: 1
                         type: integer
@@ -304,16 +305,17 @@ spec:
                     type: string
                   maxBatchSize:
                     description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
-                      it is the requests that continuous batching runs at once, and the default is 64. For visual and
-                      audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or fewer
-                      if they would take over 15% of the memory.
+                      it is the requests that run at once, embeddings and scores too, and the default is 64. For visual
+                      and audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or
+                      fewer if they would take over 15% of the memory. It also holds for the stage of a role that is left
+                      out and runs here, if that stage counts the same thing.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   maxWaiting:
                     default: 512
-                    description: At most this many requests, or media files, queue for one model in one pod. Any more
-                      are refused with a 429.
+                    description: At most this many requests, or media files, queue for one model in one pod, at each stage
+                      that the role runs. Any more are refused with a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -440,6 +442,44 @@ spec:
                     x-kubernetes-validations:
                     - message: must be the name of an object in the same namespace
                       rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                  autoscaling:
+                    description: Scales the gateway with its load, in place of a fixed `replicas`.
+                    properties:
+                      external:
+                        default: false
+                        description: Leaves the Deployment's replica count to a HorizontalPodAutoscaler (HPA) or to KEDA.
+                        type: boolean
+                      maxReplicas:
+                        description: There are never more pods than this.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      minReplicas:
+                        default: 1
+                        description: There are never fewer pods than this.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      scaleDownDelay:
+                        default: 5m
+                        description: A pod is stopped only after fewer pods have been enough for this long.
+                        maxLength: 20
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero, such as 90s or 1m30s
+                          rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+                      targetRequests:
+                        default: 128
+                        description: The gateway is scaled so that each pod has about this many requests open.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'needs either a maxReplicas that is at least minReplicas, or external: true and nothing
+                        else'
+                      rule: 'self.external ? !has(self.maxReplicas) && self.minReplicas == 1 && self.targetRequests ==
+                        128 && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
                   fetchMedia:
                     default: true
                     description: Lets the gateway fetch the images and recordings that requests name by an http or https
@@ -610,6 +650,9 @@ spec:
                         type: string
                     type: object
                 type: object
+                x-kubernetes-validations:
+                - message: takes either replicas or autoscaling
+                  rule: '!has(self.autoscaling) || self.replicas == 1'
               gpuResourceName:
                 default: nvidia.com/gpu
                 description: Worker pods ask for their GPUs as this extended resource.
@@ -901,7 +944,7 @@ spec:
                         description: Leaves the Deployment's replica count to a HorizontalPodAutoscaler (HPA) or to KEDA.
                         type: boolean
                       maxReplicas:
-                        description: The role never has more pods than this.
+                        description: There are never more pods than this.
                         maximum: 1000
                         minimum: 1
                         type: integer
@@ -948,16 +991,17 @@ spec:
                     type: string
                   maxBatchSize:
                     description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
-                      it is the requests that continuous batching runs at once, and the default is 64. For visual and
-                      audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or fewer
-                      if they would take over 15% of the memory.
+                      it is the requests that run at once, embeddings and scores too, and the default is 64. For visual
+                      and audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or
+                      fewer if they would take over 15% of the memory. It also holds for the stage of a role that is left
+                      out and runs here, if that stage counts the same thing.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   maxWaiting:
                     default: 512
-                    description: At most this many requests, or media files, queue for one model in one pod. Any more
-                      are refused with a 429.
+                    description: At most this many requests, or media files, queue for one model in one pod, at each stage
+                      that the role runs. Any more are refused with a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -1053,6 +1097,11 @@ spec:
                 x-kubernetes-validations:
                 - message: must be a duration above zero, such as 90s or 1m30s
                   rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+              suspend:
+                default: false
+                description: Stops every pod, the gateway's too, and keeps the resource with its Service, its token and
+                  its models' commits. Open requests are finished first. No request wakes a suspended resource.
+                type: boolean
               tracing:
                 description: Makes the pods export OpenTelemetry traces. By default they export none.
                 properties:
@@ -1086,7 +1135,7 @@ spec:
                         description: Leaves the Deployment's replica count to a HorizontalPodAutoscaler (HPA) or to KEDA.
                         type: boolean
                       maxReplicas:
-                        description: The role never has more pods than this.
+                        description: There are never more pods than this.
                         maximum: 1000
                         minimum: 1
                         type: integer
@@ -1147,16 +1196,17 @@ spec:
                     x-kubernetes-int-or-string: true
                   maxBatchSize:
                     description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
-                      it is the requests that continuous batching runs at once, and the default is 64. For visual and
-                      audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or fewer
-                      if they would take over 15% of the memory.
+                      it is the requests that run at once, embeddings and scores too, and the default is 64. For visual
+                      and audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or
+                      fewer if they would take over 15% of the memory. It also holds for the stage of a role that is left
+                      out and runs here, if that stage counts the same thing.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   maxWaiting:
                     default: 512
-                    description: At most this many requests, or media files, queue for one model in one pod. Any more
-                      are refused with a 429.
+                    description: At most this many requests, or media files, queue for one model in one pod, at each stage
+                      that the role runs. Any more are refused with a 429.
                     maximum: 2147483647
                     minimum: 1
                     type: integer

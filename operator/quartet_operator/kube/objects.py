@@ -14,7 +14,7 @@ from quartet_operator.kube.names import CHECKSUM_ANNOTATION, VERSION_ANNOTATION,
 from quartet_operator.kube.policies import NetworkPeers, disruption_budget, network_policy
 from quartet_operator.plan import GATEWAY, gateway_settings, worker_groups
 from quartet_operator.spec.duration import seconds
-from quartet_operator.spec.gateway import GatewayServiceSpec
+from quartet_operator.spec.gateway import GatewayServiceSpec, GatewaySpec
 from quartet_operator.spec.pod_groups import WorkerSpec
 from quartet_operator.spec.resource import Spec
 from quartet_server.contract.roles import Role
@@ -32,8 +32,8 @@ class RenderContext:
 
     network_peers: NetworkPeers | None = field(default_factory=NetworkPeers)
     """Who else may call the workers. With None, no NetworkPolicy is made."""
-    autoscaled_replicas: Mapping[Role, int] = field(default_factory=dict)
-    """The number of pods of each role that the operator scales."""
+    autoscaled_replicas: Mapping[str, int] = field(default_factory=dict)
+    """The number of pods of each role, or of the gateway, that the operator scales."""
     rollout_state: str = ""
     """The `RolloutState` as JSON, to be kept in the Secret. The next three fields come from it."""
     epoch: int = 0
@@ -75,7 +75,7 @@ def desired_objects(
     for role, group in groups.items():
         workers = _Workload(
             role=role,
-            replicas=_replicas(group.spec, context.autoscaled_replicas.get(role)),
+            replicas=_replicas(spec, group.spec, context.autoscaled_replicas.get(role)),
             pod_template=partial(pods.worker_pod, owner, spec, group, images),
             settings=group.settings,
             checksum_salt=f"{token}{context.epoch}",
@@ -90,7 +90,7 @@ def desired_objects(
         settings = settings.model_copy(update={"api_key_folder": pods.API_KEY_FOLDER})
     gateways = _Workload(
         role=GATEWAY,
-        replicas=spec.gateway.replicas,
+        replicas=_replicas(spec, spec.gateway, context.autoscaled_replicas.get(GATEWAY)),
         pod_template=partial(pods.gateway_pod, owner, spec, images),
         settings=settings,
         checksum_salt=token,
@@ -99,13 +99,15 @@ def desired_objects(
     return objects + _workload_objects(owner, spec, context, gateways)
 
 
-def _replicas(workers: WorkerSpec, autoscaled: int | None) -> int | None:
-    """The replica count of a role's Deployment, or None if an external autoscaler owns that field."""
-    if workers.autoscaling is None:
-        return workers.replicas
-    if workers.autoscaling.external:
+def _replicas(spec: Spec, group: WorkerSpec | GatewaySpec, autoscaled: int | None) -> int | None:
+    """The replica count of a group's Deployment, or None if an external autoscaler owns that field."""
+    if spec.suspend:
+        return 0  # an HPA leaves a Deployment at zero alone
+    if group.autoscaling is None:
+        return group.replicas
+    if group.autoscaling.external:
         return None
-    return workers.autoscaling.min_replicas if autoscaled is None else autoscaled
+    return group.autoscaling.min_replicas if autoscaled is None else autoscaled
 
 
 def _secret(owner: Owner, token: str, rollout_state: str) -> KubeObject:

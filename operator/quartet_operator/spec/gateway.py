@@ -11,7 +11,7 @@ from pydantic import Field
 
 from quartet_operator.spec.base import DNS_LABEL_PATTERN, Count, ObjectName, SchemaObject
 from quartet_operator.spec.duration import Duration
-from quartet_operator.spec.pod_groups import PodGroupSpec
+from quartet_operator.spec.pod_groups import PodGroupSpec, ScalingBounds, bounded_or_external
 from quartet_operator.spec.quantity import Bytes
 from quartet_operator.spec.rules import Rule
 from quartet_server.contract.limits import DEFAULT_LIMITS
@@ -78,9 +78,21 @@ MediaHost = Annotated[
 ]
 
 
+class GatewayAutoscalingSpec(ScalingBounds):
+    """The bounds and the target by which the gateway is scaled. It has a pod at all times, to take requests."""
+
+    target_requests: Count = 128
+    """The gateway is scaled so that each pod has about this many requests open."""
+
+
+GatewayAutoscaling = Annotated[GatewayAutoscalingSpec, bounded_or_external(GatewayAutoscalingSpec, "target_requests")]
+
+
 class GatewaySpec(PodGroupSpec):
     """The fields of the gateway's pods."""
 
+    autoscaling: GatewayAutoscaling | None = None
+    """Scales the gateway with its load, in place of a fixed `replicas`."""
     api_key_secret: ObjectName | None = None
     """Names a Secret of API keys for authentication: each line of each of its values is one key. By default the gateway
     asks for no key."""

@@ -50,6 +50,8 @@ def _sections(schema: Schema) -> dict[str, str]:
     role_rules = _rules(resources, resources["properties"]["limits"], shared["autoscaling"], spec["prefill"])
     roles = _table(shared, collapsed=["podTemplate"])
     roles += "\nA bare `visual:` counts as left out; `visual: {}` does not.\n" + role_rules
+    gateway = _table(spec["gateway"]["properties"], collapsed=["podTemplate", "resources"])
+    gateway += _rules(spec["gateway"]["properties"]["autoscaling"], spec["gateway"])
     pod_template = _table(spec["podTemplate"]["properties"])
     pod_template += "\nSee [Changing the pods](kubernetes.md#changing-the-pods).\n"
     return {
@@ -58,7 +60,7 @@ def _sections(schema: Schema) -> dict[str, str]:
         "`spec.visual`, `spec.audio`, `spec.prefill`, `spec.decode`": roles,
         "Also in `spec.visual` and `spec.audio`": table_of_extra_fields("visual"),
         "Also in `spec.decode`": table_of_extra_fields("decode"),
-        "`spec.gateway`": _table(spec["gateway"]["properties"], collapsed=["podTemplate", "resources"]),
+        "`spec.gateway`": gateway,
         "`spec.hub`": _table(spec["hub"]["properties"]),
         "`podTemplate`": pod_template,
         "`status`": _table(status) + "\nSee [Status](kubernetes.md#status) for the reasons.\n",

@@ -6,6 +6,7 @@
 from typing import Annotated, Any
 
 from pydantic import Field
+from pydantic.alias_generators import to_camel
 
 from quartet_operator.spec.base import Count, Device, SchemaObject
 from quartet_operator.spec.duration import Duration
@@ -80,47 +81,59 @@ class PodGroupSpec(SchemaObject):
     """Patches these pods with a strategic merge, as `kubectl patch` would. It is applied after `spec.podTemplate`."""
 
 
-class AutoscalingSpec(SchemaObject):
-    """The bounds and targets by which one role is scaled."""
+class ScalingBounds(SchemaObject):
+    """The fields that the autoscaling of a worker role and that of the gateway share."""
 
-    min_replicas: Annotated[int, Field(ge=0, le=1000)] = 1
-    """The role never has fewer pods than this. 0 allows scale to zero: the gateway then holds a request while a pod is
-    started for it."""
+    min_replicas: Annotated[int, Field(ge=1, le=1000)] = 1
+    """There are never fewer pods than this."""
     max_replicas: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """The role never has more pods than this."""
-    target_queue: Count = 4
-    """The role is scaled so that each pod has about this many requests, or media files, running or waiting. Decode also
-    scales to keep its KV cache under 80% full."""
+    """There are never more pods than this."""
     scale_down_delay: Duration = "5m"
     """A pod is stopped only after fewer pods have been enough for this long."""
     external: bool = False
     """Leaves the Deployment's replica count to a HorizontalPodAutoscaler (HPA) or to KEDA."""
 
 
-def _is_bounded_or_external(autoscaling: AutoscalingSpec) -> bool:
-    if autoscaling.external:
-        return autoscaling == AutoscalingSpec(external=True)
-    return autoscaling.max_replicas is not None and autoscaling.min_replicas <= autoscaling.max_replicas
+class AutoscalingSpec(ScalingBounds):
+    """The bounds and targets by which one role is scaled."""
+
+    min_replicas: Annotated[int, Field(ge=0, le=1000)] = 1
+    """The role never has fewer pods than this. 0 allows scale to zero: the gateway then holds a request while a pod is
+    started for it."""
+    target_queue: Count = 4
+    """The role is scaled so that each pod has about this many requests, or media files, running or waiting. Decode also
+    scales to keep its KV cache under 80% full."""
 
 
-_BOUNDED_OR_EXTERNAL = Rule(
-    "needs either a maxReplicas that is at least minReplicas, or external: true and nothing else",
-    "self.external ? !has(self.maxReplicas) && self.minReplicas == 1 && self.targetQueue == 4"
-    " && self.scaleDownDelay == '5m' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas",
-    _is_bounded_or_external,
-)
+def bounded_or_external(policy: type[ScalingBounds], target: str) -> Rule:
+    """The rule for a kind of autoscaling, whose own field `target` says how much work each pod should have."""
+    only_external = policy(external=True)
+
+    def holds(autoscaling: ScalingBounds) -> bool:
+        if autoscaling.external:
+            return autoscaling == only_external
+        return autoscaling.max_replicas is not None and autoscaling.min_replicas <= autoscaling.max_replicas
+
+    return Rule(
+        "needs either a maxReplicas that is at least minReplicas, or external: true and nothing else",
+        "self.external ? !has(self.maxReplicas) && self.minReplicas == 1"
+        f" && self.{to_camel(target)} == {getattr(only_external, target)} && self.scaleDownDelay == '5m'"
+        " : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas",
+        holds,
+    )
+
 
 REPLICAS_OR_AUTOSCALING = Rule(
     "takes either replicas or autoscaling",
     "!has(self.autoscaling) || self.replicas == 1",
-    lambda workers: workers.autoscaling is None or workers.replicas == 1,
+    lambda group: group.autoscaling is None or group.replicas == 1,
 )
 
 
 class WorkerSpec(PodGroupSpec):
     """The fields that all four worker roles have. Prefill has no others."""
 
-    autoscaling: Annotated[AutoscalingSpec, _BOUNDED_OR_EXTERNAL] | None = None
+    autoscaling: Annotated[AutoscalingSpec, bounded_or_external(AutoscalingSpec, "target_queue")] | None = None
     """Scales the role with its load, in place of a fixed `replicas`."""
     data_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     """Sets the degree of data parallelism, which is how many copies of each model run in one pod. On CUDA a pod gets
@@ -131,11 +144,13 @@ class WorkerSpec(PodGroupSpec):
     device: Device | None = None
     """Overrides `spec.device` for this role."""
     max_batch_size: Count | None = None
-    """Limits the batch of each model in each data-parallel replica. For prefill and decode, it is the requests that
-    continuous batching runs at once, and the default is 64. For visual and audio, it is the tiles, images or audio
-    windows in one encoder pass, and the default is 8, or fewer if they would take over 15% of the memory."""
+    """Limits the batch of each model in each data-parallel replica. For prefill and decode, it is the requests that run
+    at once, embeddings and scores too, and the default is 64. For visual and audio, it is the tiles, images or audio
+    windows in one encoder pass, and the default is 8, or fewer if they would take over 15% of the memory. It also holds
+    for the stage of a role that is left out and runs here, if that stage counts the same thing."""
     max_waiting: Count = MAX_WAITING
-    """At most this many requests, or media files, queue for one model in one pod. Any more are refused with a 429."""
+    """At most this many requests, or media files, queue for one model in one pod, at each stage that the role runs.
+    Any more are refused with a 429."""
     stall_timeout: Duration = f"{STALL_SECONDS}s"
     """Ranks that finish no step for this long are considered hung, and are restarted. Loading a model is given more
     time."""

@@ -116,7 +116,7 @@ class Spec(SchemaObject):
     decode: Annotated[DecodeSpec, REPLICAS_OR_AUTOSCALING] | None = None
     """Configures the pods that generate tokens. If this role is left out, the last listed of visual, audio and prefill
     generates them. If no role is listed, one decode pod runs everything."""
-    gateway: GatewaySpec = GatewaySpec()
+    gateway: Annotated[GatewaySpec, REPLICAS_OR_AUTOSCALING] = GatewaySpec()
     """Configures the pods that serve the OpenAI-compatible API and route requests to the workers."""
     memory: Annotated[MemorySpec, _LOW_BELOW_HIGH] = MemorySpec()
     """Decides when models are evicted from memory and reloaded. Pods follow a change without restarting."""
@@ -124,6 +124,9 @@ class Spec(SchemaObject):
     """Configures how workers download `hf://` models from the Hugging Face hub."""
     tracing: TracingSpec | None = None
     """Makes the pods export OpenTelemetry traces. By default they export none."""
+    suspend: bool = False
+    """Stops every pod, the gateway's too, and keeps the resource with its Service, its token and its models' commits.
+    Open requests are finished first. No request wakes a suspended resource."""
     rollout_timeout: Duration = "30m"
     """A rolling update is rolled back if this long passes without another of the new pods becoming ready."""
     pod_template: PodTemplate = PodTemplate()
@@ -133,6 +136,11 @@ class Spec(SchemaObject):
     def roles(self) -> dict[Role, WorkerSpec]:
         """The worker roles that the spec lists, in the order that a request passes through them."""
         return {role: getattr(self, role) for role in Role if getattr(self, role) is not None}
+
+    @property
+    def pod_groups(self) -> dict[str, WorkerSpec | GatewaySpec]:
+        """The roles that the spec lists, and then the gateway."""
+        return {str(role): workers for role, workers in self.roles.items()} | {"gateway": self.gateway}
 
 
 _HEADLESS_SUFFIXES = tuple(f"-{role}-pods" for role in Role)

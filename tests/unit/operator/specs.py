@@ -122,6 +122,17 @@ BAD_SPECS = {
     "replicas and autoscaling": Bad(
         resource(decode={"replicas": 2, "autoscaling": {"maxReplicas": 3}}), "spec.decode", "either replicas or"
     ),
+    "gateway that scales to zero": Bad(
+        resource(gateway={"autoscaling": {"minReplicas": 0, "maxReplicas": 2}}),
+        "spec.gateway.autoscaling.minReplicas",
+        "greater than or equal to 1",
+    ),
+    "gateway bounds the wrong way round": Bad(
+        resource(gateway={"autoscaling": {"minReplicas": 3, "maxReplicas": 2}}), "spec.gateway.autoscaling", "at least"
+    ),
+    "gateway replicas and autoscaling": Bad(
+        resource(gateway={"replicas": 2, "autoscaling": {"maxReplicas": 3}}), "spec.gateway", "either replicas or"
+    ),
     "unknown quantization": Bad(with_model(quantization="int4"), "spec.models[0].quantization", "int8"),
     "unknown task": Bad(with_model(task="embedding"), "spec.models[0].task", "rerank"),
     "segments outside decode": Bad(
@@ -154,6 +165,8 @@ GOOD_SPECS = {
     "durations": resource(memory={"minResidency": "1m0s", "idleUnloadAfter": "2h30m"}),
     "caches of zero": resource(models=[MODEL | {"kvCache": {"prefixSize": 0}}], visual={"embeddingCacheSize": "0"}),
     "media hosts": resource(gateway={"allowedMediaHosts": ["store", "*.team.svc", "10.0.0.0/8", "fd00::1"]}),
+    "suspended": resource(suspend=True, gateway={"autoscaling": {"minReplicas": 1, "maxReplicas": 4}}),
+    "gateway under an HPA": resource(gateway={"autoscaling": {"external": True}}),
     "one voice": with_model(uri="hf://org/voices/en/amy.onnx@main"),
     "whole claim": with_model(uri="pvc://my.models"),
 }

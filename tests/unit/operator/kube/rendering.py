@@ -9,10 +9,10 @@ from tests.unit.operator.specs import resource
 ALL_ROLES = {"visual": {}, "audio": {}, "prefill": {}, "decode": {}}
 
 
-def render(name="demo", token="token", **spec):
+def render(name="demo", token="token", context=None, **spec):
     """The objects of a resource with these fields in its spec, by `Kind/name`."""
     images = Images("cpu:1", "cuda:1", pull_secrets=("registry",))
-    objects = desired_objects(Owner(name, "team", "uid"), validate(resource(name, **spec)).spec, images, token)
+    objects = desired_objects(Owner(name, "team", "uid"), validate(resource(name, **spec)).spec, images, token, context)
     return {f"{child['kind']}/{child['metadata']['name']}": child for child in objects}
 
 

@@ -4,6 +4,7 @@ from itertools import combinations
 
 import pytest
 
+from quartet_operator.kube.objects import RenderContext
 from quartet_server.contract.settings import GatewaySettings, WorkerSettings
 from tests.unit.operator.kube.rendering import ALL_ROLES, pod_template, render
 from tests.unit.operator.specs import MODEL
@@ -116,3 +117,43 @@ def test_a_role_at_zero_is_known_to_the_gateway_with_the_stages_that_it_runs():
     objects = render(prefill={"autoscaling": {"minReplicas": 0, "maxReplicas": 1}}, decode={})
     assert objects["Deployment/demo-prefill"]["spec"]["replicas"] == 0
     assert settings(objects, "gateway").sleepers == ["visual", "audio", "prefill"]
+
+
+@pytest.mark.parametrize(
+    ("role", "batch_sizes"),
+    [
+        ("decode", {"visual": None, "audio": None, "prefill": 2, "decode": 2}),
+        ("prefill", {"visual": None, "audio": None, "prefill": 2, "decode": 2}),
+        ("audio", {"visual": 2, "audio": 2, "prefill": None, "decode": None}),
+    ],
+)
+def test_a_roles_limits_hold_for_the_stages_that_it_absorbs(role, batch_sizes):
+    stages = settings(render(**{role: {"maxBatchSize": 2, "maxWaiting": 3}}), role).stages
+    assert {name: stage.max_waiting for name, stage in stages.items()} == dict.fromkeys(ALL_ROLES, 3)
+    assert {name: stage.max_batch_size for name, stage in stages.items()} == batch_sizes
+
+
+@pytest.mark.parametrize(
+    ("autoscaling", "scaled_to", "replicas"),
+    [
+        ({"minReplicas": 2, "maxReplicas": 4}, {}, 2),
+        ({"minReplicas": 2, "maxReplicas": 4}, {"gateway": 3}, 3),
+        ({"external": True}, {}, None),
+    ],
+)
+def test_an_autoscaled_gateway_has_the_count_of_its_scaler(autoscaling, scaled_to, replicas):
+    objects = render(gateway={"autoscaling": autoscaling}, context=RenderContext(autoscaled_replicas=scaled_to))
+    assert objects["Deployment/demo-gateway"]["spec"].get("replicas") == replicas
+
+
+def test_suspending_takes_every_count_to_zero_and_changes_nothing_else():
+    spec = {
+        "visual": {"autoscaling": {"external": True}},
+        "audio": {"autoscaling": {"maxReplicas": 3}},
+        "decode": {"replicas": 2},
+        "context": RenderContext(autoscaled_replicas={"audio": 3}),
+    }
+    expected = render(**spec)
+    for role in ("visual", "audio", "decode", "gateway"):
+        expected[f"Deployment/demo-{role}"]["spec"]["replicas"] = 0
+    assert render(**spec, suspend=True) == expected
