@@ -239,6 +239,9 @@ class RankLoop:
                 self._emit(request_id, Done())
             case rank_messages.StopProfile(request_id) | rank_messages.Close(request_id):
                 self._stop_profile(request_id)
+            case rank_messages.Barrier(request_id):
+                self._emit(request_id, Done())
+                self._flush()
             case rank_messages.Ping():
                 if self.runners.longest_busy_seconds() > self._stall_seconds:
                     raise TimeoutError(f"Preparing or storing a file has taken over {self._stall_seconds:g} seconds.")

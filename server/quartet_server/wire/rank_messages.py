@@ -108,6 +108,8 @@ class StartEncode(Struct, frozen=True, tag=True):
     request: Encode
     key: str
     claimant: str = ""
+    decoding_bytes: int = 0
+    """The host memory that this replica may use for all the files that it decodes. Zero leaves that to the rank."""
 
 
 class StartGeneration(Struct, frozen=True, tag=True):
@@ -156,6 +158,12 @@ class Close(Struct, frozen=True, tag=True):
     id: int
 
 
+class Barrier(Struct, frozen=True, tag=True):
+    """Is answered with `Done` between two steps, once every earlier command but a load has been carried out."""
+
+    id: int
+
+
 class Ping(Struct, frozen=True, tag=True):
     """A probe that passes through every rank and thread, so that its `Pong` shows that none hangs."""
 
@@ -163,7 +171,7 @@ class Ping(Struct, frozen=True, tag=True):
 Command = (
     (InspectModel | LoadModel | AllocatePool | ReleaseModel | UnloadModel | Retry)
     | (StartEncode | StartGeneration | StartScore | StartVoicing | Feed | Close)
-    | (StartProfile | StopProfile | Ping)
+    | (StartProfile | StopProfile | Barrier | Ping)
 )
 
 
