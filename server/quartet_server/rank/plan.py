@@ -62,6 +62,11 @@ class PlannedPart:
         return self.checkpoint.size(*self.part.prefixes)
 
 
+def inspect_model(settings: WorkerSettings, model: WorkerModel, folder: Path, device: torch.device) -> ModelProfile:
+    """Tells what a model needs in this pod."""
+    return LoadPlan(settings, model, folder, device).profile()
+
+
 class LoadPlan:
     """One model's plan in one pod. Raises `LoadError` if the model cannot be served."""
 
