@@ -16,12 +16,13 @@ from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.engine.oom import is_out_of_memory
 from quartet_server.models.cards import end_tokens
 from quartet_server.models.checkpoint import LoadError
+from quartet_server.models.failures import explain
 from quartet_server.models.family import DECODER
 from quartet_server.models.weights import Weights
-from quartet_server.rank.plan import LoadPlan
+from quartet_server.rank.plan import LoadPlan, inspect_model
 from quartet_server.runtime import heap
 from quartet_server.wire.messages import Failure
-from quartet_server.wire.rank_messages import Loaded, ModelProfile, PoolSize
+from quartet_server.wire.rank_messages import Inspected, Loaded, PoolSize
 
 T = TypeVar("T")
 
@@ -67,9 +68,10 @@ class Loader(GroupMember):
         self._gc_frozen_models: set[str] = set()
         """The models that were loaded at the last `gc.freeze`, and whose objects the collector therefore skips."""
 
-    def inspect(self, entry: str, folder: str) -> ModelProfile | Failure:
+    def inspect(self, entry: str, folder: str) -> Inspected | Failure:
         """Tells what a model would need, without reading its weights. Only the leader does this."""
-        profile = _result_or_failure(lambda: self._plan(entry, folder).profile())
+        model = WorkerModel.model_validate_json(entry)
+        profile = _result_or_failure(lambda: inspect_model(self._settings, model, Path(folder), self._device))
         gc.collect()
         self._gc_frozen_models |= self.models.keys()
         gc.freeze()  # a full collection of all that transformers imported would stall every stream
@@ -182,4 +184,4 @@ def _result_or_failure(work: Callable[[], T]) -> T | Failure:
         return Failure(503, str(error))
     except Exception as error:
         log.exception("A model failed to load.")
-        return Failure(503, f"{type(error).__name__}: {error}", "out_of_memory" if is_out_of_memory(error) else None)
+        return Failure(503, explain(error), "out_of_memory" if is_out_of_memory(error) else None)

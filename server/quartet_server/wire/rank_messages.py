@@ -36,7 +36,7 @@ class Setup(Struct, frozen=True):
 
 
 class InspectModel(Struct, frozen=True, tag=True):
-    """Asks what a model needs, from its files and without loading it. The answer is a `ModelProfile`."""
+    """Asks what a model needs, from its files and without loading it. The answer is one of `Inspected`."""
 
     id: int
     entry: str
@@ -212,6 +212,21 @@ class ModelProfile(Struct, frozen=True, tag=True):
     notes: list[str]
     card: Card | None
     """The model's card, in a pod that runs its home stage."""
+    card_digest: str = ""
+    """A hash of `card`, but for its context."""
+
+
+class WeightsNeeded(Struct, frozen=True, tag=True):
+    """Answers `InspectModel` if the small files show no fault, but weights that this pod needs are not yet fetched."""
+
+    prefixes: dict[str, list[str]]
+    """The prefixes of the tensors that this pod loads, by the folder of their checkpoint."""
+
+
+class Unsupported(Struct, frozen=True, tag=True):
+    """Answers `InspectModel` if the same files will never be served."""
+
+    reason: str
 
 
 class Loaded(Struct, frozen=True, tag=True):
@@ -225,7 +240,8 @@ class Done(Struct, frozen=True, tag=True):
     """Answers a command that has no result."""
 
 
-Outcome = Event | ModelProfile | Loaded | Done | Traces
+Inspected = ModelProfile | WeightsNeeded | Unsupported
+Outcome = Event | Inspected | Loaded | Done | Traces
 """All that a job can be told."""
 
 

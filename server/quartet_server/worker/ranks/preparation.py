@@ -38,7 +38,7 @@ async def _fetch(model: ModelEntry) -> Path:
     if isinstance(source, HubSource) and model.settings.commit:
         source = source.model_copy(update={"revision": model.settings.commit})
     try:
-        folder = await asyncio.to_thread(fetch, source, model.note_download)
+        folder = await asyncio.to_thread(fetch, source, lambda share: None)
     finally:
         model.note_download(None)
     model.note_files(folder, commit_of(source, folder))

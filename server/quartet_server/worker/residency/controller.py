@@ -16,6 +16,7 @@ from quartet_server.contract.eviction import size_text
 from quartet_server.contract.limits import MAX_QUEUE_SECONDS
 from quartet_server.contract.report import MemoryOrder
 from quartet_server.contract.settings import MemoryPolicy, WorkerModel
+from quartet_server.storage.errors import SourceError
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.rank_messages import PoolSize
 from quartet_server.worker.residency import accounting, actions, planner, reports
@@ -179,7 +180,7 @@ class ResidencyController:
             case actions.Refuse():
                 model.refuse_waiters(action.message, "model_failed")
             case actions.Fail():
-                await self._fail(model, action.message)
+                await self._fail(model, ServingError(503, action.message))
             case actions.SkipPreload():
                 model.end_preload()
             case _:
@@ -235,15 +236,15 @@ class ResidencyController:
         try:
             with model.applying():
                 await self._ranks.apply(model)
-        except ServingError as error:
-            await self._recover(model, error)
+        except Exception as error:
+            await self._recover(model, _as_serving_error(error))
             return False
         return True
 
     async def _recover(self, model: ModelEntry, error: ServingError) -> None:
         """Fails the model, or gets ready for a second try. One lost rank, or one lack of memory, may be chance."""
         if error.code not in ("worker_lost", "out_of_memory") or model.crashes > 1:
-            await self._fail(model, error.message)
+            await self._fail(model, error)
             return
         if model.state is State.LOADING:
             await self._unload(model)
@@ -252,12 +253,17 @@ class ResidencyController:
             await self.relieve("release", sparing=model)
             await self.relieve("evict", sparing=model)
 
-    async def _keep_prepared(self, model: ModelEntry) -> NoReturn:
-        """Prepares the model, and again after each failure: a hub comes back, and a volume gets its files."""
+    async def _keep_prepared(self, model: ModelEntry) -> None:
+        """Prepares the model, and again after each failure: a hub comes back, and a volume gets its files.
+
+        A failure that is final ends that, until the spec names other files.
+        """
         while True:
             await self._prepare(model)
             self.wake()
             await model.next_failure()
+            if model.error_is_final:
+                return
             await asyncio.sleep(PREPARE_BACKOFF.after(model.failures))
 
     async def _prepare(self, model: ModelEntry) -> None:
@@ -266,17 +272,17 @@ class ResidencyController:
             self.inventory.measure_base()
             pod = self.inventory.snapshot()
             least_pool = accounting.least_pool(pod, pod.model(model.name), profile)
-        except (ServingError, ValueError) as error:
-            await self._fail(model, str(error))
+        except Exception as error:
+            await self._fail(model, _as_serving_error(error))
             return
         model.finish_preparing(profile, least_pool)
         for note in reports.notes(profile, least_pool):
             log.warning('Model "%s" on %s: %s', model.name, self.inventory.role, note)
 
-    async def _fail(self, model: ModelEntry, message: str) -> None:
-        error = " ".join(message.split())[:MOST_ERROR_CHARACTERS]
-        log.error('Model "%s" cannot be loaded on %s: %s', model.name, self.inventory.role, error)
-        model.begin_failure(error)
+    async def _fail(self, model: ModelEntry, error: ServingError) -> None:
+        message = " ".join(error.message.split())[:MOST_ERROR_CHARACTERS]
+        log.error('Model "%s" cannot be loaded on %s: %s', model.name, self.inventory.role, message)
+        model.begin_failure(message, error.outlook if isinstance(error, SourceError) else "lasting")
         if model.in_memory:
             await self._ranks.unload(model)
         model.finish_failure()
@@ -324,6 +330,16 @@ class ResidencyController:
         await self._ranks.unload(model)
         model.finish_unload()
         self.wake()
+
+
+def _as_serving_error(error: Exception) -> ServingError:
+    """Words any error of one model as that model's failure, which must never end the pod."""
+    if isinstance(error, ServingError):
+        return error
+    if isinstance(error, ValueError):
+        return ServingError(503, str(error))
+    log.error("A model failed.", exc_info=error)
+    return ServingError(503, f"{type(error).__name__}: {error}")
 
 
 def _retired_message(model: ModelEntry) -> str:

@@ -10,6 +10,8 @@ from typing import Protocol
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import WorkerModel
+from quartet_server.storage.errors import Outlook
+from quartet_server.storage.progress import DownloadProgress
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.rank_messages import ModelProfile, PoolSize
 from quartet_server.worker.residency.snapshot import IN_MEMORY, MemoryUse, ModelSnapshot, OptionalMemory, State
@@ -44,8 +46,8 @@ class ModelEntry:
     folder: Path | None = None
     """The model's files. They are kept until it fails, so a moving branch gives every later load the same weights."""
     commit: str | None = None
-    downloaded: float | None = None
-    """The share of the files that has arrived, while they are being fetched."""
+    download: DownloadProgress | None = None
+    """How much of the files has arrived, while they are being fetched."""
     inspecting: bool = False
     """The files are here and a rank is reading them, so the profile will soon be known."""
     profile: ModelProfile | None = None
@@ -67,6 +69,10 @@ class ModelEntry:
     release_task: asyncio.Task[int] | None = None
 
     error: str | None = None
+    error_is_passing: bool = False
+    """The error may go by itself, as a hub's 429 does."""
+    error_is_final: bool = False
+    """The model was refused for what its files say, and they cannot change."""
     failures: int = 0
     """How often the model has failed since it last loaded. This sets the backoff."""
     crashes: int = 0
@@ -104,13 +110,14 @@ class ModelEntry:
             settings=self.settings,
             state=self.state,
             commit=self.commit,
-            downloaded=self.downloaded,
+            download=self.download,
             inspecting=self.inspecting,
             profile=self.profile,
             least_pool=self.least_pool,
             pool=self.pool,
             weight_bytes=self.weight_bytes,
             error=self.error,
+            error_is_passing=self.error_is_passing,
             wants_preload=self.wants_preload,
             first_load_over=self.first_load_over,
             loads=self.loads,
@@ -143,9 +150,9 @@ class ModelEntry:
         """Takes settings that name the same weights, with another pin or priority."""
         self.settings = settings
 
-    def note_download(self, share: float | None) -> None:
-        """Records a download's progress, or with None its end. The download's own thread calls this."""
-        self.downloaded = share
+    def note_download(self, progress: DownloadProgress | None) -> None:
+        """Records a download's progress, or with None its end. The thread of the downloads calls this."""
+        self.download = progress
 
     def note_files(self, folder: Path, commit: str | None) -> None:
         self.folder = folder
@@ -182,6 +189,7 @@ class ModelEntry:
         self.wants_preload = False
         self.first_load_over = True
         self.error = None
+        self.error_is_passing = False
 
     def begin_load(self) -> None:
         self._require("begin to load", State.ABSENT)
@@ -254,10 +262,12 @@ class ModelEntry:
 
     # Failing
 
-    def begin_failure(self, error: str) -> None:
+    def begin_failure(self, error: str, outlook: Outlook = "lasting") -> None:
         """Refuses the waiters. A model that is in memory has then to be unloaded, even if it is held."""
         self._require("fail", State.PREPARING, State.ABSENT, State.LOADING, State.RESIDENT)
         self.error = error
+        self.error_is_passing = outlook == "passing"
+        self.error_is_final = outlook == "final"
         self.refuse_waiters(error, "model_failed")
         if self.in_memory:
             self.state = State.UNLOADING

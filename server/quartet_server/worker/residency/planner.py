@@ -235,7 +235,7 @@ def _preload(pod: PodSnapshot) -> list[Action]:
     candidates = [model for model in pod.models if model.wants_preload and not _has_predecessor(pod, model)]
     if not candidates:
         return []
-    if any(model.inspecting for model in pod.models):
+    if any(model.inspecting and not model.error for model in pod.models):
         return []  # that model is about to be a candidate too, and may have a higher priority
     model = max(candidates, key=lambda candidate: candidate.settings.priority)
     share = pod.policy.low_watermark if pod.in_memory() else CEILING  # an empty pod takes any model that fits

@@ -25,7 +25,7 @@ def notes(profile: ModelProfile, least_pool: PoolSize | None) -> list[str]:
 def _report(pod: PodSnapshot, model: ModelSnapshot, error: str | None) -> ModelReport:
     profile = model.profile
     if error or profile is None:
-        return ModelReport(state="failed" if error else "loading", error=error, downloaded=model.downloaded)
+        return _report_before_ready(model, error)
     resident = model.state is State.RESIDENT
     source = model.settings.source
     return ModelReport(
@@ -35,6 +35,7 @@ def _report(pod: PodSnapshot, model: ModelSnapshot, error: str | None) -> ModelR
         fingerprint=profile.fingerprint,
         origin=source.origin if isinstance(source, HubSource) else "",
         commit=model.commit,
+        card_digest=_card_digest(profile, model.least_pool),
         notes=notes(profile, model.least_pool),
         pinned=model.settings.pinned,
         priority=model.settings.priority,
@@ -50,6 +51,23 @@ def _report(pod: PodSnapshot, model: ModelSnapshot, error: str | None) -> ModelR
         resident_seconds=pod.now - model.loaded_at if resident else 0,
         loads=model.loads,
     )
+
+
+def _report_before_ready(model: ModelSnapshot, error: str | None) -> ModelReport:
+    report = ModelReport(state="failed" if error else "loading", error=error, error_is_passing=model.error_is_passing)
+    if model.download:
+        report.downloaded = model.download.share
+        report.downloaded_bytes = model.download.arrived
+        report.download_total_bytes = model.download.total
+    return report
+
+
+def _card_digest(profile: ModelProfile, least_pool: PoolSize | None) -> str | None:
+    """Names the card as this pod gives it, with the context cut to what its KV pool holds."""
+    if profile.card is None:
+        return None
+    context = kv_sizing.context_of(profile.kv, least_pool) if profile.kv and least_pool else profile.card.context
+    return f"{profile.card_digest}:{context}"
 
 
 def _reported_state(pod: PodSnapshot, model: ModelSnapshot) -> ModelState:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from quartet_server.contract.eviction import CEILING
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import MemoryPolicy, WorkerModel
+from quartet_server.storage.progress import DownloadProgress
 from quartet_server.wire.rank_messages import ModelProfile, PoolSize
 
 
@@ -53,13 +54,14 @@ class ModelSnapshot(Struct, frozen=True, kw_only=True):
     settings: WorkerModel
     state: State
     commit: str | None = None
-    downloaded: float | None = None
+    download: DownloadProgress | None = None
     inspecting: bool = False
     profile: ModelProfile | None = None
     least_pool: PoolSize | None = None
     pool: PoolSize | None = None
     weight_bytes: int = 0
     error: str | None = None
+    error_is_passing: bool = False
     wants_preload: bool = False
     first_load_over: bool = False
     loads: int = 0

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from quartet_server.contract.report import MemoryOrder
 from quartet_server.contract.settings import MemoryPolicy
+from quartet_server.storage.errors import SourceError
 from quartet_server.wire.errors import ServingError
 from quartet_server.worker.residency import planner
 from tests.support.simulated import LOAD_SECONDS, POOL, entry, now, on_a_virtual_clock, simulated
@@ -293,6 +294,40 @@ async def test_a_failed_load_shows_its_cause_and_is_tried_ever_less_often():
         pod.ranks.broken.clear()
         await asyncio.sleep(100)
         assert states(pod) == {"a": "ready"}
+
+
+@pytest.mark.parametrize("call", ["inspect", "apply"])
+@pytest.mark.parametrize(
+    ("error", "words", "passing", "tries"),
+    [
+        (PermissionError(13, "Permission denied"), "PermissionError: [Errno 13] Permission denied", False, 4),
+        (KeyError("weight_map"), "KeyError: 'weight_map'", False, 4),
+        (SourceError("The hub answered 429.", "passing"), "The hub answered 429.", True, 4),
+        (SourceError("It is not supported.", "final"), "It is not supported.", False, 1),
+    ],
+)
+@virtual
+async def test_any_error_fails_its_model_alone_and_only_a_final_one_is_not_tried_again(
+    call, error, words, passing, tries
+):
+    async with simulated(entry("good", 100)) as pod:
+        real_call = getattr(pod.ranks, call)
+        calls = []
+
+        async def fail_for_bad(model):
+            if model.name == "bad":
+                calls.append(model)
+                raise error
+            return await real_call(model)
+
+        setattr(pod.ranks, call, fail_for_bad)
+        pod.residency.configure([entry("good", 100), entry("bad", 100), entry("later", 100)], MemoryPolicy())
+        await asyncio.sleep(100)
+        await pod.use("good")
+        assert states(pod) == {"good": "ready", "bad": "failed", "later": "ready"}
+        assert pod.report().models["bad"].error == words
+        assert pod.report().models["bad"].error_is_passing is passing
+        assert len(calls) == tries
 
 
 @pytest.mark.parametrize(
