@@ -1,4 +1,4 @@
-"""The most that requests may ask for. docs/api.md states them."""
+"""The most that requests may ask for. docs/limits.md states them."""
 
 from pydantic import BaseModel, ConfigDict
 
@@ -6,10 +6,8 @@ MAX_SCORE_INPUTS = 4096
 MAX_SCORE_TOKENS = 500_000
 
 MAX_OPEN_REQUESTS = 4096
-MAX_OPEN_BYTES = 1 << 30
-"""The most bytes that the bodies of one gateway's open requests may take together."""
 MAX_QUEUE_SECONDS = 300
-"""The longest that a request waits in a worker, for its model to load or for its turn to run."""
+"""The longest that a request waits for room in a gateway, or in a worker for its model to load or for its turn."""
 
 
 class Limits(BaseModel):

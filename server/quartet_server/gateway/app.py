@@ -39,7 +39,9 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
             catalog = dispatcher.catalog
             metrics = dispatcher.metrics
             monitoring = Monitoring(catalog, dispatcher.directory, metrics)
-            services = HttpServices(metrics, RequestLimiter(settings.limits), Fetcher(settings))
+            limiter = RequestLimiter(settings.limits)
+            metrics.follow(limiter.memory)
+            services = HttpServices(metrics, limiter, Fetcher(settings))
             routes = [
                 *openai_routes.routes(dispatcher, services),
                 *monitoring.routes(),
@@ -51,6 +53,7 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
 
             async def drain() -> None:
                 monitoring.draining = True
+                limiter.uploads.stop()
                 await asyncio.sleep(DRAIN_SECONDS)
 
             def configure(changed: GatewaySettings) -> None:

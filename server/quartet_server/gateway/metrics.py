@@ -1,8 +1,10 @@
 """What the gateway counts. A `model` label is always a configured name, or empty."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from quartet_server.gateway.memory import MemoryBudget
 
 _SECONDS_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
@@ -64,6 +66,16 @@ class GatewayMetrics:
             buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
+
+    def follow(self, memory: MemoryBudget) -> None:
+        """Adds gauges that read the memory budget when they are scraped."""
+        gauges: dict[str, tuple[str, Callable[[], float]]] = {
+            "memory_budget_bytes": ("The memory that requests may hold together.", lambda: memory.capacity),
+            "memory_held_bytes": ("The memory that open requests are charged for.", lambda: memory.used),
+            "memory_waiting_requests": ("Requests whose bodies wait for memory.", lambda: memory.waiting),
+        }
+        for name, (description, read) in gauges.items():
+            Gauge(f"quartet_gateway_{name}", description, registry=self.registry).set_function(read)
 
     def add_models(self, models: Iterable[str]) -> None:
         """Starts the models' rare counters at 0, since a counter that first appears at 1 has no rate."""

@@ -4,16 +4,16 @@ import asyncio
 import codecs
 import json
 import sys
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import Request
 
 from quartet_server.contract.eviction import size_text
 from quartet_server.contract.limits import DEFAULT_LIMITS
+from quartet_server.gateway.http.json_cost import JsonCost, json_cost
 from quartet_server.wire.errors import ServingError
 
 MAX_JSON_SEPARATORS = 500_000  # a value of two bytes takes fifty times that once it is parsed
@@ -22,32 +22,24 @@ MAX_FORM_FIELDS = 64
 _SLICE_BYTES = 1 << 16
 
 
-async def read_body(request: Request, count_bytes: Callable[[int], None], limit: int) -> bytearray:
-    """Reads a whole body. One that announces more than `limit` bytes is refused unread."""
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise ServingError(415, "A compressed body is not supported. Send it without Content-Encoding.")
-    check_size(int(request.headers.get("content-length", 0)), limit)
-    body = bytearray()
-    async for chunk in request.stream():
-        count_bytes(len(chunk))
-        body += chunk
-    return body
+def measure_json(body: bytearray) -> JsonCost:
+    """Returns what parsing the body will take, or raises a 400 if it has too many values. It is left as plain UTF-8."""
+    _recode(body)
+    cost = json_cost(body)
+    if cost.separators > MAX_JSON_SEPARATORS:
+        raise ServingError(400, f"The body has more than {MAX_JSON_SEPARATORS:,} commas and opening brackets.")
+    return cost
 
 
 def take_json(body: bytearray, max_depth: int = DEFAULT_LIMITS.json_depth) -> dict[str, Any]:
-    """Returns the object in `body`, which is emptied so that a large request is not held twice."""
-    if _count_separators(body) > MAX_JSON_SEPARATORS:
-        raise ServingError(400, f"The body has more than {MAX_JSON_SEPARATORS:,} commas and opening brackets.")
+    """Returns the object in a body that has been measured. The body is emptied, so that it is not held twice."""
     too_deep = ServingError(400, f"The body is nested more than {max_depth} levels deep.")
     try:
-        if body.startswith(codecs.BOM_UTF8):
-            del body[: len(codecs.BOM_UTF8)]
-        encoding = json.detect_encoding(bytes(body[:4]))  # Windows PowerShell writes UTF-16
-        value = msgspec.json.decode(body if encoding == "utf-8" else body.decode(encoding))
+        value = msgspec.json.decode(body)
     except RecursionError:
         raise too_deep from None
     except UnicodeError:
-        raise ServingError(400, "The body is not valid UTF-8.", code="invalid_json") from None
+        raise _not_unicode() from None
     except (msgspec.DecodeError, ValueError) as error:
         raise ServingError(400, f"The body is not valid JSON: {error}", code="invalid_json") from None
     body.clear()
@@ -90,16 +82,32 @@ async def _slices(body: bytearray) -> AsyncGenerator[bytes, None]:
         await asyncio.sleep(0)  # the parser is Python, and other streams have tokens to send
 
 
-def check_size(size: int, limit: int) -> None:
+def check_size(size: int, limit: int, remedy: str = "") -> None:
     """Raises a 413 if a request is too large."""
     if size > limit:
-        raise ServingError(413, f"The request, with its files, is larger than the limit of {size_text(limit)}.")
+        raise ServingError(413, f"The request, with its files, is larger than the limit of {size_text(limit)}.{remedy}")
 
 
-def _count_separators(body: bytearray) -> int:
-    """Counts commas and opening brackets in slices, since one long count would keep the GIL from other streams."""
-    starts = range(0, len(body), _SLICE_BYTES)
-    return sum(body.count(separator, start, start + _SLICE_BYTES) for start in starts for separator in b",[{")
+def _recode(body: bytearray) -> None:
+    """Rewrites a body as UTF-8 with no byte order mark. Windows PowerShell writes UTF-16."""
+    if body.startswith(codecs.BOM_UTF8):
+        del body[: len(codecs.BOM_UTF8)]
+    encoding = json.detect_encoding(bytes(body[:4]))
+    if encoding == "utf-8":
+        return
+    slices = (bytes(body[start : start + _SLICE_BYTES]) for start in range(0, len(body), _SLICE_BYTES))
+    recoded = bytearray()
+    try:
+        for text in codecs.iterdecode(slices, encoding):
+            recoded += text.encode()
+    except UnicodeError:
+        raise _not_unicode() from None
+    body.clear()
+    body += recoded
+
+
+def _not_unicode() -> ServingError:
+    return ServingError(400, "The body is not valid UTF-8.", code="invalid_json")
 
 
 def _depth(value: dict[str, Any]) -> int:

@@ -11,17 +11,20 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from quartet_server.gateway.context import RequestContext
-from quartet_server.gateway.http.body import read_body, take_json
+from quartet_server.gateway.http.body import check_size, measure_json, take_form, take_json
 from quartet_server.gateway.http.fetch import Fetcher, Link
-from quartet_server.gateway.http.limits import RequestLimiter
+from quartet_server.gateway.http.limits import REQUEST_BYTES, RequestLimiter
 from quartet_server.gateway.http.responses import ErrorBody, error_response
 from quartet_server.gateway.http.validation import RequestSchema
+from quartet_server.gateway.memory import MemoryAccount
 from quartet_server.gateway.metrics import GatewayMetrics
+from quartet_server.gateway.pools import parsing
 from quartet_server.runtime import logs, tracing
 from quartet_server.runtime.responses import LeasedResponse
 from quartet_server.wire.errors import ServingError
 
 CLIENT_LEFT = 499  # nginx's status for a request whose client did not wait for the end
+INLINE_BYTES = 2 << 10  # a body this small is parsed sooner than a thread is woken
 
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [
@@ -46,30 +49,69 @@ class HttpServices:
 class Exchange:
     """What a route reads its request from and writes its response to. Pipelines get only its `context`."""
 
-    count_bytes: Callable[[int], None]
-    """This is told of further bytes that the request makes the gateway hold, and raises when they are too many."""
-
-    def __init__(self, request: Request, send: Send, services: HttpServices) -> None:
+    def __init__(self, request: Request, send: Send, services: HttpServices, memory: MemoryAccount) -> None:
         self.headers = request.headers
         self.body = bytearray()
-        self.context = RequestContext.begin(logs.adopt_request_id(request.headers), services.limiter.limits)
+        self.context = RequestContext.begin(logs.adopt_request_id(request.headers), services.limiter.limits, memory)
         self.model = ""
         """The label for the metrics. Set it only to a name that the catalog has."""
         self.status = CLIENT_LEFT
         self._id_header = (logs.REQUEST_ID_HEADER.encode(), self.context.id.encode())
         self._send = send
         self._fetcher = services.fetcher
+        self._size = 0
+        """The bytes of the body, and of the files that have been fetched."""
         self._stream_type: str | None = None
         """The media type, once a stream's headers have been sent."""
 
+    def accept(self, body: bytearray) -> None:
+        """Takes the body, for which `RequestLimiter.read_body` has set memory aside."""
+        self.body = body
+        self._size = len(body)
+
+    async def read(self, schema: type[Body]) -> Body:
+        """Parses the JSON body. What that takes is charged first, and from then on only what the values hold."""
+        size = len(self.body)
+        cost = measure_json(self.body) if size <= INLINE_BYTES else await parsing.run(size, measure_json, self.body)
+        self._hold(len(self.body) + cost.kept + cost.passing)
+        request = self._parse(schema) if size <= INLINE_BYTES else await parsing.run(size, self._parse, schema)
+        self._hold(cost.kept)
+        return request
+
+    async def read_form(self, contents: str) -> dict[str, Any]:
+        """Parses a form as `take_form` does. From then on, the request is charged for one copy of it."""
+        form = await take_form(self.headers, self.body, contents)
+        self._hold(self._size)
+        return form
+
     def parse(self, schema: type[Body]) -> Body:
         """Reads the JSON body. A large one takes a while, so call this in a thread."""
+        measure_json(self.body)
+        return self._parse(schema)
+
+    def _hold(self, size: int) -> None:
+        """Sets what the request is charged for its body, which is all that it holds so far."""
+        memory = self.context.memory
+        change = REQUEST_BYTES + size - memory.held
+        if change > 0:
+            memory.check(change, "The parsed body", status=413)
+            memory.charge(change, "The parsed body")
+        else:
+            memory.release(-change)
+
+    def _parse(self, schema: type[Body]) -> Body:
         limits = self.context.limits
         return schema.parse(take_json(self.body, limits.json_depth), limits)
 
     async def fetch(self, files: Iterable[Link], param: str) -> None:
         """Downloads the files that the request names by URL. They count toward its size."""
-        await self._fetcher.download(self.context, list(files), self.count_bytes, param)
+
+        def count_bytes(size: int) -> None:
+            self._size += size
+            check_size(self._size, self.context.limits.body_bytes)
+            self.context.memory.charge(size, "The fetched files", param)
+
+        await self._fetcher.download(self.context, list(files), count_bytes, param)
 
     async def respond(self, response: Response) -> None:
         """Sends a whole response."""
@@ -121,23 +163,26 @@ class ExchangeResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        exchange = Exchange(request, send, self._services)
         fields: dict[str, Any] = {"route": self._route_name}
-        with tracing.serving(self._route_name, request.headers, fields):
-            try:
-                await self._answer(request, exchange, send)
-            finally:
-                fields |= {"model": exchange.model, "status": exchange.status}
-                self._count(exchange)
+        with self._services.limiter.memory.account() as memory:
+            exchange = Exchange(request, send, self._services, memory)
+            with tracing.serving(self._route_name, request.headers, fields):
+                try:
+                    await self._answer(request, exchange, send)
+                finally:
+                    exchange.body = bytearray()
+                    fields |= {"model": exchange.model, "status": exchange.status}
+                    self._count(exchange)
         seconds = round(exchange.context.timeline.seconds, 3)
         logs.requests.info("A request ended.", extra={"fields": fields | {"seconds": seconds}})
 
     async def _answer(self, request: Request, exchange: Exchange, send: Send) -> None:
+        limiter = self._services.limiter
         try:
-            with self._services.limiter.admit() as count_bytes, self._services.metrics.open.track_inprogress():
-                exchange.count_bytes = count_bytes
-                exchange.body = await read_body(request, count_bytes, exchange.context.limits.body_bytes)
-                await LeasedResponse(lambda _: self._handle(exchange))(request.scope, request.receive, send)
+            with self._services.metrics.open.track_inprogress():
+                exchange.accept(await limiter.read_body(request, exchange.context.memory))
+                with limiter.admit():
+                    await LeasedResponse(lambda _: self._handle(exchange))(request.scope, request.receive, send)
         except ClientDisconnect:
             pass
         except Exception as error:

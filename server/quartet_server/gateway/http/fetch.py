@@ -1,6 +1,7 @@
 """Fetching the files that a request names by URL."""
 
 import asyncio
+import io
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -111,11 +112,11 @@ class Fetcher:
             if response.status != 200:
                 raise ValueError(f"it answered with HTTP {response.status}")
             count_bytes(response.content_length or 0)
-            chunks = []
+            file = io.BytesIO()  # its value is handed over without a copy
             async for chunk in response.content.iter_any():
                 count_bytes(len(chunk) if response.content_length is None else 0)
-                chunks.append(chunk)
-            return b"".join(chunks)
+                file.write(chunk)
+            return file.getvalue()
 
 
 def _refusal(message: str, param: str) -> ServingError:

@@ -5,6 +5,8 @@ import io
 import re
 from urllib.parse import unquote_to_bytes
 
+from quartet_server.gateway import pools
+
 _SLICE_CHARACTERS = 1 << 20  # decoding holds the GIL, and lets go of it only between slices
 _DATA_URL = re.compile(r"\s{0,16}data:(?P<type>(?:[^,\"]|\"[^\"]{0,256}\"){0,256}),", re.IGNORECASE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -33,6 +35,7 @@ def _decode_base64(text: str, start: int) -> bytes:
     rest = b""
     try:
         for offset in range(start, len(text), _SLICE_CHARACTERS):
+            pools.stop_if_abandoned()
             rest += text[offset : offset + _SLICE_CHARACTERS].encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n")
             whole = max(len(rest.rstrip(b"=")) - 1, 0) // 4 * 4  # the last group waits: only it may be padded
             file.write(binascii.a2b_base64(rest[:whole], strict_mode=True))

@@ -1,42 +1,81 @@
 """Bounds on all that a gateway has open, whatever the workers' queues allow."""
 
-from collections.abc import Callable, Iterator
+import asyncio
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from quartet_server.contract.limits import MAX_OPEN_BYTES, MAX_OPEN_REQUESTS, Limits
-from quartet_server.gateway.http.body import check_size
-from quartet_server.wire.errors import ServingError
+from starlette.requests import Request
 
-OPEN_BODIES = 2  # however far the limit on a body is raised, the gateway can hold this many of that size
+from quartet_server.contract.limits import MAX_OPEN_REQUESTS, Limits
+from quartet_server.gateway.http.body import check_size
+from quartet_server.gateway.http.uploads import Uploads, lag_after
+from quartet_server.gateway.memory import MemoryAccount, MemoryBudget, request_capacity
+from quartet_server.wire.errors import ServingError, overloaded
+
+REQUEST_BYTES = 64 << 10
+"""What an open request holds whatever it asks for: its tasks, its connections and their buffers."""
+BODY_COPIES = 3
+"""A body's usual cost while it is parsed: its bytes, its strings, and the files or unescaped text made from those."""
+UNDECLARED_BYTES = 256 << 10
+"""Past this, a body of unknown length goes on only while it has room to grow to the limit."""
 
 
 class RequestLimiter:
-    """Counts the open requests and the bytes that they hold, and refuses what would be too much with a 429."""
+    """Lets requests in while the gateway has places and memory for them."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
+        self.memory = MemoryBudget(request_capacity(largest_request=BODY_COPIES * limits.body_bytes))
+        self.uploads = Uploads(most=min(MAX_OPEN_REQUESTS, self.memory.capacity // (2 * REQUEST_BYTES)))
         self._open_requests = 0
-        self._open_bytes = 0
+
+    async def read_body(self, request: Request, memory: MemoryAccount) -> bytearray:
+        """Reads a whole body, and returns once there is room to parse it. One that cannot be taken is refused unread.
+
+        Only the bytes that have come are charged, so a client that declares a large body and stalls holds nothing.
+        """
+        if request.headers.get("content-encoding", "identity").lower() != "identity":
+            raise ServingError(415, "A compressed body is not supported. Send it without Content-Encoding.")
+        self._check_for_a_place()
+        declared = int(request.headers.get("content-length", 0))
+        self._cost(declared, memory.most)
+        clock = asyncio.get_running_loop().time
+        body = bytearray()
+        lag = 0.0
+        more = True
+        while more:
+            began = clock()
+            chunk, more = await self.uploads.next_chunk(request.receive, lag, hurried=self.memory.waiting > 0)
+            received = len(body) + len(chunk)
+            lag = lag_after(lag, clock() - began, len(chunk), received)
+            cost = self._cost(max(declared, received), memory.most)
+            if more and not declared and received > UNDECLARED_BYTES:
+                cost = max(cost, min(REQUEST_BYTES + BODY_COPIES * self.limits.body_bytes, self.memory.capacity // 2))
+            if not memory.has_room(cost - memory.held):
+                self.uploads.hurry()
+                await memory.wait_for_room(cost - memory.held)
+            memory.charge(len(chunk), "The body")
+            body += chunk
+        memory.charge(cost - memory.held, "The body")
+        return body
 
     @contextmanager
-    def admit(self) -> Iterator[Callable[[int], None]]:
-        """Counts one request. Gives a function that counts the bytes of its body and fetched files as they come."""
-        request_bytes = 0
-        max_open_bytes = max(MAX_OPEN_BYTES, self.limits.body_bytes * OPEN_BODIES)
-
-        def count_bytes(size: int) -> None:
-            nonlocal request_bytes
-            check_size(request_bytes + size, self.limits.body_bytes)
-            if self._open_bytes + size > max_open_bytes:
-                raise ServingError(429, f"The gateway holds {max_open_bytes >> 20} MiB of requests.", code="overloaded")
-            request_bytes += size
-            self._open_bytes += size
-
-        if self._open_requests >= MAX_OPEN_REQUESTS:
-            raise ServingError(429, f"The gateway has {MAX_OPEN_REQUESTS} requests open.", code="overloaded")
+    def admit(self) -> Iterator[None]:
+        """Gives a place to a request whose body has come. One that is still being sent has none to keep from others."""
+        self._check_for_a_place()
         self._open_requests += 1
         try:
-            yield count_bytes
+            yield
         finally:
             self._open_requests -= 1
-            self._open_bytes -= request_bytes
+
+    def _check_for_a_place(self) -> None:
+        if self._open_requests >= MAX_OPEN_REQUESTS:
+            raise overloaded(f"The gateway has {MAX_OPEN_REQUESTS} requests open.")
+
+    def _cost(self, body_bytes: int, most: int) -> int:
+        """The memory to set aside for a request with such a body. Raises a 413 if it is too large."""
+        check_size(body_bytes, self.limits.body_bytes)
+        remedy = " The gateway's memory sets this limit. Raise gateway.resources.limits.memory."
+        check_size(body_bytes, (most - REQUEST_BYTES) // BODY_COPIES, remedy)
+        return REQUEST_BYTES + BODY_COPIES * body_bytes

@@ -4,15 +4,21 @@ import json
 
 import pytest
 
-from quartet_server.gateway.http.body import take_json
+from quartet_server.gateway.http.body import measure_json, take_json
 from quartet_server.wire.errors import ServingError
 
 HELLO = {"model": "m", "messages": [{"role": "user", "content": "é"}]}
 
 
+def parsed(data):
+    body = bytearray(data)
+    measure_json(body)
+    return take_json(body)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_body_is_read_in_any_unicode_encoding(encoding):
-    assert take_json(bytearray(json.dumps(HELLO, ensure_ascii=False).encode(encoding))) == HELLO
+    assert parsed(json.dumps(HELLO, ensure_ascii=False).encode(encoding)) == HELLO
 
 
 @pytest.mark.parametrize(
@@ -33,5 +39,5 @@ def test_a_body_is_read_in_any_unicode_encoding(encoding):
 )
 def test_a_body_that_cannot_be_read_is_a_400(body, cause):
     with pytest.raises(ServingError, match=cause) as caught:
-        take_json(bytearray(body))
+        parsed(body)
     assert caught.value.status == 400

@@ -7,7 +7,8 @@ import pytest
 
 from quartet_operator.plan import gateway_settings
 from quartet_operator.spec.resource import Spec
-from quartet_server.gateway.http import limits
+from quartet_server.gateway import memory
+from quartet_server.gateway.http import exchange, limits
 from tests.support.tools import TOOLS
 from tests.unit.gateway.client_calls import ask, audio, image, said, transcribe
 from tests.unit.gateway.scripted import ANSWER, gateway_before, until
@@ -61,11 +62,15 @@ async def test_a_request_at_the_limits_passes_and_the_encoders_are_told_theirs(l
     assert sorted(told) == [5, 9, 77]
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_OPEN_REQUESTS", 1), ("MAX_OPEN_BYTES", 6000)])
-async def test_a_full_gateway_refuses_until_it_has_room(pair, monkeypatch, limit, value):
+@pytest.mark.parametrize("full_of", ["requests", "bytes"])
+async def test_a_full_gateway_refuses_until_it_has_room(pair, monkeypatch, full_of):
     gateway, first, _ = pair
-    monkeypatch.setattr(limits, limit, value)
-    monkeypatch.setattr(limits, "OPEN_BODIES", 0)
+    if full_of == "requests":
+        monkeypatch.setattr(limits, "MAX_OPEN_REQUESTS", 1)
+    else:
+        monkeypatch.setattr(limits, "REQUEST_BYTES", 300 << 20)
+        monkeypatch.setattr(exchange, "REQUEST_BYTES", 300 << 20)
+        monkeypatch.setattr(memory, "MAX_QUEUE_SECONDS", 0)
     first.cues["token 2"] = go = asyncio.Event()
     waiting = ask(gateway, user="x" * 4000)
     await until(lambda: first.reached["token 2"])
