@@ -1,12 +1,13 @@
 """Works out the state of each model from what the workers and the gateways report."""
 
+import re
 from collections.abc import Collection, Iterable
 
 from pydantic import BaseModel
 
 from quartet_operator.plan import GATEWAY
 from quartet_operator.spec.status import ModelStatus
-from quartet_server.contract.report import ANSWERABLE, WorkerReport
+from quartet_server.contract.report import ANSWERABLE, ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
 
 GATEWAY_STATUS_PATH = "/status"
@@ -34,6 +35,13 @@ class GatewayView(BaseModel):
     models: dict[str, ModelView]
     wanted: list[Role] = []
     """The stages for which the gateway has a request. These wake a role that has scaled to zero."""
+    open_requests: int | None = None
+    """The requests that the gateway is answering or holding. Older images do not say."""
+
+    def sees_a_worker_fail(self, model: str) -> bool:
+        """Whether a failure of the model in this view may be a worker's, which the gateway only passes on."""
+        reports = [pod.report for pod in self.pods if pod.report and model in pod.report.models]
+        return any(report.models[model].state == "failed" for report in reports)
 
 
 def model_statuses(
@@ -50,6 +58,15 @@ def load_failures(models: Iterable[ModelStatus]) -> list[str]:
         for model in models
         if model.message and model.state != "Pending"
     ]
+
+
+def is_passing_failure(model: ModelReport) -> bool:
+    """Whether a worker's next try at a failed model may succeed, as it may after a 429 from the hub."""
+    if "error_is_passing" in model.model_fields_set:
+        return model.error_is_passing
+    # Older images do not say. They have other words for a repository that is missing, gated or not in an offline cache.
+    error = model.error or ""
+    return "cannot be downloaded" in error and not re.search("not to be asked|offline|ValueError", error, re.IGNORECASE)
 
 
 def _model_status(name: str, workers: Collection[WorkerReport], gateways: Collection[GatewayView]) -> ModelStatus:

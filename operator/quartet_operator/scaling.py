@@ -1,4 +1,4 @@
-"""Autoscaling: decides how many pods a role should have. The reconciler applies the count."""
+"""Autoscaling: decides how many pods a role, or the gateway, should have. The reconciler applies the count."""
 
 import math
 from collections import deque
@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quartet_operator.spec.duration import seconds
-from quartet_operator.spec.pod_groups import AutoscalingSpec
+from quartet_operator.spec.gateway import GatewayAutoscalingSpec
+from quartet_operator.spec.pod_groups import AutoscalingSpec, ScalingBounds
 from quartet_server.contract.report import WorkerReport
 from quartet_server.contract.roles import Role
 
@@ -37,6 +38,11 @@ def is_in_use(report: WorkerReport, delay: float) -> bool:
     return any(model.state == "loading" or (model.parts and model.idle_seconds < delay) for model in models)
 
 
+def is_fetching(report: WorkerReport) -> bool:
+    """Whether the pod is downloading a model. That can outlast the request that woke it, and must not be cut short."""
+    return any(model.downloaded is not None or model.downloaded_bytes is not None for model in report.models.values())
+
+
 class _Recommendation(NamedTuple):
     """The number of pods that the load called for at one time."""
 
@@ -46,7 +52,7 @@ class _Recommendation(NamedTuple):
 
 @dataclass
 class Scaler:
-    """The autoscaler of one role.
+    """The autoscaler of one role, or of the gateway.
 
     It scales up when two rounds of reports in a row call for more pods, so that one burst starts none. It scales down
     only as far as the highest recommendation of the last `scaleDownDelay`, like an HPA's stabilization window.
@@ -55,7 +61,7 @@ class Scaler:
     replicas: int
     _window: deque[_Recommendation] = field(default_factory=deque)
 
-    def clamp(self, policy: AutoscalingSpec) -> int:
+    def clamp(self, policy: ScalingBounds) -> int:
         """Brings the count within the policy's bounds, and returns it."""
         if policy.max_replicas is not None:
             self.replicas = min(self.replicas, policy.max_replicas)
@@ -72,11 +78,23 @@ class Scaler:
         """
         reports = [report for report in readings if report]
         delay = seconds(policy.scale_down_delay)
-        floor = 1 if wanted else 0
+        demands = [demand(report, policy.target_queue) if report else None for report in readings]
+        in_use = any(is_in_use(report, delay) for report in reports)
+        return self._follow(policy, demands, now, floor=int(wanted), in_use=in_use)
 
-        total_demand = sum(demand(report, policy.target_queue) for report in reports)
+    def update_gateway(self, policy: GatewayAutoscalingSpec, open_requests: Collection[int | None], now: float) -> int:
+        """Takes in the open requests of each ready gateway, or None for one that did not say. Returns the new count."""
+        demands = [None if count is None else count / policy.target_requests for count in open_requests]
+        return self._follow(policy, demands, now, floor=0, in_use=False)
+
+    def _follow(
+        self, policy: ScalingBounds, demands: Collection[float | None], now: float, floor: int, in_use: bool
+    ) -> int:
+        """Moves the count toward the sum of the pods' demands. While a pod is `in_use`, the last one is kept."""
+        delay = seconds(policy.scale_down_delay)
+        total_demand = sum(filter(None, demands))
         recommended = max(math.ceil(round(total_demand, 6)), floor)  # rounded, or a float's error could add a pod
-        if len(reports) < len(readings):  # a pod that did not answer may be busy
+        if None in demands:  # a pod that did not answer may be busy
             recommended = max(recommended, self.replicas)
 
         if not self._window:  # after the operator's start, the past is taken to have needed the pods that there are
@@ -87,7 +105,7 @@ class Scaler:
             self._window.popleft()
 
         needed_lately = max(recommendation.replicas for recommendation in self._window)
-        if any(is_in_use(report, delay) for report in reports):
+        if in_use:
             needed_lately = max(needed_lately, 1)
         kept = min(self.replicas, needed_lately)
         self.replicas = max(kept, recommended_twice, floor)

@@ -58,10 +58,14 @@ class KubeApi:
                 return None
             raise
 
-    async def list_objects(self, kind: str, namespace: str | None, labels: dict[str, str]) -> list[KubeObject]:
-        """Lists the objects that have these labels, in one namespace or, with None, in all."""
-        selector = ",".join(f"{label}={value}" for label, value in labels.items())
-        listing = await self._call("GET", _path(kind, namespace), query={"labelSelector": selector})
+    async def list_objects(
+        self, kind: str, namespace: str | None, labels: dict[str, str], fields: dict[str, str] | None = None
+    ) -> list[KubeObject]:
+        """Lists the objects that have these labels and fields, in one namespace or, with None, in all."""
+        query = {"labelSelector": _selector(labels)}
+        if fields:
+            query["fieldSelector"] = _selector(fields)
+        listing = await self._call("GET", _path(kind, namespace), query=query)
         return [item | {"kind": kind} for item in listing["items"]]  # the items of a list come without their kind
 
     async def apply(self, body: KubeObject, *, subresource: str = "", dry_run: bool = False) -> KubeObject:
@@ -130,6 +134,10 @@ def _path(kind: str, namespace: str | None, *rest: str) -> str:
 
 def _path_of(body: KubeObject, subresource: str = "") -> str:
     return _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"], subresource)
+
+
+def _selector(values: dict[str, str]) -> str:
+    return ",".join(f"{name}={value}" for name, value in values.items())
 
 
 def _error_message(content: bytes) -> Any:

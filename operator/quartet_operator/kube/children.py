@@ -24,7 +24,7 @@ list or watch Secrets."""
 
 
 class NotAppliedError(Exception):
-    """A child could not be applied, for a reason that only the user can mend."""
+    """A child could not be applied, for a reason that the user should hear of."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -86,7 +86,7 @@ class Children:
             in_use[role_of(config_map)] = {checksum: text for checksum, text in files.items() if checksum in checksums}
         return in_use
 
-    async def converge(self, objects: list[KubeObject]) -> list[Notice]:
+    async def converge(self, objects: list[KubeObject], was_suspended: bool) -> list[Notice]:
         """Makes these objects the resource's only children, and returns notices of what changed.
 
         Raises NotAppliedError if one of them is refused, or has a name that something else holds.
@@ -100,8 +100,10 @@ class Children:
         changes: dict[str, list[str]] = {"Created": [], "Updated": [], "Deleted": []}
         for key, child in outdated.items():
             before = self._live.get(key)
-            if before and _operator_owns_replicas(before) and "replicas" not in child["spec"]:
-                await self._api.hand_over_replicas(before)  # the role has just been given to an external autoscaler
+            # The role has just been given to an external autoscaler, and keeps its count. But an HPA never leaves zero,
+            # so after a suspension the count is left to fall back to its default of one.
+            if before and _operator_owns_replicas(before) and "replicas" not in child["spec"] and not was_suspended:
+                await self._api.hand_over_replicas(before)
             after = await self._apply(key, child)
             self._live[key] = after
             self._last_applied[key] = _LastApplied(child, _edit_stamp(after))
@@ -155,6 +157,8 @@ class Children:
         try:
             return await self._api.apply(child, dry_run=dry_run)
         except ApiError as error:
+            if "failed calling webhook" in str(error):
+                raise NotAppliedError("NotApplied", f"{key} could not be applied: {error}") from error
             if not error.is_refusal:
                 raise
             # The message of a 500 opens with "failed to create typed patch object (...): ".

@@ -4,7 +4,7 @@ The queue calls a `Reconciler` when an object of its resource changes, and every
 
 1. Syncs with the API server: it reads the resource, chooses the version to run (`rollout`), renders that version's
    objects (`objects`), and applies them (`children`). A pass that only the timer asked for skips this step.
-2. Polls the pods for their reports (`pod_reports`).
+2. Polls the pods for their reports (`pod_reports`), and reads the Events of those that are stuck (`pod_events`).
 3. Works out the status (`status`), and writes it if it has changed.
 4. Acts on the reports: it runs the memory controller and the autoscalers, and reviews the rollout.
 
@@ -22,29 +22,31 @@ from datetime import UTC, datetime
 
 import aiohttp
 
-from quartet_operator.health import GatewayView
 from quartet_operator.kube import rollout
 from quartet_operator.kube.api import ApiError, KubeApi
 from quartet_operator.kube.children import Children, NotAppliedError
 from quartet_operator.kube.diagnosis import PodFailure
 from quartet_operator.kube.names import MANAGER, KubeObject, Owner, role_of
 from quartet_operator.kube.objects import RenderContext, desired_objects
-from quartet_operator.kube.pod_reports import PodReports
+from quartet_operator.kube.pod_events import PodEvents
+from quartet_operator.kube.pod_reports import PodReports, is_stopping_gateway
 from quartet_operator.kube.pods import Images
 from quartet_operator.kube.policies import NetworkPeers
 from quartet_operator.kube.rollout import RolloutState
 from quartet_operator.kube.status import Observation, next_status, status_notices
+from quartet_operator.kube.trial import TrialClock
 from quartet_operator.memory.controller import MemoryController
 from quartet_operator.notice import Notice
 from quartet_operator.plan import hub_source, memory_policy
 from quartet_operator.reports import send_order
-from quartet_operator.scaling import Scaler
+from quartet_operator.scaling import Scaler, is_fetching
+from quartet_operator.spec.gateway import GatewayAutoscalingSpec
 from quartet_operator.spec.manifest import validate
 from quartet_operator.spec.resource import API_VERSION, KIND, Spec
 from quartet_operator.spec.rules import SpecError
 from quartet_operator.spec.status import Status
 from quartet_server.contract.report import WorkerReport
-from quartet_server.contract.roles import Role, placement
+from quartet_server.contract.roles import placement
 
 RESYNC_SECONDS = 30
 """The API server is read this often even if no watch has seen a change, in case one was missed."""
@@ -75,17 +77,18 @@ class Reconciler:
         self._network_peers = network_peers
         self._children = Children(api, Owner(name, namespace))
         self._reports = PodReports(http)
+        self._events = PodEvents(api)
         self._memory_controller = MemoryController(
             lambda url, order: send_order(http, url, order, self._children.token)
         )
-        self._scalers: dict[Role, Scaler] = {}
+        self._scalers: dict[str, Scaler] = {}
         self._status = Status()
         """The status that the API server has."""
         self._last_sync: Observation | None = None
         """What the last sync observed, without the pods' reports. It is None if the resource is gone."""
         self._synced_at = 0.0
-        self._version_applied_at: float | None = None
-        """When the current version was first applied by this process."""
+        self._trial_clock: TrialClock | None = None
+        """It starts when this process first applies the current version, and again when that is resumed."""
 
     async def __call__(self, changed: bool) -> float | None:
         """Runs one pass. Returns the seconds until the next one, or None if the resource is gone."""
@@ -95,14 +98,17 @@ class Reconciler:
         if self._last_sync is None:
             return None
 
-        await self._reports.poll(self._last_sync.pods, self._children.token)
-        observation = replace(self._last_sync, reports=self._reports.last_known_reports())
+        pods = self._last_sync.pods
+        await self._reports.poll(pods, self._children.token)
+        now = time.time()
+        events = await self._events.read(pods, now)
+        observation = replace(self._last_sync, reports=self._reports.last_known_reports(), events=events, time=now)
         status = next_status(observation, self._status, _timestamp())
         if status != self._status:
             await self._write_status(status)
 
         spec = observation.spec
-        if spec:
+        if spec and not spec.suspend:
             for notice in await self._memory_controller.run_round(
                 self._reports.fresh_from_workers, memory_policy(spec)
             ):
@@ -112,7 +118,8 @@ class Reconciler:
             if replicas_changed or rollout_changed:
                 self._synced_at = -math.inf  # the next pass must sync, to apply the change
                 return 0
-        return PROGRESSING_POLL_SECONDS if status.holds("Progressing") else POLL_SECONDS
+        is_changing = status.holds("Progressing") or any(map(is_stopping_gateway, pods))
+        return PROGRESSING_POLL_SECONDS if is_changing else POLL_SECONDS
 
     async def _sync(self) -> Observation | None:
         """Reads the resource and its children, and applies the version that should run. None means that it is gone."""
@@ -155,7 +162,8 @@ class Reconciler:
         spec = None
         try:
             spec = validate(resource).spec
-            spec = await self._roll_out(spec, resource["metadata"]["generation"], pods)
+            state = rollout.choose_version(self._rollout_state, spec, self._images, resource["metadata"]["generation"])
+            spec = await self._apply_current_version(state, pods)
         except SpecError as error:
             failure = PodFailure("InvalidSpec", str(error))
         except NotAppliedError as error:
@@ -163,28 +171,18 @@ class Reconciler:
         else:
             return spec, _rollback_failure(self._rollout_state)
 
-        # The pods of the version before go on serving, so they must still be repaired and scaled.
+        # The pods of the version before go on serving, so they must still be repaired, scaled and suspended.
         if self._rollout_state.current:
+            state = self._rollout_state.model_copy(update={"suspended": resource["spec"].get("suspend") is True})
             with contextlib.suppress(SpecError, NotAppliedError):
-                spec = await self._apply_current_version(self._rollout_state, pods)
+                spec = await self._apply_current_version(state, pods)
         return spec, failure
-
-    async def _roll_out(self, spec: Spec, generation: int, pods: list[KubeObject]) -> Spec:
-        """Applies this spec, or the last good one if this was rolled back. Returns the one that it applied."""
-        before = self._rollout_state
-        state = rollout.choose_version(before, spec, self._images, generation)
-        applied_spec = await self._apply_current_version(state, pods)
-        # The new state is kept only now, so that a spec which the API server refuses never becomes the current version.
-        self._children.rollout_state = state
-        if state.current != before.current or self._version_applied_at is None:
-            self._version_applied_at = time.monotonic()
-        return applied_spec
 
     async def _apply_current_version(self, state: RolloutState, pods: list[KubeObject]) -> Spec:
         """Renders and applies the state's current version, and stores the state in the Secret. Returns its spec."""
         version = state.current
         assert version is not None
-        spec = version.parsed_spec()
+        spec = version.parsed_spec().model_copy(update={"suspend": state.suspended})
         context = RenderContext(
             network_peers=self._network_peers,
             autoscaled_replicas=self._match_scalers_to(spec),
@@ -195,12 +193,18 @@ class Reconciler:
             settings_in_use=self._children.settings_in_use(pods),
         )
         objects = desired_objects(self._children.owner, spec, version.images, self._children.token, context)
-        for notice in await self._children.converge(objects):
+        before = self._rollout_state
+        notices = await self._children.converge(objects, was_suspended=before.suspended)
+        # The new state is kept only now, so that a spec which the API server refuses never becomes the current version.
+        self._children.rollout_state = state
+        if version != before.current or before.suspended or self._trial_clock is None:
+            self._trial_clock = TrialClock(time.monotonic())
+        for notice in notices:
             await self._record_event(notice)
         return spec
 
-    def _match_scalers_to(self, spec: Spec) -> dict[Role, int]:
-        """Keeps one scaler for each role that the operator scales, and returns each one's count within its bounds.
+    def _match_scalers_to(self, spec: Spec) -> dict[str, int]:
+        """Keeps a scaler for each group of pods that the operator scales, and returns their counts within bounds.
 
         A new scaler starts from the count that the Deployment has, so that restarting the operator resizes nothing.
         """
@@ -209,25 +213,31 @@ class Reconciler:
         }
         scalers = {}
         replicas = {}
-        for role, workers in spec.roles.items():
-            if workers.autoscaling and not workers.autoscaling.external:
+        for role, group in spec.pod_groups.items():
+            if group.autoscaling and not group.autoscaling.external and not spec.suspend:
                 scalers[role] = self._scalers.get(role) or Scaler(live_replicas.get(role, 0))
-                replicas[role] = scalers[role].clamp(workers.autoscaling)
+                replicas[role] = scalers[role].clamp(group.autoscaling)
         self._scalers = scalers
         return replicas
 
     async def _autoscale(self, spec: Spec) -> bool:
         """Gives each scaler its role's reports. Returns whether any role's count has changed."""
-        gateways = [report for report in self._reports.last_known_reports() if isinstance(report, GatewayView)]
+        reports = self._reports
         host_of_stage = placement(spec.roles)
-        wanted_roles = {host_of_stage[stage] for gateway in gateways for stage in gateway.wanted}
+        wanted_roles = {host_of_stage[stage] for stage in reports.wanted}
         changed = False
-        for role, scaler in self._scalers.items():
-            policy = spec.roles[role].autoscaling if role in spec.roles else None
-            if policy is None:
+        for role, group in spec.pod_groups.items():
+            scaler = self._scalers.get(role)
+            policy = group.autoscaling
+            if scaler is None or policy is None:
                 continue
             before = scaler.replicas
-            after = scaler.update(policy, self._reports.fresh_from_role(role), role in wanted_roles, time.monotonic())
+            if isinstance(policy, GatewayAutoscalingSpec):
+                open_requests = [view.open_requests if view else None for view in reports.fresh_from_gateways]
+                after = scaler.update_gateway(policy, open_requests, time.monotonic())
+            else:
+                wanted = role in wanted_roles or any(map(is_fetching, reports.starting_in_role(role)))
+                after = scaler.update(policy, reports.fresh_from_role(role), wanted, time.monotonic())
             if after != before:
                 changed = True
                 await self._record_event(Notice("Scaled", f"Scaled {role} from {before} to {after}."))
@@ -236,14 +246,13 @@ class Reconciler:
     def _review_rollout(self, observation: Observation, spec: Spec) -> bool:
         """Pins commits, and accepts or rejects the version on trial. Returns whether the rollout state has changed."""
         before = self._children.rollout_state
-        if before is None:
+        if before is None or self._trial_clock is None:
             return False
         workers = [report for report in observation.reports if isinstance(report, WorkerReport)]
         state = rollout.pin_commits(before, spec, workers)
-        age = time.monotonic() - (self._version_applied_at or 0)
-        state = rollout.review(
-            state, observation.generation, observation.deployments, self._reports.last_known, self._status, age
-        )
+        trial = rollout.trial_of(state, observation, self._reports.last_known)
+        times = self._trial_clock.read(trial.progress(), bool(trial.waits()), time.monotonic())
+        state = rollout.review(state, trial, self._status, times)
         self._children.rollout_state = state
         return state != before
 

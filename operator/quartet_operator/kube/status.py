@@ -1,20 +1,14 @@
 """Works out a resource's status from what the reconciler observed, and the Events that a change of status calls for."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quartet_operator.health import GatewayView, load_failures, model_statuses
-from quartet_operator.kube.diagnosis import (
-    PodFailure,
-    deployment_failure,
-    is_active,
-    is_ready,
-    is_rolled_out,
-    pod_failure,
-)
+from quartet_operator.kube.diagnosis import EventsByPod, PodFailure, deployment_failure, pod_failure, recent_eviction
 from quartet_operator.kube.names import KubeObject, Owner, role_of
 from quartet_operator.kube.pods import gpu_limit
+from quartet_operator.kube.workloads import has_ended, is_active, is_ready, is_rolled_out
 from quartet_operator.notice import Notice
 from quartet_operator.plan import GATEWAY
 from quartet_operator.spec.quantity import whole
@@ -25,6 +19,7 @@ from quartet_server.contract.roles import Role, placement
 
 MAX_MESSAGE_LENGTH = 4096
 MAX_MODELS_IN_COLUMN = 4
+SUSPENDED = "Suspended"
 
 _ROLE_ORDER = (*Role, GATEWAY)
 
@@ -45,6 +40,13 @@ class Observation:
     """The last known report of each active pod."""
     commits: Mapping[str, str] = field(default_factory=dict)
     """The commit that each hub model is pinned to, by the model's name."""
+    events: EventsByPod = field(default_factory=dict)
+    time: float = 0
+    """When the pass was made, in seconds since the epoch."""
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.spec is not None and self.spec.suspend
 
 
 class _Verdict(NamedTuple):
@@ -64,10 +66,18 @@ def next_status(observation: Observation, previous: Status, now: str) -> Status:
 
     roles = _role_statuses(deployments, pods, observation.spec)
     models = _model_statuses(observation, previous)
-    failures = _failures(observation, deployments.values(), pods, models)
+    if observation.is_suspended:
+        # What the stopping pods do is no failure any more.
+        failures = [observation.spec_failure] if observation.spec_failure else []
+        ready = _Verdict(False, SUSPENDED, "spec.suspend is true, so no request is answered.")
+        progressing = _suspending(observation)
+    else:
+        failures = _failures(observation, deployments.values(), pods, models)
+        ready = _ready(roles, models, failures, observation.spec, was_ready=previous.holds("Ready"))
+        progressing = _progressing(deployments, models)
     verdicts = {
-        "Ready": _ready(roles, models, failures, observation.spec, was_ready=previous.holds("Ready")),
-        "Progressing": _progressing(deployments, models),
+        "Ready": ready,
+        "Progressing": progressing,
         "Degraded": _citing(failures, holds=True) if failures else _Verdict(False, "AsExpected"),
     }
     generation = observation.generation
@@ -84,10 +94,14 @@ def next_status(observation: Observation, previous: Status, now: str) -> Status:
 
 
 def status_notices(previous: Status, status: Status) -> Iterator[Notice]:
-    """The notices for a change of status: of becoming ready or not ready, of each new failure, and of recovery."""
+    """The notices for a change of status: of suspension, of readiness, of each new failure, and of recovery."""
     ready = status.condition("Ready")
     was_ready = previous.holds("Ready")
-    if ready and status.holds("Ready") != was_ready:
+    if _says_suspended(previous) and not _says_suspended(status):
+        yield Notice("Resumed", "The pods are being started again.")
+    if _says_suspended(status) and not _says_suspended(previous):
+        yield Notice(SUSPENDED, "Every pod is being stopped.")
+    elif ready and status.holds("Ready") != was_ready:
         yield Notice("NotReady" if was_ready else "Ready", ready.message, warning=was_ready)
 
     degraded = status.condition("Degraded")
@@ -97,6 +111,11 @@ def status_notices(previous: Status, status: Status) -> Iterator[Notice]:
             yield Notice(degraded.reason, degraded.message, warning=True)
     elif previous.holds("Degraded"):
         yield Notice("Recovered", "Nothing is degraded any more.")
+
+
+def _says_suspended(status: Status) -> bool:
+    ready = status.condition("Ready")
+    return ready is not None and ready.reason == SUSPENDED
 
 
 def _pod_order(pod: KubeObject) -> tuple[int, str]:
@@ -128,8 +147,9 @@ def _model_statuses(observation: Observation, previous: Status) -> list[ModelSta
         names = [model.served_name for model in observation.spec.models]
     else:
         names = [model.name for model in previous.models]
-    workers = [report for report in observation.reports if isinstance(report, WorkerReport)]
-    gateways = [report for report in observation.reports if isinstance(report, GatewayView)]
+    reports = [] if observation.is_suspended else observation.reports
+    workers = [report for report in reports if isinstance(report, WorkerReport)]
+    gateways = [report for report in reports if isinstance(report, GatewayView)]
     return [
         model.model_copy(update={"commit": observation.commits.get(model.name)})
         for model in model_statuses(names, workers, gateways)
@@ -137,10 +157,15 @@ def _model_statuses(observation: Observation, previous: Status) -> list[ModelSta
 
 
 def _failures(
-    observation: Observation, deployments: Iterable[KubeObject], pods: list[KubeObject], models: list[ModelStatus]
+    observation: Observation, deployments: Collection[KubeObject], pods: list[KubeObject], models: list[ModelStatus]
 ) -> list[PodFailure]:
     """Everything that is wrong, from the spec down to the models. Replicas that fail alike are listed once."""
-    failures = [observation.spec_failure, *map(deployment_failure, deployments), *map(pod_failure, pods)]
+    events = observation.events
+    now = observation.time
+    failures = [observation.spec_failure]
+    failures += [deployment_failure(deployment, now) for deployment in deployments]
+    failures += [recent_eviction(deployment, observation.pods, events, now) for deployment in deployments]
+    failures += [pod_failure(pod, events, now) for pod in pods]
     failures += [PodFailure("ModelFailed", message) for message in load_failures(models)]
     return list(dict.fromkeys(failure for failure in failures if failure))
 
@@ -178,6 +203,12 @@ def _progressing(deployments: Mapping[str, KubeObject], models: list[ModelStatus
     if deployments and loading:
         return _Verdict(True, "Loading", f"Waiting for {', '.join(loading)}.")
     return _Verdict(False, "Settled")
+
+
+def _suspending(observation: Observation) -> _Verdict:
+    if all(map(has_ended, observation.pods)) and all(map(is_rolled_out, observation.deployments)):
+        return _Verdict(False, SUSPENDED)
+    return _Verdict(True, "Suspending", "The pods are finishing their requests.")
 
 
 def _citing(failures: list[PodFailure], holds: bool) -> _Verdict:

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet_operator.scaling import Scaler, demand
+from quartet_operator.spec.gateway import GatewayAutoscalingSpec
 from quartet_operator.spec.pod_groups import AutoscalingSpec
 from quartet_server.contract.report import ModelReport, WorkerReport
 
@@ -54,6 +55,20 @@ def test_a_pod_that_is_silent_loading_or_lately_used_stays(reading):
 
 def test_a_new_operator_scales_nothing_down_before_the_delay():
     assert counts(Scaler(4), *[([pod()], False)] * 5) == [4, 4, 4, 4, 0]
+
+
+@pytest.mark.parametrize(
+    ("open_requests", "expected"),
+    [
+        ([[25], [25], [25, 0, 0], [0] * 3, [0] * 3, [0] * 3, [0] * 3], [1, 3, 3, 3, 3, 3, 1]),
+        ([[99], [0], [99], [99]], [1, 1, 1, 4]),
+        ([[25], [25], *[[None, 0, 0]] * 5], [1, 3, 3, 3, 3, 3, 3]),
+    ],
+)
+def test_the_gateway_follows_its_open_requests(open_requests, expected):
+    policy = GatewayAutoscalingSpec(maxReplicas=4, targetRequests=10, scaleDownDelay="30s")
+    scaler = Scaler(1)
+    assert [scaler.update_gateway(policy, step, 10.0 * index) for index, step in enumerate(open_requests)] == expected
 
 
 @given(st.integers(0, 9), st.lists(st.tuples(st.integers(0, 40), st.booleans()), min_size=1, max_size=30))

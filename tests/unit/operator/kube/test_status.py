@@ -153,3 +153,19 @@ def test_a_download_shows_in_tenths():
     fetching = report("audio", ModelReport(state="loading", downloaded=0.47))
     status = status_of(healthy(reports=[fetching, gateway("loading")]))
     assert status.models[1].message == "audio: Downloading, 40% done."
+
+
+def test_a_suspended_resource_says_so_and_is_not_degraded():
+    serving = status_of(healthy())
+    spec = healthy().spec.model_copy(update={"suspend": True})
+    deployments = deployments_of(spec, Images(), {"observedGeneration": 1})
+    last_pods = healthy(spec=spec, deployments=deployments, pods=[pod("decode", **crash_looping(1))])
+    stopping = status_of(last_pods, serving)
+    stopped = status_of(replace(last_pods, pods=[], reports=[]), stopping)
+    assert verdicts(stopping) == [("False", "Suspended"), ("True", "Suspending"), ("False", "AsExpected")]
+    assert verdicts(stopped) == [("False", "Suspended"), ("False", "Suspended"), ("False", "AsExpected")]
+    assert stopped.ready_pods == "0/0"
+    assert stopping.ready_models == "0/2"
+    assert [(notice.reason, notice.warning) for notice in status_notices(serving, stopping)] == [("Suspended", False)]
+    assert list(status_notices(stopping, stopped)) == []
+    assert [notice.reason for notice in status_notices(stopped, serving)] == ["Resumed", "Ready"]
