@@ -52,6 +52,32 @@ def test_pods_that_the_namespace_forbids_show(namespace, create):
     assert namespace.wait_degraded(name, "violates PodSecurity")["reason"] == "PodsForbidden"
 
 
+def test_a_misspelt_secret_and_a_claim_that_cannot_be_mounted_show(namespace, create):
+    storage = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+    size = {"storage": "1Gi"}
+    missing_folder = {"path": "/no-such-folder", "type": "Directory"}
+    volume = {"kind": "PersistentVolume", "spec": storage | {"capacity": size, "hostPath": missing_folder}}
+    claim = {"kind": "PersistentVolumeClaim", "spec": storage | {"volumeName": "lost", "resources": {"requests": size}}}
+    namespace.apply(*(part | {"apiVersion": "v1", "metadata": {"name": "lost"}} for part in (volume, claim)))
+    try:
+        models = [{"name": "chat", "uri": "pvc://lost/chat"}]
+        name = create(resource("unmounted", device="cpu", models=models, gateway={"apiKeySecret": "api-kyes"}))
+        namespace.wait_degraded(name, 'secret "api-kyes" not found')
+        assert namespace.wait_degraded(name, "/no-such-folder is not a directory")["reason"] == "VolumeFailed"
+    finally:
+        namespace.kubectl("delete", "pvc/lost", "pv/lost", "--wait=false")
+
+
+def test_an_evicted_pod_shows(namespace, create):
+    """The test writes the status that a kubelet would, since it cannot fill the node's disk."""
+    name = create(unschedulable("evicted"))
+    [pod] = until(lambda: namespace.find("pods", name, "decode"))
+    words = "The node was low on resource: ephemeral-storage."
+    status = {"phase": "Failed", "reason": "Evicted", "message": words}
+    namespace.patch("pod", pod["metadata"]["name"], {"status": status}, "--subresource=status")
+    assert namespace.wait_degraded(name, f"decode: {words}")["reason"] == "Evicted"
+
+
 def test_a_model_on_a_claim_serves_beside_those_that_cannot_load(namespace, create):
     """The pods run under a user id that no image knows, behind a Service that is named as our variables' prefix."""
     folder = f"models--{SMOLLM.replace('/', '--')}"

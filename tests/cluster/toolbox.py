@@ -37,12 +37,8 @@ class Toolbox:
         lines = self._namespace.kubectl("logs", "toolbox").stdout.splitlines()
         return {line.split()[1] for line in lines if trace_id in line}
 
-    @contextlib.contextmanager
     def streams(self, service, content, clients=2, **fields):
-        """Clients ask for the same greedy answer during the block, and never retry. Every answer must equal the first.
-
-        The block begins once the first answer has come. It is given the list of outcomes, which goes on growing.
-        """
+        """Gives a `steady_load` through the Service, in which every client asks for the same greedy answer."""
         body = {
             "model": "chat",
             "messages": [{"role": "user", "content": content}],
@@ -52,28 +48,50 @@ class Toolbox:
             "ignore_eos": True,
             **fields,
         }
-        command = ["kubectl", "-n", self._namespace.name, "exec", "-i", "toolbox", "--"]
-        command += ["python", "-c", STREAMS_SCRIPT, f"http://{service}/v1/chat/completions", str(clients)]
-        outcomes = []
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as load:
+        python = ["kubectl", "-n", self._namespace.name, "exec", "-i", "toolbox", "--", "python"]
+        return steady_load(python, f"http://{service}/v1/chat/completions", body, clients)
 
-            def read_outcomes():  # as they come, since a full pipe would stop the clients
-                for line in load.stdout:
-                    outcomes.append(json.loads(line))
 
-            reader = threading.Thread(target=read_outcomes)
-            reader.start()
-            try:
-                print(json.dumps(body), file=load.stdin, flush=True)
-                until(lambda: outcomes, seconds=400)
-                yield outcomes
-            finally:
-                # Closing alone would not do: kubectl fails to pass that on once its input has been idle for a minute.
-                print("stop", file=load.stdin, flush=True)
-                reader.join()
-        assert load.returncode == 0, "kubectl exec broke off, so outcomes may be missing"
-        first_answer, *later_outcomes = outcomes
-        assert isinstance(first_answer, str), first_answer
-        assert first_answer
-        assert len(later_outcomes) > 4
-        assert [outcome for outcome in later_outcomes if outcome != first_answer] == []
+@contextlib.contextmanager
+def steady_load(python, url, body, clients):
+    """Clients send this request before, during and after the block, and never retry. All answers must equal the first.
+
+    `python` is the command that starts Python where the clients are to run. The block is given the list of outcomes,
+    which goes on growing.
+    """
+    outcomes = []
+    totals = []
+    command = [*python, "-c", STREAMS_SCRIPT, url, str(clients)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as load:
+
+        def read_outcomes():  # as they come, since a full pipe would stop the clients
+            for line in map(json.loads, load.stdout):
+                (totals if isinstance(line, int) else outcomes).append(line)
+
+        def wait_for_outcomes(count):
+            until(lambda: len(outcomes) >= count or not reader.is_alive(), seconds=400)
+            assert len(outcomes) >= count, "The load broke off."
+
+        reader = threading.Thread(target=read_outcomes)
+        reader.start()
+        try:
+            load.stdin.write(json.dumps(body).encode() + b"\n")  # a blocking pipe takes all of it
+            wait_for_outcomes(1)
+            before = len(outcomes)
+            yield outcomes
+            during = len(outcomes) - before
+            wait_for_outcomes(len(outcomes) + clients + 1)  # so one at least was asked for after the block
+        finally:
+            # Closing alone would not do: kubectl fails to pass that on once its input has been idle for a minute.
+            with contextlib.suppress(BrokenPipeError):
+                load.stdin.write(b"stop\n")
+            reader.join()
+    assert load.returncode == 0, "The load broke off."
+    assert totals == [len(outcomes)], "The load broke off."  # kubectl can lose its connection and still exit with 0
+    first_answer, *later_outcomes = outcomes
+    assert isinstance(first_answer, str), first_answer
+    assert first_answer
+    assert during, "No answer came during the block."
+    assert len(later_outcomes) > 4
+    wrong_outcomes = [outcome for outcome in later_outcomes if outcome != first_answer]
+    assert not wrong_outcomes, wrong_outcomes

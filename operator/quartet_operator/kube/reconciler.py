@@ -173,7 +173,7 @@ class Reconciler:
 
         # The pods of the version before go on serving, so they must still be repaired, scaled and suspended.
         if self._rollout_state.current:
-            state = self._rollout_state.model_copy(update={"suspended": resource["spec"].get("suspend") is True})
+            state = rollout.keep_version(self._rollout_state, suspended=resource["spec"].get("suspend") is True)
             with contextlib.suppress(SpecError, NotAppliedError):
                 spec = await self._apply_current_version(state, pods)
         return spec, failure

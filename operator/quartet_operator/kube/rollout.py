@@ -134,6 +134,13 @@ def choose_version(state: RolloutState, spec: Spec, images: Images, generation: 
     return state.model_copy(update={"current": current, "rejection": None, "commits": commits})
 
 
+def keep_version(state: RolloutState, suspended: bool) -> RolloutState:
+    """Sets the version to run while the latest spec cannot be applied: the current one, unless it has been rejected."""
+    if state.rejection and state.good:
+        state = state.model_copy(update={"current": state.good} | _NO_OPEN_TRIAL)
+    return state.model_copy(update={"suspended": suspended})
+
+
 def pin_commits(state: RolloutState, spec: Spec, reports: Iterable[WorkerReport]) -> RolloutState:
     """Pins each hub origin to the first commit that a pod reports, so that later pods load the same weights."""
     origins = hub_origins(spec)

@@ -1,7 +1,7 @@
 """Streams one chat request over and over, and prints each outcome as a line of JSON. It runs in the toolbox pod.
 
 The arguments are the URL and the number of clients. The first line of standard input is the request's body, and the
-second stops the clients.
+second stops the clients. Once all of them have stopped as they were told, a last line gives the number of outcomes.
 """
 
 import json
@@ -9,6 +9,7 @@ import sys
 import threading
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 PAUSE_SECONDS = 0.2
 
@@ -21,6 +22,8 @@ def read_answer(url, body):
 
 
 def keep_asking(url, body, stop):
+    """Returns the number of outcomes that it has printed."""
+    count = 0
     while not stop.is_set():
         try:
             outcome = read_answer(url, body)
@@ -30,16 +33,20 @@ def keep_asking(url, body, stop):
             outcome = {"failed": repr(error)}
         sys.stdout.write(json.dumps(outcome) + "\n")  # one write, so that two clients' lines never mix
         sys.stdout.flush()
+        count += 1
         stop.wait(PAUSE_SECONDS)
+    return count
 
 
 def main(url, clients):
     body = sys.stdin.readline().encode()
     stop = threading.Event()
-    for _ in range(int(clients)):
-        threading.Thread(target=keep_asking, args=(url, body, stop)).start()
-    sys.stdin.readline()
-    stop.set()
+    with ThreadPoolExecutor(int(clients)) as threads:
+        counts = [threads.submit(keep_asking, url, body, stop) for _ in range(int(clients))]
+        was_told_to_stop = sys.stdin.readline()  # this is empty if the connection was lost
+        stop.set()
+    if was_told_to_stop:
+        print(sum(count.result() for count in counts), flush=True)
 
 
 if __name__ == "__main__":

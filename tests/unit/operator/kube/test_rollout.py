@@ -7,7 +7,7 @@ import pytest
 from quartet_operator.kube.names import role_of
 from quartet_operator.kube.objects import RenderContext
 from quartet_operator.kube.pods import Images
-from quartet_operator.kube.rollout import RolloutState, choose_version, pin_commits, review, trial_of
+from quartet_operator.kube.rollout import RolloutState, choose_version, keep_version, pin_commits, review, trial_of
 from quartet_operator.kube.trial import TrialClock, TrialTimes
 from quartet_operator.spec.manifest import validate
 from quartet_server.contract.report import ModelReport
@@ -317,6 +317,12 @@ def test_a_model_that_failed_does_not_count_as_served_once_its_role_sleeps():
     state = reviewed(GOOD, status=failing)
     assert reviewed(state, status=asleep, at_zero=["audio"]).good_models == ["chat"]
     assert reviewed(state).good_models == ["chat", "ears"]
+
+
+def test_a_trial_that_fails_while_a_later_spec_cannot_be_applied_is_rolled_back_too():
+    assert keep_version(TRIAL, suspended=False) == TRIAL
+    rejected = reviewed(TRIAL, (pod_of(TRIAL, CRASHED), None), updatedReplicas=0)
+    assert keep_version(rejected, suspended=False).current == GOOD.current
 
 
 SUSPENDED_SPEC = SPEC.model_copy(update={"suspend": True})
