@@ -45,6 +45,12 @@ class Trial:
         """The failures that waiting will not mend. `age` is the seconds for which the version has been applied."""
         yield from (failure.message for failure in self._failures() if failure.is_lasting)
 
+        # A model that is new may fail alone. But one with no `name` is new whenever its `uri` changes, typo or not.
+        for worker in self._workers():
+            models = worker.models.values()
+            if self.models and all(model.state == "failed" and not is_passing_failure(model) for model in models):
+                yield from load_failures(model_statuses(worker.models, [worker], []))
+
         # An earlier try of the same template may have left evicted pods behind.
         observation = self.observation
         evictions = [

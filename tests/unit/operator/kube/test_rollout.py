@@ -14,6 +14,7 @@ from quartet_server.contract.report import ModelReport
 from tests.unit.operator.kube import observations
 from tests.unit.operator.kube.observations import (
     FAILED,
+    READY,
     ROLLED_OUT,
     SPEC,
     ago,
@@ -265,6 +266,14 @@ def test_a_change_that_replaces_no_pod_is_not_good_until_its_models_have_loaded(
     state = choose_version(GOOD, with_ears(dtype="float16"), Images(), 2)
     assert reviewed(state, (pod_of(state), report("audio", model))) == state
     assert not reviewed(state, (pod_of(state), report("audio"))).on_trial
+
+
+@pytest.mark.parametrize(("other", "is_rolled_back"), [(FAILED, True), (RATE_LIMITED, False), (READY, False)])
+def test_models_with_new_names_are_rolled_back_only_if_none_of_them_loads(other, is_rolled_back):
+    spec = validate(resource(models=[{"uri": "hf://org/caht"}, {"uri": "hf://org/other"}], audio={})).spec
+    state = choose_version(GOOD, spec, Images(), 2)
+    worker = report("audio").model_copy(update={"models": {"caht": FAILED, "other": other}})
+    assert (reviewed(state, (pod_of(state), worker)).rejection is not None) == is_rolled_back
 
 
 WORKERS = ("audio", "decode")
