@@ -6,13 +6,16 @@ That id cannot stand in for it, since a client may choose its own, and give the 
 """
 
 import secrets
+from collections import Counter
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Self
 
+from quartet_server.contract.roles import Role
+
 _CLAIMANT_HEADER = "x-quartet-claimant"
-_ISOLATED_HEADER = "x-quartet-isolated"
+_ISOLATED_HEADER = "x-quartet-isolated-in"
 
 
 @dataclass(frozen=True)
@@ -21,18 +24,25 @@ class Claim:
 
     claimant: str = field(default_factory=lambda: secrets.token_hex(8))
     """The same in all of a request's calls. Queues are bounded, and ranks shared, by claimant and not by call."""
-    isolated: bool = False
-    """The request was in a rank that died, and may be the cause. It is to run alone until that is known."""
+    isolated_in: Counter[Role] = field(default_factory=Counter)
+    """The stages in which the request is to run alone, because it may be what crashed them.
+
+    Each has the number of the request's calls that were lost there and have not yet been made good.
+    """
+
+    def is_isolated_in(self, *stages: Role) -> bool:
+        return any(self.isolated_in[stage] > 0 for stage in stages)
 
     def headers(self) -> dict[str, str]:
-        return {_CLAIMANT_HEADER: self.claimant, _ISOLATED_HEADER: str(int(self.isolated))}
+        return {_CLAIMANT_HEADER: self.claimant, _ISOLATED_HEADER: ",".join(+self.isolated_in)}
 
     @classmethod
     def from_headers(cls, headers: Mapping[str, str]) -> Self:
         """Reads a call's claim. A call that has none, as from a pod of an older release, is a claimant by itself."""
         if _CLAIMANT_HEADER not in headers:
             return cls()
-        return cls(headers[_CLAIMANT_HEADER], headers.get(_ISOLATED_HEADER) == "1")
+        names = headers.get(_ISOLATED_HEADER, "").split(",")
+        return cls(headers[_CLAIMANT_HEADER], Counter(stage for stage in Role if stage in names))
 
 
 current_claim: ContextVar[Claim | None] = ContextVar("current_claim", default=None)

@@ -10,11 +10,12 @@ import aiohttp
 import msgspec
 
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
+from quartet_server.contract.roles import Role
 from quartet_server.runtime.tracing import onward_headers
 from quartet_server.wire.claim import current_claim
-from quartet_server.wire.errors import ServingError
+from quartet_server.wire.errors import ServingError, crashed_worker
 from quartet_server.wire.frames import KEEPALIVE_SECONDS, read_frame
-from quartet_server.wire.messages import Failure, Reply, Request, Warm, Warmed
+from quartet_server.wire.messages import Failure, Isolated, Reply, Request, Warm, Warmed, stage_of
 
 ReplyT = TypeVar("ReplyT", bound=Reply)
 
@@ -28,24 +29,33 @@ _decoder = msgspec.msgpack.Decoder(Reply)
 class WorkerLostError(ServingError):
     """A worker could not be reached, or went away before it had finished its reply."""
 
-    def __init__(self, pod: str) -> None:
-        super().__init__(503, "A worker pod stopped answering. Send the request again.", code="worker_lost")
+    def __init__(self, pod: str, stage: Role | None = None) -> None:
+        """`stage` is given if the pod had taken the call, and so may have died of it."""
+        message = "A worker pod stopped answering. Send the request again."
+        super().__init__(503, message, code="worker_lost", param=stage)
         self.pod = pod
 
 
 class Replies:
     """The stream of frames that answers one call."""
 
-    def __init__(self, pod: str, content: aiohttp.StreamReader) -> None:
+    def __init__(self, pod: str, stage: Role | None, content: aiohttp.StreamReader) -> None:
         self._pod = pod
+        self._stage = stage
+        self._alone = False
         self._content = content
 
     async def next(self, *expected: type[ReplyT]) -> ReplyT:
         """The next reply, which must be of an expected type. A `Failure` is raised as the error that it holds."""
         try:
             reply = _decoder.decode(await read_frame(self._content))
+            while isinstance(reply, Isolated):
+                self._alone = reply.alone
+                reply = _decoder.decode(await read_frame(self._content))
         except (asyncio.IncompleteReadError, aiohttp.ClientError, OSError) as error:
-            raise WorkerLostError(self._pod) from error
+            if self._alone and self._stage:
+                raise crashed_worker(self._stage) from error
+            raise WorkerLostError(self._pod, self._stage) from error
         if isinstance(reply, Failure):
             raise reply.error()
         if not isinstance(reply, expected):
@@ -84,7 +94,7 @@ class WorkerClient:
         try:
             if response.status != 200:
                 raise ServingError(502, f"A worker answered {request.PATH} with HTTP {response.status}.")
-            yield Replies(pod, response.content)
+            yield Replies(pod, stage_of(request), response.content)
         finally:
             response.close()
 

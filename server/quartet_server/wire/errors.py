@@ -15,3 +15,12 @@ class ServingError(Exception):
 def overloaded(message: str) -> ServingError:
     """The error for a request that is turned away for lack of room, and may be sent again later."""
     return ServingError(429, message, code="overloaded")
+
+
+def crashed_worker(stage: str) -> ServingError:
+    """The error for a request that was alone in a worker when it died. It is a 4xx, so that clients do not retry."""
+    message = (
+        f"This request was in the {stage} stage when a worker crashed, and crashed it again when it was tried alone. "
+        "The cause is in that worker's log."
+    )
+    return ServingError(422, message, code="request_crashed_worker")

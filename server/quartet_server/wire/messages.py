@@ -13,8 +13,9 @@
 | `/v1/warm`       | gateway, decode -> any        | `Warm`         | `Warmed`                       |
 | `/v1/profile`    | gateway -> any                | `Profile`      | `Traces`                       |
 
-Any reply may end with a `Failure`. The connection is the lease: closing it cancels the work behind it, and an
-encoder keeps an item's embeddings for as long as the reply to its `Encode` stays open.
+Any reply may end with a `Failure`, and the reply to a call whose `Claim` asks for isolation also has `Isolated` frames.
+The connection is the lease: closing it cancels the work behind it, and an encoder keeps an item's embeddings for as
+long as the reply to its `Encode` stays open.
 
 Pods of two releases serve together during a rollout. So a field that is renamed keeps its name on the wire with
 `field(name=...)`, and a class that is renamed keeps its tag. Tests hold both, and hold the table to the routes.
@@ -225,6 +226,20 @@ class Profile(Struct, frozen=True):
 Request = CardRequest | Encode | Generate | Speak | Read | Prefill | Pull | Score | Warm | Profile
 
 
+def stage_of(request: Request) -> Role | None:
+    """The stage that computes for a request. None for one that has no client's input computed."""
+    match request:
+        case Encode():
+            return ENCODER_STAGES[request.kind]
+        case Speak() | Read():
+            return Role.AUDIO
+        case Prefill() | Score():
+            return Role.PREFILL
+        case Generate():
+            return Role.DECODE
+    return None
+
+
 class TranscriptionCard(Struct, frozen=True):
     """The special tokens of a model that transcribes.
 
@@ -398,8 +413,20 @@ class Traces(Struct, frozen=True, tag=True):
     """A gzipped Chrome trace for each rank, by name."""
 
 
+class Isolated(Struct, frozen=True, tag=True):
+    """Says that the call has a replica to itself from now on, or no longer. If the pod dies meanwhile, it is the cause.
+
+    Only a caller that has asked for isolation gets it, so a pod of a release that does not know it never does.
+    """
+
+    alone: bool
+
+
 class Failure(Struct, frozen=True, tag=True):
-    """A `ServingError` as a message. It is the last frame of its reply."""
+    """A `ServingError` as a message. It is the last frame of its reply.
+
+    If a process died with the call in it, `code` is `rank_lost` or `worker_lost`, and `param` is the call's stage.
+    """
 
     status: int
     message: str
@@ -414,4 +441,6 @@ class Failure(Struct, frozen=True, tag=True):
         return ServingError(self.status, self.message, code=self.code, param=self.param)
 
 
-Reply = Card | Prepared | Encoded | Embedding | KvChunk | Tokens | Paused | Scores | Warmed | Traces | Failure
+Reply = (
+    Card | Prepared | Encoded | Embedding | KvChunk | Tokens | Paused | Scores | Warmed | Traces | Isolated | Failure
+)

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,14 +13,20 @@ from quartet_server.contract.settings import StageSettings, WorkerSettings
 from quartet_server.wire.affinity import PrefixHashes
 from quartet_server.wire.claim import Claim, current_claim
 from quartet_server.wire.errors import ServingError, overloaded
+from quartet_server.wire.messages import Isolated, Reply
 from quartet_server.wire.rank_messages import Outcome
+from quartet_server.worker.queues import Place, StageQueues
 from quartet_server.worker.ranks.data_parallel import DataParallelRanks
 from quartet_server.worker.ranks.group import DataParallelReplica
+from quartet_server.worker.ranks.isolation import TRIAL_REPLIES, IsolationGate
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.residency.controller import ResidencyController
 from quartet_server.worker.residency.entry import ModelEntry
 
 EventT = TypeVar("EventT", bound=Outcome)
+
+SendReply = Callable[[Reply], Awaitable[None]]
+"""Sends one frame of the reply to the caller."""
 
 
 @dataclass
@@ -27,21 +34,35 @@ class AdmittedRequest:
     """A request that holds its model and has a job on a replica. It counts as queued until the job's first event."""
 
     job: Job
-    model: ModelEntry
-    stage: Role
-    resumed: bool
-    running: bool = False
+    place: Place
+    deadline: float | None
+    """The event loop's time by which the job must be running."""
+    send: SendReply
+    trial: AsyncExitStack
+    """While the job is isolated, this keeps other requests out of its replica."""
+    trial_replies: int = 0
 
     async def wait_until_running(self, *expected: type[EventT]) -> EventT:
         """Waits for the request's turn in the rank's own queue, and returns the job's first event."""
         try:
-            async with asyncio.timeout(None if self.resumed else MAX_QUEUE_SECONDS):
+            async with asyncio.timeout_at(self.deadline):
                 event = await self.job.next(*expected)
         except TimeoutError:
-            raise overloaded(f"The request waited {MAX_QUEUE_SECONDS} seconds for its turn in {self.stage}.") from None
-        self.running = True
-        self.model.begin_running(self.stage)
+            if not self.place.request_has_begun:
+                raise _waited_too_long(self.place.stage) from None
+            event = await self.job.next(*expected)
+        self.place.begin_running()
         return event
+
+    async def stream(self, reply: Reply) -> None:
+        """Sends one of a stream's replies. An isolated stream that has come this far shares its replica again."""
+        await self.send(reply)
+        if self.job.isolated:
+            self.trial_replies += 1
+            if self.trial_replies == TRIAL_REPLIES:
+                self.job.isolated = False
+                await self.trial.aclose()
+                await self.send(Isolated(False))
 
 
 class AdmissionControl:
@@ -51,6 +72,8 @@ class AdmissionControl:
         self.residency = residency
         self._settings = settings
         self._ranks = ranks
+        self._queues = StageQueues()
+        self._gates = [IsolationGate(replica) for replica in ranks.replicas]
         self._rotation = 0
 
     def stage_settings(self, stage: Role) -> StageSettings:
@@ -76,33 +99,45 @@ class AdmissionControl:
         model: ModelEntry,
         stage: Role,
         prefix_hashes: PrefixHashes,
+        send: SendReply,
         *,
+        also_runs: Collection[Role] = (),
         resumed: bool = False,
         admitted_elsewhere: bool = False,
         on_load: Callable[[], object] | None = None,
     ) -> AsyncIterator[AdmittedRequest]:
         """Queues a request until its model can answer, and opens a job for it. Leaving the block frees both.
 
-        A `resumed` request is one whose answer has begun, so no bound on the queue turns it away. The other options
-        are those of `ResidencyController.hold`.
+        The job is isolated if the request's claim asks for that in `stage`, or in a stage that the job `also_runs`. A
+        `resumed` request is one whose answer has begun, so no bound on the queue turns it away. The other options are
+        those of `ResidencyController.hold`.
         """
-        max_waiting = self.stage_settings(stage).max_waiting
-        if not resumed and model.queued[stage] >= max_waiting:
-            raise overloaded(f'{max_waiting} requests already wait for "{model.name}" in {stage}.')
-        request = None
-        model.enter_queue(stage)
-        try:
-            async with self.residency.hold(model, admitted_elsewhere=admitted_elsewhere, on_load=on_load):
-                with self._choose_replica(model, prefix_hashes).job() as job:
-                    job.model = model.name
-                    job.claimant = (current_claim.get() or Claim()).claimant
-                    request = AdmittedRequest(job, model, stage, resumed)
-                    yield request
-        finally:
-            if request and request.running:
-                model.finish_running()
-            else:
-                model.leave_queue(stage)
+        claim = current_claim.get() or Claim()
+        isolated = claim.is_isolated_in(stage, *also_runs)
+        max_waiting = None if resumed else self.stage_settings(stage).max_waiting
+        with self._queues.place(model, stage, claim.claimant, max_waiting) as place:
+            while True:
+                hold = self.residency.hold(model, admitted_elsewhere=admitted_elsewhere, on_load=on_load)
+                async with hold, AsyncExitStack() as trial:
+                    replica = self._choose_replica(model, prefix_hashes)
+                    deadline = None if resumed else asyncio.get_running_loop().time() + MAX_QUEUE_SECONDS
+                    gate = self._gates[replica.index]
+                    try:
+                        async with asyncio.timeout_at(deadline):
+                            if isolated:
+                                await trial.enter_async_context(gate.isolating(claim.claimant))
+                            else:
+                                await gate.wait_until_open()
+                    except TimeoutError:
+                        raise _waited_too_long(stage) from None
+                    if not self._ranks.ready(model)[replica.index]:
+                        continue  # another request's trial has crashed the replica, which is no fault of this one
+                    with replica.job() as job:
+                        job.assign(model.name, stage, claim.claimant, isolated)
+                        if isolated:
+                            await send(Isolated(True))
+                        yield AdmittedRequest(job, place, deadline, send, trial)
+                    return
 
     def _choose_replica(self, model: ModelEntry, prefix_hashes: PrefixHashes) -> DataParallelReplica:
         """The replica with the fewest jobs, allowing for the prefix that each is likely to have cached."""
@@ -112,10 +147,15 @@ class AdmissionControl:
             raise ServingError(503, "The pod's ranks are restarting.", code="worker_lost")
         self._rotation += 1  # equals take turns, which spreads the caches too
 
-        def cost(replica: DataParallelReplica) -> tuple[tuple[float, int], int]:
+        def cost(replica: DataParallelReplica) -> tuple[bool, tuple[float, int], int]:
             place_in_rotation = (replica.index - self._rotation) % len(replicas)
-            return replica.affinity.cost(len(replica.jobs), prefix_hashes), place_in_rotation
+            load = replica.affinity.cost(len(replica.jobs), prefix_hashes)
+            return self._gates[replica.index].closed, load, place_in_rotation
 
         chosen = min(replicas, key=cost)
         chosen.affinity.note(prefix_hashes)
         return chosen
+
+
+def _waited_too_long(stage: Role) -> ServingError:
+    return overloaded(f"The request waited {MAX_QUEUE_SECONDS} seconds for its turn in {stage}.")

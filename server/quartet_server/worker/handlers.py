@@ -32,7 +32,6 @@ from quartet_server.wire.messages import (
     Prepared,
     Pull,
     Read,
-    Reply,
     Score,
     Scores,
     Speak,
@@ -41,16 +40,13 @@ from quartet_server.wire.messages import (
     Warmed,
 )
 from quartet_server.wire.rank_messages import Feed, StartEncode, StartGeneration, StartScore, StartVoicing
-from quartet_server.worker.admission import AdmissionControl, AdmittedRequest
+from quartet_server.worker.admission import AdmissionControl, AdmittedRequest, SendReply
 from quartet_server.worker.embedding_cache import CachedFile, EmbeddingCache
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.residency import kv_sizing
 from quartet_server.worker.residency.entry import ModelEntry
 
 log = logging.getLogger(__name__)
-
-SendReply = Callable[[Reply], Awaitable[None]]
-"""Sends one frame of the reply to the caller."""
 
 FALLBACK_WARNING_SECONDS = 60
 """The least time between two warnings that no prefill pod is up."""
@@ -93,7 +89,7 @@ class Handlers:
     async def score(self, request: Score, send: SendReply) -> None:
         """Embeds, reranks or classifies a batch of inputs."""
         model = self._admission.find_model(request.model, Role.PREFILL, request.fingerprint)
-        async with self._admission.admit(model, Role.PREFILL, PrefixHashes()) as admitted:
+        async with self._admission.admit(model, Role.PREFILL, PrefixHashes(), send) as admitted:
             job = admitted.job
             job.send(StartScore(job.id, request, job.claimant))
             await admitted.wait_until_running(Admitted)
@@ -108,7 +104,7 @@ class Handlers:
         key = await self._file_key(request, stage)
 
         async def run_encoder(file: CachedFile) -> None:
-            async with self._admission.admit(model, stage, PrefixHashes()) as admitted:
+            async with self._admission.admit(model, stage, PrefixHashes(), send) as admitted:
                 job = admitted.job
                 job.send(StartEncode(job.id, request, key, job.claimant))
                 prepared = await admitted.wait_until_running(Prepared)
@@ -121,7 +117,9 @@ class Handlers:
                     file.embeddings[media.key] = embedding
 
         with cache.hold(model.name, key, run_encoder, keep=request.cache) as file:
-            await send(await file.wait_until_prepared())
+            prepared = await file.wait_until_prepared()
+            request = replace(request, data=b"")  # the lease may last long, and the body's room ends with this reply
+            await send(prepared)
             await file.wait_until_encoded()
             await send(Encoded())
             await asyncio.Event().wait()  # the open connection is the lease on the embeddings
@@ -145,7 +143,7 @@ class Handlers:
     async def prefill(self, request: Prefill, send: SendReply) -> None:
         """Computes a prompt for a decode pod, and streams it the KV and then the first token."""
         generation = request.generation
-        async with self._admit_generation(generation, Role.PREFILL) as admitted:
+        async with self._admit_generation(generation, Role.PREFILL, send) as admitted:
             job = admitted.job
             job.send(StartGeneration(job.id, generation, Handoff.SEND, request.skip, claimant=job.claimant))
             needs = await admitted.wait_until_running(Admitted)
@@ -161,9 +159,8 @@ class Handlers:
         """Streams a generation's tokens. Its prompt is computed here, or in the prefill pod that the request names."""
         generation = request.generation
         handoff = Handoff.RECEIVE if request.prefill_pod else Handoff.NONE
-        async with self._admit_generation(generation, Role.DECODE, request.prefill_pod) as admitted:
+        async with self._admit_generation(generation, Role.DECODE, send, request.prefill_pod) as admitted:
             job = admitted.job
-            job.pausable = True
             job.send(StartGeneration(job.id, generation, handoff, stopped=request.stopped, claimant=job.claimant))
             if request.fallback:
                 self._note_fallback(generation.model)
@@ -172,7 +169,7 @@ class Handlers:
                 await send(needs)
                 return
             with job.in_background(self._feed_inputs(job, generation, needs, request.prefill_pod)):
-                await _forward_tokens(job.next, send)
+                await _forward_tokens(job.next, admitted.stream)
 
     async def speak(self, request: Speak, send: SendReply) -> None:
         """Has a decode pod's talker generate frames, and streams them on with the sound that the vocoder makes."""
@@ -182,7 +179,7 @@ class Handlers:
             # Every request takes its hold on decode first. Two that took theirs in opposite orders could deadlock.
             first: Tokens | Paused = await frames.next(Tokens, Paused)
             async with self._admission.admit(
-                model, Role.AUDIO, PrefixHashes(), resumed=True, admitted_elsewhere=True
+                model, Role.AUDIO, PrefixHashes(), send, resumed=True, admitted_elsewhere=True
             ) as admitted:
                 job = admitted.job
                 job.send(StartVoicing(job.id, model.name, generation.latents, job.claimant))
@@ -192,12 +189,12 @@ class Handlers:
                     job.send(Feed(job.id, frame))
 
                 with job.in_background(_forward_tokens(frames.next, feed_vocoder, first)):
-                    await _forward_tokens(job.next, send)
+                    await _forward_tokens(job.next, admitted.stream)
 
     async def read(self, request: Read, send: SendReply) -> None:
         """Reads a text aloud with a voice that needs no talker."""
         model = self._admission.find_model(request.model, Role.AUDIO, request.fingerprint)
-        async with self._admission.admit(model, Role.AUDIO, PrefixHashes()) as admitted:
+        async with self._admission.admit(model, Role.AUDIO, PrefixHashes(), send) as admitted:
             job = admitted.job
             job.send(StartVoicing(job.id, model.name, request, job.claimant))
             await admitted.wait_until_running(Admitted)
@@ -205,7 +202,7 @@ class Handlers:
         await send(spoken)
 
     def _admit_generation(
-        self, generation: Generation, stage: Role, prefill_pod: str | None = None
+        self, generation: Generation, stage: Role, send: SendReply, prefill_pod: str | None = None
     ) -> AbstractAsyncContextManager[AdmittedRequest]:
         model = self._admission.find_model(generation.model, stage, generation.fingerprint)
         # A paused generation gets no affinity, since the replica that has its prefix is the one that was full.
@@ -214,6 +211,8 @@ class Handlers:
             model,
             stage,
             PrefixHashes() if was_paused_here else PrefixHashes.of_prompt(generation),
+            send,
+            also_runs=() if prefill_pod else [Role.PREFILL],
             resumed=generation.resumed,
             admitted_elsewhere=generation.resumed or stage is Role.PREFILL,
             on_load=partial(self._warm_prefill_pod, model, prefill_pod),

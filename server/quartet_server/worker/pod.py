@@ -10,6 +10,7 @@ from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime import resources
 from quartet_server.wire.client import WorkerClient
 from quartet_server.worker.admission import AdmissionControl
+from quartet_server.worker.bodies import BodyBudget
 from quartet_server.worker.embedding_cache import embedding_caches
 from quartet_server.worker.handlers import Handlers
 from quartet_server.worker.ranks.data_parallel import DataParallelRanks
@@ -27,6 +28,7 @@ class Worker:
 
     def __init__(self, settings: WorkerSettings, client: WorkerClient, tasks: asyncio.TaskGroup) -> None:
         caches = embedding_caches(settings, resources.memory_budget())
+        self.bodies = BodyBudget(resources.memory_budget())
         self.ranks = DataParallelRanks(settings, caches.values())
         self._inventory = ModelInventory(settings.role, self.ranks, settings.memory)
         self.residency = ResidencyController(self._inventory, self.ranks, tasks)

@@ -7,7 +7,7 @@ import socket
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Profile, Traces
 from quartet_server.wire.rank_messages import Done, StartProfile, StopProfile
-from quartet_server.worker.handlers import SendReply
+from quartet_server.worker.admission import SendReply
 from quartet_server.worker.ranks.group import DataParallelReplica
 
 EXPORT_SECONDS = 300

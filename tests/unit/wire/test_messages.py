@@ -40,7 +40,8 @@ def layouts():
 
 
 def test_the_paths_and_tags_are_those_of_the_release():
-    assert layouts().keys() == RELEASED.keys()
+    only_on_request = {"Isolated"}  # a pod of the release never asks for these
+    assert layouts().keys() - only_on_request == RELEASED.keys()
 
 
 @pytest.mark.parametrize("message", RELEASED)

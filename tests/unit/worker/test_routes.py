@@ -22,7 +22,7 @@ def test_the_table_has_each_request_once_with_its_path():
 
 def test_the_table_has_every_reply():
     in_table = {reply for _, _, *replies in table_rows() for reply in replies}
-    assert in_table | {"Failure"} == {reply.__name__ for reply in messages.Reply.__args__}
+    assert in_table | {"Failure", "Isolated"} == {reply.__name__ for reply in messages.Reply.__args__}
 
 
 def test_a_worker_has_a_route_for_each_request_and_no_other():

@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from quartet_server.contract.roles import Role
+from quartet_server.gateway import pools
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.metrics import GatewayMetrics
 from quartet_server.gateway.routing import policy
@@ -123,7 +124,7 @@ class Dispatcher:
     @asynccontextmanager
     async def encode(self, context: RequestContext, model: ServedModel, request: Encode) -> AsyncIterator[EncodeCall]:
         """Sends a file to an encoder. The block is entered once the file has been read, before it is encoded."""
-        hashes = await asyncio.to_thread(PrefixHashes.of_file, request)
+        hashes = await pools.hashing.run(len(request.data), PrefixHashes.of_file, request)
         stage = ENCODER_STAGES[request.kind]
         pod = await self._choose(model, stage, hashes)
         pod.affinity.note(hashes)
@@ -310,7 +311,8 @@ def _suspecting(directory: PodDirectory, called: WorkerPod, *behind: WorkerPod) 
     except ServingError as error:
         if error.status != 503 or error.code in _FINAL_CODES:
             raise
-        suspects = [called] if isinstance(error, WorkerLostError) else [called, *behind]
-        for pod in suspects:
-            directory.mark_suspect(pod)
-        raise AttemptError(503, error.message, code=error.code) from error
+        if error.code != "displaced":  # a pod that sends work back is well
+            suspects = [called] if isinstance(error, WorkerLostError) else [called, *behind]
+            for pod in suspects:
+                directory.mark_suspect(pod)
+        raise AttemptError(503, error.message, code=error.code, param=error.param) from error

@@ -6,7 +6,7 @@ A generation is a value, so whatever ends a call early has one remedy: send it a
 |-------------------------------------------|---------------------------------------------------------------------|
 | The decode pod is full, and says `Paused` | The generation goes to another pod, or to the same if it is alone.  |
 | The decode pod drains                     | The generation moves as soon as another pod can take it.            |
-| A pod on the way is lost                  | Another attempt is made, up to `ATTEMPTS` in a row without a token. |
+| A pod or a rank on the way is lost        | Another attempt is made, as far as `attempts` allows.               |
 | The prompt is too long for a prefill pod  | The decode pod computes it, since its KV pool may be larger.        |
 | No pod has room, or none is ready         | A new request is refused. One that was under way waits.             |
 | A rollout replaces the model              | Before the first token, the pipeline gets `ModelReplacedError`.     |
@@ -26,6 +26,7 @@ from msgspec.structs import replace
 
 from quartet_server.contract.roles import Role
 from quartet_server.gateway.context import RequestContext
+from quartet_server.gateway.routing.attempts import Attempts
 from quartet_server.gateway.routing.dispatch import AttemptError, DecodeCall, Dispatcher
 from quartet_server.gateway.routing.media import GenerationMedia
 from quartet_server.gateway.routing.policy import WorkerPod
@@ -36,7 +37,6 @@ from quartet_server.wire.messages import Generation, Tokens
 T = TypeVar("T")
 Media = TypeVar("Media", bound=GenerationMedia, covariant=True)
 
-ATTEMPTS = 5  # in a row without a token; few, because the request itself may be what kills the pods
 RESUME_SECONDS = 600  # how long after its last token an answer that is under way waits for a pod
 RESUME_INTERVAL = 1
 _TRANSIENT_CODES = ("overloaded", "model_not_ready")
@@ -68,30 +68,17 @@ class ModelReplacedError(Exception):
         self.model = model
 
 
-class _Attempts:
-    """Counts a request's failed attempts in a row."""
-
-    def __init__(self, dispatcher: Dispatcher, model: str) -> None:
-        self._retries = dispatcher.metrics.retries
-        self._model = model
-        self.failed = 0
-
-    def fail(self, error: AttemptError) -> None:
-        """Returns if another attempt may be made, and raises otherwise."""
-        self.failed += 1
-        if self.failed == ATTEMPTS:  # as a plain error, or a chat would try its transcriptions all over again
-            raise ServingError(503, error.message, code=error.code) from error
-        self._retries.labels(self._model).inc()
-
-
 async def with_retries(dispatcher: Dispatcher, model: str, attempt: Callable[[], Awaitable[T]]) -> T:
     """Repeats work that has a single result, and so nothing to resume, when its pods fail."""
-    attempts = _Attempts(dispatcher, model)
+    attempts = Attempts(dispatcher.metrics, model)
     while True:
         try:
-            return await attempt()
+            result = await attempt()
         except AttemptError as error:
             attempts.fail(error)
+        else:
+            attempts.succeed()
+            return result
 
 
 @dataclass
@@ -120,7 +107,7 @@ class Failover:
         self._dispatcher = dispatcher
         self._context = context
         self._model_name = model_name
-        self._attempts = _Attempts(dispatcher, model_name)
+        self._attempts = Attempts(dispatcher.metrics, model_name)
         self._progress = _Progress()
 
     async def stream(self, plan: GenerationPlan[GenerationMedia]) -> AsyncGenerator[Tokens, None]:
@@ -161,8 +148,9 @@ class Failover:
         """
         progress = self._progress
         if isinstance(error, AttemptError):
+            failed_before = self._attempts.failed
             self._attempts.fail(error)
-            if progress.begun and self._attempts.failed == 1:  # one move, however many attempts it takes
+            if progress.begun and not failed_before and self._attempts.failed:  # one move, however many attempts
                 self._count_move("lost")
         elif error.code == "context_length_exceeded" and progress.sent and progress.disaggregate:
             progress.disaggregate = False  # prefill's pool may be smaller than decode's
@@ -206,7 +194,7 @@ class Failover:
         progress.begun = True
         progress.paused = False
         progress.last_token_at = time.monotonic()
-        self._attempts.failed = 0
+        self._attempts.succeed()
 
     def _may_wait(self) -> bool:
         """Says whether the answer is under way, and so waits for a pod longer than a new request would."""

@@ -8,21 +8,22 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import Literal, NoReturn
 
 import msgspec
 
 from quartet_server.contract.backoff import Backoff
+from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime.process import CrashedError, RefusedError
 from quartet_server.wire.affinity import AffinityIndex
 from quartet_server.wire.engine_events import RunnerStats
+from quartet_server.wire.errors import crashed_worker
 from quartet_server.wire.frames import frame, read_frame
 from quartet_server.wire.messages import Failure, Paused
 from quartet_server.wire.rank_messages import (
     Accelerator,
-    Close,
     Command,
     Loaded,
     Notice,
@@ -54,6 +55,7 @@ Relieve = Callable[[Literal["release", "evict"]], Awaitable[None]]
 
 _decoder = msgspec.msgpack.Decoder(Notice)
 _RESTARTING = Failure(503, "A worker's rank ended while it had this request. Send it again.", "worker_lost")
+_DISPLACED = Failure(503, "The worker needed its ranks for another request. Send this one again.", "displaced")
 
 
 class DataParallelReplica:
@@ -97,11 +99,24 @@ class DataParallelReplica:
         """The memory that the model's CUDA graphs take."""
         return sum(stats.graph_bytes for stats in self.runner_stats.get(model, {}).values())
 
-    def pause_generations(self, model: str) -> None:
-        """Ends the model's generations with `Paused`, after the tokens that they have. The gateway sends them again."""
-        for job in self.jobs.values():
-            if job.pausable and job.model == model:
-                job.events.put_nowait(Paused())
+    def pause_generations(self, job_ids: Collection[int]) -> None:
+        """Ends these generations with `Paused`, after the tokens that they have. The gateway sends them again."""
+        for job in list(self.jobs.values()):
+            if job.stage is Role.DECODE and job.id in job_ids:
+                self._send_back(job)
+
+    def displace_all_but(self, claimant: str) -> bool:
+        """Sends the work of all other requests back to the gateway, and returns whether there was any."""
+        others = [job for job in self.jobs.values() if job.model and job.claimant != claimant]
+        for job in others:
+            self._send_back(job)
+        return bool(others)
+
+    def _send_back(self, job: Job) -> None:
+        """Ends a job in the ranks now, however long its handler takes, in a way that costs its request no attempt."""
+        del self.jobs[job.id]
+        job.close()
+        job.events.put_nowait(Paused() if job.stage is Role.DECODE else _DISPLACED)
 
     @contextlib.contextmanager
     def job(self) -> Iterator[Job]:
@@ -114,7 +129,7 @@ class DataParallelReplica:
             yield job
         finally:
             self.jobs.pop(job.id, None)
-            job.send(Close(job.id))
+            job.close()
 
     def _sender(self) -> Callable[[Command], None]:
         """A function that sends to the present ranks only, so that those that replace them hear of no older job."""
@@ -143,12 +158,24 @@ class DataParallelReplica:
                         raise CrashedError(f"{error} The group has failed {failures} times in a row.") from None
                     log.error("%s Restarting the group.", error)
                 finally:
-                    for job in self.jobs.values():
-                        job.events.put_nowait(_RESTARTING)
-                    self.jobs = {}
+                    self._fail_jobs()
                     self._reset()
             self.restarts += 1
             await asyncio.sleep(restart_delay(failures))
+
+    def _fail_jobs(self) -> None:
+        """Tells each job that its ranks have died, and an isolated one that it is the cause."""
+        # A load or a profile, which has no claimant, is not displaced for a trial, and could be the cause as well.
+        claimants = {job.claimant for job in self.jobs.values()}
+        for job in self.jobs.values():
+            if job.stage is None:
+                job.events.put_nowait(_RESTARTING)
+            elif job.isolated and len(claimants) == 1:
+                log.error('A request for model "%s" crashed the ranks while it was alone in %s.', job.model, job.stage)
+                job.events.put_nowait(Failure.of(crashed_worker(job.stage)))
+            else:
+                job.events.put_nowait(Failure(503, _RESTARTING.message, "rank_lost", job.stage))
+        self.jobs = {}
 
     async def _watch(self, on_start: Callable[[], None], relieve: Relieve) -> None:
         """Serves the running ranks until one of the watchers finds that they have failed, and raises its error."""

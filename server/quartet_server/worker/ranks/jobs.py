@@ -5,10 +5,11 @@ import contextlib
 from collections.abc import Callable, Coroutine, Iterator
 from typing import TypeVar
 
-from quartet_server.wire.engine_events import failure
+from quartet_server.contract.roles import Role
+from quartet_server.wire.engine_events import Admitted, failure
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Failure
-from quartet_server.wire.rank_messages import Command, Outcome
+from quartet_server.wire.messages import Failure, Tokens
+from quartet_server.wire.rank_messages import Close, Command, Outcome
 
 EventT = TypeVar("EventT", bound=Outcome)
 
@@ -18,16 +19,38 @@ class Job:
 
     def __init__(self, job_id: int, send: Callable[[Command], None]) -> None:
         self.id = job_id
-        self.send = send
+        self._send = send
+        self._closed = False
         self.events: asyncio.Queue[Outcome] = asyncio.Queue()
         self.model: str | None = None
         """The model that a request runs on. None for the pod's own jobs, such as loads."""
+        self.stage: Role | None = None
         self.claimant = ""
         """The request that the job works for, as in `Claim`."""
-        self.pausable = False
-        """The job is a generation that the gateway sends again if it ends with `Paused`."""
+        self.isolated = False
+        """The job has its replica to itself, since it may be what has crashed one."""
+        self.admitted_at: float | None = None
+        """When the rank let the request in, on the event loop's clock."""
+        self.first_tokens_at: float | None = None
         self.extra_stall_seconds = 0.0
         """How much longer than the stall limit the job may keep the inference thread."""
+
+    def assign(self, model: str, stage: Role, claimant: str, isolated: bool) -> None:
+        """Makes this the job of a client's request."""
+        self.model = model
+        self.stage = stage
+        self.claimant = claimant
+        self.isolated = isolated
+
+    def send(self, command: Command) -> None:
+        """Sends a command to the ranks, unless the job is closed."""
+        if not self._closed:
+            self._send(command)
+
+    def close(self) -> None:
+        """Frees all that the job holds in the ranks."""
+        self.send(Close(self.id))
+        self._closed = True
 
     async def next(self, *expected: type[EventT]) -> EventT:
         """The job's next event, which must be of an expected type. A `Failure` is raised as the error that it holds."""
@@ -36,6 +59,11 @@ class Job:
             raise event.error()
         if not isinstance(event, expected):
             raise ServingError(500, f"The engine sent {type(event).__name__} out of turn.")
+        if self.first_tokens_at is None:
+            if isinstance(event, Admitted):
+                self.admitted_at = asyncio.get_running_loop().time()
+            elif isinstance(event, Tokens):
+                self.first_tokens_at = asyncio.get_running_loop().time()
         return event
 
     @contextlib.contextmanager

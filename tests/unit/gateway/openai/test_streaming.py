@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from quartet_server.gateway.routing.failover import ATTEMPTS
+from quartet_server.gateway.routing.attempts import ATTEMPTS
 from quartet_server.wire.messages import Failure
 from tests.unit.gateway.client_calls import ask
 from tests.unit.gateway.scripted import ANSWER, TOKENIZER, until

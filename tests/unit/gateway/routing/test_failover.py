@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from quartet_server.contract.report import ModelReport
 from quartet_server.gateway.pipelines import chat
-from quartet_server.gateway.routing.failover import ATTEMPTS
+from quartet_server.gateway.routing.attempts import ATTEMPTS
 from quartet_server.wire import client
 from quartet_server.wire.messages import Failure, Paused
 from tests.unit.gateway.client_calls import ask, audio, image, said, text_of, transcribe
