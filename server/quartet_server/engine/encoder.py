@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from quartet_server.distributed.group import GroupMember, TensorParallelGroup, broadcast_to_followers
+from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.wire.messages import Encode
 
 Tile = dict[str, Tensor]
@@ -44,8 +45,11 @@ class Encoder(Protocol):
     weight_bytes: int
     """The size of the weights on this rank."""
 
-    def prepare(self, request: Encode) -> EncoderInputs:
-        """Decodes a file and cuts it into tiles. This runs beside the inference thread, and uses no device."""
+    def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
+        """Reads a file's header, and returns the work that decodes it and cuts it into tiles within `most_bytes`.
+
+        Both run beside the inference thread, and use no device.
+        """
 
     def encode(self, tiles: list[Tile], /) -> list[Tensor]:
         """Returns a tensor of [rows, width] for each tile."""
@@ -59,8 +63,8 @@ class ShardedEncoder(GroupMember):
         self._encoder = encoder
         self.weight_bytes = encoder.weight_bytes
 
-    def prepare(self, request: Encode) -> EncoderInputs:
-        return self._encoder.prepare(request)
+    def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
+        return self._encoder.plan(request, most_bytes, keep_going)
 
     @broadcast_to_followers
     def encode(self, tiles: list[Tile]) -> list[Tensor]:

@@ -1,19 +1,21 @@
 """Decodes an image file to the upright RGB pixels that a person would see."""
 
-import functools
-import io
+import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile
 
 from quartet_server.contract.limits import DEFAULT_LIMITS
-from quartet_server.wire.errors import ServingError
+from quartet_server.media.image_files import FORMATS, open_image
+from quartet_server.media.image_plan import BLOCK_SIDE, FULL_SIZE, Reduction, divided_size, shrunk_size
+from quartet_server.media.preparation import KeepGoing, never_stop
 
-# Pillow reads many more, some through rarely audited decoders or, for EPS, by running another program.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
-_PILLOW_FORMATS = tuple(name for name in FORMATS if name != "HEIF")
-_SEND_INSTEAD = "Send JPEG, PNG, WebP, GIF, AVIF, HEIC, BMP or TIFF."
+__all__ = ["FORMATS", "decode_image", "to_planes"]
+
+_Box = tuple[int, int, int, int]
 
 _EXIF_TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -29,65 +31,58 @@ _EXIF_TRANSPOSITIONS = {
 def decode_image(
     data: bytes,
     max_pixels: int | None = None,
-    most_elongation: float = math.inf,
     limit: int = DEFAULT_LIMITS.image_pixels,
+    reduction: Reduction = FULL_SIZE,
+    keep_going: KeepGoing = never_stop,
 ) -> Image.Image:
     """Decodes the first frame, turns it upright, lays whatever is transparent on white, and shrinks it to `max_pixels`.
 
-    An image is refused if it has more than `limit` pixels, or if its aspect ratio is beyond `most_elongation`.
+    An image of more than `limit` pixels is refused. Each step lets go of the last one's image, as `plan_image` counts.
     """
-    formats = _formats_for(data)
-    Image.MAX_IMAGE_PIXELS = limit  # Pillow checks the parts of a file by it. All of a deployment's requests agree.
-    try:
-        image = Image.open(io.BytesIO(data), formats=formats)
-        if image.width * image.height > limit:  # only the header has been read so far
-            raise _too_large(f"{image.width} x {image.height} pixels", limit)
+    pixels, transposition = _decode_as_stored(data, limit, reduction, keep_going)
+    if transposition is not None:
+        pixels = pixels.transpose(transposition)
+    size = shrunk_size(pixels.size, max_pixels)
+    return pixels if size == pixels.size else pixels.resize(size, Image.Resampling.BICUBIC)
+
+
+def to_planes(image: Image.Image) -> NDArray[np.uint8]:
+    """Copies an RGB image to [3, height, width]. Block by block, since Pillow would make two more copies of it."""
+    planes = np.empty((3, image.height, image.width), np.uint8)
+    for left, top, right, bottom in _blocks(image.size, BLOCK_SIDE):
+        planes[:, top:bottom, left:right] = np.moveaxis(np.asarray(image.crop((left, top, right, bottom))), -1, 0)
+    return planes
+
+
+def _decode_as_stored(
+    data: bytes, limit: int, reduction: Reduction, keep_going: KeepGoing
+) -> tuple[Image.Image, Image.Transpose | None]:
+    """Returns the RGB pixels, without metadata, and what turns them upright."""
+    with open_image(data, limit, keep_going) as image:
+        if reduction.in_decoder > 1:
+            width, height = (max(1, side // reduction.in_decoder) for side in image.size)
+            image.draft(None, (width, height))
         _rescale_colour_key(image)
         image.load()
-        transposition = _exif_transposition(image)
-        pixels = _flatten_on_white(_to_eight_bit(image))
-    except ServingError:
-        raise
-    except Image.DecompressionBombError as error:
-        raise _too_large(f"over {2 * limit:,} pixels", limit) from error
-    except UnidentifiedImageError as error:
-        raise _invalid_image(f"{_why_unreadable(data)} {_SEND_INSTEAD}") from error
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow's decoders report a damaged file with nearly any exception
-        raise _invalid_image(f"The image is damaged or cut short: {error}") from error
-    pixels.info = {}  # or the processor could apply the orientation a second time
-    upright = pixels if transposition is None else pixels.transpose(transposition)
-    shrunk = upright if max_pixels is None else _shrink(upright, max_pixels)
-    if max(shrunk.size) > most_elongation * min(shrunk.size):
-        raise _invalid_image(
-            f"One side of the image is over {most_elongation} times the other, which this model cannot take."
-        )
-    return shrunk
+        return _to_rgb(image, reduction.afterwards, keep_going), _exif_transposition(image)
 
 
-def _formats_for(data: bytes) -> tuple[str, ...]:
-    """Returns the formats that Pillow may try, and loads the HEIF plugin if this file could need it."""
-    # HEIF and AVIF files both open with an `ftyp` box. Pillow reads those that are branded as AVIF by itself.
-    if data[4:8] != b"ftyp" or data[8:12] in (b"avif", b"avis"):
-        return _PILLOW_FORMATS
-    _register_heif_plugin()
-    return FORMATS
+def _to_rgb(image: Image.Image, divisor: int, keep_going: KeepGoing) -> Image.Image:
+    """Converts and reduces an image block by block, so that the steps between take no memory to speak of."""
+    grey_range = _grey_range(image) if image.mode.startswith(("I", "F")) else None
+    pixels = Image.new("RGB", divided_size(image.size, divisor), None)
+    for box in _blocks(image.size, BLOCK_SIDE - BLOCK_SIDE % divisor):
+        keep_going()
+        block = image.crop(box)
+        block = _flatten_on_white(_to_eight_bit(block, *grey_range) if grey_range else block)
+        pixels.paste(block.reduce(divisor) if divisor > 1 else block, (box[0] // divisor, box[1] // divisor))
+    return pixels
 
 
-@functools.cache
-def _register_heif_plugin() -> None:
-    import pi_heif  # imported late, so that a machine without it can still read the other formats
-
-    pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
-
-
-def _shrink(image: Image.Image, max_pixels: int) -> Image.Image:
-    scale = math.sqrt(max_pixels / (image.width * image.height))
-    if scale >= 1:
-        return image
-    width, height = (max(1, min(int(side * scale), max_pixels)) for side in image.size)
-    return image.resize((width, height), Image.Resampling.BICUBIC)
+def _blocks(size: tuple[int, int], side: int) -> Iterator[_Box]:
+    width, height = size
+    for top, left in itertools.product(range(0, height, side), range(0, width, side)):
+        yield left, top, min(left + side, width), min(top + side, height)
 
 
 def _exif_transposition(image: Image.Image) -> Image.Transpose | None:
@@ -111,51 +106,40 @@ def _rescale_colour_key(image: ImageFile.ImageFile) -> None:
             image.info["transparency"] = tuple(channel >> 8 for channel in key)
 
 
-def _to_eight_bit(image: Image.Image) -> Image.Image:
-    """Rescales greys of 16 or 32 bits. Pillow would clip them at 255, which turns nearly all of them white."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    stored = np.asarray(image)
-    levels = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0.0, neginf=0.0)
+def _grey_range(image: Image.Image) -> tuple[float, float]:
+    """Returns the levels of black and of white, for greys of 16 or 32 bits."""
     if image.mode.startswith("I;16"):
-        black = 0.0
-        white = 65535.0
-    else:  # 32-bit samples have no agreed range, so take the first usual one that holds them
-        black = min(float(levels.min()), 0.0)
-        peak = float(levels.max())
-        white = next((usual for usual in (1.0, 255.0, 65535.0) if peak <= usual), peak)
+        return 0.0, 65535.0
+    # 32-bit samples have no agreed range, so take the first usual one that holds them.
+    black = 0.0
+    peak = -math.inf
+    for box in _blocks(image.size, BLOCK_SIDE):
+        levels = _finite_levels(image.crop(box))
+        black = min(black, float(levels.min()))
+        peak = max(peak, float(levels.max()))
+    return black, next((usual for usual in (1.0, 255.0, 65535.0) if peak <= usual), peak)
+
+
+def _finite_levels(image: Image.Image) -> NDArray[np.float32]:
+    return np.nan_to_num(np.asarray(image).astype(np.float32), copy=False, posinf=0.0, neginf=0.0)
+
+
+def _to_eight_bit(image: Image.Image, black: float, white: float) -> Image.Image:
+    """Rescales greys of 16 or 32 bits. Pillow would clip them at 255, which turns nearly all of them white."""
+    levels = _finite_levels(image)
     levels -= black
     levels *= 255 / (white - black)
     grey = levels.round(out=levels).astype(np.uint8)
     transparent_level = image.info.get("transparency")
     if transparent_level is not None:
-        grey[stored == transparent_level] = 255
+        grey[np.asarray(image) == transparent_level] = 255
     return Image.fromarray(grey)
 
 
 def _flatten_on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
     layer = image if image.mode == "RGBA" else image.convert("RGBA")
     canvas = Image.new("RGB", image.size, "white")
     canvas.paste(layer, mask=layer)
     return canvas
-
-
-def _why_unreadable(data: bytes) -> str:
-    head = data[:1024]
-    if not head:
-        return "The image is empty."
-    if b"%PDF-" in head:
-        return "The image is a PDF, which is not supported."
-    if b"<svg" in head or b"<!DOCTYPE svg" in head:
-        return "The image is an SVG, which is not supported."
-    return "The image is damaged, or not in a supported format."
-
-
-def _too_large(size: str, limit: int) -> ServingError:
-    return _invalid_image(f"The image has {size}, and the limit is {limit:,} pixels. Scale it down.")
-
-
-def _invalid_image(message: str) -> ServingError:
-    return ServingError(400, message, code="invalid_image")

@@ -18,6 +18,7 @@ from quartet_server.engine.oom import StepOutOfMemoryError
 from quartet_server.engine.pooling_runner import PoolingRunner
 from quartet_server.engine.vocoder_runner import VocoderRunner
 from quartet_server.kernels.backend import KvShape
+from quartet_server.media.preparation import Cost, Preparation
 from quartet_server.wire.engine_events import Handoff
 from quartet_server.wire.messages import Embedding, Encode, Failure, Paused, Read, Score, Scores, Tokens
 from quartet_server.wire.rank_messages import StartEncode, StartGeneration, StartScore, StartVoicing
@@ -42,8 +43,8 @@ class AnyPart:
             raise self.error
         return torch.zeros(count, self.vocabulary)
 
-    def prepare(self, request):
-        return EncoderInputs([EmbeddingTiles([{}], 1)])
+    def plan(self, request, most_bytes, keep_going):
+        return Preparation(Cost(0, small=True), lambda _: EncoderInputs([EmbeddingTiles([{}], 1)]))
 
     def encode(self, tiles):
         return list(self._outputs(len(tiles))[:, None])

@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 
 from quartet_server.media import audio
+from quartet_server.media.audio_plan import AudioNeeds, plan_audio
+from quartet_server.media.preparation import Preparation, ReleasedError, never_stop
 from quartet_server.wire.errors import ServingError
+from quartet_server.wire.messages import Encode
 
 RATE = 16_000
 
@@ -161,6 +164,109 @@ def test_a_clip_begins_at_its_sample_and_the_first_measures_the_whole(start):
 def test_an_absurd_sample_rate_is_refused_before_it_is_resampled():
     assert "longer than" in refusal(wav(pcm16(tone(1)), rate=1))
     assert "sample rate" in refusal(wav(pcm16(tone(1)), rate=1_000_000_007))
+
+
+def planned(data, limit=1800, most_bytes=1 << 30, clip=None):
+    request = Encode("m", "f", "audio", data, seconds_limit=limit, clip=clip)
+    return plan_audio(request, AudioNeeds(RATE, 0), most_bytes, never_stop, lambda sound, _: sound)
+
+
+def flac_that_states(seconds, true_seconds):
+    """A FLAC file whose header has another length than its frames. The count of samples ends at byte 26."""
+    data = encoded("flac", "flac", 8000, "mono", true_seconds)
+    return data[:22] + struct.pack(">I", seconds * 8000) + data[26:]
+
+
+@pytest.mark.parametrize(
+    ("container_format", "codec"),
+    [
+        ("wav", "pcm_s16le"),
+        ("mp3", "libmp3lame"),
+        ("flac", "flac"),
+        ("ogg", "libopus"),
+        ("webm", "libopus"),
+        ("ipod", "aac"),
+        ("adts", "aac"),
+    ],
+)
+def test_a_recording_past_the_limit_is_refused_before_it_is_decoded(container_format, codec):
+    data = encoded(container_format, codec, 8000, "mono", seconds=12)
+    with pytest.raises(ServingError, match="limit of 9 seconds"):
+        planned(data, limit=9)
+    assert planned(data, limit=13).run(never_stop).seconds == pytest.approx(12, abs=0.3)
+
+
+@pytest.mark.parametrize("stated", [0, 1])
+def test_a_header_that_hides_the_length_does_not_put_off_the_refusal(stated):
+    with pytest.raises(ServingError, match="limit of 9 seconds"):
+        planned(flac_that_states(stated, 12), limit=9)
+
+
+def test_a_header_that_overstates_the_length_causes_no_refusal():
+    preparation = planned(flac_that_states(100_000, 2), limit=14_400, most_bytes=64 << 20)
+    assert preparation.cost.peak_bytes <= 64 << 20
+    assert_is_tone(preparation.run(never_stop).samples, seconds=2)
+
+
+@pytest.mark.parametrize("clip", [None, (0, 2)])
+def test_a_recording_that_outgrows_its_header_is_planned_again_as_a_large_one(clip):
+    first = planned(flac_that_states(1, 12), clip=clip)
+    second = first.run(never_stop)
+    assert first.cost.small
+    assert isinstance(second, Preparation)
+    assert not second.cost.small
+    assert second.run(never_stop).seconds == 12
+
+
+def test_a_recording_that_does_not_fit_in_memory_is_refused_unless_its_clip_does():
+    data = wav(pcm16(tone(30)))
+    most_bytes = planned(wav(pcm16(tone(10)))).cost.peak_bytes
+    with pytest.raises(ServingError, match=r"the limit in this pod, which holds 1[12] seconds"):
+        planned(data, most_bytes=most_bytes).run(never_stop)
+    assert planned(data, most_bytes=most_bytes, clip=(0, 10)).run(never_stop).seconds == 30
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (wav(np.zeros((10, 200), "<i2")), "200 channels, and the limit is 64"),
+        (wav(pcm16(quiet(0.01)), rate=1_000_000), "1000000 Hz, and the limit is 768000"),
+        (encoded("caf", "alac", 10, "mono", seconds=500), "10 Hz, a frame is over the limit of 60 seconds"),
+    ],
+    ids=["channels", "fast", "slow"],
+)
+def test_an_absurd_format_is_refused_with_its_limit(data, cause):
+    with pytest.raises(ServingError, match=cause):
+        planned(data).run(never_stop)
+
+
+def test_the_samples_of_all_channels_are_bounded(monkeypatch):
+    monkeypatch.setattr(audio, "MAX_SAMPLES", 1000)
+    with pytest.raises(ServingError, match="limit of 192,000 samples"):
+        decoded(encoded("flac", "flac", 96_000, "7.1", seconds=1), RATE, limit=2)
+
+
+def test_decoding_stops_at_the_next_packet():
+    answers = iter([None, None])
+
+    def keep_going():
+        if next(answers, "stop"):
+            raise ReleasedError
+
+    with pytest.raises(ReleasedError):
+        planned(encoded("flac", "flac", 8000, seconds=12)).run(keep_going)
+
+
+def test_the_sound_of_a_film_is_heard():
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        video = container.add_stream("mpeg4", width=64, height=64)
+        sound = container.add_stream("aac", rate=RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(tone(2)[None], format="flt", layout="mono")
+        frame.sample_rate = RATE
+        container.mux([*video.encode(av.VideoFrame(64, 64, "yuv420p")), *video.encode(None)])
+        container.mux([*sound.encode(frame), *sound.encode(None)])
+    assert len(planned(file.getvalue()).run(never_stop).samples) / RATE == pytest.approx(2, abs=0.2)
 
 
 def test_a_playlist_opens_no_file(tmp_path, monkeypatch):

@@ -6,7 +6,9 @@ from typing import Any
 from transformers import WhisperFeatureExtractor
 
 from quartet_server.engine.encoder import EmbeddingTiles, Encoder, EncoderInputs, Tile
-from quartet_server.media.audio import decode_audio, windows
+from quartet_server.media.audio import Sound, windows
+from quartet_server.media.audio_plan import AudioNeeds, plan_audio
+from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.family import Part
@@ -31,6 +33,12 @@ def audio_tower_part(prefixes: tuple[str, ...], load: Callable[[Weights], Encode
     )
 
 
+def window_needs(extractor: Any) -> AudioNeeds:
+    """The needs of a model that keeps a padded spectrum for each window, where a window may be two thirds full."""
+    spectrum_bytes_per_second = 4 * extractor.feature_size * extractor.sampling_rate / extractor.hop_length
+    return AudioNeeds(extractor.sampling_rate, 1.5 * spectrum_bytes_per_second)
+
+
 class QwenAudioPreprocessor:
     """Prepares a recording for Qwen's audio encoders. What transformers would cut off becomes further windows.
 
@@ -42,12 +50,16 @@ class QwenAudioPreprocessor:
         self._audio_token = audio_token
         self._audio_token_text = load_tokenizer(checkpoint).convert_ids_to_tokens(audio_token)
 
-    def prepare(self, request: Encode) -> EncoderInputs:
+    def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
+        return plan_audio(request, window_needs(self._feature_extractor), most_bytes, keep_going, self._process)
+
+    def _process(self, sound: Sound, keep_going: KeepGoing) -> EncoderInputs:
         extractor = self._feature_extractor
         rate = extractor.sampling_rate
-        samples = decode_audio(request.data, rate, request.seconds_limit).samples
+        samples = sound.samples
         units = []
         for window in windows(samples, rate, extractor.chunk_length):
+            keep_going()
             features = extractor(window, sampling_rate=rate, return_attention_mask=True, return_tensors="pt")
             tile = {"spectrum": features["input_features"][0], "frames": features["attention_mask"].sum()}
             units.append(EmbeddingTiles([tile], self.embedding_rows(tile)))

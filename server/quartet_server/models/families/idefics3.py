@@ -1,17 +1,28 @@
 """Idefics3 and SmolVLM: a SigLIP tower over square tiles, in front of a Llama."""
 
+import math
+from functools import partial
+
+import numpy as np
+import torch
 from torch import Tensor
 from transformers import Idefics3Processor
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import (
+    Idefics3ImageProcessorPil,
+    get_resize_output_image_size,
+)
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
 from quartet_server.kernels.backend import tensor_bytes
-from quartet_server.media.images import decode_image
+from quartet_server.kernels.cpu.resizing import Planes
+from quartet_server.media.image_plan import ImageNeeds, Size, resizing_bytes
+from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.models.blocks import fuse_encoder_layers
 from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.families.image_towers import FLOAT_PIXEL_BYTES, plan_image_inputs
 from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part
 from quartet_server.models.resizing import with_native_resizing
@@ -44,16 +55,48 @@ class Idefics3VisionEncoder:
             image_processor, load_tokenizer(checkpoint), image_seq_len=self._rows_per_tile
         )
 
-    def prepare(self, request: Encode) -> EncoderInputs:
-        tiling = {"do_image_splitting": False} if request.detail == "low" else {}
-        inputs = self._processor.image_processor(
-            [[decode_image(request.data, request.max_pixels, limit=request.pixel_limit)]],
-            input_data_format="channels_last",  # or an image three pixels high would be taken for its own channels
+    def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
+        split = request.detail != "low" and self._processor.image_processor.do_image_splitting
+        needs = ImageNeeds(partial(self._processor_bytes, split), request.max_pixels)
+        return plan_image_inputs(request, needs, most_bytes, keep_going, partial(self._process, split))
+
+    def _processor_bytes(self, split: bool, size: Size) -> int:
+        """The processor scales the image to a set length, stretches that to whole tiles, and adds a tile of it all."""
+        processor = self._processor.image_processor
+        side = processor.max_image_size["longest_edge"]
+        scaled = size
+        if processor.do_resize and processor.size.longest_edge:
+            scaled = get_resize_output_image_size(np.empty((0, *size)), processor.size.longest_edge)
+        elif processor.do_resize:
+            scaled = (processor.size.width, processor.size.height)
+        # The short side is stretched along with the long one before it is rounded up.
+        stretch = math.ceil(max(scaled) / side) * side / max(scaled)
+        across, down = (math.ceil(int(length * stretch) / side) or 1 for length in scaled) if split else (1, 1)
+        stretching = 3 * math.prod(scaled) + resizing_bytes(scaled, (across * side, down * side))
+        tile_pixels = side * side
+        tiles = across * down + 1
+        normalizing = tiles * tile_pixels * (3 + FLOAT_PIXEL_BYTES) + 3 * tile_pixels * FLOAT_PIXEL_BYTES
+        return max(resizing_bytes(size, scaled), stretching, normalizing)
+
+    def _process(self, split: bool, image: Planes) -> EncoderInputs:
+        processor = self._processor.image_processor
+        # The tiles are of one size, so they need no padding. They leave the processor as bytes, and become floats one
+        # by one, since it would hold them all as floats several times over.
+        inputs = processor(
+            [[image]],
+            input_data_format="channels_first",
+            do_image_splitting=split,
+            do_rescale=False,
+            do_normalize=False,
+            do_pad=False,
             return_row_col_info=True,
-            return_tensors="pt",
-            **tiling,
         )
-        tiles = [{"pixels": pixels} for pixels in inputs["pixel_values"][0]]
+        tiles = []
+        for tile in inputs["pixel_values"][0]:
+            pixels = processor.rescale(tile, processor.rescale_factor) if processor.do_rescale else tile
+            if processor.do_normalize:
+                pixels = processor.normalize(pixels, processor.image_mean, processor.image_std)
+            tiles.append({"pixels": torch.from_numpy(np.ascontiguousarray(pixels))})
         placeholder = self._processor.replace_image_token(inputs, 0)
         return EncoderInputs([EmbeddingTiles(tiles, len(tiles) * self._rows_per_tile)], self._image_token, placeholder)
 

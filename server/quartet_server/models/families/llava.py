@@ -1,5 +1,7 @@
 """LLaVA: a CLIP or SigLIP tower over one square, in front of a Llama-shaped decoder."""
 
+import math
+
 import torch
 import transformers
 from torch import Tensor
@@ -8,11 +10,15 @@ from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
 from quartet_server.kernels.backend import tensor_bytes
-from quartet_server.media.images import decode_image
+from quartet_server.kernels.cpu.resizing import Planes
+from quartet_server.media.image_plan import ImageNeeds, Size, resizing_bytes
+from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.families.image_towers import FLOAT_PIXEL_BYTES, plan_image_inputs
 from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part
+from quartet_server.models.resizing import with_native_resizing
 from quartet_server.models.sharding import tensor_parallel_sizes
 from quartet_server.models.weights import Weights, stack_tiles, with_encoder_attention
 from quartet_server.wire.messages import Encode
@@ -41,9 +47,10 @@ class LlavaVisionEncoder:
             lambda: LlavaMultiModalProjector(config), checkpoint.prefix(*_PROJECTOR_PREFIXES)
         )
         self.weight_bytes = tensor_bytes(self._tower, self._projector)
-        self._image_processor = transformers.AutoImageProcessor.from_pretrained(
-            checkpoint.folder, backend="pil", trust_remote_code=False
+        self._image_processor = with_native_resizing(
+            transformers.AutoImageProcessor.from_pretrained(checkpoint.folder, backend="pil", trust_remote_code=False)
         )
+        self._tile_pixels = vision_config.image_size**2
         layers = config.vision_feature_layer
         self._feature_layers = [layers] if isinstance(layers, int) else layers
         self._skipped_rows = 1 if config.vision_feature_select_strategy == "default" else 0
@@ -51,9 +58,23 @@ class LlavaVisionEncoder:
         self._rows = patches + _CLASS_TOKENS[vision_config.model_type] - self._skipped_rows
         self._placeholder = load_tokenizer(checkpoint).convert_ids_to_tokens(self._image_token) * self._rows
 
-    def prepare(self, request: Encode) -> EncoderInputs:
-        image = decode_image(request.data, request.max_pixels, _MAX_ASPECT_RATIO, request.pixel_limit)
-        inputs = self._image_processor(image, input_data_format="channels_last", return_tensors="pt")
+    def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
+        needs = ImageNeeds(self._processor_bytes, request.max_pixels, _MAX_ASPECT_RATIO)
+        return plan_image_inputs(request, needs, most_bytes, keep_going, self._process)
+
+    def _processor_bytes(self, size: Size) -> int:
+        """The processor may pad the image to a square. It then scales it, and cuts the tile from the middle."""
+        processor = self._image_processor
+        padded = (max(size), max(size)) if getattr(processor, "do_pad", False) else size
+        padding_bytes = 3 * math.prod(padded) if padded != size else 0
+        if processor.size.shortest_edge:
+            width, height = (math.ceil(side * processor.size.shortest_edge / min(padded)) for side in padded)
+        else:
+            width = height = math.isqrt(self._tile_pixels)
+        return padding_bytes + int(resizing_bytes(padded, (width, height)) + 4 * FLOAT_PIXEL_BYTES * self._tile_pixels)
+
+    def _process(self, image: Planes) -> EncoderInputs:
+        inputs = self._image_processor(image, input_data_format="channels_first", return_tensors="pt")
         tile = {"pixels": inputs["pixel_values"][0]}
         return EncoderInputs([EmbeddingTiles([tile], self._rows)], self._image_token, self._placeholder)
 

@@ -7,14 +7,17 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import EmbeddingTiles, Encoder, EncoderInputs, Tile
 from quartet_server.kernels.backend import tensor_bytes
-from quartet_server.media.images import decode_image
+from quartet_server.kernels.cpu.resizing import Planes
+from quartet_server.media.image_plan import ImageNeeds, Size, resizing_bytes
+from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.families.image_towers import FLOAT_PIXEL_BYTES, plan_image_inputs
 from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part
 from quartet_server.models.resizing import with_native_resizing
@@ -48,12 +51,23 @@ class QwenVLVisionEncoder:
         self._image_processor = with_native_resizing(Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder))
         self._image_token_text = load_tokenizer(checkpoint).convert_ids_to_tokens(self._image_token)
 
-    def prepare(self, request: Encode) -> EncoderInputs:
+    def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
         max_pixels = request.max_pixels or None
         if request.detail == "low":
             max_pixels = min(max_pixels or _LOW_DETAIL_PIXELS, _LOW_DETAIL_PIXELS)
-        image = decode_image(request.data, max_pixels, _MAX_ASPECT_RATIO, request.pixel_limit)
-        inputs = self._image_processor(image, input_data_format="channels_last", return_tensors="pt")
+        needs = ImageNeeds(self._processor_bytes, max_pixels, _MAX_ASPECT_RATIO)
+        return plan_image_inputs(request, needs, most_bytes, keep_going, self._process)
+
+    def _processor_bytes(self, size: Size) -> int:
+        """The processor holds the resized image as floats twice, and its patches, of several equal frames, too."""
+        processor = self._image_processor
+        multiple = processor.patch_size * processor.merge_size
+        resized = smart_resize(*size, multiple, processor.size.shortest_edge, processor.size.longest_edge)
+        float_copies = 2 + 2 * processor.temporal_patch_size
+        return max(resizing_bytes(size, resized), int(float_copies * FLOAT_PIXEL_BYTES * math.prod(resized)))
+
+    def _process(self, image: Planes) -> EncoderInputs:
+        inputs = self._image_processor(image, input_data_format="channels_first", return_tensors="pt")
         tile = {"patches": inputs["pixel_values"], "grid": inputs["image_grid_thw"][0]}
         height, width = (side // self._merge_size for side in tile["grid"][1:].tolist())
         places = math.ceil(len(tile["patches"]) / self._patches_per_place)

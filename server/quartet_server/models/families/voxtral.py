@@ -8,7 +8,9 @@ from transformers.models.voxtral.modeling_voxtral import VoxtralEncoder, Voxtral
 from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
 from quartet_server.kernels.backend import tensor_bytes
-from quartet_server.media.audio import decode_audio
+from quartet_server.media.audio import Sound
+from quartet_server.media.audio_plan import AudioNeeds, plan_audio
+from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.models.blocks import fuse_encoder_layers
 from quartet_server.models.cards import ChatCardBuilder
 from quartet_server.models.checkpoint import Checkpoint
@@ -17,6 +19,8 @@ from quartet_server.models.family import Family
 from quartet_server.models.llama import llama_part
 from quartet_server.models.weights import Weights, stack_tiles, with_encoder_attention
 from quartet_server.wire.messages import Encode
+
+_SPECTRUM_BYTES_PER_SAMPLE = 48  # as measured: copies of the samples, and their complex transform and its powers
 
 
 class VoxtralAudioTower:
@@ -41,10 +45,15 @@ class VoxtralAudioTower:
         values_per_window = audio_config.max_source_positions * audio_config.hidden_size
         self._rows_per_window = values_per_window // audio_config.intermediate_size
 
-    def prepare(self, request: Encode) -> EncoderInputs:
+    def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
+        rate = self._feature_extractor.sampling_rate
+        needs = AudioNeeds(rate, _SPECTRUM_BYTES_PER_SAMPLE * rate)
+        return plan_audio(request, needs, most_bytes, keep_going, self._process)
+
+    def _process(self, sound: Sound, _keep_going: KeepGoing) -> EncoderInputs:
         extractor = self._feature_extractor
         rate = extractor.sampling_rate
-        samples = decode_audio(request.data, rate, request.seconds_limit).samples
+        samples = sound.samples
         padded = np.pad(samples, (0, -len(samples) % extractor.n_samples))  # to a whole number of windows
         # The spectrum is scaled over the whole recording, and only then cut into windows.
         features = extractor(padded, sampling_rate=rate, padding=True, truncation=False, return_tensors="pt")

@@ -16,10 +16,13 @@ from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
 from quartet_server.kernels.backend import Attention, KvPool, KvShape, Norm, tensor_bytes
 from quartet_server.kernels.batch import Batch
-from quartet_server.media.audio import decode_audio, is_silent, windows
+from quartet_server.media.audio import Sound, is_silent, windows
+from quartet_server.media.audio_plan import plan_audio
+from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.models.blocks import fuse_encoder_layers, norm_of
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.families.audio_towers import window_needs
 from quartet_server.models.families.whisper_logits import WhisperLogitsProcessor, language_tokens
 from quartet_server.models.family import DecoderPart, Family, Part
 from quartet_server.models.sharding import tensor_parallel_sizes
@@ -42,12 +45,16 @@ class WhisperAudioEncoder:
         self.weight_bytes = tensor_bytes(self._encoder)
         fuse_encoder_layers(self._encoder, config.activation_function, weights.backend)
 
-    def prepare(self, request: Encode) -> EncoderInputs:
+    def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
+        process = partial(self._process, request.clip or (0.0, math.inf))
+        return plan_audio(request, window_needs(self._feature_extractor), most_bytes, keep_going, process)
+
+    def _process(self, clip: tuple[float, float], sound: Sound, keep_going: KeepGoing) -> EncoderInputs:
         """Cuts the requested clip of a recording into windows, and makes a unit of each that is not silent."""
         extractor = self._feature_extractor
         rate = extractor.sampling_rate
-        start, end = request.clip or (0.0, math.inf)
-        samples, seconds = decode_audio(request.data, rate, request.seconds_limit, (start, end))
+        start, end = clip
+        samples, seconds = sound
         if start:  # decoding overshoots by up to a frame, and what is left of a window must not grow into two
             samples = samples[: round((end - start) * rate)]
         clip_windows = windows(samples, rate, extractor.chunk_length)
@@ -61,6 +68,7 @@ class WhisperAudioEncoder:
         units = []
         spans = []
         for index, window in enumerate(clip_windows):
+            keep_going()
             if is_silent(window, rate):  # Whisper would make up words for it
                 continue
             features = extractor(window, sampling_rate=rate, return_tensors="pt")
