@@ -139,7 +139,7 @@ def test_200_shuffled_requests_are_answered_within_the_limit_and_with_few_loads(
         f"{loads:.0f} loads; peak {max(sizes) / MEMORY_LIMIT:.0%} of the limit; report {reported / measured:.1%} of use"
     )
     assert len(MODELS) <= loads <= 60
-    assert max(sizes) < MEMORY_LIMIT
+    assert max(sizes) <= 0.95 * MEMORY_LIMIT
     assert reported == pytest.approx(measured, rel=0.1)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from typing import NamedTuple
 
 import looptime
@@ -14,7 +15,7 @@ from quartet_server.wire.rank_messages import KvProfile, ModelProfile
 from quartet_server.worker.residency.controller import ResidencyController
 from quartet_server.worker.residency.inventory import ModelInventory
 from quartet_server.worker.residency.reports import model_reports
-from quartet_server.worker.residency.snapshot import MemoryUse, OptionalMemory
+from quartet_server.worker.residency.snapshot import GenerationSnapshot, MemoryUse, OptionalMemory
 
 BUDGET = 1000
 BASE = 100
@@ -90,6 +91,7 @@ class CountingRanks:
         self.peak = 0
         self.extra = 0
         """Bytes in use that belong to no model."""
+        self.load_seconds = LOAD_SECONDS
         self.release_seconds = 0.01
         self.leaky = False
         """If set, a release gives no memory back."""
@@ -97,11 +99,18 @@ class CountingRanks:
         """The names of the models whose loads fail."""
         self.pools_to_refuse = 0
         """This many of the next pools run out of memory."""
+        self.margin = 0
+        self.load_gate = asyncio.Event()
+        """A load stops half way, with half of its weights in memory, while this is clear."""
+        self.load_gate.set()
+        self.half_read = 0
+        self.running = {}
+        """The generations, by job: the model's name, the snapshot, and an event that is set to pause it."""
 
     def measure(self):
-        used = BASE + self.extra + sum(self.weights.values()) + POOL * len(self.pools)
+        used = BASE + self.extra + self.half_read + sum(self.weights.values()) + POOL * len(self.pools)
         self.peak = max(self.peak, used)
-        return MemoryUse(BUDGET, used)
+        return MemoryUse(BUDGET, used, self.margin)
 
     def ready(self, model):
         return [model.name in self.weights and (model.pool is None or model.name in self.pools)]
@@ -109,13 +118,24 @@ class CountingRanks:
     def optional_memory(self, model):
         return OptionalMemory(releasable=0 if model.pool is None else POOL)
 
+    def generations(self, model):
+        return tuple(generation for name, generation, _ in self.running.values() if name == model.name)
+
+    def pause(self, generations):
+        for generation in generations:
+            *_, paused = self.running.pop(generation.job)
+            paused.set()
+
     async def inspect(self, model):
         return profile_of(model.settings, self.role)
 
     async def apply(self, model):
         if model.name not in self.weights:
             self.calls.append(Call("load", model.name, now()))
-            await asyncio.sleep(LOAD_SECONDS)
+            await asyncio.sleep(self.load_seconds)
+            self.half_read = model.profile.weight_bytes // 2
+            await self.load_gate.wait()
+            self.half_read = 0
             if model.name in self.broken:
                 raise ServingError(503, "The checkpoint has no tensor x.")
             self.weights[model.name] = model.profile.weight_bytes
@@ -150,6 +170,7 @@ class SimulatedPod:
         self.residency = ResidencyController(ModelInventory(role, self.ranks, policy), self.ranks, tasks)
         self.residency.configure(entries, policy)
         self.models = self.residency.models
+        self._jobs = itertools.count()
 
     def hold(self, name, *, admitted_elsewhere=False):
         """Holds a model. A `admitted_elsewhere` request is one that another pod has admitted."""
@@ -160,6 +181,29 @@ class SimulatedPod:
         async with self.hold(name):
             assert name in self.ranks.weights
             await asyncio.sleep(seconds)
+
+    async def generate(self, name, tokens, prompt_seconds=0):
+        """Generates a token a second, and is sent again when it is paused. Returns the tokens of each turn."""
+        turns = []
+        while sum(turns) < tokens:
+            async with self.hold(name, admitted_elsewhere=bool(turns)):
+                turns.append(await self._take_turn(name, tokens - sum(turns), prompt_seconds))
+        return turns
+
+    async def _take_turn(self, name, tokens, prompt_seconds):
+        job = next(self._jobs)
+        admitted_at = now()
+        first_tokens_at = None
+        paused = asyncio.Event()
+        for generated in range(tokens):
+            self.ranks.running[job] = (name, GenerationSnapshot(0, job, admitted_at, first_tokens_at), paused)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(paused.wait(), 1 if generated else 1 + prompt_seconds)
+            if paused.is_set():
+                return generated
+            first_tokens_at = first_tokens_at or now()
+        del self.ranks.running[job]
+        return tokens
 
     def did(self, verb=None):
         """The models that the ranks were given this verb for, in order. With no verb, every (verb, model)."""

@@ -65,6 +65,8 @@ class ModelReport(BaseModel):
     reserved_bytes: int = 0
     """The part of the KV pool that has not been touched, and so is not yet in use."""
     releasing: bool = False
+    awaits_room: bool = False
+    """Its requests wait for other models to give up memory. If it is `ready`, it lacks only its KV pool."""
     busy: bool = False
     """Some request holds the model. A request that waits for it to load does not count."""
     running: int = 0

@@ -2,7 +2,10 @@
 
 import gc
 import logging
+import sys
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,10 +22,11 @@ from quartet_server.models.checkpoint import LoadError
 from quartet_server.models.failures import explain
 from quartet_server.models.family import DECODER
 from quartet_server.models.weights import Weights
+from quartet_server.rank.loading_thread import LoadingThread
 from quartet_server.rank.plan import LoadPlan, inspect_model
 from quartet_server.runtime import heap
 from quartet_server.wire.messages import Failure
-from quartet_server.wire.rank_messages import Inspected, Loaded, PoolSize
+from quartet_server.wire.rank_messages import REFUSED_CHECKPOINT, Inspected, Loaded, PoolSize
 
 T = TypeVar("T")
 
@@ -35,6 +39,8 @@ class LoadedModel:
 
     plan: LoadPlan
     end_tokens: frozenset[int]
+    earlier_freezes: int
+    """How often `gc.freeze` was called before the model was read. After any later call, the collector skips it."""
     parts: dict[str, Any] = field(default_factory=dict)
     """The loaded encoders, decoder, scorer or vocoder, by the part's name."""
     tp_groups: dict[str, TensorParallelGroup] = field(default_factory=dict)
@@ -55,7 +61,10 @@ class LoadedModel:
 
 
 class Loader(GroupMember):
-    """Takes a model through its life in a rank: `inspect`, `load`, `open`, `release` and `unload`.
+    """Takes a model through its life in a rank: an inspection, a load, `open`, `release` and `unload`.
+
+    All of it is called on the inference thread. Files are read on the loading thread, which changes no loaded model
+    and talks to no other rank: a load takes effect only in `commit_load`, at the same point on every rank.
 
     An `entry` is a `WorkerModel` as JSON, and `folder` is where its files are.
     """
@@ -65,26 +74,56 @@ class Loader(GroupMember):
         self.models: dict[str, LoadedModel] = {}
         self._settings = settings
         self._device = device
-        self._gc_frozen_models: set[str] = set()
-        """The models that were loaded at the last `gc.freeze`, and whose objects the collector therefore skips."""
+        self._thread = LoadingThread(device)
+        self._reading: deque[Future[LoadedModel | Failure]] = deque()
+        """The loads that are not yet committed, oldest first."""
+        self._freezes = 0
+        self._frozen_modules = 0
+        """How many Python modules there were at the last `gc.freeze`."""
 
-    def inspect(self, entry: str, folder: str) -> Inspected | Failure:
-        """Tells what a model would need, without reading its weights. Only the leader does this."""
+    def inspect(self, entry: str, folder: str) -> Future[Inspected | Failure]:
+        """Begins to find out what a model would need, without reading its weights. Only the leader does this."""
         model = WorkerModel.model_validate_json(entry)
-        profile = _result_or_failure(lambda: inspect_model(self._settings, model, Path(folder), self._device))
-        gc.collect()
-        self._gc_frozen_models |= self.models.keys()
-        gc.freeze()  # a full collection of all that transformers imported would stall every stream
-        heap.trim()
-        return profile
+
+        def read() -> Inspected | Failure:
+            inspected = _result_or_failure(lambda: inspect_model(self._settings, model, Path(folder), self._device))
+            self._freeze_imports()
+            return inspected
+
+        return self._thread.submit(read)
 
     @broadcast_to_followers
-    def load(self, entry: str, folder: str, fingerprint: str) -> Loaded | Failure:
-        """Reads a model's weights, if its files still have the fingerprint that `inspect` gave."""
-        loaded = self._on_all_ranks_or_none(lambda: self._read_weights(self._plan(entry, folder), fingerprint))
-        self._return_freed_memory()
+    def begin_load(
+        self, entry: str, folder: str, fingerprint: str, *, on_read: Callable[[], None] = lambda: None
+    ) -> None:
+        """Begins to read a model's weights, if its files still have the fingerprint that `inspect` gave.
+
+        `on_read` is called, on any thread, when the leader's own reading has ended.
+        """
+
+        def read() -> LoadedModel | Failure:
+            if not self._freezes:  # a follower inspects nothing, and nor does a rank that has restarted
+                self._freeze_imports()
+            return _result_or_failure(lambda: self._read_weights(self._plan(entry, folder), fingerprint))
+
+        reading = self._thread.submit(read)
+        self._reading.append(reading)
+        reading.add_done_callback(lambda _: on_read())
+
+    def has_read(self) -> bool:
+        """Tells whether this rank has finished its part of the oldest load."""
+        return self._reading[0].done()
+
+    @broadcast_to_followers
+    def commit_load(self) -> Loaded | Failure | None:
+        """Ends the oldest load on all ranks, or returns None if one of them still reads. It waits for no reading."""
+        if not all(self.tp_group.all_gather(self.has_read())):
+            return None
+        loaded = self._on_all_ranks_or_none(lambda: self._reading.popleft().result())
         if isinstance(loaded, Failure):
+            self._return_freed_memory()
             return loaded
+        self._empty_device_cache()
         self.models[loaded.plan.model.name] = loaded
         return Loaded(self.tp_group.all_gather({name: part.weight_bytes for name, part in loaded.parts.items()}))
 
@@ -109,23 +148,32 @@ class Loader(GroupMember):
 
     @broadcast_to_followers
     def unload(self, name: str) -> None:
-        del self.models[name]
-        if name in self._gc_frozen_models:  # its reference cycles would otherwise never be collected
+        is_frozen = self.models.pop(name).earlier_freezes < self._freezes
+        if is_frozen:  # its reference cycles would otherwise never be collected
             gc.unfreeze()
-            gc.collect()
-            gc.freeze()
-            self._gc_frozen_models = set(self.models)
+            self._freeze()
         self._return_freed_memory()
         self._wait_for_all_ranks()
+
+    def _freeze_imports(self) -> None:
+        """Has the collector skip what was imported. Going through all of transformers would stall every stream."""
+        if len(sys.modules) != self._frozen_modules:
+            self._freeze()
+
+    def _freeze(self) -> None:
+        gc.collect()
+        gc.freeze()
+        self._freezes += 1
+        self._frozen_modules = len(sys.modules)
 
     def _plan(self, entry: str, folder: str) -> LoadPlan:
         return LoadPlan(self._settings, WorkerModel.model_validate_json(entry), Path(folder), self._device)
 
-    def _read_weights(self, plan: LoadPlan, fingerprint: str) -> LoadedModel:
+    def _read_weights(self, plan: LoadPlan, fingerprint: str) -> LoadedModel | Failure:
         if plan.fingerprint != fingerprint:
-            raise LoadError("Its files have changed since they were first read.")
+            return Failure(503, "Its files have changed since they were first read.")
         samples_tokens = self.tp_group.leads and DECODER in plan.parts
-        loaded = LoadedModel(plan, end_tokens(plan.checkpoint) if samples_tokens else frozenset())
+        loaded = LoadedModel(plan, end_tokens(plan.checkpoint) if samples_tokens else frozenset(), self._freezes)
         for name, planned in plan.parts.items():
             is_sharded = planned.ranks > 1
             if not is_sharded and not self.tp_group.leads:
@@ -138,7 +186,7 @@ class Loader(GroupMember):
             loaded.tp_groups[name] = tp_group
         return loaded
 
-    def _on_all_ranks_or_none(self, work: Callable[[], T]) -> T | Failure:
+    def _on_all_ranks_or_none(self, work: Callable[[], T | Failure]) -> T | Failure:
         """Runs `work`, and returns a failure on every rank if it failed on any, so that the ranks stay in step.
 
         The work itself must not talk to the other ranks.
@@ -157,9 +205,12 @@ class Loader(GroupMember):
     def _return_freed_memory(self) -> None:
         """Hands memory that Python, torch and malloc hold unused back to the system."""
         gc.collect()
+        self._empty_device_cache()
+        heap.trim()
+
+    def _empty_device_cache(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        heap.trim()
 
 
 def _model_runner(name: str, loaded: LoadedModel, pool: PoolSize) -> ModelRunner | None:
@@ -181,7 +232,7 @@ def _result_or_failure(work: Callable[[], T]) -> T | Failure:
     try:
         return work()
     except LoadError as error:
-        return Failure(503, str(error))
+        return Failure(503, str(error), REFUSED_CHECKPOINT)
     except Exception as error:
         log.exception("A model failed to load.")
         return Failure(503, explain(error), "out_of_memory" if is_out_of_memory(error) else None)

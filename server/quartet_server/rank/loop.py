@@ -1,10 +1,13 @@
-"""The loop of a replica's leading rank, which puts every load and every step in one order.
+"""The loop of a replica's leading rank, which puts every change to a model and every step in one order.
 
 Two threads share the work. The *listener* reads the worker's commands and queues them. The *inference thread* sleeps
 until there is one, and then takes turns until nothing is left to do. In a turn it gives each runner one step, and
 before each step it handles the commands that have come. Runners emit events, which go to the worker in one `Update`.
 
-Three things complicate that.
+Four things complicate that.
+
+**Loads.** An inspection or a load is only begun by its command. A third thread reads the files, and wakes the loop,
+which commits the load between two steps and answers.
 
 **Long passes.** On a CPU, an encoder's pass can take seconds, which would stall every stream. So such a pass runs with
 a hook that torch calls after each module. From there the loop steps the runners that have short steps, handles the
@@ -19,6 +22,7 @@ variable may refer to a runner while such a command is handled. That is why the 
 runner up only for as long as it uses it.
 """
 
+import threading
 import time
 from collections import Counter
 from contextlib import nullcontext
@@ -31,6 +35,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.engine.oom import StepOutOfMemoryError
 from quartet_server.engine.runner import Runner, StartCommand
+from quartet_server.rank.load_queue import LoadQueue
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.profiling import RankProfiler
 from quartet_server.rank.runners import PartKey, RunnerCallbacks, Runners, addressed_part
@@ -44,11 +49,22 @@ from quartet_server.wire.rank_messages import Command, Done, Outcome, Pong, Upda
 _REMEDIES: tuple[Literal["release", "evict"], ...] = ("release", "evict")
 """What the worker is asked to do at the first retry levels of a step that ran out of memory."""
 
+_ALWAYS_SAFE = (rank_messages.Feed, rank_messages.Ping, rank_messages.InspectModel, rank_messages.LoadModel)
+"""The commands that may be handled in the middle of any pass."""
+
 TIME_SLICE_SECONDS = 0.04
 """How long a long pass may run before the runners with short steps get a step."""
 
 HEARTBEATS_PER_STALL = 8
 """How many updates a long pass sends in the time after which the worker would take the rank to have stalled."""
+
+
+class InterleavingError(BaseException):
+    """The loop's own work failed in the middle of a pass.
+
+    This is not an `Exception`, so that the pass's runner does not blame its requests: the rank exits, as it would have
+    if the same had happened between two steps.
+    """
 
 
 class RankLoop:
@@ -57,11 +73,11 @@ class RankLoop:
     def __init__(
         self, settings: WorkerSettings, loader: Loader, profiler: RankProfiler, parent: Channel, on_gpu: bool
     ) -> None:
-        self._loader = loader
         self._profiler = profiler
         self._parent = parent
         self._stall_seconds = settings.stall_seconds
         self.runners = Runners(loader, settings, RunnerCallbacks(self._emit, self._emit_from_any_thread, self._wake))
+        self._loads = LoadQueue(loader, self._wake)
 
         self._inbox: SimpleQueue[Command | None] = SimpleQueue()
         """The commands for the inference thread. None only wakes it."""
@@ -76,6 +92,7 @@ class RankLoop:
 
         # Other ranks could not follow a step inside a pass, and a GPU is quick anyway.
         self._may_interleave = settings.tensor_parallel == 1 and not on_gpu
+        self._inference_thread = threading.get_ident()
         self._slice_started_at = 0.0
         self._last_heartbeat_at = 0.0
         self._needs_trimming = False
@@ -179,11 +196,16 @@ class RankLoop:
 
     def _between_modules(self, *_: object) -> None:
         """Runs after each module of a pass that may outlast a time slice, or even the worker's limit on a stall."""
-        if self._may_interleave and time.monotonic() - self._slice_started_at > TIME_SLICE_SECONDS:
-            self._interleave()
-        if time.monotonic() - self._last_heartbeat_at > self._stall_seconds / HEARTBEATS_PER_STALL:
-            self._last_heartbeat_at = time.monotonic()
-            self._flush()
+        if threading.get_ident() != self._inference_thread:  # torch's hook is global, and a load may run modules too
+            return
+        try:
+            if self._may_interleave and time.monotonic() - self._slice_started_at > TIME_SLICE_SECONDS:
+                self._interleave()
+            if time.monotonic() - self._last_heartbeat_at > self._stall_seconds / HEARTBEATS_PER_STALL:
+                self._last_heartbeat_at = time.monotonic()
+                self._flush()
+        except Exception as error:
+            raise InterleavingError from error
 
     def _interleave(self) -> None:
         """Handles commands up to the first that is unsafe now, and gives a step to each runner with short steps."""
@@ -207,7 +229,7 @@ class RankLoop:
         elif isinstance(command, rank_messages.Close):
             runner = self._runner_by_request.get(command.id)
         else:
-            return command is None or isinstance(command, rank_messages.Feed | rank_messages.Ping)
+            return command is None or isinstance(command, _ALWAYS_SAFE)
         return runner is None or runner.has_short_steps  # one with short steps is never the one that was interrupted
 
     # The inference thread: commands.
@@ -223,10 +245,10 @@ class RankLoop:
                 self._runner_by_request.pop(request_id).cancel(request_id)
             case rank_messages.Retry(model, part):
                 self._awaiting_retry.discard((model, part))
-            case rank_messages.InspectModel(request_id, entry, folder):
-                self._answer(request_id, self._loader.inspect(entry, folder))
-            case rank_messages.LoadModel(request_id):
-                self._answer(request_id, self.runners.load(command))
+            case rank_messages.InspectModel() | rank_messages.LoadModel():
+                self._loads.begin(command)
+            case None:
+                self._finish_loads()
             case rank_messages.AllocatePool(request_id):
                 self._answer(request_id, self.runners.open(command))
             case rank_messages.ReleaseModel(request_id, model):
@@ -243,9 +265,20 @@ class RankLoop:
                 self._emit(request_id, Done())
                 self._flush()
             case rank_messages.Ping():
-                if self.runners.longest_busy_seconds() > self._stall_seconds:
-                    raise TimeoutError(f"Preparing or storing a file has taken over {self._stall_seconds:g} seconds.")
+                self._check_other_threads()
                 self._send_pong()
+
+    def _finish_loads(self) -> None:
+        for request_id, outcome in self._loads.finished():
+            self.runners.add_loaded_models()
+            self._answer(request_id, outcome)
+
+    def _check_other_threads(self) -> None:
+        """Raises, which ends the rank, if one of its threads has hung."""
+        if self.runners.longest_busy_seconds() > self._stall_seconds:
+            raise TimeoutError(f"Preparing or storing a file has taken over {self._stall_seconds:g} seconds.")
+        self._finish_loads()
+        self._loads.check_progress()
 
     def _start_request(self, command: StartCommand) -> None:
         runner = self.runners.find(addressed_part(command))

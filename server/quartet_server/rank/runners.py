@@ -28,7 +28,7 @@ from quartet_server.rank.loader import LoadedModel, Loader
 from quartet_server.wire import rank_messages
 from quartet_server.wire.engine_events import Emit, RunnerStats
 from quartet_server.wire.messages import ENCODER_STAGES, Failure
-from quartet_server.wire.rank_messages import AllocatePool, Done, Loaded, LoadModel
+from quartet_server.wire.rank_messages import AllocatePool, Done
 
 PartKey = tuple[str, str]
 """A model's name, and the name of one of its parts."""
@@ -126,18 +126,15 @@ class Runners:
             stats_by_model[model] = stats_by_part
         return stats_by_model
 
-    def load(self, command: LoadModel) -> Loaded | Failure:
-        """Loads a model's weights, and makes the runners of the parts that need nothing more."""
-        models_before = set(self._loader.models)
-        outcome = self._loader.load(command.entry, command.folder, command.fingerprint)
-        for model in self._loader.models.keys() - models_before:  # one, or none if the load failed
+    def add_loaded_models(self) -> None:
+        """Makes, for each model that the loader has newly committed, the runners of the parts that need no KV pool."""
+        for model in self._loader.models.keys() - self._by_model.keys():
             loaded = self._loader.models[model]
             self._by_model[model] = {}
             for part, module in loaded.parts.items():
                 if part != DECODER:
                     max_batch = loaded.plan.parts[part].max_batch
                     self._add(model, part, _RUNNER_FACTORIES[part](module, max_batch, self._callbacks))
-        return outcome
 
     def open(self, command: AllocatePool) -> Done | Failure:
         """Gives a loaded decoder a KV pool and a runner, in place of any that it had."""

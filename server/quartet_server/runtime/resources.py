@@ -35,10 +35,14 @@ def _limit_in_variable(environment: Mapping[str, str], name: str) -> list[int]:
     return [int(value)] if value.isdigit() and int(value) > 0 else []
 
 
+def _cgroup_memory_limits(cgroup: Path) -> list[int]:
+    return _limits_in_files(cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")
+
+
 def memory_budget(cgroup: Path = CGROUP, environment: Mapping[str, str] = os.environ) -> int:
-    """The bytes that the pod may use: the least of the machine's memory, the cgroup's limit and the container's."""
-    limits = _limits_in_files(cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *limits, *_limit_in_variable(environment, MEMORY_LIMIT_VARIABLE)])
+    """The most that the pod could use: the least of the machine's memory, the cgroup's limit and the container's."""
+    given = _limit_in_variable(environment, MEMORY_LIMIT_VARIABLE)
+    return min([psutil.virtual_memory().total, *_cgroup_memory_limits(cgroup), *given])
 
 
 def thread_count(cgroup: Path = CGROUP, environment: Mapping[str, str] = os.environ) -> int:
@@ -103,10 +107,18 @@ _NO_SAMPLE = _SharedSample(-math.inf, 0)
 class MemoryMeter:
     """Measures the pod's use of host memory: from its cgroup if it has its own, and otherwise process by process."""
 
-    def __init__(self) -> None:
-        self.budget = memory_budget()
-        self._cgroup = own_cgroup()
+    def __init__(self, cgroup: Path = CGROUP, environment: Mapping[str, str] = os.environ) -> None:
+        self._limit = memory_budget(cgroup, environment)
+        # The variable cannot tell: for a container with no limit, the Downward API gives the node's allocatable memory.
+        self._has_limit = any(limit < psutil.virtual_memory().total for limit in _cgroup_memory_limits(cgroup))
+        self._cgroup = own_cgroup(cgroup, environment)
         self._shared: dict[int, _SharedSample] = {}
+
+    def budget(self, used: int) -> int:
+        """The bytes that the pod may use. With no limit, that is what it uses and what the node has free besides."""
+        if self._has_limit:
+            return self._limit
+        return min(self._limit, used + psutil.virtual_memory().available)
 
     def used(self, *pids: int) -> int:
         """The bytes in use by the pod, whose processes these are."""

@@ -23,6 +23,11 @@ from quartet_server.wire.messages import (
     Traces,
 )
 
+LOAD_SECONDS = 300
+"""The least time after which a rank that reads a model's files counts as hung."""
+REFUSED_CHECKPOINT = "refused_checkpoint"
+"""The code of a load's `Failure` if the same files would fail again."""
+
 
 class Setup(Struct, frozen=True):
     """The first frame, and the only one that the other ranks get."""
@@ -42,6 +47,8 @@ class InspectModel(Struct, frozen=True, tag=True):
     entry: str
     """A `WorkerModel`, as JSON."""
     folder: str
+    limit_seconds: float = LOAD_SECONDS
+    """The rank exits if the work takes longer. It goes on stepping meanwhile, so the worker would not see a hang."""
 
 
 class LoadModel(Struct, frozen=True, tag=True):
@@ -51,6 +58,7 @@ class LoadModel(Struct, frozen=True, tag=True):
     entry: str
     folder: str
     fingerprint: str
+    limit_seconds: float = LOAD_SECONDS
 
 
 class PoolSize(Struct, frozen=True):

@@ -1,5 +1,9 @@
 """Loading and freeing tiny models in one rank."""
 
+import contextlib
+import socket
+import threading
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import pytest
@@ -7,11 +11,14 @@ import torch
 
 from quartet_server.contract.settings import FolderSource, WorkerModel, WorkerSettings
 from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.models.checkpoint import LoadError
+from quartet_server.rank.load_queue import LoadQueue
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.plan import LoadPlan
 from quartet_server.runtime import heap
+from quartet_server.wire.channel import Channel
 from quartet_server.wire.messages import Failure
-from quartet_server.wire.rank_messages import Loaded, ModelProfile, PoolSize
+from quartet_server.wire.rank_messages import Loaded, LoadModel, ModelProfile, PoolSize
 
 CPU = torch.device("cpu")
 SETTINGS = WorkerSettings(role="decode", stages={"visual": {}, "prefill": {}, "decode": {}}, device="cpu", models=[])
@@ -28,8 +35,10 @@ def load(zoo, name, fingerprint=None):
     model = WorkerModel(name="m", source=FolderSource(path=str(zoo.root / name)))
     loader = Loader(TensorParallelGroup(), SETTINGS, CPU)
     profile = LoadPlan(SETTINGS, model, zoo.root / name, CPU).profile()
-    outcome = loader.load(model.model_dump_json(), model.source.path, fingerprint or profile.fingerprint)
-    return LoadAttempt(loader, profile, outcome)
+    read = threading.Event()
+    loader.begin_load(model.model_dump_json(), model.source.path, fingerprint or profile.fingerprint, on_read=read.set)
+    assert read.wait(300)
+    return LoadAttempt(loader, profile, loader.commit_load())
 
 
 def test_the_allocators_cache_is_emptied_only_after_something_was_dropped(zoo, monkeypatch):
@@ -61,3 +70,52 @@ def test_a_pool_that_cannot_be_had_is_told_apart_from_a_broken_model(zoo):
     assert zoo["llama"]
     loader = load(zoo, "llama").loader
     assert loader.open("m", PoolSize(4, host_pages=1 << 45)).code == "out_of_memory"
+
+
+@pytest.mark.parametrize("follower_fails", [False, True])
+def test_a_load_is_committed_on_all_ranks_or_none_and_only_once_the_slowest_has_read(zoo, follower_fails):
+    """No process group exists here, so any collective would raise."""
+    assert zoo["llama"]
+    settings = SETTINGS.model_copy(update={"tensor_parallel": 2})
+    ends = [Channel(end.detach()) for end in socket.socketpair()]
+    leader, follower = (Loader(TensorParallelGroup(rank, 2, [ends[rank]]), settings, CPU) for rank in range(2))
+    may_read = threading.Event()
+    read_weights = follower._read_weights
+
+    def read_when_allowed(*arguments):
+        assert may_read.wait(300)
+        if follower_fails:
+            raise LoadError("The follower's shard is damaged.")
+        return read_weights(*arguments)
+
+    def follow():
+        with contextlib.suppress(ConnectionError):
+            follower.tp_group.follow()
+
+    follower._read_weights = read_when_allowed
+    threading.Thread(target=follow, daemon=True).start()
+    wakes = SimpleQueue()
+    loads = LoadQueue(leader, lambda: wakes.put(None))
+    model = WorkerModel(name="m", source=FolderSource(path=str(zoo.root / "llama")))
+    fingerprint = LoadPlan(settings, model, zoo.root / "llama", CPU).fingerprint
+    loads.begin(LoadModel(7, model.model_dump_json(), model.source.path, fingerprint))
+
+    def finished_at_next_wake():
+        wakes.get(timeout=300)
+        return dict(loads.finished())
+
+    assert finished_at_next_wake() == {}
+    assert leader.has_read()
+    assert leader.models == {}
+    may_read.set()
+    finished = {}
+    while not finished:
+        finished = finished_at_next_wake()
+    leader.release("m")  # returns once the follower has caught up
+    if follower_fails:
+        assert finished[7].message == "The follower's shard is damaged."
+        assert leader.models == follower.models == {}
+    else:
+        assert len(finished[7].weight_bytes) == 2
+        assert list(leader.models) == list(follower.models) == ["m"]
+    ends[0]._socket.shutdown(socket.SHUT_RDWR)

@@ -1,6 +1,7 @@
 """The rank's loop, over fake runners of which it knows nothing but the `Runner` protocol."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import msgspec
@@ -12,7 +13,7 @@ from quartet_server.engine.oom import StepOutOfMemoryError
 from quartet_server.engine.runner import Runner
 from quartet_server.rank import loop as loop_module
 from quartet_server.rank import runners as runners_module
-from quartet_server.rank.loop import RankLoop
+from quartet_server.rank.loop import InterleavingError, RankLoop
 from quartet_server.runtime import heap
 from quartet_server.wire.engine_events import Admitted, Handoff, RunnerStats
 from quartet_server.wire.frames import HEADER_BYTES
@@ -20,6 +21,7 @@ from quartet_server.wire.messages import Paused, Score, Scores
 from quartet_server.wire.rank_messages import (
     Close,
     Feed,
+    Loaded,
     LoadModel,
     Notice,
     OutOfMemory,
@@ -93,13 +95,24 @@ class FakeLoader:
 
     def __init__(self):
         self.models = {}
+        self.blocked = False
+        """While this is set, a load's reading does not end."""
         self.runner_refs = {}
         self.alive_at_unload = {}
 
-    def load(self, entry, folder, fingerprint):
+    def begin_load(self, entry, folder, fingerprint, *, on_read):
+        self.reading = entry
+        self.on_read = on_read
+        on_read()
+
+    def has_read(self):
+        return not self.blocked
+
+    def commit_load(self):
         planned = SimpleNamespace(max_batch=1, backend=SimpleNamespace(graphs=None))
-        self.models[entry] = SimpleNamespace(parts={"scorer": entry}, plan=SimpleNamespace(parts={"scorer": planned}))
-        return Scores([])
+        plan = SimpleNamespace(parts={"scorer": planned})
+        self.models[self.reading] = SimpleNamespace(parts={"scorer": self.reading}, plan=plan)
+        return Loaded([])
 
     def unload(self, model):
         del self.models[model]
@@ -143,6 +156,8 @@ class Rank:
     def run(self, *commands):
         self.receive(*commands)
         self.loop.run_until_idle()
+        while not self.loop._inbox.empty():
+            self.loop.run_until_idle()
 
     def sent_events(self):
         """Returns the ids and kinds of the events in each update that had any."""
@@ -278,3 +293,60 @@ def test_a_ping_is_answered_unless_a_runners_own_thread_hangs(rank):
     runner.busy = SETTINGS.stall_seconds + 1
     with pytest.raises(TimeoutError):
         rank.run(Ping())
+
+
+def test_a_hang_that_is_found_inside_a_pass_is_not_the_passes_own_error(rank):
+    slow = rank.load("slow")
+
+    def long_pass():
+        slow.busy = SETTINGS.stall_seconds + 1
+        rank.receive(Ping())
+        try:
+            run_a_module()
+        except Exception:  # as every runner does around its pass
+            rank.journal.append("slow fails its requests")
+
+    slow.during_step = long_pass
+    with pytest.raises(InterleavingError) as caught:
+        rank.run(start(1, "slow"))
+    assert isinstance(caught.value.__cause__, TimeoutError)
+
+
+def test_steps_and_commands_go_on_during_a_load_which_is_committed_between_two_steps(rank):
+    runner = rank.load("a", has_short_steps=True)
+    rank.loader.blocked = True
+    rank.run(LoadModel(7, "b", "folder", "fingerprint"), start(1, "a"), Ping())
+    assert rank.sent_events() == [[(1, Admitted)], [(1, Scores)]]
+    assert any(isinstance(notice, Pong) for notice in rank.notices)
+
+    def finish_reading():
+        runner.during_step = lambda: None
+        rank.loader.blocked = False
+        rank.loader.on_read()
+
+    runner.during_step = finish_reading
+    rank.run(start(2, "a"), start(3, "a"))
+    assert rank.sent_events()[-3:] == [[(2, Scores)], [(7, Loaded)], [(3, Scores)]]
+    rank.run(start(4, "b"))
+    assert "b step 4" in rank.journal
+
+
+def test_a_load_that_outlasts_its_limit_ends_the_rank_at_the_next_ping(rank):
+    rank.loader.blocked = True
+    rank.run(LoadModel(7, "a", "folder", "fingerprint", limit_seconds=0))
+    with pytest.raises(TimeoutError, match="Reading folder"):
+        rank.run(Ping())
+
+
+def test_a_module_that_another_thread_runs_during_a_pass_steps_nothing(rank):
+    slow = rank.load("slow")
+    rank.load("fast", has_short_steps=True)
+
+    def long_pass():
+        rank.receive(start(2, "fast"))
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(run_a_module).result()
+
+    slow.during_step = long_pass
+    rank.run(start(1, "slow"))
+    assert rank.journal[:3] == ["slow submit 1", "slow step 1", "fast submit 2"]

@@ -1,5 +1,7 @@
 """The runners that a rank makes for a real model."""
 
+import threading
+
 import torch
 
 from quartet_server.contract.roles import Role
@@ -8,7 +10,6 @@ from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.plan import LoadPlan
 from quartet_server.rank.runners import RunnerCallbacks, Runners
-from quartet_server.wire.rank_messages import LoadModel
 from tests.support.graphs import FakeGraphs
 
 CPU = torch.device("cpu")
@@ -23,7 +24,12 @@ def test_a_models_graphs_are_counted_and_released_together(zoo):
     )
     loader = Loader(TensorParallelGroup(), settings, CPU)
     runners = Runners(loader, settings, RunnerCallbacks(print, print, print))
-    runners.load(LoadModel(0, model.model_dump_json(), str(folder), LoadPlan(settings, model, folder, CPU).fingerprint))
+    read = threading.Event()
+    fingerprint = LoadPlan(settings, model, folder, CPU).fingerprint
+    loader.begin_load(model.model_dump_json(), str(folder), fingerprint, on_read=read.set)
+    assert read.wait(300)
+    loader.commit_load()
+    runners.add_loaded_models()
     for planned in loader.models["m"].plan.parts.values():
         planned.backend.graphs = FakeGraphs(CPU)
         planned.backend.graphs.run("any", torch.neg, torch.ones(10))

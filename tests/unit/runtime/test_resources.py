@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -33,6 +34,22 @@ def cgroup(folder, files):
 def test_the_budget_is_the_least_limit(tmp_path, files, given, expected):
     budget = resources.memory_budget(cgroup(tmp_path, files), {"QUARTET_MEMORY_LIMIT": given})
     assert budget == (expected or psutil.virtual_memory().total)
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "expected"),
+    [
+        ({"memory.max": "max"}, 60, 4),
+        ({"memory/memory.limit_in_bytes": "9223372036854771712"}, 60, 4),
+        ({}, 2, 2),
+        ({"memory.max": str(8 * GIB)}, 8, 8),
+    ],
+    ids=["no limit", "no limit in v1", "a limit that only the variable shows", "a limit"],
+)
+def test_with_no_limit_the_budget_is_what_the_node_has_free(tmp_path, monkeypatch, files, given, expected):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=3 * GIB))
+    meter = resources.MemoryMeter(cgroup(tmp_path, files), {"QUARTET_MEMORY_LIMIT": str(given * GIB)})
+    assert meter.budget(used=GIB) == expected * GIB
 
 
 @pytest.mark.parametrize(

@@ -147,12 +147,19 @@ def _residency(pods: Collection[WorkerPod], model: str, stages: Collection[Role]
     """Says whether a version that has pods for every stage is in their memory, or must be loaded again first."""
     absent: set[str | None] = set()
     for stage in (*stages, Role.PREFILL):
-        states = {pod.state(model) for pod in eligible(pods, stage, model, fingerprint)}
-        if not states & {"ready", "draining"}:
+        states = {_state_for_clients(pod.offer(stage, model)) for pod in eligible(pods, stage, model, fingerprint)}
+        if "ready" not in states:
             absent |= states
     if not absent:
         return Availability("ready")
     return Availability("reloading" if "reloading" in absent else "evicted")
+
+
+def _state_for_clients(offer: ModelReport | None) -> str | None:
+    """A model whose new requests wait for its next turn is not ready, even while its weights are in memory."""
+    if offer is None:
+        return None
+    return "reloading" if offer.state == "draining" or offer.awaits_room else offer.state
 
 
 def _served_fingerprint(pod: WorkerPod, stage: Role, model: str) -> str | None:

@@ -3,28 +3,46 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from quartet_server.contract.eviction import CEILING
 from quartet_server.contract.report import DeviceReport
+from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime import heap, resources
+from quartet_server.storage.errors import SourceError
 from quartet_server.wire import rank_messages
 from quartet_server.wire.engine_events import RunnerStats
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Failure
-from quartet_server.wire.rank_messages import Accelerator, Command, Done, Loaded, ModelProfile, PoolSize
+from quartet_server.wire.rank_messages import (
+    LOAD_SECONDS,
+    REFUSED_CHECKPOINT,
+    Accelerator,
+    Command,
+    Done,
+    Loaded,
+    ModelProfile,
+    PoolSize,
+)
+from quartet_server.worker import bodies
 from quartet_server.worker.embedding_cache import EmbeddingCache
 from quartet_server.worker.ranks.group import DataParallelReplica
-from quartet_server.worker.ranks.preparation import LOAD_SECONDS, prepare
+from quartet_server.worker.ranks.preparation import prepare
 from quartet_server.worker.residency import kv_sizing
 from quartet_server.worker.residency.entry import ModelEntry
-from quartet_server.worker.residency.snapshot import MemoryUse, OptionalMemory
+from quartet_server.worker.residency.snapshot import GenerationSnapshot, MemoryUse, OptionalMemory
 
 # A load counts as stalled only after `LOAD_SECONDS`, plus the time that the slowest volume takes to read its files.
 SLOWEST_VOLUME_BYTES_PER_SECOND = 10 << 20
+
+# No profile predicts a tokenizer that an encoder reads, code that is first run, or what the heap keeps between passes.
+MARGIN_SHARE = 0.04
+MOST_MARGIN_BYTES = 256 << 20
+BODY_SHARE = bodies.SMALL_SHARE + bodies.LARGE_SHARE - (1 - CEILING)
+"""What is kept under the ceiling for bodies in flight. A flood of them may take the share above it too."""
 
 
 class DataParallelRanks:
@@ -44,7 +62,7 @@ class DataParallelRanks:
         """Measures the host's memory, and then each GPU."""
         rank_pids = [pid for replica in self.replicas for pid in replica.pids]
         used = self._meter.used(os.getpid(), *rank_pids)
-        host = DeviceReport(device="cpu", budget_bytes=self._meter.budget, used_bytes=used)
+        host = DeviceReport(device="cpu", budget_bytes=self._meter.budget(used), used_bytes=used)
         return [host, *(self._gpu_report(gpu) for replica in self.replicas for gpu in replica.accelerators)]
 
     def _gpu_report(self, gpu: Accelerator) -> DeviceReport:
@@ -62,7 +80,10 @@ class DataParallelRanks:
         """Picks from `devices()` the one that decides what fits: the fullest GPU, or else the host's memory."""
         host, *gpus = devices
         device = max(gpus, key=lambda gpu: gpu.share, default=host)
-        return MemoryUse(device.budget_bytes, device.used_bytes)
+        margin = min(int(MARGIN_SHARE * device.budget_bytes), MOST_MARGIN_BYTES)
+        if gpus:
+            return MemoryUse(device.budget_bytes, device.used_bytes, margin, host_budget=host.budget_bytes)
+        return MemoryUse(host.budget_bytes, host.used_bytes, margin, body_bytes=int(BODY_SHARE * host.budget_bytes))
 
     def ready(self, model: ModelEntry) -> list[bool]:
         return [
@@ -95,6 +116,19 @@ class DataParallelRanks:
     def _runner_stats(self, model: str) -> list[RunnerStats]:
         return [stats for replica in self.replicas for stats in replica.runner_stats.get(model, {}).values()]
 
+    def generations(self, model: ModelEntry) -> tuple[GenerationSnapshot, ...]:
+        return tuple(
+            GenerationSnapshot(replica.index, job.id, job.admitted_at, job.first_tokens_at)
+            for replica in self.replicas
+            for job in replica.jobs.values()
+            if job.stage is Role.DECODE and job.model == model.name
+        )
+
+    def pause(self, generations: Sequence[GenerationSnapshot]) -> None:
+        for replica in self.replicas:
+            job_ids = {generation.job for generation in generations if generation.replica == replica.index}
+            replica.pause_generations(job_ids)
+
     async def inspect(self, model: ModelEntry) -> ModelProfile:
         return await prepare(model, self.replicas)
 
@@ -102,6 +136,8 @@ class DataParallelRanks:
         # Every replica finishes before an error is raised, so that the caller's unload finds all that was loaded.
         applying = [self._apply_to(replica, model) for replica in self.replicas]
         for result in await asyncio.gather(*applying, return_exceptions=True):
+            if isinstance(result, ServingError) and result.code == REFUSED_CHECKPOINT and model.commit:
+                raise SourceError(result.message, "final")  # unlike a folder's files, a commit's cannot be mended
             if isinstance(result, BaseException):
                 raise result
         loads = [replica.loaded[model.name] for replica in self.replicas if model.name in replica.loaded]
@@ -117,9 +153,10 @@ class DataParallelRanks:
             return
         if model.name not in replica.loaded:
             with replica.job() as job:
-                job.extra_stall_seconds = LOAD_SECONDS + profile.file_bytes / SLOWEST_VOLUME_BYTES_PER_SECOND
+                limit = LOAD_SECONDS + profile.file_bytes / SLOWEST_VOLUME_BYTES_PER_SECOND
+                job.extra_stall_seconds = limit  # a library may keep the GIL while it waits for the volume
                 settings = model.settings.model_dump_json()
-                job.send(rank_messages.LoadModel(job.id, settings, str(model.folder), profile.fingerprint))
+                job.send(rank_messages.LoadModel(job.id, settings, str(model.folder), profile.fingerprint, limit))
                 replica.loaded[model.name] = await job.next(Loaded)
         if profile.kv and model.least_pool and pool and replica.pools.get(model.name) is not pool:
             context = kv_sizing.context_of(profile.kv, model.least_pool)

@@ -1,8 +1,9 @@
 """The pod's memory accounting: what is reserved, what each model needs, and which models can never fit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from quartet_server.contract.eviction import CEILING, size_text
+from quartet_server.contract.roles import Role
 from quartet_server.wire.rank_messages import ModelProfile, PoolSize
 from quartet_server.worker.residency import kv_sizing
 from quartet_server.worker.residency.snapshot import ModelSnapshot, PodSnapshot, State
@@ -13,10 +14,17 @@ HARD_WATERMARK = CEILING - 0.05
 It is below the ceiling because the pod's own use grows a little as it runs.
 """
 
+MOST_DECODING_SHARE = 1 / 3
+"""The most of the budget that is kept for decoding images and sound."""
+CROWDED_DECODING_SHARE = 1 / 10
+"""What is kept for that in a pod whose models leave nothing spare."""
+
+_MEDIA_STAGES = (Role.VISUAL, Role.AUDIO)
+
 
 def reserved_bytes(pod: PodSnapshot) -> int:
-    """What the models in memory may come to use besides what is measured: untouched KV pages, and one step."""
-    return _untouched_bytes(pod) + _working_bytes(pod)
+    """What the models in memory may come to use besides what is measured: a load, untouched KV pages, and one step."""
+    return _unread_bytes(pod) + _untouched_bytes(pod) + _working_bytes(pod)
 
 
 def shortfall(pod: PodSnapshot, model: ModelSnapshot, share: float = CEILING) -> float:
@@ -24,8 +32,37 @@ def shortfall(pod: PodSnapshot, model: ModelSnapshot, share: float = CEILING) ->
 
     A negative result is the room that would be left over.
     """
-    needed = pod.memory.used + _untouched_bytes(pod) + _peak_bytes(model, _working_bytes(pod))
+    needed = pod.memory.used + _unread_bytes(pod) + _untouched_bytes(pod) + _peak_bytes(model, _working_bytes(pod))
     return needed - share * pod.memory.budget
+
+
+def room_to_make(pod: PodSnapshot, model: ModelSnapshot) -> float:
+    """The bytes that other models should give up for this one.
+
+    A pod that swaps models fills up to its ceiling at every turn, so it also keeps free what the profiles leave out,
+    and room for inputs. One whose models all fit together does not begin to swap for that.
+    """
+    if _spare_beside(pod, pod.models, CEILING) >= 0:
+        return shortfall(pod, model)
+    return shortfall(pod, model) + pod.memory.margin + _input_bytes(pod, [model, *pod.in_memory()])
+
+
+def decoding_bytes(pod: PodSnapshot) -> int:
+    """The host memory for decoding images and sound. On a CPU, it comes out of what the models leave spare.
+
+    It follows from the profiles and not from a measurement, so that no answer depends on what else is running.
+    """
+    if pod.memory.host_budget is not None:
+        return int(MOST_DECODING_SHARE * pod.memory.host_budget)
+    encoders = [model for model in pod.models if _decodes_media(model)]
+    if not encoders:
+        return 0
+    largest = max(encoders, key=_peak_bytes)
+    pinned = [model for model in _pinned(pod) if model is not largest]
+    beside_all = _spare_beside(pod, pod.models, HARD_WATERMARK) - pod.memory.body_bytes
+    beside_largest = _spare_beside(pod, [largest, *pinned], HARD_WATERMARK) - pod.memory.body_bytes
+    when_crowded = min(beside_largest, CROWDED_DECODING_SHARE * pod.memory.budget)
+    return int(min(MOST_DECODING_SHARE * pod.memory.budget, max(beside_all, when_crowded, 0)))
 
 
 def least_pool(pod: PodSnapshot, model: ModelSnapshot, profile: ModelProfile) -> PoolSize | None:
@@ -58,7 +95,9 @@ def pool_size(pod: PodSnapshot, model: ModelSnapshot) -> PoolSize | None:
             still_to_come += kv_sizing.pool_bytes(other.profile.kv, other.least_pool)
             if not other.in_memory:
                 still_to_come += other.profile.weight_bytes
-    spare = -shortfall(pod, model, pod.policy.low_watermark) - still_to_come
+    under_low_watermark = -shortfall(pod, model, pod.policy.low_watermark)
+    beside_inputs = -shortfall(pod, model) - _input_bytes(pod, pod.models)
+    spare = min(under_low_watermark, beside_inputs) - still_to_come
     return kv_sizing.larger_pool(model.profile.kv, model.settings, model.least_pool, spare / sharers)
 
 
@@ -109,6 +148,47 @@ def _peak_bytes(model: ModelSnapshot, others_working: int = 0) -> int:
     if model.profile is None or not model.profile.stages:
         return 0
     return kv_sizing.peak_bytes(model.profile, model.least_pool, model.state is State.RESIDENT, others_working)
+
+
+def _spare_beside(pod: PodSnapshot, models: Sequence[ModelSnapshot], share: float) -> float:
+    """What would be left under this share of the budget if these models, and no others, could all answer."""
+    taken = pod.base_bytes
+    working = 0
+    for model in models:
+        if model.profile:
+            taken += model.profile.weight_bytes + kv_sizing.pool_bytes(model.profile.kv, model.least_pool)
+            working = max(working, model.profile.working_bytes)
+    return share * pod.memory.budget - taken - working
+
+
+def _decodes_media(model: ModelSnapshot) -> bool:
+    profile = model.profile
+    return profile is not None and not profile.on_gpu and any(stage in profile.stages for stage in _MEDIA_STAGES)
+
+
+def _takes_large_bodies(model: ModelSnapshot) -> bool:
+    """Tells whether the model is sent files, or inputs to score."""
+    profile = model.profile
+    is_scorer = profile is not None and profile.kv is None and Role.PREFILL in profile.stages
+    return is_scorer or _decodes_media(model)
+
+
+def _input_bytes(pod: PodSnapshot, models: Sequence[ModelSnapshot]) -> int:
+    """The room on the models' device that these models' inputs need, while they are in flight and being decoded."""
+    body_bytes = pod.memory.body_bytes if any(map(_takes_large_bodies, models)) else 0
+    return body_bytes + (decoding_bytes(pod) if any(map(_decodes_media, models)) else 0)
+
+
+def _unread_bytes(pod: PodSnapshot) -> int:
+    """What the load that is under way has yet to take, with the weights that a restarted replica waits for."""
+    unread = _weight_bytes(model for model in pod.in_memory() if model.lost_by_a_replica and not model.being_read)
+    for model in pod.in_memory():
+        if model.being_read and model.profile:
+            weights = model.profile.weight_bytes
+            arrived = min(weights, max(0, pod.other_bytes - pod.other_bytes_before_load))
+            pool = 0 if model.pool else kv_sizing.pool_bytes(model.profile.kv, model.least_pool)
+            unread += weights - arrived + max(model.profile.loading_bytes, pool)
+    return unread
 
 
 def _untouched_bytes(pod: PodSnapshot) -> int:

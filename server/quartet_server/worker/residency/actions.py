@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quartet_server.wire.rank_messages import PoolSize
+from quartet_server.worker.residency.snapshot import GenerationSnapshot
 
 EvictionReason = Literal["request", "full", "out_of_memory", "operator", "spec"]
 """The cause of an eviction, as the log and the metric `model_evictions` give it."""
@@ -11,7 +12,7 @@ EvictionReason = Literal["request", "full", "out_of_memory", "operator", "spec"]
 
 @dataclass(frozen=True)
 class Load:
-    """Load an absent model's weights. If requests wait for it by then, open its KV pool and let them in."""
+    """Begin to load an absent model's weights. If requests wait for it at the end, open its KV pool and let them in."""
 
     model: str
 
@@ -27,7 +28,7 @@ class OpenPool:
 
 @dataclass(frozen=True)
 class Restore:
-    """Give a resident model's weights and pool to the replicas that lack them."""
+    """Begin to give a resident model's weights and pool to the replicas that lack them."""
 
     model: str
 
@@ -52,6 +53,14 @@ class Drain:
     """Make a model's new requests wait, so that it becomes idle and its memory can be taken."""
 
     model: str
+
+
+@dataclass(frozen=True)
+class Pause:
+    """End some generations of a draining model here. They come back as waiters, and go on in its next turn."""
+
+    model: str
+    generations: tuple[GenerationSnapshot, ...]
 
 
 @dataclass(frozen=True)
@@ -98,4 +107,6 @@ class SetTurn:
     model: str | None
 
 
-Action = Load | OpenPool | Restore | Release | Evict | Drain | Resume | Grant | Refuse | Fail | SkipPreload | SetTurn
+Action = (Load | OpenPool | Restore | Release | Evict) | (
+    Drain | Pause | Resume | Grant | Refuse | Fail | SkipPreload | SetTurn
+)

@@ -1,7 +1,10 @@
 """Carries out the planner's actions on the ranks, and makes requests wait until their model can answer.
 
-One task makes room and loads, so no two loads count on the same bytes. Releases and evictions also come from other
-tasks (the operator's orders, and steps that run out of memory), so each one checks again that it is allowed.
+One task makes room, and begins and ends each load, so no two loads count on the same bytes. It does not wait while the
+ranks read the weights.
+
+Releases and evictions also come from other tasks (the operator's orders, and steps that run out of memory), so each one
+checks again that it is allowed.
 """
 
 import asyncio
@@ -9,7 +12,7 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from typing import Literal, NoReturn, assert_never
+from typing import Literal, NamedTuple, NoReturn, assert_never
 
 from quartet_server.contract.backoff import Backoff
 from quartet_server.contract.eviction import size_text
@@ -38,6 +41,14 @@ PREPARE_BACKOFF = Backoff(first_seconds=10, longest_seconds=300)
 MOST_ERROR_CHARACTERS = 600
 
 
+class _Load(NamedTuple):
+    """A load, or a restarted replica's reload, that is under way."""
+
+    model: ModelEntry
+    since: float
+    task: asyncio.Task[ServingError | None]
+
+
 class ResidencyController:
     """Keeps the models that are needed in memory, within the pod's budget."""
 
@@ -48,6 +59,7 @@ class ResidencyController:
         self._ranks = ranks
         self._tasks = tasks
         self._preparing: dict[ModelEntry, asyncio.Task[None]] = {}
+        self._load: _Load | None = None
         self._changed = asyncio.Event()
         self._now = asyncio.get_running_loop().time
 
@@ -127,12 +139,16 @@ class ResidencyController:
         try:
             while True:
                 self._changed.clear()
+                if self._load and self._load.task.done():
+                    await self._end_load(self._load)
                 more_to_do = all(self._ranks.up) and await self._plan_and_act()
                 if not more_to_do:
                     await self._wait_for_change()
         finally:
             for task in self._preparing.values():
                 task.cancel()
+            if self._load:
+                self._load.task.cancel()
 
     async def _wait_for_change(self) -> None:
         busy = any(model.holds or model.waiters for model in self.models.values())
@@ -161,17 +177,23 @@ class ResidencyController:
         model = self.models[action.model]
         match action:
             case actions.Load():
-                await self._load(model)
+                self.inventory.measure_before_load()
+                model.begin_load()
+                self._begin_load(model)
             case actions.OpenPool():
                 await self._open_pool(model, action.pool)
             case actions.Restore():
-                await self._apply(model)
+                self.inventory.measure_before_load()
+                model.begin_restore()
+                self._begin_load(model)
             case actions.Release():
                 await self._release(model)
             case actions.Evict():
                 await self._evict(model, action.reason)
             case actions.Drain():
                 model.begin_drain(self._now())
+            case actions.Pause():
+                self._ranks.pause(action.generations)
             case actions.Resume():
                 model.end_drain()
             case actions.Grant():
@@ -187,6 +209,10 @@ class ResidencyController:
                 assert_never(action)
 
     # Calls from other tasks
+
+    def decoding_bytes(self) -> int:
+        """The host memory that each replica may use for decoding files. The rank has a floor of its own."""
+        return accounting.decoding_bytes(self.inventory.snapshot()) // len(self._ranks.up)
 
     async def obey(self, order: MemoryOrder) -> int | None:
         """Carries out an order from the operator. Returns the bytes that it concerned, or None if it was declined."""
@@ -215,11 +241,23 @@ class ResidencyController:
 
     # Loading
 
-    async def _load(self, model: ModelEntry) -> None:
-        model.begin_load()
-        if not await self._apply(model):
-            return
-        model.finish_load(self._now())
+    def _begin_load(self, model: ModelEntry) -> None:
+        task = self._tasks.create_task(self._apply(model))
+        task.add_done_callback(lambda _: self.wake())
+        self._load = _Load(model, self._now(), task)
+
+    async def _end_load(self, load: _Load) -> None:
+        self._load = None
+        model = load.model
+        model.end_restore()
+        error = load.task.result()
+        if error:
+            await self._recover(model, error)
+        elif model.state is State.LOADING:
+            await self._finish_load(model, self._now() - load.since)
+
+    async def _finish_load(self, model: ModelEntry, seconds: float) -> None:
+        model.finish_load(self._now(), seconds)
         stages = ", ".join(model.profile.stages if model.profile else ())
         log.info('Model "%s" is ready for %s.', model.name, stages)
         if model.waiters:  # they go in before the next plan, which could otherwise give their room to another model
@@ -228,18 +266,20 @@ class ResidencyController:
 
     async def _open_pool(self, model: ModelEntry, pool: PoolSize | None) -> None:
         model.set_pool(pool)
-        if await self._apply(model):
+        error = await self._apply(model)
+        if error:
+            await self._recover(model, error)
+        else:
             model.grant_waiters()
 
-    async def _apply(self, model: ModelEntry) -> bool:
-        """Gives every replica the model's weights and pool, and returns whether that worked."""
+    async def _apply(self, model: ModelEntry) -> ServingError | None:
+        """Gives every replica the model's weights and pool, and returns the error if that failed."""
         try:
             with model.applying():
                 await self._ranks.apply(model)
         except Exception as error:
-            await self._recover(model, _as_serving_error(error))
-            return False
-        return True
+            return _as_serving_error(error)
+        return None
 
     async def _recover(self, model: ModelEntry, error: ServingError) -> None:
         """Fails the model, or gets ready for a second try. One lost rank, or one lack of memory, may be chance."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -14,7 +14,14 @@ from quartet_server.storage.errors import Outlook
 from quartet_server.storage.progress import DownloadProgress
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.rank_messages import ModelProfile, PoolSize
-from quartet_server.worker.residency.snapshot import IN_MEMORY, MemoryUse, ModelSnapshot, OptionalMemory, State
+from quartet_server.worker.residency.snapshot import (
+    IN_MEMORY,
+    GenerationSnapshot,
+    MemoryUse,
+    ModelSnapshot,
+    OptionalMemory,
+    State,
+)
 
 
 class IllegalTransitionError(RuntimeError):
@@ -60,6 +67,10 @@ class ModelEntry:
     """The size of the weights, as measured at the last load."""
     loads: int = 0
     loaded_at: float = 0.0
+    load_seconds: float = 0.0
+    """How long the last load took."""
+    restoring: bool = False
+    """The model is resident, and is being given to a replica that has restarted."""
     wants_preload: bool = False
     """The model is to be loaded ahead of need, if there is room."""
     first_load_over: bool = False
@@ -122,6 +133,8 @@ class ModelEntry:
             first_load_over=self.first_load_over,
             loads=self.loads,
             loaded_at=self.loaded_at,
+            load_seconds=self.load_seconds,
+            restoring=self.restoring,
             last_used=self.last_used,
             holds=self.holds,
             running=self.running,
@@ -129,6 +142,8 @@ class ModelEntry:
             waiters=len(self.waiters),
             waited_since=self.waiters[0].since if self.waiters else 0.0,
             draining=self.draining_since is not None,
+            draining_since=self.draining_since or 0.0,
+            generations=() if self.draining_since is None else ranks.generations(self),
             releasing=self.releasing,
             optional=ranks.optional_memory(self) if self.in_memory else OptionalMemory(),
             can_answer=self.can_answer(ranks),
@@ -201,13 +216,21 @@ class ModelEntry:
     def note_weights(self, measured_bytes: int) -> None:
         self.weight_bytes = measured_bytes
 
-    def finish_load(self, now: float) -> None:
+    def finish_load(self, now: float, seconds: float = 0.0) -> None:
         self._require("finish loading", State.LOADING)
         self.state = State.RESIDENT
         self.loaded_at = now
+        self.load_seconds = seconds
         self.loads += 1
         self.failures = 0
         self.end_preload()
+
+    def begin_restore(self) -> None:
+        self._require("be restored", State.RESIDENT)
+        self.restoring = True
+
+    def end_restore(self) -> None:
+        self.restoring = False
 
     def set_pool(self, pool: PoolSize | None) -> None:
         """Chooses the pool that `Ranks.apply` will give the model."""
@@ -351,6 +374,12 @@ class Ranks(Protocol):
 
     def optional_memory(self, model: ModelEntry) -> OptionalMemory:
         """What a release of the model would free, and what it would no longer reserve."""
+
+    def generations(self, model: ModelEntry) -> tuple[GenerationSnapshot, ...]:
+        """The model's generations that can be paused."""
+
+    def pause(self, generations: Sequence[GenerationSnapshot]) -> None:
+        """Ends these generations here, so that they give up their holds. The gateway sends them again."""
 
     async def inspect(self, model: ModelEntry) -> ModelProfile:
         """Fetches the model's files, and finds out from them what it needs."""

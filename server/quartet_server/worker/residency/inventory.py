@@ -22,6 +22,7 @@ class ModelInventory:
         """The model that room is being made for."""
         self._ranks = ranks
         self._base_bytes = 0
+        self._other_bytes_before_load = 0
         self._now = asyncio.get_running_loop().time
 
     def relist(self, listed: list[WorkerModel]) -> tuple[list[ModelEntry], list[ModelEntry]]:
@@ -54,6 +55,10 @@ class ModelInventory:
         if not any(model.in_memory for model in (*self.models.values(), *self.retired)):
             self._base_bytes = self._ranks.measure().used
 
+    def measure_before_load(self) -> None:
+        """Takes the measure by which later snapshots tell how much of a load has arrived."""
+        self._other_bytes_before_load = self.snapshot().other_bytes
+
     def at_rest(self, memory: MemoryUse) -> bool:
         """Tells whether the plan is sure to be empty, which is so nearly always and saves taking a snapshot.
 
@@ -82,6 +87,7 @@ class ModelInventory:
             retired=tuple(model.snapshot(self._ranks) for model in self.retired),
             any_replica_up=any(self._ranks.up),
             turn=self.turn,
+            other_bytes_before_load=self._other_bytes_before_load,
         )
 
 

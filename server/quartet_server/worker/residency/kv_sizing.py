@@ -79,10 +79,10 @@ def _prefix_pages(kv: KvProfile, model: WorkerModel, pages: int) -> int:
 def peak_bytes(profile: ModelProfile, least: PoolSize | None, resident: bool = False, others_working: int = 0) -> int:
     """The most memory that a model adds on its way to answering, with its weights unless it is `resident`.
 
-    Loads and steps share one thread, so their temporary memory never adds up: only the largest counts, be it this
-    model's or `others_working`.
+    Steps run one at a time, so only the largest counts, be it this model's or `others_working`. A load runs beside the
+    other models' steps.
     """
     answering = pool_bytes(profile.kv, least) + max(profile.working_bytes, others_working)
     if resident:
         return answering
-    return profile.weight_bytes + max(profile.loading_bytes, answering)
+    return profile.weight_bytes + max(profile.loading_bytes + others_working, answering)

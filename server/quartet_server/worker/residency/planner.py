@@ -5,6 +5,9 @@ model that is absent, memory is nearly full, or a step has run out of it.
 
 A model's size is a prediction, and freed memory does not always go back to the system. So a plan moves memory at most
 once, in its last action, and the next plan starts from a new measurement.
+
+A load goes on in the background, with its memory reserved. The plans that are made meanwhile serve the resident models,
+and begin no other load.
 """
 
 import math
@@ -15,7 +18,7 @@ from msgspec.structs import replace
 
 from quartet_server.contract.eviction import CEILING, enough_of, eviction_order, release_order
 from quartet_server.contract.report import ModelReport
-from quartet_server.worker.residency import accounting
+from quartet_server.worker.residency import accounting, turns
 from quartet_server.worker.residency.actions import (
     Action,
     Drain,
@@ -25,6 +28,7 @@ from quartet_server.worker.residency.actions import (
     Grant,
     Load,
     OpenPool,
+    Pause,
     Refuse,
     Release,
     Restore,
@@ -64,7 +68,7 @@ def plan(pod: PodSnapshot) -> list[Action]:
 
 def calls_for_another_plan(actions: Sequence[Action]) -> bool:
     """Tells whether there may be more to do straight after these actions. If not, the pod waits for a change."""
-    return any(not isinstance(action, Grant | Refuse | Drain | SetTurn) for action in actions)
+    return any(not isinstance(action, Grant | Refuse | Drain | Pause | SetTurn) for action in actions)
 
 
 def plan_relief(
@@ -88,7 +92,7 @@ def plan_pool(pod: PodSnapshot, model: ModelSnapshot) -> OpenPool:
 
 def may_evict(model: ModelSnapshot, reason: EvictionReason) -> bool:
     """Tells whether the model may be unloaded now, whoever asks for that."""
-    if model.state is not State.RESIDENT or model.holds or model.releasing:
+    if model.state is not State.RESIDENT or model.holds or model.releasing or model.restoring:
         return False
     if reason == "spec":  # the model is no longer listed, so its pin is void
         return True
@@ -105,6 +109,8 @@ def may_release(model: ModelSnapshot) -> bool:
 
 def _restore_replicas(pod: PodSnapshot) -> Restore | None:
     """A replica that has restarted is empty, and gets the resident models back one at a time."""
+    if pod.loading:
+        return None
     for model in pod.models:
         if model.lost_by_a_replica and not model.releasing:
             return Restore(model.name)
@@ -142,7 +148,7 @@ def _serve_waiters(pod: PodSnapshot) -> tuple[list[Action], ModelSnapshot | None
             continue
         elif model.can_answer:
             actions.append(Grant(model.name))
-        elif (turn is None or model.state is State.RESIDENT) and accounting.shortfall(pod, model) <= 0:
+        elif (turn is None or model.state is State.RESIDENT) and accounting.room_to_make(pod, model) <= 0:
             return [*actions, *_set_turn(pod, turn), _bring_in(pod, model)], turn
         elif turn is None:
             turn = model
@@ -170,7 +176,8 @@ def _make_room(pod: PodSnapshot, model: ModelSnapshot) -> list[Action]:
 
     1. Release an idle model's optional memory, which is quick to build again.
     2. Evict the victims: the first models in the eviction order whose sizes cover the shortfall. If one of them is
-       busy, all of them drain first, and none is evicted until all are idle.
+       busy, all of them drain first, and none is evicted until all are idle. `turns` says when their generations are
+       paused.
     3. If evicting all that may go would not be enough, see `_wait_for_more_victims`.
     4. If nothing is left to free, see `_load_or_fail`.
 
@@ -183,11 +190,13 @@ def _make_room(pod: PodSnapshot, model: ModelSnapshot) -> list[Action]:
     if any(other.state is State.UNLOADING for other in pod.in_memory()):
         return []  # memory is about to come back, and may be enough
 
-    shortfall = accounting.shortfall(pod, model)
+    shortfall = accounting.room_to_make(pod, model)
     evictable = eviction_order(others, pod.policy.min_residency, for_request=True)
     sizes = {name: other.weight_bytes + other.releasable_bytes + other.reserved_bytes for name, other in others.items()}
     victims = enough_of(evictable, sizes, shortfall)
     if sum(sizes[name] for name in victims) < shortfall:
+        if pod.loading:
+            return _drain_only(pod, [])  # the load's end frees some memory, and brings another victim
         staying = {name: other for name, other in others.items() if other.resident and name not in evictable}
         to_drain = _wait_for_more_victims(pod, victims, staying)
         if to_drain is not None:
@@ -233,7 +242,7 @@ def _load_or_fail(pod: PodSnapshot, model: ModelSnapshot) -> Action:
 def _preload(pod: PodSnapshot) -> list[Action]:
     """Loads or skips the most important model that is to be loaded ahead of need. Nothing is evicted for one."""
     candidates = [model for model in pod.models if model.wants_preload and not _has_predecessor(pod, model)]
-    if not candidates:
+    if not candidates or pod.loading:
         return []
     if any(model.inspecting and not model.error for model in pod.models):
         return []  # that model is about to be a candidate too, and may have a higher priority
@@ -255,13 +264,17 @@ def _next_release(reports: Mapping[str, ModelReport], *, reservations: bool) -> 
 
 
 def _drain_only(pod: PodSnapshot, names: Sequence[str]) -> list[Action]:
-    """The actions after which these models drain, and no others do."""
+    """The actions after which these models drain, and no others do. Their generations are paused in time."""
     actions: list[Action] = []
     for model in pod.models:
         if model.name in names and not model.draining:
             actions.append(Drain(model.name))
         elif model.name not in names and model.draining:
             actions.append(Resume(model.name))
+        elif model.draining:
+            generations = turns.generations_to_pause(model, pod.now)
+            if generations:
+                actions.append(Pause(model.name, generations))
     return actions
 
 
@@ -284,7 +297,13 @@ def _after_answers(pod: PodSnapshot, actions: Sequence[Action]) -> PodSnapshot:
 
 def _in_transition(pod: PodSnapshot, model: ModelSnapshot) -> bool:
     """Tells whether something that is under way has to end before the model can be served."""
-    return model.state not in (State.ABSENT, State.RESIDENT) or model.releasing or _has_predecessor(pod, model)
+    if model.releasing or _has_predecessor(pod, model):
+        return True
+    if model.state is State.ABSENT:
+        return pod.loading
+    if model.state is State.RESIDENT:
+        return (model.restoring or model.lost_by_a_replica) and not model.can_answer
+    return True
 
 
 def _has_predecessor(pod: PodSnapshot, model: ModelSnapshot) -> bool:

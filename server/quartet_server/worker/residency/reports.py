@@ -44,6 +44,7 @@ def _report(pod: PodSnapshot, model: ModelSnapshot, error: str | None) -> ModelR
         releasable_bytes=model.optional.releasable if resident else 0,
         reserved_bytes=model.optional.reserved if resident else 0,
         releasing=model.releasing,
+        awaits_room=model.name == pod.turn,
         busy=model.holds > 0,
         running=model.running,
         waiting=max(model.queued, model.waiters),

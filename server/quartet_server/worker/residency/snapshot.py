@@ -33,6 +33,12 @@ class MemoryUse(Struct, frozen=True):
 
     budget: int
     used: int
+    margin: int = 0
+    """What the pod may come to use that no profile predicts."""
+    body_bytes: int = 0
+    """What files and scoring inputs in flight may take, beyond the share of the budget that is above the ceiling."""
+    host_budget: int | None = None
+    """The host's budget, if this device is a GPU."""
 
     @property
     def over_ceiling(self) -> bool:
@@ -46,6 +52,15 @@ class OptionalMemory(Struct, frozen=True):
     """The memory in use by its KV pool, its CUDA graphs and its cached embeddings."""
     reserved: int = 0
     """The part of its KV pool that was never touched. No measurement shows it, but requests may fill it any time."""
+
+
+class GenerationSnapshot(Struct, frozen=True):
+    """A generation that can be paused, with its times since it was last sent to this pod."""
+
+    replica: int
+    job: int
+    admitted_at: float | None = None
+    first_tokens_at: float | None = None
 
 
 class ModelSnapshot(Struct, frozen=True, kw_only=True):
@@ -66,6 +81,8 @@ class ModelSnapshot(Struct, frozen=True, kw_only=True):
     first_load_over: bool = False
     loads: int = 0
     loaded_at: float = 0.0
+    load_seconds: float = 0.0
+    restoring: bool = False
     last_used: float = 0.0
     holds: int = 0
     running: int = 0
@@ -76,6 +93,9 @@ class ModelSnapshot(Struct, frozen=True, kw_only=True):
     waited_since: float = 0.0
     """When the oldest waiter came."""
     draining: bool = False
+    draining_since: float = 0.0
+    generations: tuple[GenerationSnapshot, ...] = ()
+    """The generations that hold the model. They are listed only while it drains."""
     releasing: bool = False
     optional: OptionalMemory = OptionalMemory()
     can_answer: bool = False
@@ -90,6 +110,11 @@ class ModelSnapshot(Struct, frozen=True, kw_only=True):
     @property
     def in_memory(self) -> bool:
         return self.state in IN_MEMORY
+
+    @property
+    def being_read(self) -> bool:
+        """Tells whether a rank is reading the model's weights."""
+        return self.state is State.LOADING or self.restoring
 
 
 class PodSnapshot(Struct, frozen=True, kw_only=True):
@@ -108,6 +133,19 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
     any_replica_up: bool = True
     turn: str | None = None
     """The model that room is being made for."""
+    other_bytes_before_load: int = 0
+    """What `other_bytes` was when the latest load began."""
+
+    @property
+    def loading(self) -> bool:
+        """Tells whether a load is under way. There is at most one."""
+        return any(model.being_read for model in self.in_memory())
+
+    @property
+    def other_bytes(self) -> int:
+        """The memory in use that belongs to no loaded model. It grows while a load reads its weights."""
+        loaded = [model for model in self.in_memory() if model.state is not State.LOADING]
+        return self.memory.used - sum(model.weight_bytes + model.optional.releasable for model in loaded)
 
     def model(self, name: str) -> ModelSnapshot:
         """The listed model of this name."""

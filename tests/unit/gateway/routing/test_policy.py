@@ -9,8 +9,9 @@ DECODE = Role.DECODE
 PREFILL = Role.PREFILL
 
 
-def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=False, **counts):
+def pod(stage=DECODE, state="ready", fingerprint="new", running=0, draining=False, awaits_room=False, **counts):
     model = ModelReport(state=state, fingerprint=fingerprint, running=running, error="No such repository.")
+    model.awaits_room = awaits_room
     report = WorkerReport(pod="p", role=stage, stages=[stage], draining=draining, devices=[], models={"m": model})
     return WorkerPod("address", report, **counts)
 
@@ -63,6 +64,9 @@ def test_in_a_rollout_the_version_that_has_every_stage_is_chosen():
     ("pods", "expected"),
     [
         ([pod(), pod(PREFILL), pod(state="failed")], ("ready", None)),
+        ([pod(state="draining"), pod(PREFILL)], ("reloading", None)),
+        ([pod(awaits_room=True), pod(PREFILL)], ("reloading", None)),
+        ([pod(state="draining"), pod(), pod(PREFILL)], ("ready", None)),
         ([pod(), pod(PREFILL, "evicted")], ("evicted", None)),
         ([pod(state="reloading"), pod(PREFILL, "evicted")], ("reloading", None)),
         ([pod(), pod(PREFILL, "loading"), pod(PREFILL, "failed")], ("loading", None)),

@@ -199,6 +199,91 @@ async def test_a_model_that_is_always_busy_stops_admitting_finishes_and_yields()
 
 
 @virtual
+async def test_other_models_are_granted_released_and_given_pools_during_a_load():
+    async with simulated(entry("kv-a", 100), entry("kv-b", 100), entry("large", 600)) as pod:
+        await pod.use("kv-a")
+        pod.ranks.load_gate.clear()
+        loading = asyncio.ensure_future(pod.use("large"))
+        await asyncio.sleep(2 * LOAD_SECONDS)
+        assert pod.ranks.half_read == 300
+        await pod.use("kv-b")  # the half that is still to come leaves room for only one pool
+        assert pod.did() == [("load", "large"), ("release", "kv-a")]
+        assert not loading.done()
+        pod.ranks.load_gate.set()
+        await loading
+        assert pod.ranks.peak <= 950
+
+
+@virtual
+async def test_a_second_load_waits_for_the_first_and_does_not_count_on_its_room():
+    async with simulated(entry("a", 500), entry("b", 500), entry("c", 500)) as pod:
+        pod.ranks.load_gate.clear()
+        requests = [asyncio.ensure_future(pod.use(name)) for name in "bc"]
+        await asyncio.sleep(60)
+        assert pod.did() == [("unload", "a"), ("load", "b")]
+        pod.ranks.load_gate.set()
+        await asyncio.gather(*requests)
+        assert pod.ranks.peak <= 950
+
+
+@virtual
+async def test_a_restarted_replica_serves_the_models_that_it_has_back_while_it_loads_the_rest():
+    async with simulated(entry("kv", 100), entry("slow", 100)) as pod:
+        pod.ranks.load_gate.clear()
+        del pod.ranks.weights["slow"]
+        waiting = asyncio.ensure_future(pod.use("slow"))
+        await asyncio.sleep(10)
+        await pod.use("kv")
+        assert not (await order(pod, "evict", "slow")).done
+        assert not waiting.done()
+        pod.ranks.load_gate.set()
+        await waiting
+        assert pod.did() == [("load", "slow")]
+
+
+@pytest.mark.parametrize(("others", "evicted"), [([], []), ([entry("c", 500)], ["a"])], ids=["all fit", "it swaps"])
+@virtual
+async def test_only_a_pod_that_swaps_keeps_a_margin_under_its_ceiling(others, evicted):
+    async with simulated(entry("a", 500), entry("b", 340), *others) as pod:
+        pod.ranks.margin = 40
+        await pod.use("b")
+        assert pod.did("unload") == evicted
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@virtual
+async def test_a_long_stream_is_paused_for_a_second_model_and_goes_on_later(pinned):
+    async with simulated(entry("kv", 300, pinned=pinned), entry("other", 540), min_residency=10) as pod:
+        stream = asyncio.ensure_future(pod.generate("kv", 400))
+        await asyncio.sleep(1)
+        await pod.use("other")
+        assert not stream.done()
+        first_turn, _ = await stream
+        assert first_turn < 20
+
+
+@given(
+    streams=st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from([0, 3, 25])), min_size=2, max_size=5),
+    load_seconds=st.sampled_from([0.5, 10]),
+    min_residency=st.sampled_from([0, 20]),
+)
+@settings(max_examples=10, deadline=None, derandomize=True)
+def test_every_turn_of_every_stream_pays_for_its_swap_and_all_streams_end(streams, load_seconds, min_residency):
+    async def run():
+        entries = [entry(name, 500) for name in "abc"]
+        async with simulated(*entries, min_residency=min_residency) as pod:
+            await order(pod, "evict", "a")
+            pod.ranks.load_seconds = load_seconds
+            return await asyncio.gather(*(pod.generate(name, 40, prompt) for name, prompt in streams))
+
+    for (_, prompt_seconds), turns in zip(streams, on_a_virtual_clock(run()), strict=True):
+        assert sum(turns) == 40
+        for tokens in turns[:-1]:
+            assert tokens > prompt_seconds
+            assert prompt_seconds + tokens + 1 >= max(3 * load_seconds, min_residency)
+
+
+@virtual
 async def test_a_pinned_model_that_is_always_busy_yields_its_pool_and_keeps_its_weights():
     async with simulated(entry("kv", 300, pinned=True), entry("rare", 540)) as pod:
         requests = [asyncio.ensure_future(pod.use("kv", 3))]

@@ -11,6 +11,7 @@ from quartet_server.contract.eviction import CEILING
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import MemoryPolicy
 from quartet_server.wire.rank_messages import PoolSize
+from quartet_server.worker.residency import accounting
 from quartet_server.worker.residency.actions import (
     Drain,
     Evict,
@@ -18,6 +19,7 @@ from quartet_server.worker.residency.actions import (
     Grant,
     Load,
     OpenPool,
+    Pause,
     Refuse,
     Release,
     Restore,
@@ -26,7 +28,14 @@ from quartet_server.worker.residency.actions import (
     SkipPreload,
 )
 from quartet_server.worker.residency.planner import calls_for_another_plan, may_evict, plan, plan_relief
-from quartet_server.worker.residency.snapshot import MemoryUse, ModelSnapshot, OptionalMemory, PodSnapshot, State
+from quartet_server.worker.residency.snapshot import (
+    GenerationSnapshot,
+    MemoryUse,
+    ModelSnapshot,
+    OptionalMemory,
+    PodSnapshot,
+    State,
+)
 from tests.support.simulated import BASE, BUDGET, POOL, entry, profile_of
 
 NOW = 1000
@@ -69,10 +78,18 @@ def pod_of(*models, extra=0, now=NOW, retired=(), turn=None):
         models=models,
         retired=retired,
         turn=turn,
+        other_bytes_before_load=BASE + extra,
     )
 
 
 WANTED = absent("wanted", 500, waiters=1)
+LOADING = absent("loading", 500, state=State.LOADING, holds=1)
+
+QUEUED = GenerationSnapshot(0, 1)
+IN_PREFILL = GenerationSnapshot(0, 2, admitted_at=NOW - 100)
+AFTER_A_LONG_PREFILL = GenerationSnapshot(0, 3, admitted_at=NOW - 30, first_tokens_at=NOW - 10)
+STREAMING = GenerationSnapshot(0, 4, admitted_at=NOW - 30, first_tokens_at=NOW - 29)
+DRAINING = {"holds": 4, "draining": True, "generations": (QUEUED, IN_PREFILL, AFTER_A_LONG_PREFILL, STREAMING)}
 
 PLANS = {
     "a pod at rest does nothing": (pod_of(resident("a", 300), absent("b", 300)), []),
@@ -145,6 +162,23 @@ PLANS = {
         pod_of(resident("a", 400, holds=1, draining=True, waiters=1, waited_since=0), WANTED, turn="wanted"),
         [],
     ),
+    "a drain pauses the generations that have paid for their prompts": (
+        pod_of(resident("a", 400, draining_since=NOW - 5, **DRAINING), WANTED, turn="wanted"),
+        [Pause("a", (QUEUED, STREAMING))],
+    ),
+    "a drain first leaves its requests time to finish": (
+        pod_of(resident("a", 400, draining_since=NOW - 4, **DRAINING), WANTED, turn="wanted"),
+        [],
+    ),
+    "a slow load earns a longer turn": (
+        pod_of(resident("a", 400, loaded_at=NOW - 40, load_seconds=15, **DRAINING), WANTED, turn="wanted"),
+        [],
+    ),
+    "no load begins during another": (
+        pod_of(LOADING, absent("a", 10, waiters=1), absent("b", 10, wants_preload=True)),
+        [],
+    ),
+    "a load's memory is reserved against a pool": (pod_of(LOADING, resident("kv", 320, waiters=1)), [SetTurn("kv")]),
     "a pinned model drains for its pool": (
         pod_of(resident("kv", 340, pinned=True, holds=1, **WITH_POOL), WANTED),
         [SetTurn("wanted"), Drain("kv")],
@@ -189,6 +223,47 @@ def test_a_model_fails_when_the_pod_has_outgrown_its_budget():
     _, action = plan(pod_of(WANTED, extra=401))
     assert isinstance(action, Fail)
     assert "the pod itself takes 501 B" in action.message
+
+
+def with_encoder(model):
+    return replace(model, profile=replace(model.profile, stages=[Role.VISUAL]))
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        ([absent("text", 100)], 0),
+        ([with_encoder(absent("a", 100))], 333),
+        ([with_encoder(absent("a", 100)), absent("b", 500)], 200),
+        ([with_encoder(absent("a", 100)), absent("b", 800)], 100),
+        ([with_encoder(absent("a", 100)), absent("b", 650, pinned=True)], 50),
+        ([with_encoder(absent("a", 840))], 0),
+    ],
+)
+def test_the_room_for_decoding_is_what_the_models_leave_spare(listed, expected):
+    assert accounting.decoding_bytes(pod_of(*listed)) == pytest.approx(expected, abs=1)
+
+
+def test_the_room_for_decoding_leaves_out_the_bodies_and_on_a_gpu_is_a_share_of_the_host():
+    pod = pod_of(with_encoder(absent("a", 100)), absent("b", 500))
+    assert accounting.decoding_bytes(replace(pod, memory=replace(pod.memory, body_bytes=70))) == pytest.approx(
+        130, abs=1
+    )
+    assert accounting.decoding_bytes(replace(pod, memory=replace(pod.memory, host_budget=9000))) == 3000
+
+
+def test_a_pod_that_swaps_makes_room_for_bodies_beside_a_scorer():
+    scorer = replace(WANTED, profile=replace(WANTED.profile, stages=[Role.PREFILL]))
+    pod = pod_of(resident("a", 300), absent("b", 500), scorer)
+    assert plan(pod) == [Load("wanted")]
+    with_bodies = replace(pod, memory=replace(pod.memory, body_bytes=70))
+    assert plan(with_bodies) == [SetTurn("wanted"), Evict("a", "request")]
+
+
+def test_a_pod_that_swaps_makes_room_for_decoding_beside_a_model_with_an_encoder():
+    others = (resident("a", 300), absent("b", 500))
+    assert plan(pod_of(*others, WANTED)) == [Load("wanted")]
+    assert plan(pod_of(*others, with_encoder(WANTED))) == [SetTurn("wanted"), Evict("a", "request")]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ constexpr int kStretch = kGroup;
 template <class T, class Visit>
 void each_stretch(const Matrix& matrix, const WeightRows* sources, Visit visit) {
   const int width = matrix.gated ? kLanes : kPanel;  // the columns that each source has in a panel
-  parallel(divide_up(matrix.outputs, width), [&](int panel) {
+  parallel_when_idle(divide_up(matrix.outputs, width), [&](int panel) {
     for (int first = 0; first < matrix.inputs; first += kStretch)
       for (int column = 0; column < kPanel; ++column) {
         const WeightRows& source = sources[column / width];

@@ -4,6 +4,8 @@
 // thread, wakes the threads, and works too. Each thread starts on its own range and then takes from the others'. The
 // job ends when its tasks are done, and not when every thread has come. So nobody waits for a thread that is not
 // running, unless it was stopped in the middle of a task. Waiting spins for a moment, then sleeps.
+//
+// A load packs weights while steps run. Its jobs are spare work: they get the pool only while no other job wants it.
 #include "threads.h"
 
 #include <algorithm>
@@ -20,6 +22,8 @@ namespace {
 constexpr int kMostThreads = 256;
 constexpr std::chrono::microseconds kSpinTime{60};  // covers the way through Python between two calls
 constexpr int kSpinsPerClockRead = 32;
+constexpr std::chrono::milliseconds kIdleTime{100};  // far longer than the pause between two steps
+constexpr int kSpareTasksPerThread = 32;             // a step that comes to an idle pool waits for at most this many
 constexpr int kApartBytes = 128;  // atomics that are this far apart share no cache line, nor a prefetched pair of lines
 
 // Lets threads wait for a condition on atomics. While nobody sleeps, notifying them takes no lock.
@@ -66,6 +70,34 @@ class ThreadPool {
   int size() const { return threads_; }
 
   void run(int count, void (*run_task)(const void*, int), const void* body) {
+    ++callers_;
+    run_job(count, run_task, body);
+    last_job_at_ = Clock::now();
+    --callers_;
+  }
+
+  // Runs the tasks in short batches: each on the pool if that is idle, and otherwise on the calling thread alone.
+  void run_spare(int count, void (*run_task)(const void*, int), const void* body) {
+    const int batch = kSpareTasksPerThread * threads_;
+    for (int first = 0; first < count; first += batch) {
+      const int size = std::min(batch, count - first);
+      const auto in_batch = [&](int task) { run_task(body, first + task); };
+      if (callers_ == 0 && Clock::now() > last_job_at_.load() + kIdleTime)
+        run_job(size, call_body<decltype(in_batch)>, &in_batch);
+      else
+        for (int task = 0; task < size; ++task) in_batch(task);
+    }
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  // The next task is in the low half and the end in the high half, so that one compare-and-swap claims a task.
+  struct alignas(kApartBytes) Range {
+    std::atomic<uint64_t> tasks{0};
+  };
+
+  void run_job(int count, void (*run_task)(const void*, int), const void* body) {
     if (count == 1) return run_task(body, 0);
     std::lock_guard lock(caller_mutex_);
     run_task_ = run_task;
@@ -82,12 +114,6 @@ class ThreadPool {
     work(0);
     job_finished_.wait([&] { return unfinished_tasks_ == 0; });
   }
-
- private:
-  // The next task is in the low half and the end in the high half, so that one compare-and-swap claims a task.
-  struct alignas(kApartBytes) Range {
-    std::atomic<uint64_t> tasks{0};
-  };
 
   // The life of every thread but the caller, which counts as thread 0.
   void serve(int thread) {
@@ -125,7 +151,9 @@ class ThreadPool {
   Range ranges_[kMostThreads];
   alignas(kApartBytes) std::atomic<uint64_t> job_number_{0};
   alignas(kApartBytes) std::atomic<int> unfinished_tasks_{0};
-  Signal job_posted_;
+  alignas(kApartBytes) std::atomic<int> callers_{0};  // those in `run`, whose turn has come or not
+  std::atomic<Clock::time_point> last_job_at_{Clock::time_point::min()};
+  alignas(kApartBytes) Signal job_posted_;
   Signal job_finished_;
 };
 
@@ -137,6 +165,10 @@ int thread_count() { return thread_pool.size(); }
 
 void run_tasks(int count, void (*run_task)(const void*, int), const void* body) {
   if (count > 0) thread_pool.run(count, run_task, body);
+}
+
+void run_spare_tasks(int count, void (*run_task)(const void*, int), const void* body) {
+  thread_pool.run_spare(count, run_task, body);
 }
 
 void qt_set_threads(int32_t threads) { thread_pool.resize(threads); }

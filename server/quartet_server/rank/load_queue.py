@@ -1,0 +1,76 @@
+"""The inspections and loads that the leading rank has begun on its loading thread, and has yet to answer."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from quartet_server.rank.loader import Loader
+from quartet_server.wire.messages import Failure
+from quartet_server.wire.rank_messages import Inspected, InspectModel, LoadModel, Outcome
+
+FOLLOWER_POLL_SECONDS = 0.02
+"""How often the leader asks whether the other ranks have read their shards. They speak only when they are asked."""
+
+
+class _Begun(NamedTuple):
+    command: InspectModel | LoadModel
+    inspection: Future[Inspected | Failure] | None
+    """None for a load, whose result the loader keeps."""
+
+
+class LoadQueue:
+    """Only the inference thread uses it. `wake` makes that thread call `finished`."""
+
+    def __init__(self, loader: Loader, wake: Callable[[], None]) -> None:
+        self._loader = loader
+        self._wake = wake
+        self._begun: deque[_Begun] = deque()
+        self._first_since = 0.0
+        """When the oldest task's turn came. The time for which it waited behind others is not held against it."""
+        self._poll: threading.Timer | None = None
+
+    def begin(self, command: InspectModel | LoadModel) -> None:
+        if not self._begun:
+            self._first_since = time.monotonic()
+        inspection = None
+        if isinstance(command, InspectModel):
+            inspection = self._loader.inspect(command.entry, command.folder)
+            inspection.add_done_callback(lambda _: self._wake())
+        else:
+            self._loader.begin_load(command.entry, command.folder, command.fingerprint, on_read=self._wake)
+        self._begun.append(_Begun(command, inspection))
+
+    def finished(self) -> Iterator[tuple[int, Outcome]]:
+        """Commits the loads that every rank has read, and yields the id and the answer of each task that is over."""
+        while self._begun:
+            command, inspection = self._begun[0]
+            if inspection and not inspection.done():
+                return
+            outcome = inspection.result() if inspection else self._commit()
+            if outcome is None:
+                return
+            self._begun.popleft()
+            self._first_since = time.monotonic()
+            yield command.id, outcome
+
+    def check_progress(self) -> None:
+        """Raises if a task has hung, on any rank. A thread cannot be stopped, so only a restart ends it."""
+        if not self._begun:
+            return
+        command = self._begun[0].command
+        if time.monotonic() - self._first_since > command.limit_seconds:
+            raise TimeoutError(f"Reading {command.folder} has taken over {command.limit_seconds:g} seconds.")
+
+    def _commit(self) -> Outcome | None:
+        if not self._loader.has_read():
+            return None
+        outcome = self._loader.commit_load()
+        if outcome is None:
+            if self._poll:
+                self._poll.cancel()
+            self._poll = threading.Timer(FOLLOWER_POLL_SECONDS, self._wake)
+            self._poll.start()
+        return outcome
