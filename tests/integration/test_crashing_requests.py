@@ -12,9 +12,9 @@ from tests.support.prompts import picture
 
 pytestmark = pytest.mark.long
 
-ENDS_THE_RANK = 150
-ENDS_THE_POD = 151
-HARMLESS = {"logit_bias": {ENDS_THE_RANK: -100, ENDS_THE_POD: -100}, "temperature": 1, "max_tokens": 1500}
+ENDS_THE_RANK = 290  # no text has these, and no greedy answer of this test
+ENDS_THE_POD = 291
+HARMLESS = {"logit_bias": {ENDS_THE_RANK: -100, ENDS_THE_POD: -100}, "temperature": 1, "max_tokens": 600}
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +36,11 @@ def complete(pods, prompt, **options):
 
 
 CRASHES = {
-    "in its prompt": (lambda pods: complete(pods, [5, ENDS_THE_RANK, 6]), 2),
-    "in its answer": (lambda pods: complete(pods, [5, 6], logit_bias={ENDS_THE_RANK: 100}, n=3), 2),
-    "in its picture": (lambda pods: ask(pods, "llava", [picture(1, (77, 50))]), 2),
-    "with its whole pod": (lambda pods: complete(pods, [5, 6], logit_bias={ENDS_THE_POD: 100}), 3),
+    "in its prompt": (lambda pods: complete(pods, [5, ENDS_THE_RANK, 6]), {2}),
+    # The choices may be spread over both decode pods, and each pod may then crash twice.
+    "in its answers": (lambda pods: complete(pods, [5, 6], logit_bias={ENDS_THE_RANK: 100}, n=3), {2, 3, 4}),
+    "in its picture": (lambda pods: ask(pods, "llava", [picture(1, (77, 50))]), {2}),
+    "with its whole pod": (lambda pods: complete(pods, [5, 6], logit_bias={ENDS_THE_POD: 100}), {3}),
 }
 
 
@@ -62,7 +63,7 @@ def test_a_request_that_crashes_is_tried_once_alone_and_then_fails(deployment, z
             send_the_culprit(deployment)
         assert list(answers) == [reply.choices[0].token_ids for reply in pool.map(story, range(4))]
     assert refusal.value.code == "request_crashed_worker"
-    assert len(deployment.crashes.read_text().splitlines()) == expected_crashes
+    assert len(deployment.crashes.read_text().splitlines()) in expected_crashes
     check(deployment, "llava", zoo["llava"], [picture(2), "What is this?"])
     eventually(deployment.healthy, seconds=240)
     eventually(deployment.idle)

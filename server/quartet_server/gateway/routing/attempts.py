@@ -6,7 +6,7 @@ worker runs it alone, and if that worker dies too, the request fails (see `worke
 | What was lost with the request in it | The request is isolated                                                   |
 |--------------------------------------|---------------------------------------------------------------------------|
 | A rank                               | At once.                                                                  |
-| A whole pod                          | From the second loss in a row, since pods often go for reasons of theirs. |
+| A whole pod                          | From the second loss, since pods often go for reasons of their own.       |
 """
 
 from collections import Counter
@@ -30,6 +30,7 @@ class Attempts:
         self._model = model
         self._claim = current_claim.get() or Claim()
         self._has_lost_a_pod = False
+        """A token does not clear this, since a request may get one before each pod that it kills."""
         self._isolated_in: Counter[Role] = Counter()
         """What this has added to the claim, which the request's other generations share."""
 
@@ -52,6 +53,5 @@ class Attempts:
         """Notes a token or a result, which begins the count anew and ends any isolation."""
         if self.failed:
             self.failed = 0
-            self._has_lost_a_pod = False
             self._claim.isolated_in.subtract(self._isolated_in)
             self._isolated_in.clear()

@@ -45,8 +45,16 @@ def test_a_request_is_isolated_where_it_may_have_caused_a_crash_until_it_gets_an
         attempts.fail(error)
     assert isolated_in(claim) == stages
     attempts.succeed()
-    attempts.fail(POD_LOST)
+    attempts.fail(UNREACHABLE)
     assert isolated_in(claim) == []
+
+
+def test_a_request_that_gets_a_token_before_each_lost_pod_is_isolated_too(claim):
+    attempts = Attempts(GatewayMetrics(), "chat")
+    attempts.fail(POD_LOST)
+    attempts.succeed()
+    attempts.fail(POD_LOST)
+    assert isolated_in(claim) == [Role.VISUAL]
 
 
 def test_a_request_stays_isolated_until_each_of_its_lost_choices_has_got_an_answer(claim):
