@@ -106,7 +106,8 @@ class Handlers:
         async def run_encoder(file: CachedFile) -> None:
             async with self._admission.admit(model, stage, PrefixHashes(), send) as admitted:
                 job = admitted.job
-                job.send(StartEncode(job.id, request, key, job.claimant))
+                decoding_bytes = self._admission.residency.decoding_bytes()
+                job.send(StartEncode(job.id, request, key, job.claimant, decoding_bytes))
                 prepared = await admitted.wait_until_running(Prepared)
                 file.prepared.set_result(prepared)
                 for media in prepared.media:
