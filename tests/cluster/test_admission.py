@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from quartet_operator.cli.main import app
 from tests.release.releases import RELEASES
-from tests.unit.operator.specs import BAD_SPECS, EXAMPLES, GOOD_SPECS, with_model
+from tests.unit.operator.specs import ADDRESSES, BAD_SPECS, EXAMPLES, GOOD_SPECS, NOT_ADDRESSES, resource, with_model
 
 DRY_RUN = ["--dry-run=server"]
 
@@ -19,6 +19,21 @@ def test_a_bad_spec_is_refused_with_its_field_and_reason(namespace, bad):
     assert result.returncode != 0
     assert bad.field in result.stderr
     assert re.search(bad.reason, result.stderr)
+    # A rule that cannot be evaluated is reported with its message, as if the resource had broken it.
+    assert "evaluating rule" not in result.stderr
+
+
+@pytest.mark.parametrize("case", ["uri with no scheme and no name", "transcriber with no scheme"])
+def test_a_uri_with_no_scheme_is_not_also_blamed_on_the_names(namespace, case):
+    result = namespace.apply(BAD_SPECS[case].resource, options=DRY_RUN, check=False)
+    assert result.stderr.count("spec.models") == 1
+
+
+def test_media_hosts_are_told_from_malformed_addresses(namespace):
+    hosts = [*ADDRESSES, *NOT_ADDRESSES]
+    result = namespace.apply(resource(gateway={"allowedMediaHosts": hosts}), options=DRY_RUN, check=False)
+    refused = re.findall(r"allowedMediaHosts\[(\d+)\]", result.stderr)
+    assert {hosts[int(index)] for index in refused} == set(NOT_ADDRESSES)
 
 
 def test_a_local_folder_is_refused(namespace):

@@ -189,6 +189,10 @@ spec:
                     properties:
                       limits:
                         additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes or with a unit, as '0.5' or 500m
+                          - multipleOf: 1
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
@@ -202,6 +206,10 @@ spec:
                           rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
                       requests:
                         additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes or with a unit, as '0.5' or 500m
+                          - multipleOf: 1
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
@@ -216,7 +224,8 @@ spec:
                     x-kubernetes-validations:
                     - message: a request is above its limit
                       rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
-                        !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                        !(name in self.requests && name in self.limits) || !isQuantity(string(self.requests[name])) ||
+                        !isQuantity(string(self.limits[name])) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
                   stallTimeout:
                     default: 120s
                     description: Ranks that finish no step for this long are considered hung, and are restarted. Loading
@@ -354,6 +363,10 @@ spec:
                     properties:
                       limits:
                         additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes or with a unit, as '0.5' or 500m
+                          - multipleOf: 1
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
@@ -367,6 +380,10 @@ spec:
                           rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
                       requests:
                         additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes or with a unit, as '0.5' or 500m
+                          - multipleOf: 1
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
@@ -381,7 +398,8 @@ spec:
                     x-kubernetes-validations:
                     - message: a request is above its limit
                       rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
-                        !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                        !(name in self.requests && name in self.limits) || !isQuantity(string(self.requests[name])) ||
+                        !isQuantity(string(self.limits[name])) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
                   segmentTokens:
                     default: 2048
                     description: A generation is given KV cache for at most this many new tokens at a time, and a longer
@@ -430,8 +448,7 @@ spec:
                       x-kubernetes-validations:
                       - message: must be a host's name in lower case, *.domain, an address or a CIDR block, with no scheme
                           or port
-                        rule: self.matches(r'^((\*\.)?([a-z0-9]([-a-z0-9]*[a-z0-9])?\.)*[a-z]([-a-z0-9]*[a-z0-9])?)$')
-                          || isIP(self) || isCIDR(self)
+                        rule: self.matches(r'^((\*\.)?([a-z0-9]([-a-z0-9]*[a-z0-9])?\.)*[a-z]([-a-z0-9]*[a-z0-9])?|((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])\.){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])(/(3[0-2]|[12]?[0-9]))?|((([0-9a-fA-F]{1,4}:){6}|::([0-9a-fA-F]{1,4}:){5}|(([0-9a-fA-F]{1,4}:){0,0}[0-9a-fA-F]{1,4})?::([0-9a-fA-F]{1,4}:){4}|(([0-9a-fA-F]{1,4}:){0,1}[0-9a-fA-F]{1,4})?::([0-9a-fA-F]{1,4}:){3}|(([0-9a-fA-F]{1,4}:){0,2}[0-9a-fA-F]{1,4})?::([0-9a-fA-F]{1,4}:){2}|(([0-9a-fA-F]{1,4}:){0,3}[0-9a-fA-F]{1,4})?::([0-9a-fA-F]{1,4}:){1}|(([0-9a-fA-F]{1,4}:){0,4}[0-9a-fA-F]{1,4})?::([0-9a-fA-F]{1,4}:){0})([0-9a-fA-F]{1,4}:[0-9a-fA-F]{1,4}|((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])\.){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9]))|(([0-9a-fA-F]{1,4}:){0,5}[0-9a-fA-F]{1,4})?::[0-9a-fA-F]{1,4}|(([0-9a-fA-F]{1,4}:){0,6}[0-9a-fA-F]{1,4})?::)(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?)$')
                     maxItems: 64
                     type: array
                   apiKeySecret:
@@ -603,6 +620,10 @@ spec:
                     properties:
                       limits:
                         additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes or with a unit, as '0.5' or 500m
+                          - multipleOf: 1
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
@@ -616,6 +637,10 @@ spec:
                           rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
                       requests:
                         additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes or with a unit, as '0.5' or 500m
+                          - multipleOf: 1
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
@@ -630,7 +655,8 @@ spec:
                     x-kubernetes-validations:
                     - message: a request is above its limit
                       rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
-                        !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                        !(name in self.requests && name in self.limits) || !isQuantity(string(self.requests[name])) ||
+                        !isQuantity(string(self.limits[name])) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
                   service:
                     description: Configures the Service that clients call. The Service has the resource's name, and listens
                       on port 80.
@@ -901,14 +927,16 @@ spec:
                 type: array
                 x-kubernetes-validations:
                 - message: two models have the same name; give each its own
-                  rule: 'self.all(a, self.exists_one(b, (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2))
-                    == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
+                  rule: 'self.exists(a, !a.uri.matches(''^(hf|pvc|file)://'')) || self.all(a, self.exists_one(b, (has(a.name)
+                    ? a.name : a.uri.find(''//[^@]*'').substring(2)) == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
                 - message: transcribeWith must name another model of this list
-                  rule: 'self.all(a, !has(a.transcribeWith) || a.transcribeWith != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2))
-                    && self.exists(b, a.transcribeWith == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
+                  rule: 'self.exists(a, !a.uri.matches(''^(hf|pvc|file)://'')) || self.all(a, !has(a.transcribeWith) ||
+                    a.transcribeWith != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2)) && self.exists(b,
+                    a.transcribeWith == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
                 - message: speakWith must name another model of this list
-                  rule: 'self.all(a, !has(a.speakWith) || a.speakWith != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2))
-                    && self.exists(b, a.speakWith == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
+                  rule: 'self.exists(a, !a.uri.matches(''^(hf|pvc|file)://'')) || self.all(a, !has(a.speakWith) || a.speakWith
+                    != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2)) && self.exists(b, a.speakWith ==
+                    (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
               podTemplate:
                 description: Patches every pod, the gateway's too, with a strategic merge, as `kubectl patch` would.
                 properties:
@@ -1040,6 +1068,10 @@ spec:
                     properties:
                       limits:
                         additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes or with a unit, as '0.5' or 500m
+                          - multipleOf: 1
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
@@ -1053,6 +1085,10 @@ spec:
                           rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
                       requests:
                         additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes or with a unit, as '0.5' or 500m
+                          - multipleOf: 1
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
@@ -1067,7 +1103,8 @@ spec:
                     x-kubernetes-validations:
                     - message: a request is above its limit
                       rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
-                        !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                        !(name in self.requests && name in self.limits) || !isQuantity(string(self.requests[name])) ||
+                        !isQuantity(string(self.limits[name])) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
                   stallTimeout:
                     default: 120s
                     description: Ranks that finish no step for this long are considered hung, and are restarted. Loading
@@ -1090,8 +1127,8 @@ spec:
                   rule: '!has(self.autoscaling) || self.replicas == 1'
               rolloutTimeout:
                 default: 30m
-                description: A rolling update is rolled back if this long passes without another of the new pods becoming
-                  ready.
+                description: 'A rolling update is rolled back if this long passes without progress: no new pod is scheduled,
+                  started or ready, no model loads, and no byte is downloaded.'
                 maxLength: 20
                 type: string
                 x-kubernetes-validations:
@@ -1252,6 +1289,10 @@ spec:
                     properties:
                       limits:
                         additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes or with a unit, as '0.5' or 500m
+                          - multipleOf: 1
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
@@ -1265,6 +1306,10 @@ spec:
                           rule: self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'])
                       requests:
                         additionalProperties:
+                          anyOf:
+                          - enum:
+                            - write a fraction in quotes or with a unit, as '0.5' or 500m
+                          - multipleOf: 1
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?$
                           x-kubernetes-int-or-string: true
@@ -1279,7 +1324,8 @@ spec:
                     x-kubernetes-validations:
                     - message: a request is above its limit
                       rule: '!has(self.requests) || !has(self.limits) || [''cpu'', ''memory'', ''ephemeral-storage''].all(name,
-                        !(name in self.requests && name in self.limits) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
+                        !(name in self.requests && name in self.limits) || !isQuantity(string(self.requests[name])) ||
+                        !isQuantity(string(self.limits[name])) || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))'
                   stallTimeout:
                     default: 120s
                     description: Ranks that finish no step for this long are considered hung, and are restarted. Loading

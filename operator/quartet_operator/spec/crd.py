@@ -70,7 +70,7 @@ def structural_schema(model: type[BaseModel]) -> Schema:
 
     def convert(node: Schema) -> Schema:
         node = dict(node)
-        if "anyOf" in node:  # pydantic's form of `X | None`
+        if {"type": "null"} in node.get("anyOf", []):  # pydantic's form of `X | None`
             [not_null] = [option for option in node.pop("anyOf") if option != {"type": "null"}]
             node = not_null | node
         if "$ref" in node:

@@ -20,6 +20,21 @@ from quartet_server.contract.settings import HOLD_SECONDS
 _HOST_PATTERN = rf"(\*\.)?({DNS_LABEL_PATTERN}\.)*[a-z]([-a-z0-9]*[a-z0-9])?"
 
 
+def _network_pattern() -> str:
+    """The regex of an IP address or a CIDR block, by the grammar of RFC 3986. CEL has `isIP` only from 1.31 on."""
+    octet = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+    ipv4 = rf"({octet}\.){{3}}{octet}"
+    group = "[0-9a-fA-F]{1,4}"
+
+    def gap_after(most_groups: int) -> str:
+        return f"(({group}:){{0,{most_groups - 1}}}{group})?::" if most_groups else "::"
+
+    # An address has eight groups, of which `::` stands for at least one. The last two may be written as in IPv4.
+    first_six = [f"({group}:){{6}}", *(f"{gap_after(most)}({group}:){{{5 - most}}}" for most in range(6))]
+    ipv6 = f"({'|'.join(first_six)})({group}:{group}|{ipv4})|{gap_after(6)}{group}|{gap_after(7)}"
+    return f"{ipv4}(/(3[0-2]|[12]?[0-9]))?|({ipv6})(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?"
+
+
 class GatewayServiceSpec(SchemaObject):
     """The settings of the Service that clients call."""
 
@@ -72,7 +87,7 @@ MediaHost = Annotated[
     Field(max_length=253),
     Rule(
         "must be a host's name in lower case, *.domain, an address or a CIDR block, with no scheme or port",
-        f"self.matches(r'^({_HOST_PATTERN})$') || isIP(self) || isCIDR(self)",
+        f"self.matches(r'^({_HOST_PATTERN}|{_network_pattern()})$')",
         _is_host_or_network,
     ),
 ]

@@ -100,6 +100,11 @@ class ModelSpec(SchemaObject):
         return self.name or location.partition("@")[0]
 
 
+# The API server runs a list's rules even if an item has failed its own. A model's default name comes from its URI, so
+# with a URI of no known scheme the rules on names would fail too, and report a fault that is not there.
+_SOME_URI_IS_REFUSED = "self.exists(a, !a.uri.matches('^(hf|pvc|file)://'))"
+
+
 def _served_name_in_cel(variable: str) -> str:
     """The CEL expression for the `ModelSpec.served_name` of the model in this CEL variable."""
     return f"(has({variable}.name) ? {variable}.name : {variable}.uri.find('//[^@]*').substring(2))"
@@ -119,7 +124,7 @@ def _names_another_model(field: str) -> Rule:
     alias = to_camel(field)
     return Rule(
         f"{alias} must name another model of this list",
-        f"self.all(a, !has(a.{alias}) || a.{alias} != {_served_name_in_cel('a')}"
+        f"{_SOME_URI_IS_REFUSED} || self.all(a, !has(a.{alias}) || a.{alias} != {_served_name_in_cel('a')}"
         f" && self.exists(b, a.{alias} == {_served_name_in_cel('b')}))",
         holds,
     )
@@ -130,7 +135,8 @@ ModelList = Annotated[
     Field(min_length=1, max_length=MAX_MODELS),
     Rule(
         "two models have the same name; give each its own",
-        f"self.all(a, self.exists_one(b, {_served_name_in_cel('a')} == {_served_name_in_cel('b')}))",
+        f"{_SOME_URI_IS_REFUSED}"
+        f" || self.all(a, self.exists_one(b, {_served_name_in_cel('a')} == {_served_name_in_cel('b')}))",
         lambda models: len({model.served_name for model in models}) == len(models),
     ),
     _names_another_model("transcribe_with"),

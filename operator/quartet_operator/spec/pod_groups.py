@@ -46,6 +46,8 @@ _REQUESTS_FIT_LIMITS = Rule(
     "a request is above its limit",
     f"!has(self.requests) || !has(self.limits) || {_RESOURCE_NAMES}.all(name,"
     " !(name in self.requests && name in self.limits)"
+    # A malformed quantity has an error of its own.
+    " || !isQuantity(string(self.requests[name])) || !isQuantity(string(self.limits[name]))"
     " || !quantity(string(self.requests[name])).isGreaterThan(quantity(string(self.limits[name]))))",
     _requests_fit_limits,
 )

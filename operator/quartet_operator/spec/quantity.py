@@ -25,7 +25,9 @@ def whole(quantity: int | str) -> int:
     return math.ceil(amount(quantity))
 
 
-def _int_or_string(pattern: str, minimum: int, reason: str) -> tuple[PlainValidator, WithJsonSchema]:
+def _int_or_string(
+    pattern: str, minimum: int, reason: str, **more_schema: Any
+) -> tuple[PlainValidator, WithJsonSchema]:
     """The annotations of a field that takes an integer of at least `minimum`, or a string that matches `pattern`."""
 
     def check(value: Any) -> Any:
@@ -36,11 +38,18 @@ def _int_or_string(pattern: str, minimum: int, reason: str) -> tuple[PlainValida
         raise ValueError(reason)
 
     schema = {"x-kubernetes-int-or-string": True, "pattern": f"^{pattern}$", "minimum": minimum}
-    return PlainValidator(check), WithJsonSchema(schema)
+    return PlainValidator(check), WithJsonSchema(schema | more_schema)
 
+
+_FRACTION_ADVICE = "write a fraction in quotes or with a unit, as '0.5' or 500m"
 
 _ANY_QUANTITY = _int_or_string(
-    r"[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?", 0, 'must be a whole number, or a quantity such as 500m, "1.5" or 2Gi'
+    r"[0-9]+(\.[0-9]+)?(m|[kMGTP]|[KMGTP]i)?",
+    0,
+    f"must be a whole number, or a quantity such as 500m or 2Gi; {_FRACTION_ADVICE}",
+    # No CRD can take `cpu: 0.5` in a field that its rules read, and a value of the wrong type never reaches a rule. The
+    # API server does list an enum's values, so this one holds the advice. Strings and integers pass the other branch.
+    anyOf=[{"enum": [_FRACTION_ADVICE]}, {"multipleOf": 1}],
 )
 _POSITIVE_SIZE = _int_or_string(
     r"([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?", 1, "must be a size above zero, such as 512Mi"

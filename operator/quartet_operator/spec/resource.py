@@ -128,7 +128,8 @@ class Spec(SchemaObject):
     """Stops every pod, the gateway's too, and keeps the resource with its Service, its token and its models' commits.
     Open requests are finished first. No request wakes a suspended resource."""
     rollout_timeout: Duration = "30m"
-    """A rolling update is rolled back if this long passes without another of the new pods becoming ready."""
+    """A rolling update is rolled back if this long passes without progress: no new pod is scheduled, started or
+    ready, no model loads, and no byte is downloaded."""
     pod_template: PodTemplate = PodTemplate()
     """Patches every pod, the gateway's too, with a strategic merge, as `kubectl patch` would."""
 

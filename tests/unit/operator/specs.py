@@ -49,6 +49,16 @@ BAD_SPECS = {
     ),
     "no uri": Bad(resource(models=[{"name": "chat"}]), "spec.models[0].uri", "required|Required"),
     "uri with no scheme": Bad(with_model(uri="org/chat"), "spec.models[0].uri", "must be hf://repo"),
+    "uri with no scheme and no name": Bad(
+        resource(models=[{"uri": "org/chat"}]),
+        "spec.models[0].uri",
+        "must be hf://repo",
+    ),
+    "transcriber with no scheme": Bad(
+        resource(models=[MODEL | {"transcribeWith": "org/ears", "speakWith": "org/ears"}, {"uri": "org/ears"}]),
+        "spec.models[1].uri",
+        "must be hf://repo",
+    ),
     "uri of a web page": Bad(with_model(uri="https://example.com/org/chat"), "spec.models[0].uri", "must be hf://repo"),
     "uri with an empty step": Bad(with_model(uri="hf://org//chat"), "spec.models[0].uri", "must be hf://repo"),
     "uri with an empty revision": Bad(with_model(uri="hf://org/chat@"), "spec.models[0].uri", "must be hf://repo"),
@@ -96,6 +106,16 @@ BAD_SPECS = {
         resource(prefill={"resources": {"limits": {"memory": "2GB"}}}),
         "spec.prefill.resources.limits.memory",
         _QUANTITY_REASON,
+    ),
+    "limit in GB beside a request": Bad(
+        resource(decode={"resources": {"requests": {"memory": "1Gi"}, "limits": {"memory": "2GB"}}}),
+        "spec.decode.resources.limits.memory",
+        _QUANTITY_REASON,
+    ),
+    "fraction of a CPU": Bad(
+        resource(decode={"resources": {"requests": {"cpu": 0.5}}}),
+        "spec.decode.resources.requests.cpu",
+        "'0.5' or 500m",
     ),
     "request above its limit": Bad(
         resource(gateway={"resources": {"requests": {"cpu": 2}, "limits": {"cpu": "1500m"}}}),
@@ -170,3 +190,8 @@ GOOD_SPECS = {
     "one voice": with_model(uri="hf://org/voices/en/amy.onnx@main"),
     "whole claim": with_model(uri="pvc://my.models"),
 }
+
+ADDRESSES = ["0.0.0.0/0", "10.1.2.3/8", "255.255.255.255/32", "::", "::/0", "::1", "FD00::/8", "1:2:3:4:5:6:7:8/128"]
+ADDRESSES += ["1:2:3:4:5:6:7::", "::2:3:4:5:6:7:8", "0001:0db8::0001", "64:ff9b::192.0.2.1", "1:2:3:4:5:6:1.2.3.4"]
+NOT_ADDRESSES = ["256.0.0.1", "10.0.0", "010.0.0.1", "10.0.0.0/33", "10.0.0.0/", "10.0.0.1:80", "[::1]", "::/129"]
+NOT_ADDRESSES += ["1::2::3", ":::", "1:2:3:4:5:6:7", "1:2:3:4::5:6:7:8", "12345::", "1.2.3.4::", "::1.2.3"]
