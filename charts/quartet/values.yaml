@@ -18,6 +18,18 @@ networkPolicy:
   # Workers accept only their own ModelDeployment's pods, the operator, and these namespaces.
   enabled: true
   scraperNamespaces: [monitoring]
+  # True if the pods are in Istio's ambient mesh: the same callers may use port 15008, and its probes are let in.
+  istioAmbient: false
+
+rbac:
+  # Gives the cluster's roles `admin` and `edit` the right to write ModelDeployments, and `view` to read them.
+  # true, false or auto. With auto, a release that has `watchNamespace` and no CRD leaves this to the one with the CRD.
+  aggregateRoles: auto
+
+# The pods of every ModelDeployment.
+pods:
+  # Sets fsGroup on workers that write to `hub.cacheClaim`. true, false or auto, which is false only on OpenShift.
+  fsGroup: auto
 
 monitoring:
   # The first two need the Prometheus Operator's CRDs.

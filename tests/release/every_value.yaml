@@ -10,6 +10,9 @@ watchNamespace: team-a
 networkPolicy:
   enabled: false
   scraperNamespaces: [prometheus]
+  istioAmbient: true
+rbac: {aggregateRoles: true}
+pods: {fsGroup: false}
 monitoring:
   podMonitor: true
   alertRules: true

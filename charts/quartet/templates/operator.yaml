@@ -1,3 +1,6 @@
+{{- /* `helm upgrade --reuse-values` brings no default for a value that the installed release did not have. */ -}}
+{{- $fsGroup := dig "pods" "fsGroup" "auto" .Values.AsMap | toString -}}
+{{- $isOpenShift := .Capabilities.APIVersions.Has "security.openshift.io/v1" -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -5,7 +8,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "quartet.labels" . | nindent 4 }}
 spec:
-  # Never two at once. It is not on the request path, so a gap costs nothing.
+  # Never two at once. It is not on the request path, so a gap only delays scaling and waking.
   replicas: 1
   strategy: {type: Recreate}
   selector:
@@ -52,6 +55,12 @@ spec:
             {{- range .Values.networkPolicy.scraperNamespaces }}
             - --scraper-namespace={{ . }}
             {{- end }}
+            {{- if .Values.networkPolicy.istioAmbient }}
+            - --istio-ambient
+            {{- end }}
+            {{- end }}
+            {{- if or (eq $fsGroup "false") (and (eq $fsGroup "auto") $isOpenShift) }}
+            - --no-fs-group
             {{- end }}
           ports:
             - {name: health, containerPort: 8080}

@@ -45,9 +45,14 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch]
+  # Only a pod's Events say that a volume cannot be mounted.
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, list]
+  # Pods get no default request for a resource that one of these covers.
+  - apiGroups: [""]
+    resources: [limitranges, resourcequotas]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding

@@ -19,7 +19,7 @@ from quartet_operator.bench.command import bench
 from quartet_operator.cli.status import read_status, status_tables
 from quartet_operator.kube.names import Owner
 from quartet_operator.kube.objects import RenderContext, desired_objects
-from quartet_operator.kube.pods import Images
+from quartet_operator.kube.pods import Images, PodRules
 from quartet_operator.kube.policies import NetworkPeers
 from quartet_operator.local import adapt
 from quartet_operator.plan import worker_groups
@@ -100,10 +100,15 @@ def render(
     operator_namespace: Annotated[
         str, typer.Option(help="The operator's namespace, which the NetworkPolicy lets in.")
     ] = NetworkPeers.operator_namespace,
+    istio_ambient: Annotated[
+        bool, typer.Option("--istio-ambient", help="The NetworkPolicy lets in Istio's tunnel and probes.")
+    ] = False,
+    no_fs_group: Annotated[bool, typer.Option("--no-fs-group", help="Set no fsGroup, as on OpenShift.")] = False,
 ) -> None:
     """Print the objects that the operator would apply."""
     images = Images(cpu_image, cuda_image)
-    context = RenderContext(NetworkPeers(operator_namespace))
+    peers = NetworkPeers(operator_namespace, istio_ambient=istio_ambient)
+    context = RenderContext(peers, PodRules(sets_fs_group=not no_fs_group))
     objects = []
     with _reporting_problems(file):
         for resource in _read_resources(file):

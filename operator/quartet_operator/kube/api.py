@@ -17,9 +17,11 @@ API_VERSIONS = {
     "ConfigMap": "v1",
     "Deployment": "apps/v1",
     "Event": "v1",
+    "LimitRange": "v1",
     "NetworkPolicy": "networking.k8s.io/v1",
     "Pod": "v1",
     "PodDisruptionBudget": "policy/v1",
+    "ResourceQuota": "v1",
     "Secret": "v1",
     "Service": "v1",
 }

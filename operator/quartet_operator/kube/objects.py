@@ -32,6 +32,7 @@ class RenderContext:
 
     network_peers: NetworkPeers | None = field(default_factory=NetworkPeers)
     """Who else may call the workers. With None, no NetworkPolicy is made."""
+    pod_rules: pods.PodRules = field(default_factory=pods.PodRules)
     autoscaled_replicas: Mapping[str, int] = field(default_factory=dict)
     """The number of pods of each role, or of the gateway, that the operator scales."""
     rollout_state: str = ""
@@ -76,7 +77,7 @@ def desired_objects(
         workers = _Workload(
             role=role,
             replicas=_replicas(spec, group.spec, context.autoscaled_replicas.get(role)),
-            pod_template=partial(pods.worker_pod, owner, spec, group, images),
+            pod_template=partial(pods.worker_pod, owner, spec, group, images, context.pod_rules),
             settings=group.settings,
             checksum_salt=f"{token}{context.epoch}",
             may_surge=not group.gpus_per_pod,  # there may be no spare GPU for a new pod to start on
@@ -91,7 +92,7 @@ def desired_objects(
     gateways = _Workload(
         role=GATEWAY,
         replicas=_replicas(spec, spec.gateway, context.autoscaled_replicas.get(GATEWAY)),
-        pod_template=partial(pods.gateway_pod, owner, spec, images),
+        pod_template=partial(pods.gateway_pod, owner, spec, images, context.pod_rules),
         settings=settings,
         checksum_salt=token,
         may_surge=True,

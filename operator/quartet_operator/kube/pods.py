@@ -1,8 +1,10 @@
 """Builds the pod templates of the workers and the gateway. They meet the `restricted` Pod Security level."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from quartet_operator.kube import default_requests
 from quartet_operator.kube.merge import merge
 from quartet_operator.kube.names import KubeObject, Owner
 from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, hub_variables, tracing_variables
@@ -26,6 +28,7 @@ API_KEY_FOLDER = "/etc/quartet-keys"
 
 _SETTINGS_FOLDER = "/etc/quartet"
 _HUB_CACHE = "/var/cache/huggingface"
+_HUB_CACHE_VOLUME = "hub-cache"
 _CLAIMS_FOLDER = "/models"
 _IMAGE_GROUP_ID = 65532  # the Unix group that the images run as
 _GRACE_SECONDS = 600  # the longest that a stream may run on; an idle pod ends at once
@@ -41,6 +44,16 @@ class Images:
     pull_secrets: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class PodRules:
+    """What the cluster and the namespace ask of pods. These are no part of a version, so a rollback keeps them."""
+
+    sets_fs_group: bool = True
+    """False where the cluster chooses the group of a pod's volumes and refuses any other, as OpenShift does."""
+    governed_resources: frozenset[str] = frozenset()
+    """The resources that the namespace's LimitRanges and ResourceQuotas cover. Pods get no default for these."""
+
+
 def find_folder(uri: str) -> str:
     """The path at which a worker pod sees a `pvc://` URI. This is the cluster's `FolderFinder`."""
     if not uri.startswith("pvc://"):
@@ -48,17 +61,27 @@ def find_folder(uri: str) -> str:
     return f"{_CLAIMS_FOLDER}/{uri.removeprefix('pvc://')}"
 
 
-def gateway_pod(owner: Owner, spec: Spec, images: Images, settings_key: str) -> KubeObject:
+def gateway_pod(owner: Owner, spec: Spec, images: Images, rules: PodRules, settings_key: str) -> KubeObject:
     """The gateway's pod template. `settings_key` names its settings file in the ConfigMap."""
     pod = _base_pod(owner, spec, GATEWAY, spec.gateway, images, images.cpu, settings_key)
+    [container] = pod["spec"]["containers"]
     if spec.gateway.api_key_secret:
         pod["spec"]["volumes"].append({"name": "api-keys", "secret": {"secretName": spec.gateway.api_key_secret}})
-        [container] = pod["spec"]["containers"]
         container["volumeMounts"].append({"name": "api-keys", "mountPath": API_KEY_FOLDER, "readOnly": True})
-    return _with_user_patches(pod, owner, spec, GATEWAY, spec.gateway)
+    # With no limit, the Downward API would give the node's memory. A patch can set one too.
+    if "memory" in _limits(_with_user_patches(pod, owner, spec, GATEWAY, spec.gateway)):
+        container["env"].append(_limit_variable(MEMORY_LIMIT_VARIABLE, "memory"))
+    pod = _with_user_patches(pod, owner, spec, GATEWAY, spec.gateway)
+
+    # The user's own constraints stand alone: merged with ours, they would select other pods.
+    pod["spec"].setdefault("topologySpreadConstraints", [_spread_over_nodes(owner)])
+    _add_default_requests(pod, default_requests.GATEWAY_REQUESTS, rules)
+    return pod
 
 
-def worker_pod(owner: Owner, spec: Spec, group: WorkerGroup, images: Images, settings_key: str) -> KubeObject:
+def worker_pod(
+    owner: Owner, spec: Spec, group: WorkerGroup, images: Images, rules: PodRules, settings_key: str
+) -> KubeObject:
     """A worker role's pod template. `settings_key` names its settings file in the ConfigMap."""
     role = group.settings.role
     image = images.cuda if group.gpus_per_pod else images.cpu
@@ -66,14 +89,14 @@ def worker_pod(owner: Owner, spec: Spec, group: WorkerGroup, images: Images, set
     [container] = pod["spec"]["containers"]
     container["env"] += [
         # Under gVisor and rootless runtimes the cgroup does not show the limits.
-        {"name": MEMORY_LIMIT_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}},
-        {"name": CPU_LIMIT_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
+        _limit_variable(MEMORY_LIMIT_VARIABLE, "memory"),
+        _limit_variable(CPU_LIMIT_VARIABLE, "cpu"),
         *_hub_environment(spec.hub),
     ]
     volumes, mounts = _model_volumes(spec)
     pod["spec"]["volumes"] += volumes
     container["volumeMounts"] += mounts
-    if spec.hub.cache_claim and not spec.hub.offline:
+    if spec.hub.cache_claim and not spec.hub.offline and rules.sets_fs_group:
         # A new volume belongs to root, and the workers must write to it.
         pod["spec"]["securityContext"] |= {"fsGroup": _IMAGE_GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"}
     if group.gpus_per_pod:
@@ -81,7 +104,14 @@ def worker_pod(owner: Owner, spec: Spec, group: WorkerGroup, images: Images, set
     if group.gpus_per_pod and group.spec.tensor_parallel > 1:  # NCCL's buffers outgrow a container's 64 MB
         pod["spec"]["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory"}})
         container["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
-    return _with_user_patches(pod, owner, spec, role, group.spec)
+    pod = _with_user_patches(pod, owner, spec, role, group.spec)
+
+    requests = default_requests.WORKER_REQUESTS
+    # The list of models has no say here, since running pods follow it and may be given an `hf://` model later.
+    if not spec.hub.offline and _caches_on_node_disk(pod):
+        requests = requests | default_requests.DOWNLOAD_REQUESTS
+    _add_default_requests(pod, requests, rules)
+    return pod
 
 
 def _base_pod(
@@ -125,8 +155,26 @@ def _base_pod(
     }
     if images.pull_secrets:
         pod_spec["imagePullSecrets"] = [{"name": name} for name in images.pull_secrets]
-    annotations = {"kubectl.kubernetes.io/default-container": CONTAINER}
+    annotations = {
+        "kubectl.kubernetes.io/default-container": CONTAINER,
+        # The cluster autoscaler otherwise keeps every node that has a pod with an emptyDir. Ours hold only caches.
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "true",
+    }
     return {"metadata": {"labels": owner.labels(role), "annotations": annotations}, "spec": pod_spec}
+
+
+def _spread_over_nodes(owner: Owner) -> KubeObject:
+    """Prefers the node with the fewest gateways, and never leaves a pod unscheduled.
+
+    Zones are not named, since the scheduler then spreads nothing over nodes that have no zone label.
+    """
+    return {
+        "topologyKey": "kubernetes.io/hostname",
+        "maxSkew": 1,
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": owner.selector(GATEWAY)},
+        "matchLabelKeys": ["pod-template-hash"],  # pods that a rollout is about to stop do not count
+    }
 
 
 def _probe(path: str, period: int, failures: int) -> KubeObject:
@@ -140,6 +188,10 @@ def _probe(path: str, period: int, failures: int) -> KubeObject:
 
 def _plain_environment(variables: dict[str, str]) -> list[KubeObject]:
     return [{"name": name, "value": value} for name, value in variables.items()]
+
+
+def _limit_variable(variable: str, resource: str) -> KubeObject:
+    return {"name": variable, "valueFrom": {"resourceFieldRef": {"resource": f"limits.{resource}"}}}
 
 
 def _token_from_secret(variable: str, secret: str) -> KubeObject:
@@ -167,9 +219,10 @@ def _model_volumes(spec: Spec) -> tuple[list[KubeObject], list[KubeObject]]:
         }
         for claim in claims
     }
-    cache: KubeObject = {"name": "hub-cache", "emptyDir": {}}
+    cache: KubeObject = {"name": _HUB_CACHE_VOLUME, "emptyDir": {}}
     if hub.cache_claim:
-        cache = {"name": "hub-cache", "persistentVolumeClaim": {"claimName": hub.cache_claim, "readOnly": hub.offline}}
+        source = {"claimName": hub.cache_claim, "readOnly": hub.offline}
+        cache = {"name": _HUB_CACHE_VOLUME, "persistentVolumeClaim": source}
     volume_of_claim[hub.cache_claim or ""] = cache  # if models are in the cache's claim, they use this volume too
     mounts = [
         {"name": volume_of_claim[claim]["name"], "mountPath": f"{_CLAIMS_FOLDER}/{claim}", "readOnly": True}
@@ -200,13 +253,34 @@ def _with_user_patches(pod: KubeObject, owner: Owner, spec: Spec, role: str, gro
     return pod
 
 
+def _caches_on_node_disk(pod: KubeObject) -> bool:
+    volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", [])}
+    empty_dir = volumes.get(_HUB_CACHE_VOLUME, {}).get("emptyDir")
+    return isinstance(empty_dir, dict) and not empty_dir.get("medium")
+
+
+def _add_default_requests(pod: KubeObject, defaults: Mapping[str, str], rules: PodRules) -> None:
+    container = _main_container(pod)
+    assert container is not None
+    requests = default_requests.missing_requests(defaults, pod["spec"], container, rules.governed_resources)
+    if requests:
+        # The user's own are merged over the defaults, which refuses any that have the wrong type.
+        own = {"resources": container.get("resources", {})}
+        container |= merge({"resources": {"requests": requests}}, own, f"podTemplate.spec.containers[{CONTAINER}]")
+
+
 def _main_container(pod: KubeObject) -> KubeObject | None:
     containers = pod.get("spec", {}).get("containers", [])
     return next((container for container in containers if container["name"] == CONTAINER), None)
 
 
+def _limits(pod: KubeObject) -> KubeObject:
+    """The main container's limits. Those that a `podTemplate` has mistyped are left for the API server to name."""
+    resources = (_main_container(pod) or {}).get("resources")
+    limits = resources.get("limits") if isinstance(resources, dict) else None
+    return limits if isinstance(limits, dict) else {}
+
+
 def gpu_limit(pod: KubeObject, spec: Spec) -> str:
     """The number of GPUs that a pod or a template asks for, as a quantity."""
-    container = _main_container(pod) or {}
-    limits = container.get("resources", {}).get("limits")
-    return str(limits.get(spec.gpu_resource_name, 0) if isinstance(limits, dict) else 0)
+    return str(_limits(pod).get(spec.gpu_resource_name, 0))

@@ -7,6 +7,9 @@ from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import PORT
 
 _NAMESPACE_LABEL = "kubernetes.io/metadata.name"
+_ISTIO_TUNNEL_PORT = 15008
+_ISTIO_PROBE_SOURCES = ("169.254.7.127/32", "fd16:9254:7127:1337:ffff:ffff:ffff:ffff/128")
+"""In Istio's ambient mode, the kubelet's probes reach a pod from one of these addresses, and not from its node's."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class NetworkPeers:
     operator_namespace: str = "quartet"
     scraper_namespaces: tuple[str, ...] = ()
     """The namespaces from which Prometheus scrapes metrics."""
+    istio_ambient: bool = False
+    """Whether calls may come through the tunnel of Istio's ambient mode."""
 
 
 def disruption_budget(owner: Owner, role: str) -> KubeObject:
@@ -52,6 +57,10 @@ def network_policy(owner: Owner, peers: NetworkPeers) -> KubeObject:
         namespace(peers.operator_namespace) | operator_pod,
         *map(namespace, peers.scraper_namespaces),
     ]
+    ingress = [_ingress_rule(callers, PORT)]
+    if peers.istio_ambient:
+        ingress.append(_ingress_rule(callers, _ISTIO_TUNNEL_PORT))
+        ingress.append(_ingress_rule([{"ipBlock": {"cidr": cidr}} for cidr in _ISTIO_PROBE_SOURCES], PORT))
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
@@ -59,6 +68,10 @@ def network_policy(owner: Owner, peers: NetworkPeers) -> KubeObject:
         "spec": {
             "podSelector": pods_of_resource | of_a_worker_role,
             "policyTypes": ["Ingress"],
-            "ingress": [{"from": callers, "ports": [{"port": PORT, "protocol": "TCP"}]}],
+            "ingress": ingress,
         },
     }
+
+
+def _ingress_rule(sources: list[KubeObject], port: int) -> KubeObject:
+    return {"from": sources, "ports": [{"port": port, "protocol": "TCP"}]}

@@ -25,12 +25,13 @@ import aiohttp
 from quartet_operator.kube import rollout
 from quartet_operator.kube.api import ApiError, KubeApi
 from quartet_operator.kube.children import Children, NotAppliedError
+from quartet_operator.kube.default_requests import DEFAULTED_RESOURCES, governed_resources
 from quartet_operator.kube.diagnosis import PodFailure
 from quartet_operator.kube.names import MANAGER, KubeObject, Owner, role_of
 from quartet_operator.kube.objects import RenderContext, desired_objects
 from quartet_operator.kube.pod_events import PodEvents
 from quartet_operator.kube.pod_reports import PodReports, is_stopping_gateway
-from quartet_operator.kube.pods import Images
+from quartet_operator.kube.pods import Images, PodRules
 from quartet_operator.kube.policies import NetworkPeers
 from quartet_operator.kube.rollout import RolloutState
 from quartet_operator.kube.status import Observation, next_status, status_notices
@@ -71,10 +72,12 @@ class Reconciler:
         network_peers: NetworkPeers | None,
         namespace: str,
         name: str,
+        pod_rules: PodRules,
     ) -> None:
         self._api = api
         self._images = images
         self._network_peers = network_peers
+        self._pod_rules = pod_rules
         self._children = Children(api, Owner(name, namespace))
         self._reports = PodReports(http)
         self._events = PodEvents(api)
@@ -132,9 +135,12 @@ class Reconciler:
             self._children = Children(self._api, owner)
             self._scalers = {}
         self._status = Status.model_validate(resource.get("status", {}))
-        pods, _ = await asyncio.gather(
-            self._api.list_objects("Pod", owner.namespace, owner.managed_labels), self._children.read()
+        pods, governed, _ = await asyncio.gather(
+            self._api.list_objects("Pod", owner.namespace, owner.managed_labels),
+            self._read_governed_resources(owner.namespace),
+            self._children.read(),
         )
+        self._pod_rules = replace(self._pod_rules, governed_resources=governed)
 
         spec, spec_failure = await self._apply_resource(resource, pods)
         return Observation(
@@ -147,6 +153,16 @@ class Reconciler:
             reports=[],
             commits=_commits_by_model(spec, self._rollout_state) if spec else {},
         )
+
+    async def _read_governed_resources(self, namespace: str) -> frozenset[str]:
+        try:
+            limit_ranges = await self._api.list_objects("LimitRange", namespace, {})
+            quotas = await self._api.list_objects("ResourceQuota", namespace, {})
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return DEFAULTED_RESOURCES  # an older chart's role does not allow these, so no default is known to be safe
+        return governed_resources(limit_ranges, quotas)
 
     @property
     def _rollout_state(self) -> RolloutState:
@@ -185,6 +201,7 @@ class Reconciler:
         spec = version.parsed_spec().model_copy(update={"suspend": state.suspended})
         context = RenderContext(
             network_peers=self._network_peers,
+            pod_rules=self._pod_rules,
             autoscaled_replicas=self._match_scalers_to(spec),
             rollout_state=state.model_dump_json(exclude_defaults=True),
             epoch=version.epoch,

@@ -1,5 +1,7 @@
 """The NetworkPolicy of a resource's workers."""
 
+from quartet_operator.kube.objects import RenderContext
+from quartet_operator.kube.policies import NetworkPeers
 from tests.unit.operator.kube.rendering import ALL_ROLES, render
 
 
@@ -13,3 +15,16 @@ def test_workers_take_calls_only_from_their_own_pods_and_the_operator():
         {"app.kubernetes.io/name": "quartet-operator"},
     ]
     assert ["namespaceSelector" in peer for peer in rule["from"]] == [False, True]
+
+
+def test_istio_ambient_opens_its_tunnel_to_the_same_callers_and_the_workers_port_to_its_probes():
+    [plain] = render()["NetworkPolicy/demo-workers"]["spec"]["ingress"]
+    objects = render(context=RenderContext(NetworkPeers(istio_ambient=True)))
+    direct, tunnel, probes = objects["NetworkPolicy/demo-workers"]["spec"]["ingress"]
+    assert direct == plain
+    assert tunnel == {"from": plain["from"], "ports": [{"port": 15008, "protocol": "TCP"}]}
+    assert probes["ports"] == plain["ports"]
+    assert [source["ipBlock"]["cidr"] for source in probes["from"]] == [
+        "169.254.7.127/32",
+        "fd16:9254:7127:1337:ffff:ffff:ffff:ffff/128",
+    ]

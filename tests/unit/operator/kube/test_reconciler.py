@@ -10,7 +10,8 @@ import pytest
 from aiohttp import web
 
 from quartet_operator.kube import pod_reports
-from quartet_operator.kube.pods import Images
+from quartet_operator.kube.api import ApiError
+from quartet_operator.kube.pods import Images, PodRules
 from quartet_operator.kube.reconciler import Reconciler
 from quartet_server.contract.report import ModelReport
 from tests.unit.operator.kube.observations import ago, pod_of, report
@@ -28,6 +29,7 @@ class Cluster:
         self.resource["metadata"] |= {"uid": "uid", "generation": 1}
         self.objects = {}
         self.pods = []
+        self.forbidden_kinds = set()
         self.answers = {"/status": {"pods": [], "models": {}}}
         self.reconciler = None
 
@@ -55,6 +57,8 @@ class Cluster:
         return copy.deepcopy(self.resource if kind == "ModelDeployment" else self.objects.get((kind, name)))
 
     async def list_objects(self, kind, namespace, labels):
+        if kind in self.forbidden_kinds:
+            raise ApiError(403, "forbidden")
         return self.pods if kind == "Pod" else [child for child in self.objects.values() if child["kind"] == kind]
 
     async def apply(self, body, subresource="", dry_run=False):
@@ -87,7 +91,7 @@ async def cluster(monkeypatch):
         await web.TCPSite(runner, "::1", port).start()
     monkeypatch.setattr(pod_reports, "PORT", port)
     async with aiohttp.ClientSession() as http:
-        cluster.reconciler = Reconciler(cluster, http, Images(), None, "team", "demo")
+        cluster.reconciler = Reconciler(cluster, http, Images(), None, "team", "demo", PodRules())
         yield cluster
     await runner.cleanup()
 
@@ -141,3 +145,17 @@ async def test_a_suspension_stops_every_pod_whatever_is_wanted_and_whatever_the_
     assert [cluster.replicas(role) for role in roles] == [0, 0, 0]
     reasons = [condition["reason"] for condition in cluster.resource["status"]["conditions"]]
     assert reasons == ["Suspended", "Suspending", "InvalidSpec"]
+
+
+async def test_default_requests_follow_the_namespaces_rules_and_are_left_out_if_those_cannot_be_read(cluster):
+    async def requested():
+        await cluster.settle()
+        [container] = cluster.objects["Deployment", "demo-decode"]["spec"]["template"]["spec"]["containers"]
+        return set(container["resources"].get("requests", {}))
+
+    assert await requested() == {"cpu", "memory", "ephemeral-storage"}
+    cluster.objects["ResourceQuota", "disk"] = {"kind": "ResourceQuota", "spec": {"hard": {"ephemeral-storage": "1Gi"}}}
+    cluster.objects["LimitRange", "cpu"] = {"kind": "LimitRange", "spec": {"limits": [{"min": {"cpu": "1"}}]}}
+    assert await requested() == {"memory"}
+    cluster.forbidden_kinds = {"LimitRange"}
+    assert await requested() == set()
