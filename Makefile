@@ -30,8 +30,10 @@ INSTALLED := .venv/installed
 KIND_CLUSTER := quartet-tests
 # The last release, from which the cluster tests upgrade.
 RELEASE := fd18eaa
+# The oldest that the chart's kubeVersion allows.
+OLDEST_KUBERNETES := 1.30
 
-.PHONY: demo test test-long test-clients test-triton gpu-bundle test-gpu lint generate install images image-cuda test-kind
+.PHONY: demo test test-long test-clients test-api-server test-triton gpu-bundle test-gpu lint generate install images image-cuda test-kind
 
 demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a question
 	@$(BIN)/python scripts/demo.py --port $(PORT)
@@ -44,6 +46,13 @@ test-long: $(INSTALLED) ## The rest: real weights against transformers, more lay
 
 test-clients: $(INSTALLED) ## The page, other clients and the API's fuzzer. They need chromium and npm.
 	$(BIN)/pytest tests/clients
+
+test-api-server: $(INSTALLED) build/oldest-kubernetes/bin/kube-apiserver ## The chart and the CRD, on the oldest Kubernetes
+	PATH="$(CURDIR)/build/oldest-kubernetes/bin:$$PATH" $(BIN)/pytest tests/api_server
+
+build/oldest-kubernetes/bin/kube-apiserver:
+	micromamba create -y -q -p '$(CURDIR)/build/oldest-kubernetes' -c conda-forge \
+		kubernetes-server=$(OLDEST_KUBERNETES) kubernetes-client=$(OLDEST_KUBERNETES) etcd kubernetes-helm
 
 # torch's CUDA builds bring Triton. For the others it stays out of .venv, where it would cost every rank 70 MB.
 test-triton: $(INSTALLED) ## The CUDA kernels: compiled, and run on a GPU or else under Triton's interpreter
