@@ -20,9 +20,10 @@ _CLUSTER_FIELDS = (
     "hub.tokenSecret",
     "gateway.service",
     "rolloutTimeout",
+    "suspend",
 )
 _CLUSTER_POD_FIELDS = ("podTemplate", "autoscaling", "resources.requests", "resources.limits.ephemeral-storage")
-_GATEWAY_LIMITS = ("gateway.resources.limits.cpu", "gateway.resources.limits.memory")  # only a cgroup enforces them
+_GATEWAY_CPU_LIMIT = "gateway.resources.limits.cpu"  # only a cgroup enforces it
 
 
 def shorthand_spec(models: list[str]) -> Spec:
@@ -58,11 +59,17 @@ def worker_variables(spec: Spec, workers: WorkerSpec) -> dict[str, str]:
     return variables
 
 
+def gateway_variables(spec: Spec) -> dict[str, str]:
+    """The environment of a gateway process, which sizes its memory budget by its limit."""
+    limit = whole(spec.gateway.resources.limits.get("memory", 0))
+    return tracing_variables(spec) | ({MEMORY_LIMIT_VARIABLE: str(limit)} if limit else {})
+
+
 def cluster_only_fields(spec: Spec) -> list[str]:
     """The paths of the fields that the spec sets, and that have no effect without a cluster."""
     set_fields = spec.model_dump(by_alias=True, exclude_defaults=True)
     per_group = (f"{group}.{field}" for group in (*spec.roles, GATEWAY) for field in _CLUSTER_POD_FIELDS)
-    paths = (*_CLUSTER_FIELDS, *per_group, *_GATEWAY_LIMITS)
+    paths = (*_CLUSTER_FIELDS, *per_group, _GATEWAY_CPU_LIMIT)
     return [f"spec.{path}" for path in paths if _has_path(set_fields, path)]
 
 

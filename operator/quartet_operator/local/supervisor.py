@@ -15,7 +15,7 @@ import aiohttp
 from pydantic import BaseModel
 
 from quartet_operator.health import GATEWAY_STATUS_PATH, GatewayView, load_failures, model_statuses
-from quartet_operator.local.adapt import worker_variables
+from quartet_operator.local.adapt import gateway_variables, worker_variables
 from quartet_operator.local.pod import LocalPod, describe_exit
 from quartet_operator.memory.controller import MemoryController
 from quartet_operator.plan import (
@@ -25,24 +25,24 @@ from quartet_operator.plan import (
     WorkerGroup,
     gateway_settings,
     memory_policy,
-    tracing_variables,
 )
 from quartet_operator.reports import http_url, read_report, send_order
 from quartet_operator.spec.resource import Spec
 from quartet_operator.spec.status import ModelStatus
 from quartet_server.contract.backoff import Backoff
+from quartet_server.contract.listening import listen
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import API_KEY_VARIABLE, REFUSED_EXIT_CODE, TOKEN_VARIABLE, MemoryPolicy
 
-LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"  # even a host whose network is all IPv6 has this
 STARTUP_POLL_SECONDS = 0.1
 MEMORY_POLL_SECONDS = 2
 RESTART_BACKOFF = Backoff(first_seconds=1, longest_seconds=30)
 STABLE_SECONDS = 2 * RESTART_BACKOFF.longest_seconds
 """A process that ran for longer than this was not in a crash loop, and is restarted at once."""
 
-_LOOPBACK_OF_WILDCARD = {"0.0.0.0": LOOPBACK, "::": "::1"}
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": LOOPBACK, "::": LOOPBACK if socket.has_dualstack_ipv6() else "::1"}
 
 
 class ServeError(Exception):
@@ -79,7 +79,7 @@ def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> 
         settings = gateway_settings(spec, addresses).model_copy(update={"sleepers": []})
         # The gateways accept from one socket, as they would stand behind one Service.
         gateways = [
-            new_pod(f"{GATEWAY}-{index}", GATEWAY_MODULE, settings, tracing_variables(spec), public_listener)
+            new_pod(f"{GATEWAY}-{index}", GATEWAY_MODULE, settings, gateway_variables(spec), public_listener)
             for index in range(spec.gateway.replicas)
         ]
         bound_host, bound_port = public_listener.getsockname()[:2]
@@ -87,9 +87,8 @@ def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> 
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        return listen(host, port)
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]  # the rest only repeats the address
         raise ServeError(f"Cannot listen on {host} port {port}: {reason}. Choose another --port or --host.") from None

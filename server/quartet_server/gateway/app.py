@@ -14,6 +14,7 @@ from quartet_server.gateway.http.auth import ApiKeyMiddleware
 from quartet_server.gateway.http.exchange import HttpServices
 from quartet_server.gateway.http.fetch import Fetcher
 from quartet_server.gateway.http.limits import RequestLimiter
+from quartet_server.gateway.http.lingering import LingeringMiddleware
 from quartet_server.gateway.http.responses import error_response
 from quartet_server.gateway.http.routes import HttpRoute
 from quartet_server.gateway.metrics import GatewayMetrics
@@ -38,9 +39,9 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
         async with WorkerClient(token) as client, dispatching(settings, client) as dispatcher:
             catalog = dispatcher.catalog
             metrics = dispatcher.metrics
-            monitoring = Monitoring(catalog, dispatcher.directory, metrics)
             limiter = RequestLimiter(settings.limits)
             metrics.follow(limiter.memory)
+            monitoring = Monitoring(catalog, dispatcher.directory, metrics, limiter)
             services = HttpServices(metrics, limiter, Fetcher(settings))
             routes = [
                 *openai_routes.routes(dispatcher, services),
@@ -49,18 +50,24 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
                 *page.routes(),
             ]
             routes.append(openapi.route(routes))
-            app = ApiKeyMiddleware(_router(routes), routes, settings.api_key_folder, token, openai_routes.error_body)
+            app = ApiKeyMiddleware(
+                _router(routes), routes, settings.api_key_folder, token, openai_routes.error_body, metrics
+            )
 
             async def drain() -> None:
                 monitoring.draining = True
                 limiter.uploads.stop()
                 await asyncio.sleep(DRAIN_SECONDS)
+                if settings.sleepers:
+                    # An open request may need a role that is at zero. The operator learns of that from /status, so the
+                    # socket must stay open.
+                    await limiter.close()
 
             def configure(changed: GatewaySettings) -> None:
                 catalog.configure(changed.models)
                 metrics.add_models(catalog.names)
 
-            yield Service(app, drain, configure)
+            yield Service(LingeringMiddleware(app, limiter.uploads), drain, configure)
 
 
 @asynccontextmanager

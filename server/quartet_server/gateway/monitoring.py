@@ -5,6 +5,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from quartet_server.contract.roles import Role
+from quartet_server.gateway.http.limits import RequestLimiter
 from quartet_server.gateway.http.routes import Documentation, HttpRoute
 from quartet_server.gateway.metrics import GatewayMetrics
 from quartet_server.gateway.routing.catalog import Catalog
@@ -15,11 +16,14 @@ from quartet_server.wire.errors import ServingError
 class Monitoring:
     """Tells how the gateway, its pods and its models are doing."""
 
-    def __init__(self, catalog: Catalog, directory: PodDirectory, metrics: GatewayMetrics) -> None:
+    def __init__(
+        self, catalog: Catalog, directory: PodDirectory, metrics: GatewayMetrics, limiter: RequestLimiter
+    ) -> None:
         self.draining = False
         self._catalog = catalog
         self._directory = directory
         self._metrics = metrics
+        self._limiter = limiter
 
     def routes(self) -> list[HttpRoute]:
         return [
@@ -48,7 +52,15 @@ class Monitoring:
             for pod in self._directory.pods
         ]
         models = {name: self._catalog.availability(name)._asdict() for name in self._catalog.names}
-        return JSONResponse({"ready": self._is_ready, "pods": pods, "models": models, "wanted": self._directory.wanted})
+        return JSONResponse(
+            {
+                "ready": self._is_ready,
+                "pods": pods,
+                "models": models,
+                "wanted": self._directory.wanted,
+                "open_requests": self._limiter.open_requests,
+            }
+        )
 
     async def _scrape(self, _: Request) -> Response:
         wanted = self._directory.wanted

@@ -9,25 +9,25 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
-import uvicorn
 import uvloop
 from pydantic import BaseModel, ValidationError
 from starlette.types import ASGIApp
 
+from quartet_server.contract.listening import every_address, listen
 from quartet_server.contract.settings import PORT, REFUSED_EXIT_CODE, TOKEN_VARIABLE
+from quartet_server.runtime.connections import STALL_SECONDS, HttpServer
 from quartet_server.runtime.logs import configure_logging
 
 SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 SETTINGS_POLL_SECONDS = 1
-KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so they close it first
 
 
 class RefusedError(Exception):
@@ -47,6 +47,8 @@ class Service(Generic[SettingsT]):
     """Awaited after SIGTERM, while the socket still accepts. Open requests are waited for after it."""
     configure: Callable[[SettingsT], None]
     """Called when the settings file has changed."""
+    stall_seconds: float = STALL_SECONDS
+    """How long a caller may take nothing of a response, or send nothing of a body."""
 
 
 def run(
@@ -119,31 +121,7 @@ def _listener(fd: int | None) -> socket.socket:
         listener = socket.socket(fileno=fd)
         listener.set_inheritable(False)
         return listener
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("::", PORT), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("0.0.0.0", PORT))
-
-
-class _Server(uvicorn.Server):
-    """A uvicorn server that leaves the signals to `_serve`."""
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-
-def _server_config(app: ASGIApp) -> uvicorn.Config:
-    return uvicorn.Config(
-        app,
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-    )
+    return listen(every_address(), PORT)
 
 
 async def _serve(
@@ -169,10 +147,11 @@ async def _serve(
 
     async def serve() -> None:
         async with starting as service:
-            server = _Server(_server_config(service.app))
+            server = HttpServer(service.app, service.stall_seconds)
 
             async def drain() -> None:
                 await terminated.wait()
+                server.retire()
                 await service.drain()
                 server.should_exit = True
 

@@ -1,28 +1,14 @@
 """The entry point of a worker pod: `python -m quartet_server.worker --settings FILE`."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator
-
-from quartet_server.contract.settings import WorkerSettings
-from quartet_server.runtime import heap, tracing
-from quartet_server.runtime.process import Service, run
-from quartet_server.wire.client import WorkerClient
-from quartet_server.worker.pod import Worker
-from quartet_server.worker.routes import create_app
-
-
-@contextlib.asynccontextmanager
-async def start(settings: WorkerSettings, token: str) -> AsyncIterator[Service[WorkerSettings]]:
-    """Starts the pod's ranks and its residency controller, and stops them when the block is left."""
-    with tracing.exporting(settings.role):
-        async with WorkerClient(token) as client, asyncio.TaskGroup() as background:
-            pod = Worker(settings, client, background)
-            yield Service(create_app(pod, token), pod.drain, pod.configure)
-            for task in pod.tasks:
-                task.cancel()
-
+from quartet_server.contract.signals import exit_on_sigterm
 
 if __name__ == "__main__":
+    exit_on_sigterm()  # before the imports, which can take seconds
+
+    from quartet_server.contract.settings import WorkerSettings
+    from quartet_server.runtime import heap
+    from quartet_server.runtime.process import run
+    from quartet_server.worker.app import start
+
     heap.keep_small()
     run(WorkerSettings, start)

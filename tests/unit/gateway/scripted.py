@@ -9,13 +9,13 @@ from typing import NamedTuple
 import aiohttp
 import msgspec
 import openai
-import uvicorn
 from aiohttp import web
 
 from quartet_server.contract.report import REPORT_PATH, WIRE_VERSION, ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel, GatewaySettings
 from quartet_server.gateway.app import start
+from quartet_server.runtime.connections import HttpServer
 from quartet_server.wire import messages as wire
 from quartet_server.wire.frames import frame
 from tests.unit.gateway.tokenizers_for_tests import byte_level
@@ -185,7 +185,7 @@ async def gateway_before(*workers, **fields):
         service = await stack.enter_async_context(start(settings, "token"))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = uvicorn.Server(uvicorn.Config(service.app, lifespan="off", ws="none", log_config=None))
+        server = HttpServer(service.app, service.stall_seconds)
         serving = asyncio.create_task(server.serve([listener]))
         stack.push_async_callback(lambda: serving)
         stack.callback(setattr, server, "should_exit", True)

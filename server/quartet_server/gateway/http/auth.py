@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from starlette.datastructures import Headers
@@ -11,7 +11,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from quartet_server.contract.settings import API_KEY_VARIABLE
 from quartet_server.gateway.http.responses import ErrorBody, error_response
-from quartet_server.gateway.http.routes import Access, HttpRoute
+from quartet_server.gateway.http.routes import OTHER_ROUTE, Access, HttpRoute
+from quartet_server.gateway.metrics import GatewayMetrics
+from quartet_server.runtime import logs
 from quartet_server.runtime.bearer import has_bearer_token
 from quartet_server.wire.errors import ServingError
 
@@ -25,9 +27,17 @@ class ApiKeyMiddleware:
     """
 
     def __init__(
-        self, app: ASGIApp, routes: Iterable[HttpRoute], key_folder: str | None, token: str, error_body: ErrorBody
+        self,
+        app: ASGIApp,
+        routes: Sequence[HttpRoute],
+        key_folder: str | None,
+        token: str,
+        error_body: ErrorBody,
+        metrics: GatewayMetrics,
     ) -> None:
         self._app = app
+        self._metrics = metrics
+        self._route_names = {route.path: route.name for route in routes}
         self._access: dict[str, Access] = {}
         for route in routes:
             if self._access.setdefault(_top_folder(route.path), route.access) != route.access:
@@ -46,7 +56,21 @@ class ApiKeyMiddleware:
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         response = error_response(ServingError(401, message, code="invalid_api_key"), self._error_body)
         response.headers["www-authenticate"] = "Bearer"
+        headers = Headers(scope=scope)
+        response.headers[logs.REQUEST_ID_HEADER] = logs.adopt_request_id(headers)
+        self._record_refusal(scope, had_key="authorization" in headers)
         await response(scope, receive, send)
+
+    def _record_refusal(self, scope: Scope, had_key: bool) -> None:
+        """A missing key is no warning, since the page and browsers ask without one before they know that they must."""
+        route_name = self._route_names.get(scope["path"], OTHER_ROUTE)
+        self._metrics.requests.labels(route_name, "", 401).inc()
+        address, _ = scope.get("client") or (None, None)
+        extra = {"fields": {"route": route_name, "status": 401, "client": address}}
+        if had_key:
+            logs.requests.warning("A request was refused, because its API key is wrong.", extra=extra)
+        else:
+            logs.requests.info("A request was refused, because it has no API key.", extra=extra)
 
     def _allows(self, scope: Scope) -> bool:
         if not (self._key_folder or self._environment_keys):

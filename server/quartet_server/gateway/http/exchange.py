@@ -25,6 +25,7 @@ from quartet_server.wire.errors import ServingError
 
 CLIENT_LEFT = 499  # nginx's status for a request whose client did not wait for the end
 INLINE_BYTES = 2 << 10  # a body this small is parsed sooner than a thread is woken
+_SLICE_BYTES = 256 << 10
 
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [
@@ -118,7 +119,11 @@ class Exchange:
         self.status = response.status_code
         headers = [*response.raw_headers, self._id_header]
         await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
-        await self._send({"type": "http.response.body", "body": response.body})
+        body = response.body
+        # Each slice waits for the client, so the request stays charged for as long as the gateway holds its answer.
+        for start in range(0, max(len(body), 1), _SLICE_BYTES):
+            end = start + _SLICE_BYTES
+            await self._send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
 
     async def stream(self, data: bytes, media_type: str = EVENT_STREAM) -> None:
         """Sends part of a stream. The headers go with the first part, so an earlier error keeps its own status."""
@@ -179,7 +184,7 @@ class ExchangeResponse(Response):
     async def _answer(self, request: Request, exchange: Exchange, send: Send) -> None:
         limiter = self._services.limiter
         try:
-            with self._services.metrics.open.track_inprogress():
+            with limiter.opened(), self._services.metrics.open.track_inprogress():
                 exchange.accept(await limiter.read_body(request, exchange.context.memory))
                 with limiter.admit():
                     await LeasedResponse(lambda _: self._handle(exchange))(request.scope, request.receive, send)

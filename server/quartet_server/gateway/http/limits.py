@@ -10,6 +10,7 @@ from quartet_server.contract.limits import MAX_OPEN_REQUESTS, Limits
 from quartet_server.gateway.http.body import check_size
 from quartet_server.gateway.http.uploads import Uploads, lag_after
 from quartet_server.gateway.memory import MemoryAccount, MemoryBudget, request_capacity
+from quartet_server.runtime.connections import share_of_open_files
 from quartet_server.wire.errors import ServingError, overloaded
 
 REQUEST_BYTES = 64 << 10
@@ -26,8 +27,33 @@ class RequestLimiter:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.memory = MemoryBudget(request_capacity(largest_request=BODY_COPIES * limits.body_bytes))
-        self.uploads = Uploads(most=min(MAX_OPEN_REQUESTS, self.memory.capacity // (2 * REQUEST_BYTES)))
-        self._open_requests = 0
+        uploads_that_fit = self.memory.capacity // (2 * REQUEST_BYTES)
+        self.uploads = Uploads(most=min(MAX_OPEN_REQUESTS, uploads_that_fit, share_of_open_files()))
+        self.open_requests = 0
+        """The requests that are being read or answered."""
+        self._answering = 0
+        self._idle = asyncio.Event()
+        self._closed = False
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Counts a request from its headers to its end."""
+        if self._closed:
+            raise ServingError(503, "The gateway is stopping. Send the request again.", code="not_ready")
+        self.open_requests += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
+            if not self.open_requests:
+                self._idle.set()
+
+    async def close(self) -> None:
+        """Refuses new requests, and waits for the open ones to end."""
+        self._closed = True
+        if self.open_requests:
+            await self._idle.wait()
 
     async def read_body(self, request: Request, memory: MemoryAccount) -> bytearray:
         """Reads a whole body, and returns once there is room to parse it. One that cannot be taken is refused unread.
@@ -63,14 +89,14 @@ class RequestLimiter:
     def admit(self) -> Iterator[None]:
         """Gives a place to a request whose body has come. One that is still being sent has none to keep from others."""
         self._check_for_a_place()
-        self._open_requests += 1
+        self._answering += 1
         try:
             yield
         finally:
-            self._open_requests -= 1
+            self._answering -= 1
 
     def _check_for_a_place(self) -> None:
-        if self._open_requests >= MAX_OPEN_REQUESTS:
+        if self._answering >= MAX_OPEN_REQUESTS:
             raise overloaded(f"The gateway has {MAX_OPEN_REQUESTS} requests open.")
 
     def _cost(self, body_bytes: int, most: int) -> int:

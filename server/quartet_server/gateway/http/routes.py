@@ -12,6 +12,8 @@ from quartet_server.gateway.http.validation import RequestSchema
 Access = Literal["public", "key", "key or token"]
 """What a route asks for where the gateway has API keys: nothing, a key, or either a key or the deployment's token."""
 
+OTHER_ROUTE = "other"
+
 
 @dataclass(frozen=True)
 class Documentation:
@@ -33,3 +35,5 @@ class HttpRoute:
     """All the routes in one top folder, such as `/v1/`, must have the same."""
     documentation: Documentation | None = None
     """None leaves the route out of the OpenAPI description."""
+    name: str = OTHER_ROUTE
+    """The route's label in metrics and logs."""

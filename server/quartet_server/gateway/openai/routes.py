@@ -66,7 +66,13 @@ def routes(dispatcher: Dispatcher, services: HttpServices) -> list[HttpRoute]:
         return ExchangeResponse(route.name, services, error_body, partial(route.handle, dispatcher))
 
     posts = [
-        HttpRoute(["POST"], route.path, partial(begin_exchange, route), documentation=Documentation(route.body))
+        HttpRoute(
+            ["POST"],
+            route.path,
+            partial(begin_exchange, route),
+            documentation=Documentation(route.body),
+            name=route.name,
+        )
         for route in _INFERENCE_ROUTES
     ]
     gets = [

@@ -1,11 +1,13 @@
 """API keys."""
 
 import json
+import logging
 
 import openai
 import pytest
 
 from quartet_server.gateway.http import auth
+from quartet_server.runtime import logs
 from tests.unit.gateway.client_calls import ask, said
 from tests.unit.gateway.scripted import ANSWER, Worker, gateway_before
 
@@ -36,6 +38,25 @@ async def test_every_route_but_the_probes_the_metrics_and_the_page_needs_a_key(t
         assert caught.value.code == "invalid_api_key"
         gateway.client = gateway.client.with_options(api_key="right")
         assert await said(ask(gateway)) == ANSWER
+
+
+async def test_a_wrong_key_is_counted_and_logged_and_has_a_request_id(monkeypatch, caplog):
+    monkeypatch.setenv("QUARTET_API_KEY", "right")
+    caplog.handler.setFormatter(logs._JsonFormatter())
+    caplog.set_level(logging.INFO, "quartet_server.requests")
+    async with gateway_before(Worker()) as gateway:
+        gateway.client = gateway.client.with_options(api_key="a-secret-of-another-service")
+        with pytest.raises(openai.AuthenticationError) as caught:
+            await ask(gateway)
+        assert await status_of(gateway, "/no/such/route") == 401
+        metrics = (await gateway.get("/metrics")).text
+    assert 'requests_total{model="",route="chat",status="401"} 1' in metrics
+    assert 'requests_total{model="",route="other",status="401"} 1' in metrics
+    wrong, missing = (line for line in map(json.loads, caplog.text.splitlines()) if line.get("status") == 401)
+    assert wrong["request_id"] == caught.value.request_id
+    assert wrong["client"] == "127.0.0.1"
+    assert [wrong["level"], missing["level"]] == ["warning", "info"]
+    assert "a-secret" not in caplog.text
 
 
 async def test_keys_are_replaced_while_it_runs_and_none_lets_nobody_in(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """What a spec means under `quartet serve`."""
 
-from quartet_operator.local.adapt import cluster_only_fields, shorthand_spec, worker_variables
+from quartet_operator.local.adapt import cluster_only_fields, gateway_variables, shorthand_spec, worker_variables
 from quartet_operator.spec.manifest import validate
 from tests.unit.operator.specs import resource
 
@@ -38,3 +38,9 @@ def test_a_local_run_uses_each_field_or_names_it():
         "spec.visual.podTemplate",
         "spec.decode.resources.requests",
     ]
+
+
+def test_the_gateway_is_told_its_memory_limit():
+    spec = validate(resource(gateway={"resources": {"limits": {"memory": "1Gi", "cpu": 1}}})).spec
+    assert gateway_variables(spec) == {"QUARTET_MEMORY_LIMIT": str(1 << 30)}
+    assert cluster_only_fields(spec) == ["spec.gateway.resources.limits.cpu"]
