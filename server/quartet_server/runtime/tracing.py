@@ -21,12 +21,13 @@ def exporting(role: str) -> Iterator[None]:
         yield
         return
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    resource = Resource.create({"service.name": f"quartet-{role}", "service.instance.id": socket.gethostname()})
-    provider = TracerProvider(resource=resource)
+    defaults = Resource.create({"service.name": f"quartet-{role}", "service.instance.id": socket.gethostname()})
+    # `create` puts its attributes over OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES, which are to win.
+    provider = TracerProvider(resource=defaults.merge(OTELResourceDetector().detect()))
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     _tracer = provider.get_tracer("quartet")
     try:
