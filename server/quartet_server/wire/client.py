@@ -1,7 +1,6 @@
 """The client with which a gateway, or another worker, calls a worker pod."""
 
 import asyncio
-import io
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Self, TypeVar
@@ -15,13 +14,16 @@ from quartet_server.runtime.tracing import onward_headers
 from quartet_server.wire.claim import current_claim
 from quartet_server.wire.errors import ServingError, crashed_worker
 from quartet_server.wire.frames import KEEPALIVE_SECONDS, read_frame
-from quartet_server.wire.messages import Failure, Isolated, Reply, Request, Warm, Warmed, stage_of
+from quartet_server.wire.messages import Encode, Failure, Isolated, Reply, Request, Warm, Warmed, stage_of
 
 ReplyT = TypeVar("ReplyT", bound=Reply)
 
 CONNECT_SECONDS = 5
 REPORT_SECONDS = 5
 SILENCE_SECONDS = 5 * KEEPALIVE_SECONDS  # a node that loses power closes no connection
+
+_SLICE_BYTES = 256 << 10
+_BIN_32 = b"\xc6"  # msgpack's mark for bytes, which their length in four bytes follows
 
 _decoder = msgspec.msgpack.Decoder(Reply)
 
@@ -84,11 +86,14 @@ class WorkerClient:
     @asynccontextmanager
     async def call(self, pod: str, request: Request) -> AsyncIterator[Replies]:
         """Sends a request and yields its replies. Leaving the block closes the connection, which ends the work."""
-        body = aiohttp.BytesIOPayload(io.BytesIO(msgspec.msgpack.encode(request)))
+        parts = encode_in_parts(request)
         claim = current_claim.get()
         headers = onward_headers() | (claim.headers() if claim else {})
+        headers["Content-Length"] = str(sum(map(len, parts)))
         try:
-            response = await self._session.post(f"http://{pod}{request.PATH}", data=body, headers=headers)
+            # The session's own deadline starts only once the body is sent, and a frozen pod takes none of a large one.
+            async with asyncio.timeout(CONNECT_SECONDS + SILENCE_SECONDS):
+                response = await self._session.post(f"http://{pod}{request.PATH}", data=_body(parts), headers=headers)
         except (aiohttp.ClientError, OSError) as error:
             raise WorkerLostError(pod) from error
         try:
@@ -112,3 +117,24 @@ class WorkerClient:
                 return WorkerReport.model_validate_json(await response.read())
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise WorkerLostError(pod) from error
+
+
+def encode_in_parts(request: Request) -> list[bytes]:
+    """Returns a request's msgpack, as parts to be sent in turn. A file is the last part, and is not copied."""
+    if not isinstance(request, Encode):
+        return [msgspec.msgpack.encode(request)]
+    fields = msgspec.to_builtins(request, builtin_types=[bytes])
+    del fields["data"]
+    file_header = msgspec.Raw(_BIN_32 + len(request.data).to_bytes(4))
+    return [msgspec.msgpack.encode({**fields, "data": file_header}), request.data]
+
+
+def _body(parts: list[bytes]) -> bytes | AsyncIterator[bytes]:
+    """A small body is written at once. A large one goes in slices, so that the socket's buffer holds only one."""
+
+    async def slices() -> AsyncIterator[bytes]:
+        for part in parts:
+            for start in range(0, len(part), _SLICE_BYTES):
+                yield part[start : start + _SLICE_BYTES]
+
+    return b"".join(parts) if sum(map(len, parts)) <= _SLICE_BYTES else slices()
