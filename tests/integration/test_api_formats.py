@@ -9,6 +9,7 @@ import pydantic
 import pytest
 from tokenizers import Tokenizer
 
+from tests.support import schemas
 from tests.support.deployment import SMOLLM
 from tests.support.prompts import user
 from tests.support.tools import TOOLS, WEATHER
@@ -58,6 +59,16 @@ def test_json_mode_gives_an_object(chats):
         model="text", messages=messages, response_format={"type": "json_object"}, temperature=0, max_tokens=200
     )
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+@pytest.mark.parametrize("schema", [schemas.chain(1000), schemas.wide(2000)], ids=["deep", "wide"])
+def test_a_schema_that_is_too_costly_is_a_400_and_an_open_stream_goes_on(chats, schema):
+    options = {"model": "text", "messages": [user("Name an animal.")], "temperature": 0}
+    with chats.stream(response_format=Animal, **options) as stream:
+        with pytest.raises(openai.BadRequestError) as caught:
+            chats.create(response_format=schemas.response_format(schema), n=16, **options)
+        assert isinstance(stream.get_final_completion().choices[0].message.parsed, Animal)
+    assert caught.value.code == "invalid_schema"
 
 
 def test_several_choices_differ_repeat_and_share_one_prompt(split, chats):

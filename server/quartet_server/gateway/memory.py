@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 
 from quartet_server.contract.eviction import size_text
 from quartet_server.contract.limits import MAX_QUEUE_SECONDS
@@ -111,6 +111,14 @@ class MemoryAccount:
             yield
         finally:
             self.release(size)
+
+    @asynccontextmanager
+    async def borrowing(self, size: int, what: str, param: str | None = None) -> AsyncIterator[None]:
+        """Like `holding`, but waits for room. It is for work that soon gives the memory back."""
+        self.check(size, what, param)
+        await self.wait_for_room(size)
+        with self.holding(size, what, param):
+            yield
 
     async def wait_for_room(self, size: int) -> None:
         """Waits until `size` more bytes would fit, and takes none. Raises a 429 if too many wait, or for too long.

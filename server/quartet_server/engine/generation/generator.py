@@ -265,6 +265,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
             for draft_token in draft_tokens:
                 if sequence.id not in self._scheduler.running or sequence.tokens[-1] != draft_token:
                     break
+                if not sequence.is_ready:  # its grammar's mask is late
+                    break
                 self._advance(sequence, 1)
                 (token,) = self._sampler.sample([sequence], draft_outputs[accepted : accepted + 1]).wait()
                 self._accept(sequence, token)

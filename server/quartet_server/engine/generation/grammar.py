@@ -1,72 +1,105 @@
 """Structured output: holding an answer to a grammar, with llguidance.
 
-A grammar's state follows from the generated tokens alone, so any pod can go on with an answer.
+A grammar's state follows from the generated tokens alone, so any pod can go on with an answer. Grammars are compiled,
+and their masks computed, in other processes (`grammar_cache`). An answer whose mask is late sits the step out.
 """
 
+import threading
+import time
+import weakref
 from collections.abc import Callable, Set
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from concurrent import futures
+from concurrent.futures import Future
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
+from quartet_server.engine.generation.grammar_cache import CompiledGrammar, GrammarCache, GrammarPosition
 from quartet_server.kernels.transfer import upload
+from quartet_server.runtime.sandbox import ForkServer
 from quartet_server.wire.errors import ServingError
 
-_PARSER_LIMITS = LLParserLimits(verbose_errors=False)
-_MAX_CAUSE_CHARACTERS = 300
+PATIENCE_SECONDS = 0.02
+"""How long after a step the next may wait for the masks of quick grammars, all of them together."""
 
 
 class GrammarMatcher:
-    """One answer's position in its grammar."""
+    """One answer's position in its grammar. Only the inference thread uses it, and it costs nothing until then."""
 
-    def __init__(self, tokenizer: LLTokenizer, grammar: str, generated: list[int]) -> None:
-        self._matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_PARSER_LIMITS)
-        self._matcher.consume_tokens(generated)
-        self._consumed = len(generated)
+    def __init__(self, cache: GrammarCache, text: str, generated: list[int], wake: Callable[[], None]) -> None:
+        self._cache = cache
+        self._text = text
+        self._position = GrammarPosition(list(generated))
+        self._wake = wake
+        self._grammar: CompiledGrammar | None = None
+        self._mask: Future[bytes | ServingError] | None = None
+        self._wait_until = 0.0
+        self._will_wake = False
 
-    def constrain(self, generated: list[int], logits: Tensor) -> None:
-        """Rules out, in place, the tokens that may not follow the answer so far."""
-        self._matcher.consume_tokens(generated[self._consumed :])
-        self._consumed = len(generated)
-        allowed_bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            cause = self._matcher.get_error().splitlines()[0][:_MAX_CAUSE_CHARACTERS]
-            raise ServingError(400, f"The answer cannot be held to the schema: {cause}", code="invalid_schema")
+    def is_ready(self) -> bool:
+        """Tells whether the next token's mask has come. If it has not, `wake` is called when it does."""
+        mask = self._next_mask()
+        if not mask.done() and self._grammar is not None and not self._grammar.is_slow:
+            futures.wait([mask], max(self._wait_until - time.monotonic(), 0))
+        if mask.done():
+            return True
+        if not self._will_wake:
+            self._will_wake = True
+            wake = self._wake  # so that the future, which keeps its callback, does not keep this matcher
+            mask.add_done_callback(lambda _: wake())
+        return False
+
+    def constrain(self, logits: Tensor) -> None:
+        """Rules out, in place, the tokens that may not follow the answer so far. It waits for the mask."""
+        mask = self._next_mask().result()
+        if isinstance(mask, ServingError):  # a copy, since a traceback would tie the step's tensors to the grammar
+            raise ServingError(mask.status, mask.message, code=mask.code)
+        allowed_bits = np.frombuffer(mask, np.uint8)
         forbidden = np.unpackbits(~allowed_bits, count=len(logits), bitorder="little").view(np.bool_)
         logits.masked_fill_(upload(torch.from_numpy(forbidden), logits.device), -torch.inf)
 
+    def advance(self, tokens: list[int]) -> None:
+        """Adds tokens to the answer, and starts on the mask that follows them."""
+        if self._mask is not None:
+            self._wait_until = time.monotonic() + PATIENCE_SECONDS
+        self._position.tokens += tokens
+        self._mask = None
+        self._will_wake = False
+        self._next_mask()
+
+    def close(self) -> None:
+        """Ends the work for this answer. Its grammar stays compiled for others, if there is room."""
+        if self._grammar is not None:
+            self._grammar.leave(self._position)
+            if self._grammar.is_idle:
+                self._cache.trim()
+            self._grammar = None
+
+    def _next_mask(self) -> Future[bytes | ServingError]:
+        if self._mask is None:
+            self._grammar = self._grammar or self._cache.join(self._text, self._position)
+            self._mask = self._grammar.next_mask(self._position)
+        return self._mask
+
 
 class GrammarCompiler:
-    """Compiles one model's grammars beside the inference thread, and calls `wake` as each is done."""
+    """Makes the matchers for one model's answers. Its processes start with the first grammar, and end with it."""
 
     def __init__(
         self, read_tokenizer_json: Callable[[], str], vocabulary: int, end_tokens: Set[int], wake: Callable[[], None]
     ) -> None:
-        self._read_tokenizer_json = read_tokenizer_json
-        self._vocabulary = vocabulary
-        self._end_tokens = end_tokens
+        def read_setup() -> object:
+            try:
+                return read_tokenizer_json(), vocabulary, sorted(end_tokens)
+            except ValueError as error:
+                raise ServingError(400, f"The model's tokenizer cannot be held to a format: {error}") from error
+
         self._wake = wake
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
+        self._cache = GrammarCache(ForkServer("quartet_server.engine.generation.grammar_sandbox", read_setup))
+        # On a thread, since closing waits if the tokenizer is still being read.
+        weakref.finalize(self, threading.Thread(target=self._cache.close).start).atexit = False
 
-    def compile(self, grammar: str, generated: list[int]) -> Future[GrammarMatcher]:
-        """Starts to make a matcher for an answer that has these tokens already."""
-        future = self._thread.submit(lambda: GrammarMatcher(self._tokenizer, grammar, generated))
-        wake = self._wake  # so that the future, which keeps its callback, does not keep this compiler
-        future.add_done_callback(lambda _: wake())
-        return future
-
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        """llguidance's view of the model's tokenizer, which is made for the first grammar."""
-        try:
-            tokenizer_json = self._read_tokenizer_json()
-            end_tokens = sorted(self._end_tokens)
-            tokenizer = LLTokenizer(tokenizer_json, eos_token=end_tokens, slices=LLTokenizer.json_slices())
-            if tokenizer.vocab_size < self._vocabulary:  # the model's output is padded
-                return LLTokenizer(tokenizer_json, self._vocabulary, end_tokens, LLTokenizer.json_slices())
-        except ValueError as error:
-            raise ServingError(400, f"The model's tokenizer cannot be held to a format: {error}") from error
-        return tokenizer
+    def matcher(self, grammar: str, generated: list[int]) -> GrammarMatcher:
+        """Returns a matcher for an answer that has these tokens already."""
+        return GrammarMatcher(self._cache, grammar, generated, self._wake)

@@ -22,13 +22,17 @@ def reserve_next_step(chunks: list[Chunk], scheduler: Scheduler) -> bool:
 
 
 def without_departed(launched: ForwardPass, scheduler: Scheduler) -> ForwardPass | None:
-    """Drops from a launched pass the sequences that have left since. Returns None if that leaves none.
+    """Drops from a launched pass the sequences that have left, or whose masks are late. Returns None if none remain.
 
     The device still writes their rows' KV, to pages that are now free. It works in order, so that write comes before
     anything that a page's next user stores there.
     """
     assert launched.outputs is not None
-    rows = [row for row, (sequence, _) in enumerate(launched.chunks) if scheduler.running.get(sequence.id) is sequence]
+    rows = [
+        row
+        for row, (sequence, _) in enumerate(launched.chunks)
+        if scheduler.running.get(sequence.id) is sequence and sequence.is_ready
+    ]
     if len(rows) == len(launched.chunks):
         return launched
     if not rows:

@@ -54,7 +54,7 @@ class TokenSampler:
         if generation.grammar is not None:
             if self._grammars is None or not self._end_tokens:
                 raise ServingError(400, "The model has no end token, so its answers cannot be held to a format.")
-            sequence.matcher = self._grammars.compile(generation.grammar, generation.generated)
+            sequence.matcher = self._grammars.matcher(generation.grammar, generation.generated)
 
     def sample(self, sequences: list[Sequence], outputs: Tensor) -> SampledTokens:
         logits = outputs.float()
@@ -69,7 +69,7 @@ class TokenSampler:
             self._decoder.constrain(sequence.tokens, row, generation.transcription)
             try:
                 if sequence.matcher:
-                    sequence.matcher.result().constrain(sequence.tokens[sequence.prompt_length :], row)
+                    sequence.matcher.constrain(row)
             except ServingError as error:
                 errors[sequence] = error
         rows = [
@@ -87,7 +87,10 @@ class TokenSampler:
         return SampledTokens(wait, ids)
 
     def accept(self, sequence: Sequence, token: Tokens) -> bool:
-        return token.ids[0] in self._end_tokens and not sequence.generation.ignore_eos
+        has_ended = token.ids[0] in self._end_tokens and not sequence.generation.ignore_eos
+        if sequence.matcher and not has_ended:
+            sequence.matcher.advance(token.ids)
+        return has_ended
 
 
 def _token_event(sequence: Sequence, token: int, raw_logits: Tensor | None) -> Tokens:

@@ -92,6 +92,8 @@ class Scheduler:
         sequence = self.running.pop(sequence_id, None)
         if sequence:
             self.allocator.release(sequence.pages)
+            if sequence.matcher:
+                sequence.matcher.close()
 
     def admit(self) -> list[Sequence]:
         """Gives pages to waiting sequences, in order, until one does not fit. Returns those that now run."""

@@ -1,6 +1,5 @@
 """One generation's progress. All that is kept between steps is kept here, and never in a model or a batch."""
 
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -49,7 +48,7 @@ class Sequence:
     """The embeddings that a talker itself has made, of a voice or of frames, by the index of the token they replace."""
     preset_kv: tuple[Tensor, Tensor] | None = None
     """The keys and values of its first tokens (a stored voice), until it has pages for them."""
-    matcher: Future[GrammarMatcher] | None = None
+    matcher: GrammarMatcher | None = None
     proposer: NgramProposer | None = None
     draft_tokens: list[int] = field(default_factory=list)
     """The tokens that the current step tries after its last token."""
@@ -83,7 +82,7 @@ class Sequence:
         """Whether all that the sequence needs from other pods and threads has come, so that it can be in a step."""
         if self.handoff is Handoff.RECEIVE or self.missing_media:
             return False
-        return self.matcher is None or self.matcher.done()
+        return self.matcher is None or self.matcher.is_ready()
 
     def uncomputed_media(self) -> list[int]:
         """Returns the indices of the media that are cross-attended to, or that reach past the computed tokens."""

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import aclosing
 
 from quartet_server.contract.roles import Role
+from quartet_server.gateway import pools
 from quartet_server.gateway.concurrency import task_group
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.pipelines.answer import Answer
@@ -18,8 +19,9 @@ from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.routing.stages import request_stages
 from quartet_server.gateway.sampling import derived_seed
 from quartet_server.gateway.text.conversation import Conversation, Image, Recording
-from quartet_server.gateway.text.grammars import grammar_of
+from quartet_server.gateway.text.grammars import Grammar, grammar_of
 from quartet_server.gateway.text.prompts import chat_prompt, template_for
+from quartet_server.gateway.text.schema_check import check_schemas
 from quartet_server.gateway.text.served_model import ServedModel, WrongTaskError
 from quartet_server.gateway.text.tool_parser import PLAIN, ToolCallParser
 from quartet_server.wire.errors import ServingError
@@ -78,7 +80,10 @@ class _Chat:
         model = model or await dispatcher.catalog.model(conversation.model, stages)
         self._check_abilities(model)
         if conversation.tools.shown or conversation.response_schema is not None:
-            await asyncio.to_thread(self._choose_format, model)
+            grammar = await pools.grammars.run(conversation.schema_size, self._choose_format, model)
+            if grammar:
+                await check_schemas(grammar, self._context.memory)
+            self._grammar = grammar.text if grammar else None
 
         use_cache = conversation.options.use_cache
         requests = [encode_request(dispatcher.catalog, self._context, model, file, use_cache) for file in files]
@@ -115,8 +120,8 @@ class _Chat:
         if self._encoded_recordings and model.card.audio_token is None:
             raise self._takes_no_audio()
 
-    def _choose_format(self, model: ServedModel) -> None:
-        """Settles how the model is to write tool calls, and the grammar for its answers."""
+    def _choose_format(self, model: ServedModel) -> Grammar | None:
+        """Settles how the model is to write tool calls, and returns the grammar for its answers."""
         conversation = self._conversation
         template_for(model, conversation)  # what the template cannot show is refused before any media is encoded
         if conversation.tools.shown:
@@ -130,7 +135,7 @@ class _Chat:
             self._call_format = model.tool_support.call_format or PLAIN
             tokens = {model.tokenizer.added_token(marker): marker for marker in self._call_format.markers}
             self._markers = {token: marker for token, marker in tokens.items() if token is not None}
-        self._grammar = grammar_of(conversation, self._call_format, model.tokenizer)
+        return grammar_of(conversation, self._call_format, model.tokenizer)
 
     async def _read_media(self, media: PromptMedia) -> list[str]:
         """Gets the files' placeholders and the missing transcripts, all at once. Returns the placeholders."""

@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+import msgspec
+
 from quartet_server.contract.settings import ImageDetail
 from quartet_server.wire.messages import Sampling
 
@@ -158,6 +160,11 @@ class Conversation:
     response_schema: Schema | None = None
     """The answer must be JSON of this schema. The prompt does not show it."""
     speech: SpeechOutput | None = None
+
+    @property
+    def schema_size(self) -> int:
+        """The bytes of the tools and the response's schema, as JSON."""
+        return len(msgspec.json.encode([self.tools.shown, self.response_schema]))
 
     def media(self, kind: type[MediaFile]) -> list[MediaFile]:
         """Returns the images or the recordings of all the messages, in order."""

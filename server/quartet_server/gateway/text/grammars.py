@@ -1,21 +1,35 @@
 """The grammar, in llguidance's Lark, that holds an answer to its conversation's tools and response schema."""
 
 import json
-import re
-
-from llguidance import LLMatcher, LLParserLimits
+from dataclasses import dataclass
 
 from quartet_server.gateway.text.conversation import Conversation, Schema, ToolDefinition
+from quartet_server.gateway.text.schema_depth import reference_depth
 from quartet_server.gateway.text.tokenizer import ModelTokenizer
 from quartet_server.gateway.text.tool_parser import HERMES, CallFormat
 from quartet_server.wire.errors import ServingError
+
+MAX_REFERENCE_DEPTH = 256
 
 # With free white space, a model that would rather write something else can put that off for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_ARGUMENTS: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def grammar_of(conversation: Conversation, call_format: CallFormat, tokenizer: ModelTokenizer) -> str | None:
+@dataclass(frozen=True)
+class Grammar:
+    """A grammar that has not been compiled yet. `schema_check` finds out whether it can be."""
+
+    text: str
+    json_rules: dict[str, list[str]]
+    """The parts of the text that hold the caller's schemas, by the field that they came in."""
+
+
+def cannot_enforce(param: str, cause: str) -> ServingError:
+    return ServingError(400, f"`{param}`: a schema cannot be enforced: {cause}", code="invalid_schema", param=param)
+
+
+def grammar_of(conversation: Conversation, call_format: CallFormat, tokenizer: ModelTokenizer) -> Grammar | None:
     """Returns None where the model may write what it likes, so that its answer is the one that transformers gives."""
     tools = conversation.tools.allowed
     schema = conversation.response_schema
@@ -25,19 +39,23 @@ def grammar_of(conversation: Conversation, call_format: CallFormat, tokenizer: M
         return None
     alternatives = []
     rules = []
+    json_rules = {}
     if schema is not None:
-        rules.append(f"answer: {_json_rule(schema, conversation.field_names.response_schema, strict=True)}")
+        answer = _json_rule(schema, conversation.field_names.response_schema, strict=True)
+        json_rules[conversation.field_names.response_schema] = [answer]
+        rules.append(f"answer: {answer}")
         if not call_required:
             alternatives.append("answer")
     if tools:
         call_grammar = _CallGrammar(call_format, tokenizer, conversation.field_names.tools)
         rules += call_grammar.call_rules(tools, conversation.tools.single_call)
+        json_rules[conversation.field_names.tools] = call_grammar.json_rules
         if allows_free_text:
             alternatives.append("free")
             rules += call_grammar.free_text_rules()
         else:
             alternatives.append("opener calls")
-    return "\n".join([f"start: {' | '.join(alternatives)}", *rules])
+    return Grammar("\n".join([f"start: {' | '.join(alternatives)}", *rules]), json_rules)
 
 
 class _CallGrammar:
@@ -47,6 +65,8 @@ class _CallGrammar:
         self._format = call_format
         self._tokenizer = tokenizer
         self._param = param
+        self.json_rules: list[str] = []
+        """The rule for the arguments of each tool that `call_rules` was given."""
 
     def call_rules(self, tools: list[ToolDefinition], single_call: bool) -> list[str]:
         """Defines `opener`, and `calls`, which is all that follows the first opener."""
@@ -89,10 +109,9 @@ class _CallGrammar:
         else:
             head = f'{{"name": "{tool.name}", "{self._format.arguments_key}": '
             call = f'{_literal(head)} {arguments} "}}"'
-        return [
-            f"{arguments}: {_json_rule(_arguments_schema(tool), self._param, tool.strict)}",
-            f"call{number}: {call}",
-        ]
+        json_rule = _json_rule(_arguments_schema(tool), self._param, tool.strict)
+        self.json_rules.append(json_rule)
+        return [f"{arguments}: {json_rule}", f"call{number}: {call}"]
 
     def _marker(self, text: str) -> str:
         """Returns a marker's token if the tokenizer has one for it, and otherwise its text."""
@@ -114,10 +133,8 @@ def _literal(text: str) -> str:
 
 def _json_rule(schema: Schema, param: str, strict: bool) -> str:
     """Returns the rule for JSON of a schema. Unless `strict`, keywords that cannot be enforced are passed over."""
+    depth = reference_depth(schema)
+    if depth > MAX_REFERENCE_DEPTH:
+        raise cannot_enforce(param, f"it is {depth} `$ref`s deep, and the limit is {MAX_REFERENCE_DEPTH}.")
     options = {**_SPACING, "lenient": not strict, "coerce_one_of": not strict}
-    rule = f"%json {json.dumps({**schema, 'x-guidance': options})}"
-    problem = LLMatcher.validate_grammar(f"start: {rule}", limits=LLParserLimits(verbose_errors=False))
-    if problem:
-        cause = re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", problem.splitlines()[0])[:300]
-        raise ServingError(400, f"`{param}`: a schema cannot be enforced: {cause}", code="invalid_schema", param=param)
-    return rule
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
