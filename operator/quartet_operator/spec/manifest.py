@@ -99,10 +99,19 @@ def _parse(content: bytes) -> list[Any]:
         raise SpecError([f"line {line}: this is not UTF-8 text; save the file as UTF-8"]) from None
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = "; indent with spaces" if r"'\t'" in str(error.problem) else ""
-        raise SpecError([f"{where}{error.problem}{hint}"]) from None
+        raise SpecError([f"{where}{error.problem}{_whitespace_hint(text, str(error.problem))}"]) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise SpecError([f"this is not YAML: {str(error).splitlines()[0]}"]) from None
+
+
+def _whitespace_hint(text: str, problem: str) -> str:
+    """Names the likely cause of a syntax error if that cannot be seen in an editor."""
+    if r"'\t'" in problem:
+        return "; indent with spaces"
+    for number, line in enumerate(text.split("\n"), start=1):
+        if "\N{NO-BREAK SPACE}" in line:
+            return f"; line {number} has a no-break space, as text that was copied from a web page may"
+    return ""
 
 
 def _problem(details: ErrorDetails) -> str:

@@ -61,3 +61,8 @@ def test_a_manifest_reads_the_same_however_it_was_saved(content):
 def test_a_broken_manifest_says_where(content, problem):
     with pytest.raises(SpecError, match=problem):
         read_manifest(content)
+
+
+def test_a_no_break_space_that_breaks_the_syntax_is_named_with_its_line():
+    with pytest.raises(SpecError, match="line 2 has a no-break space"):
+        read_manifest("kind: ModelDeployment\nmetadata:\N{NO-BREAK SPACE}\n  name: demo\n".encode())
