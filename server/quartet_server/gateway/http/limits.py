@@ -27,6 +27,7 @@ class RequestLimiter:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.memory = MemoryBudget(request_capacity(largest_request=BODY_COPIES * limits.body_bytes))
+        self._undeclared_cost = min(REQUEST_BYTES + BODY_COPIES * limits.body_bytes, self.memory.capacity // 2)
         uploads_that_fit = self.memory.capacity // (2 * REQUEST_BYTES)
         self.uploads = Uploads(most=min(MAX_OPEN_REQUESTS, uploads_that_fit, share_of_open_files()))
         self.open_requests = 0
@@ -75,11 +76,11 @@ class RequestLimiter:
             received = len(body) + len(chunk)
             lag = lag_after(lag, clock() - began, len(chunk), received)
             cost = self._cost(max(declared, received), memory.most)
-            if more and not declared and received > UNDECLARED_BYTES:
-                cost = max(cost, min(REQUEST_BYTES + BODY_COPIES * self.limits.body_bytes, self.memory.capacity // 2))
-            if not memory.has_room(cost - memory.held):
+            foreseen = self._undeclared_cost if not declared and received > UNDECLARED_BYTES else cost
+            # A body that has outgrown what it waited for may not wait again, or several could wait for each other.
+            if cost <= foreseen and not memory.has_room(foreseen - memory.held):
                 self.uploads.hurry()
-                await memory.wait_for_room(cost - memory.held)
+                await memory.wait_for_room(foreseen - memory.held)
             memory.charge(len(chunk), "The body")
             body += chunk
         memory.charge(cost - memory.held, "The body")

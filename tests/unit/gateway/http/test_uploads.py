@@ -3,16 +3,19 @@
 import asyncio
 import http.client
 import json
+import random
 from urllib.parse import urlsplit
 
 import openai
 import pytest
+from starlette.requests import Request
 
 from quartet_server.contract.limits import Limits
 from quartet_server.contract.roles import Role
 from quartet_server.gateway import app
 from quartet_server.gateway.http import limits, uploads
 from quartet_server.gateway.http.uploads import lag_after
+from quartet_server.wire.errors import ServingError
 from tests.unit.gateway.client_calls import ask, said
 from tests.unit.gateway.scripted import ANSWER, gateway_before
 
@@ -138,3 +141,34 @@ async def test_a_stopping_gateway_asks_for_a_sleeping_role_until_its_request_is_
         worker.alive = True
         assert await said(held) == ANSWER
         await draining
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_bodies_that_compete_for_memory_never_wait_for_each_other_in_a_circle(monkeypatch, seed):
+    generator = random.Random(seed)
+    monkeypatch.setattr(limits, "request_capacity", lambda largest_request: 32 << 20)
+    limiter = limits.RequestLimiter(Limits(body_bytes=8 << 20))
+    chunk = bytes(1 << 16)
+
+    async def upload(chunks, declared):
+        left = iter(range(chunks - 1, -1, -1))
+
+        async def receive():
+            for _ in range(generator.randrange(3)):
+                await asyncio.sleep(0)
+            assert limiter.memory.used <= limiter.memory.capacity
+            return {"type": "http.request", "body": chunk, "more_body": next(left) > 0}
+
+        headers = [(b"content-length", b"%d" % (chunks * len(chunk)))] if declared else []
+        with limiter.memory.account() as account:
+            try:
+                body = await limiter.read_body(Request({"type": "http", "headers": headers}, receive), account)
+            except ServingError as error:
+                assert error.status == 429
+                assert not declared
+                return False
+            return len(body) == chunks * len(chunk)
+
+    uploading = [upload(generator.randrange(1, 118), declared=generator.random() < 0.4) for _ in range(8)]
+    assert any(await asyncio.gather(*uploading))
+    assert limiter.memory.used == 0
