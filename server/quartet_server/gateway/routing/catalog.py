@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from quartet_server.contract.report import ANSWERABLE
 from quartet_server.contract.roles import Role
@@ -24,6 +26,15 @@ CARD_TIMEOUT_SECONDS = 30
 # One version of a model, or the reason why the gateway cannot use its card.
 _Version = ServedModel | ValueError
 
+
+class _CardKey(NamedTuple):
+    """What tells two cards of a model apart. A new template or a larger KV cache leaves the fingerprint as it is."""
+
+    fingerprint: str
+    digest: str | None
+    """None from a pod of a release that reports no digest."""
+
+
 _log = logging.getLogger(__name__)
 
 
@@ -34,10 +45,10 @@ class Catalog:
         self._directory = directory
         self._client = client
         self._settings: dict[str, GatewayModel] = {}
-        self._versions: dict[str, dict[str, _Version]] = {}
-        """Each model's versions by fingerprint, the oldest first."""
-        self._fetching: set[tuple[str, str]] = set()
-        """The names and fingerprints whose cards are on their way."""
+        self._versions: dict[str, dict[_CardKey, _Version]] = {}
+        """Each model's versions, the oldest first."""
+        self._fetching: set[tuple[str, _CardKey]] = set()
+        """The cards that are on their way, with their models' names."""
         self.created = int(time.time())
         self.has_been_ready = False
         """This stays true: a gateway that left its Service could neither hold a request nor say what is wrong."""
@@ -126,18 +137,38 @@ class Catalog:
             policy.complete_version(pods, name, stages),
             *policy.fingerprints(pods, name),
         ]
-        versions = self._versions[name]
-        return next((versions[fingerprint] for fingerprint in candidates if fingerprint in versions), None)
+        versions = (self._version_of(name, fingerprint) for fingerprint in candidates if fingerprint)
+        return next(filter(None, versions), None)
+
+    def _version_of(self, name: str, fingerprint: str) -> _Version | None:
+        """Picks among the cards of one fingerprint, whose pods all share its requests.
+
+        The shortest context goes first, since every pod can hold it, and then the newest card.
+        """
+        known = {key: version for key, version in self._versions[name].items() if key.fingerprint == fingerprint}
+        if len(known) > 1:
+            offered = self._offered_cards(name)
+            known = {key: version for key, version in known.items() if key in offered} or known
+        return min(reversed(known.values()), key=_context_of, default=None)
+
+    def _offered_cards(self, name: str) -> dict[_CardKey, list[WorkerPod]]:
+        """Returns the model's cards that can be had now, each with the pods that give it."""
+        pods = self._directory.pods
+        home = policy.home(pods, name)
+        offered: dict[_CardKey, list[WorkerPod]] = {}
+        for fingerprint in policy.fingerprints(pods, name):
+            for pod in policy.eligible(pods, home, name, fingerprint):
+                offer = pod.offer(home, name)
+                offered.setdefault(_CardKey(fingerprint, offer.card_digest if offer else None), []).append(pod)
+        return offered
 
     def _fetch_new_cards(self, name: str, tasks: asyncio.TaskGroup) -> None:
-        pods = self._directory.pods
-        for fingerprint in policy.fingerprints(pods, name):
-            if fingerprint not in self._versions[name] and (name, fingerprint) not in self._fetching:
-                self._fetching.add((name, fingerprint))
-                pod = random.choice(policy.eligible(pods, policy.home(pods, name), name, fingerprint))
-                tasks.create_task(self._fetch_card(pod, name, fingerprint))
+        for key, pods in self._offered_cards(name).items():
+            if key not in self._versions[name] and (name, key) not in self._fetching:
+                self._fetching.add((name, key))
+                tasks.create_task(self._fetch_card(random.choice(pods), name, key))
 
-    async def _fetch_card(self, pod: WorkerPod, name: str, fingerprint: str) -> None:
+    async def _fetch_card(self, pod: WorkerPod, name: str, key: _CardKey) -> None:
         """Adds the version that the pod has, and drops those that no pod has any more."""
         try:
             async with (
@@ -149,15 +180,19 @@ class Catalog:
             version = await asyncio.to_thread(_build_version, settings, card)
             if self._settings.get(name) != settings:  # they changed meanwhile
                 return
-            in_use = policy.fingerprints(self._directory.pods, name)
+            in_use = self._offered_cards(name)
             kept = {other: known for other, known in self._versions[name].items() if other in in_use}
-            self._versions[name] = {**kept, card.fingerprint: version}
-            if card.fingerprint == fingerprint:  # or else the report is stale, and asking again at once would spin
+            self._versions[name] = {**kept, key._replace(fingerprint=card.fingerprint): version}
+            if card.fingerprint == key.fingerprint:  # or else the report is stale, and asking again at once would spin
                 self._directory.announce()
         except Exception as error:  # the next report brings another try, and the other models must go on serving
             _log.warning('The card of model "%s" could not be read from %s: %r', name, pod.address, error)
         finally:
-            self._fetching.discard((name, fingerprint))
+            self._fetching.discard((name, key))
+
+
+def _context_of(version: _Version) -> float:
+    return version.card.context if isinstance(version, ServedModel) else math.inf
 
 
 def _build_version(settings: GatewayModel, card: Card) -> _Version:

@@ -4,12 +4,13 @@ import json
 
 import openai
 import pytest
+from msgspec.structs import replace
 
 from quartet_server.contract.report import ModelReport
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
 from tests.unit.gateway.client_calls import ask, image, said, transcribe
-from tests.unit.gateway.scripted import ANSWER, MODELS, Worker, gateway_before
+from tests.unit.gateway.scripted import ANSWER, CARDS, MODELS, TOKENIZER, Worker, gateway_before, until
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -62,3 +63,35 @@ async def test_a_sleeping_deployment_is_ready_and_says_which_stages_a_request_wa
         await gateway.shows("/status", '"wanted":["visual","prefill","decode"]')
         worker.alive = True
         assert await said(asking) == ANSWER
+
+
+def offer_card(worker, digest, **changes):
+    """Gives the worker another card of the same weights."""
+    worker.cards["org/chat"] = replace(CARDS["org/chat"], **changes)
+    worker.models["org/chat"] = ModelReport(state="ready", fingerprint="f", card_digest=digest)
+
+
+async def test_a_new_context_and_template_are_followed_under_one_fingerprint(worker):
+    offer_card(worker, "old")
+    async with gateway_before(worker) as gateway:
+        await gateway.shows("/v1/models/org/chat", ":100")
+        offer_card(worker, "new", context=777, chat_template="the cat")
+        await gateway.shows("/v1/models/org/chat", ":777")
+        assert await said(ask(gateway)) == ANSWER
+    assert TOKENIZER.decode(worker.seen["generate"][-1].generation.prompt) == "the cat"
+    assert worker.seen["card"].count(worker.seen["card"][-1]) == 2
+
+
+async def test_while_two_contexts_are_served_the_shorter_holds():
+    old = Worker()
+    new = Worker()
+    offer_card(new, "new", context=777)
+    new.alive = False
+    async with gateway_before(old, new) as gateway:
+        await gateway.shows("/v1/models/org/chat", ":100")
+        new.alive = True
+        await until(lambda: new.reached["card"] and not new.open["card"])
+        assert await said(ask(gateway)) == ANSWER
+        assert ":100" in (await gateway.get("/v1/models/org/chat")).text
+        old.alive = False
+        await gateway.shows("/v1/models/org/chat", ":777")
