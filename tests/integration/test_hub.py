@@ -1,82 +1,46 @@
-"""Fetching a model, from a mirror that this test runs."""
+"""Real pods fetch their models from a mirror that this test runs."""
 
-import hashlib
 import json
-import threading
-from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import signal
 
+import openai
 import pytest
-from huggingface_hub import snapshot_download
 
 from quartet_server.contract.settings import HubSource
 from quartet_server.storage import download
+from quartet_server.storage.hub_client import Hub
 from tests.support.chat import check
 from tests.support.deployment import eventually, serve
+from tests.support.mirror import Fault, Mirror
 
-COMMIT = "c" * 40
+WEIGHTS = "model.safetensors"
 
 
 @pytest.fixture
 def mirror(zoo):
-    """A hub with one model, beside files that no pod should fetch. It records the `keys` it saw and what it `sent`."""
+    """A hub with one model, beside files that no pod should fetch."""
     assert zoo["llama"]  # writes the checkpoint
-    files = {file.name: file.read_bytes() for file in (zoo.root / "llama").iterdir()}
-    files |= {"run.py": b"exit()", "model.bin": b"x"}
-    repository = {"id": "org/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-    tree = [
-        {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-        for name, data in files.items()
-    ]
+    with Mirror().running() as mirror:
+        mirror.publish("org/tiny", zoo.root / "llama", **{"run.py": b"exit()", "model.bin": b"x"})
+        yield mirror
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            server.keys.add(self.headers["Authorization"])
-            if self.path.startswith("/api/"):
-                data = json.dumps(tree if "/tree/" in self.path else repository).encode()
-            else:
-                data = files[self.path.rpartition("/")[2]]
-            self.send_response(200)
-            for name, value in {
-                "Content-Length": len(data),
-                "ETag": hashlib.sha1(data).hexdigest(),
-                "X-Repo-Commit": COMMIT,
-                "X-HF-Warning": "load; The mirror is busy.",
-            }.items():
-                self.send_header(name, value)
-            self.end_headers()
-            return data
 
-        def do_GET(self):
-            server.sent.append(self.path.rpartition("/")[2])
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.keys = set()
-        server.sent = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+def model(name):
+    return {"name": name, "uri": f"hf://org/{name}", "kvCache": {"dtype": "float32"}}
 
 
 def test_two_pods_fetch_the_weights_once_and_no_code_and_log_no_secret(zoo, mirror, tmp_path):
-    spec = {
-        "models": [{"name": "tiny", "uri": "hf://org/tiny", "kvCache": {"dtype": "float32"}}],
-        "prefill": {},
-        "decode": {},
-    }
-    spec["hub"] = {"endpoint": f"http://127.0.0.1:{mirror.server_port}"}
+    mirror.headers = {"X-HF-Warning": "load; The mirror is busy."}
+    spec = {"models": [model("tiny")], "prefill": {}, "decode": {}, "hub": {"endpoint": mirror.url}}
     variables = {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_TOKEN": "hf_secret", "QUARTET_LOG_FORMAT": "json"}
     with serve(tmp_path, spec, variables) as pods:
         reply = check(pods, "tiny", zoo["llama"], ["A secret question."])
         reports = [pod["report"]["models"]["tiny"] for pod in pods.status()["pods"]]
         eventually(lambda: (tmp_path / "serve.log").read_text().count(reply._request_id) == 3)
-    assert {(report["origin"], report["commit"]) for report in reports} == {("org/tiny@main", COMMIT)}
-    assert [mirror.sent.count(name) for name in ("model.safetensors", "run.py", "model.bin")] == [1, 0, 0]
-    assert mirror.keys == {"Bearer hf_secret"}
+    assert {(report["origin"], report["commit"]) for report in reports} == {("org/tiny@main", mirror.heads["org/tiny"])}
+    sent = [request.file for request in mirror.requests]
+    assert [sent.count(name) for name in (WEIGHTS, "run.py", "model.bin")] == [1, 0, 0]
+    assert {request.token for request in mirror.requests} == {"Bearer hf_secret"}
     log = (tmp_path / "serve.log").read_text()
     lines = [json.loads(line) for line in log.splitlines() if reply._request_id in line]
     assert {line.get("route") or line["call"] for line in lines} == {"chat", "generate", "prefill"}
@@ -85,10 +49,54 @@ def test_two_pods_fetch_the_weights_once_and_no_code_and_log_no_secret(zoo, mirr
     assert "a-token-for-tests" not in log
 
 
-def test_a_download_tells_its_progress(mirror, tmp_path, monkeypatch):
-    at_mirror = {"endpoint": f"http://127.0.0.1:{mirror.server_port}", "cache_dir": tmp_path}
-    monkeypatch.setattr(download, "snapshot_download", partial(snapshot_download, **at_mirror))
-    shares = []
-    download.fetch(HubSource(repo="org/tiny"), shares.append)
-    assert shares[-1] == 1
-    assert all(0 <= share <= 1 for share in shares)
+@pytest.mark.long
+def test_a_pod_serves_through_a_silent_mirror_429s_a_stall_and_its_own_death(zoo, mirror, tmp_path):
+    cache = tmp_path / "cache"
+    original = zoo.root / "llama"
+    mirror.publish("org/cached", original)
+    download.fetch(HubSource(repo="org/cached"), Hub(mirror.url, cache, offline=False))
+    quantised = json.loads((original / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    mirror.publish("org/quantised", original, **{"config.json": json.dumps(quantised).encode()})
+    mirror.requests.clear()
+    stall = Fault("stall", "org/tiny/cdn", after=30_000, times=1)
+    silence = Fault("silence", "org/tiny/cdn")
+    mirror.faults = [
+        Fault("silence", "org/cached"),
+        Fault("status", "org/busy", status=503),
+        Fault("status", "api/models/org/tiny", times=2, status=429, headers={"Retry-After": 1}),
+        stall,
+        silence,
+    ]
+    spec = {"models": [model(name) for name in ("cached", "tiny", "quantised", "busy")], "decode": {}}
+    variables = {"HF_HUB_CACHE": str(cache), "HF_ENDPOINT": mirror.url, "HF_HUB_DOWNLOAD_TIMEOUT": "2"}
+
+    def report(name):
+        reports = [pod["report"] for pod in pods.status()["pods"] if pod["report"]]
+        return reports[0]["models"][name] if reports else {}
+
+    def requests_for(text):
+        return [request for request in mirror.requests if text in request.path]
+
+    with serve(tmp_path, spec, variables) as pods:
+        check(pods, "cached", zoo["llama"], ["Hello."])
+        with pytest.raises(openai.InternalServerError, match="quantised"):
+            pods.client.chat.completions.create(model="quantised", messages=[{"role": "user", "content": "Hello."}])
+        assert "answered 503" in eventually(lambda: report("busy").get("error"))
+        assert report("busy")["error_is_passing"]
+        assert not report("quantised")["error_is_passing"]
+        assert len(requests_for("org/quantised/tree")) == 1
+        assert len(requests_for("api/models/org/quantised")) == 2
+        stalled = report("tiny")
+        assert stalled["download_total_bytes"] - stalled["downloaded_bytes"] == (
+            (original / WEIGHTS).stat().st_size - stall.after
+        )
+
+        [worker] = pods.processes("quartet_server.worker")
+        worker.send_signal(signal.SIGKILL)
+        eventually(lambda: not worker.is_running())
+        mirror.faults = []
+        eventually(lambda: report("tiny").get("state") == "ready", seconds=240)
+        check(pods, "tiny", zoo["llama"], ["Hello."])
+    assert [request.start for request in requests_for("org/tiny/cdn") if request.file] == [0, stall.after]
+    assert not requests_for(f"org/quantised/resolve/{mirror.heads['org/quantised']}/{WEIGHTS}")
+    assert not list(cache.rglob("*.incomplete"))

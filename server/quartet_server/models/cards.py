@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import transformers
 
-from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.checkpoint import Checkpoint, LoadError
 from quartet_server.wire.messages import Card
 
 
@@ -18,7 +19,30 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer  # imports mistral-common
 
         return convert_tekken_tokenizer(str(tekken))
+    if (folder / "tokenizer.json").is_file():
+        return _read_tokenizer(folder)
+    return _convert_tokenizer(folder)
+
+
+def _read_tokenizer(folder: Path) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+
+
+def _convert_tokenizer(folder: Path) -> Any:
+    """Returns the tokenizer that transformers builds from older files, such as vocab.txt, if it can."""
+    missing = LoadError(
+        "The checkpoint has no tokenizer.json, and no other file that the image can build one from. Add it: copy the "
+        "base model's, or write one on your own machine with AutoTokenizer.from_pretrained(...).save_pretrained(...)."
+    )
+    try:
+        tokenizer = _read_tokenizer(folder)
+    except (ImportError, ValueError, TypeError, AttributeError) as error:
+        raise missing from error
+    # With no file at all, transformers makes a tokenizer that knows next to nothing but its special tokens.
+    has_vocabulary = any((folder / name).is_file() for name in tokenizer.vocab_files_names.values())
+    if not (has_vocabulary and hasattr(tokenizer, "backend_tokenizer")):
+        raise missing
+    return tokenizer
 
 
 def end_tokens(checkpoint: Checkpoint) -> frozenset[int]:

@@ -1,10 +1,9 @@
 """Reads a model's folder. Tensors are read one at a time, so a pod reads only those of its own part."""
 
 import hashlib
-import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,75 +15,112 @@ import transformers
 from torch import Tensor
 
 from quartet_server.kernels.backend import Projection
+from quartet_server.models.failures import NEEDS_REMOTE_CODE
+from quartet_server.storage.outlines import outline_path, read_outline
+from quartet_server.storage.safetensors_format import (
+    INDEX_FILE,
+    LENGTH_BYTES,
+    SINGLE_FILE,
+    DamagedFileError,
+    StoredTensor,
+    header_length,
+    parse_header,
+    parse_index,
+)
 
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _OTHER_DTYPES = {"F64": torch.float64, "I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
-_MAX_HEADER_BYTES = 100 << 20  # the format's own limit
-_HEADER_LENGTH_BYTES = 8  # a safetensors file opens with the length of its JSON header
-_FINGERPRINT_SAMPLE_BYTES = 1024  # taken from the middle of each tensor
+_READ_BY_TRANSFORMERS = ("*config.json", "tokenizer.*", "chat_template.*", "vocab.*", "merges.txt", "*_tokens*.json")
 
 
 class LoadError(Exception):
     """A model cannot be served. The message is for the resource's status."""
 
 
+class DamagedCheckpointError(LoadError):
+    """One of a model's files is missing or broken, which a new copy of it would mend."""
+
+
 @dataclass(frozen=True)
-class _TensorInfo:
-    """Where a tensor is stored. `start` and `size` are in bytes, and `dtype` is safetensors' name for its type."""
+class _Entry:
+    """A tensor, and the file that it is stored in."""
 
     file: Path
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    size: int
+    stored: StoredTensor
+    sample: bytes | None = None
+    """The tensor's sample, if only the file's outline is here."""
 
 
 class Checkpoint:
-    """A folder with a config.json and safetensors files. Opening it reads only the config and the files' headers."""
+    """A folder with a config.json and safetensors files. Opening it reads only the config and the files' headers.
+
+    In the hub's cache a shard may be absent. If its outline is there, all is known of its tensors but their values.
+    If not, only their names are, from the index, which is enough to judge the model before it is downloaded.
+    """
+
+    _absent_tensors: Collection[str] = ()
+    """The tensors whose values are not here."""
+    _undescribed_files: Collection[Path] = ()
+    """The shards of which neither the bytes nor an outline is here."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        _check_readable(folder)
         if not (folder / "config.json").is_file():
             raise LoadError(f"There is no config.json in {folder}.")
-        self._entries = {name: entry for file in self._files() for name, entry in _read_header(file).items()}
         self.config = _read_config(folder)
-        if getattr(self.config, "quantization_config", None):
+        if getattr(self.config, "quantization_config", None) or (folder / "hf_quant_config.json").is_file():
             raise LoadError("The checkpoint is quantised. Use one in float32, float16 or bfloat16.")
+        tensors_by_file = _list_files(folder)
+        entries_by_file = {file: _read_entries(file) for file in tensors_by_file}
+        self._described = {name: entry for entries in entries_by_file.values() for name, entry in entries.items()}
+        self._undescribed_files = [file for file, entries in entries_by_file.items() if not entries]
+        indexed_only = [name for file in self._undescribed_files for name in tensors_by_file[file]]
+        self._absent_tensors = [
+            *indexed_only,
+            *(name for name, entry in self._described.items() if entry.sample is not None),
+        ]
+        self._names = dict.fromkeys([*self._described, *indexed_only])
 
-    def _files(self) -> list[Path]:
-        single_file = self.folder / "model.safetensors"
-        if single_file.is_file():
-            return [single_file]
-        index = self.folder / "model.safetensors.index.json"
-        if index.is_file():
-            file_names = set(json.loads(index.read_bytes())["weight_map"].values())
-            return [self.folder / name for name in sorted(file_names)]
-        raise LoadError(f"There is no model.safetensors in {self.folder}. Other formats are not loaded.")
+    @property
+    def _entries(self) -> dict[str, _Entry]:
+        for file in self._undescribed_files:
+            raise _missing(file)
+        return self._described
+
+    def is_fetched(self, *prefixes: str) -> bool:
+        """Tells whether the tensors under the prefixes can be read, and the sizes and samples of all are known."""
+        return not self._undescribed_files and not any(name.startswith(prefixes) for name in self._absent_tensors)
+
+    @property
+    def knows_names(self) -> bool:
+        """A checkpoint of one file has no index. Until that file is fetched, it is taken to hold what it should."""
+        return not self._undescribed_files or bool(self._names)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self._names or not self.knows_names
 
     def names(self, *prefixes: str) -> list[str]:
         """Returns the names of the tensors under any of the prefixes."""
-        return [name for name in self._entries if name.startswith(prefixes)]
+        return [name for name in self._names if name.startswith(prefixes)]
 
     def prefix(self, *candidates: str, holding: str = "") -> str:
         """Returns the first candidate that has the tensor `holding` under it, or any tensor if none is named."""
         for prefix in candidates:
-            if self.names(prefix + holding):
+            if self.names(prefix + holding) or not self.knows_names:
                 return prefix
         raise LoadError(f"The checkpoint has no tensor {candidates[0]}{holding or '*'}.")
 
     def size(self, *prefixes: str) -> int:
         """Returns the bytes that the tensors under the prefixes take in their files."""
-        return sum(self._entries[name].size for name in self.names(*prefixes))
+        return sum(self._entries[name].stored.size for name in self.names(*prefixes))
 
     def largest(self, *prefixes: str) -> int:
         """Returns the bytes of the largest tensor under the prefixes."""
-        return max((self._entries[name].size for name in self.names(*prefixes)), default=0)
+        return max((self._entries[name].stored.size for name in self.names(*prefixes)), default=0)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._entries[self.stored_name(name, [""])].shape
+        return self._entries[self.stored_name(name, [""])].stored.shape
 
     def stored_name(self, name: str, prefixes: Sequence[str]) -> str:
         """Returns the full name under which a tensor is stored, trying each prefix in turn."""
@@ -103,14 +139,17 @@ class Checkpoint:
         """
         if name not in self._entries:
             raise LoadError(f"The checkpoint has no tensor {name}.")
-        entry = self._entries[name]
+        file = self._entries[name].file
+        if self._entries[name].sample is not None:
+            raise _missing(file)
+        entry = self._entries[name].stored
         if entry.shape != shape:
             raise LoadError(f"{name} is {entry.shape}, but config.json makes it {shape}.")
         dtype = (_FLOAT_DTYPES | _OTHER_DTYPES).get(entry.dtype)
         if dtype is None or math.prod(shape) * dtype.itemsize != entry.size:
             raise LoadError(f"{name} is {entry.dtype} in {entry.size} bytes, which cannot be read.")
         # safetensors' own reader would parse the header again for each tensor, or keep all that was read mapped.
-        data = torch.from_file(str(entry.file), size=entry.start + entry.size, dtype=torch.uint8)[entry.start :]
+        data = torch.from_file(str(file), size=entry.start + entry.size, dtype=torch.uint8)[entry.start :]
         if entry.start % dtype.itemsize:  # torch cannot view bytes that are not aligned for the type
             data = data.clone()
         return data.view(dtype).view(shape)
@@ -125,7 +164,7 @@ class Checkpoint:
         """The type that most of the checkpoint's bytes are in."""
         sizes: Counter[str] = Counter()
         for entry in self._entries.values():
-            sizes[entry.dtype] += entry.size
+            sizes[entry.stored.dtype] += entry.stored.size
         commonest = max(sizes, key=sizes.__getitem__)
         if commonest not in _FLOAT_DTYPES:
             raise LoadError(f"The checkpoint's weights are {commonest}. Use one in float32, float16 or bfloat16.")
@@ -144,37 +183,86 @@ class Checkpoint:
         for file in sorted(file for pattern in patterns for file in self.folder.glob(pattern)):
             digest.update(file.read_bytes())
         for name, entry in sorted(self._entries.items()):
-            with entry.file.open("rb", buffering=0) as stream:
-                stream.seek(entry.start + entry.size // 2)
-                sample = stream.read(min(_FINGERPRINT_SAMPLE_BYTES, entry.size // 2))
-            digest.update(f"{name}:{entry.size}".encode() + sample)
+            sample = _read_sample(entry) if entry.sample is None else entry.sample
+            digest.update(f"{name}:{entry.stored.size}".encode() + sample)
         return digest.hexdigest()
 
 
+def _check_readable(folder: Path) -> None:
+    """Raises the `PermissionError` that transformers would reword, or take for a file that is not there."""
+    for file in folder.iterdir() if folder.is_dir() else ():
+        if any(map(file.match, _READ_BY_TRANSFORMERS)) and file.is_file():
+            file.open("rb").close()
+
+
 def _read_config(folder: Path) -> Any:
-    values, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-    if values.get("model_type") == "GLiClass":  # transformers does not know it
+    try:
+        values, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    except (OSError, TypeError) as error:  # transformers raises the first for a file that is not JSON
+        raise DamagedCheckpointError(f"{folder / 'config.json'} is damaged: it is not a JSON object.") from error
+    model_type = values.get("model_type")
+    if model_type == "GLiClass":  # transformers does not know it
         return SimpleNamespace(**values)
+    if not isinstance(model_type, str):
+        raise LoadError("Its config.json has no model_type, so it is not a checkpoint in transformers' format.")
+    if model_type not in transformers.CONFIG_MAPPING:
+        if "auto_map" in values:
+            raise LoadError(NEEDS_REMOTE_CODE)
+        raise LoadError(
+            f'The family "{model_type}" is not supported: the image has transformers {transformers.__version__}, which '
+            "does not know it. Use a model of a supported family, or a later release of Quartet."
+        )
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def _read_header(file: Path) -> dict[str, _TensorInfo]:
-    """Lists the tensors of a safetensors file, and checks that they all lie inside it."""
-    damaged = LoadError(f"{file} is damaged, or was not fully copied. Is it a Git LFS pointer?")
+def _list_files(folder: Path) -> dict[Path, list[str]]:
+    """Returns the files of the weights, each with the tensors that the index puts there."""
+    single_file = folder / SINGLE_FILE
+    index = folder / INDEX_FILE
+    if single_file.is_file() or read_outline(single_file):
+        return {single_file: []}
+    if not index.is_file():
+        if outline_path(single_file) is None:
+            raise LoadError(f"There is no {SINGLE_FILE} in {folder}. Other formats are not loaded.")
+        return {single_file: []}
+    try:
+        shard_by_tensor = parse_index(index.read_bytes())
+    except DamagedFileError as error:
+        raise DamagedCheckpointError(f"{index} is damaged: {error}. Copy the model again.") from error
+    tensors_by_file: dict[Path, list[str]] = {folder / shard: [] for shard in sorted(set(shard_by_tensor.values()))}
+    for tensor, shard in shard_by_tensor.items():
+        tensors_by_file[folder / shard].append(tensor)
+    return tensors_by_file
+
+
+def _read_entries(file: Path) -> dict[str, _Entry]:
+    """Lists the tensors of a safetensors file. One in the hub's cache that is yet to be fetched has none."""
+    try:
+        if file.is_file():
+            return {name: _Entry(file, stored) for name, stored in _read_header(file).items()}
+        outline = read_outline(file)
+        if outline:
+            tensors = parse_header(outline.header, outline.file_size)
+            return {name: _Entry(file, stored, outline.samples[name]) for name, stored in tensors.items()}
+    except DamagedFileError as error:
+        message = f"{file} is damaged, or was not fully copied: {error}. Is it a Git LFS pointer?"
+        raise DamagedCheckpointError(message) from error
+    if outline_path(file) is None:
+        raise _missing(file)
+    return {}
+
+
+def _read_header(file: Path) -> dict[str, StoredTensor]:
+    size = file.stat().st_size
     with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(_HEADER_LENGTH_BYTES), "little")
-        try:
-            header = json.loads(stream.read(length if length < _MAX_HEADER_BYTES else 0))
-        except ValueError as error:
-            raise damaged from error
-    data_start = _HEADER_LENGTH_BYTES + length
-    entries = {}
-    for name, tensor in header.items():
-        if name != "__metadata__":
-            start, end = tensor["data_offsets"]
-            entries[name] = _TensorInfo(file, tensor["dtype"], tuple(tensor["shape"]), data_start + start, end - start)
-    if not entries or any(entry.size < 0 or entry.start < data_start for entry in entries.values()):
-        raise damaged
-    if max(entry.start + entry.size for entry in entries.values()) > file.stat().st_size:
-        raise damaged
-    return entries
+        return parse_header(stream.read(header_length(stream.read(LENGTH_BYTES), size)), size)
+
+
+def _read_sample(entry: _Entry) -> bytes:
+    with entry.file.open("rb", buffering=0) as stream:
+        stream.seek(entry.stored.sample.start)
+        return stream.read(len(entry.stored.sample))
+
+
+def _missing(file: Path) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"{file}, which holds some of the weights, is missing. Copy the model again.")

@@ -7,8 +7,9 @@ from quartet_server.storage.permissions import explain_read_error
 # transformers writes "requires the timm library", and others "pip install sentencepiece".
 _PACKAGE = re.compile(r"No module named '([\w-]+)|requires the ([\w-]+) library|pip install (?:-\S+ )*[\"'`]?([\w-]+)")
 
-REMOTE_CODE_REMEDY = (
-    "Quartet runs no code from a checkpoint. Use one in transformers' own format, whose name often ends in -hf."
+NEEDS_REMOTE_CODE = (
+    "The checkpoint needs Python code of its own, and Quartet runs none. "
+    "Use a copy in transformers' own format, whose name often ends in -hf, or a model of a supported family."
 )
 
 
@@ -17,12 +18,12 @@ def explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno:
         return explain_read_error(error)
     if "trust_remote_code" in str(error):
-        return f"The checkpoint needs Python code of its own. {REMOTE_CODE_REMEDY}"
+        return NEEDS_REMOTE_CODE
     package = missing_package(error)
     if package:
         return (
             f"The model needs the Python package {package}, which the server's image does not have. "
-            "Use another model, or build an image from the server's that adds the package."
+            "Use a model of a supported family, or try an image that is built from the server's and adds the package."
         )
     return f"{type(error).__name__}: {error}"
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from quartet_server.contract.report import WIRE_VERSION
@@ -19,11 +20,14 @@ from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import select_backend
 from quartet_server.kernels.int8 import BYTES_PER_WEIGHT, Int8, matches
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint, DamagedCheckpointError, LoadError
+from quartet_server.models.failures import explain
 from quartet_server.models.family import DECODER, SCORER, VOCODER, DecoderPart, Part
 from quartet_server.models.registry import family_of, open_checkpoint
+from quartet_server.rank.judging import judge, weights_needed
 from quartet_server.runtime import resources
-from quartet_server.wire.rank_messages import KvProfile, ModelProfile
+from quartet_server.wire.messages import Card
+from quartet_server.wire.rank_messages import KvProfile, ModelProfile, Unsupported, WeightsNeeded
 
 DEFAULT_MAX_SEQUENCES = 64  # in a batch of a decoder or a scorer
 DEFAULT_MAX_TILES = 8  # in a batch of an encoder
@@ -62,9 +66,28 @@ class PlannedPart:
         return self.checkpoint.size(*self.part.prefixes)
 
 
-def inspect_model(settings: WorkerSettings, model: WorkerModel, folder: Path, device: torch.device) -> ModelProfile:
-    """Tells what a model needs in this pod."""
-    return LoadPlan(settings, model, folder, device).profile()
+def inspect_model(
+    settings: WorkerSettings, model: WorkerModel, folder: Path, device: torch.device
+) -> ModelProfile | WeightsNeeded | Unsupported:
+    """Tells what a model needs in this pod. If its weights are yet to be fetched, it is judged by its small files.
+
+    An error that a new copy of a file, or another try, might mend is raised.
+    """
+    try:
+        checkpoint = open_checkpoint(folder)
+        family = family_of(checkpoint, model.task)
+        needed = weights_needed(checkpoint, family, settings.stages)
+        if needed:
+            _check_unquantized_layers(model, checkpoint)
+            judge(checkpoint, family)
+            return needed
+        return LoadPlan(settings, model, folder, device).profile()
+    except DamagedCheckpointError:
+        raise
+    except LoadError as error:
+        return Unsupported(str(error))
+    except (ImportError, ValueError) as error:  # how transformers refuses a model
+        return Unsupported(explain(error))
 
 
 class LoadPlan:
@@ -77,15 +100,14 @@ class LoadPlan:
         self._settings = settings
         self._device = device
         self._on_gpu = device.type == "cuda"
-        for pattern in model.unquantized_layers:
-            if not any(matches(pattern, name) for name in self.checkpoint.names("")):
-                raise LoadError(f'unquantizedLayers has "{pattern}", which matches none of the checkpoint\'s tensors.')
-        self.fingerprint = self._fingerprint()
+        _check_unquantized_layers(model, self.checkpoint)
         self.parts: dict[str, PlannedPart] = {}
         for name, (part, stages) in self.family.parts.items():
             stages_here = [stage for stage in stages if stage in settings.stages]
             if stages_here:
                 self.parts[name] = self._plan_part(name, part, stages_here)
+        self.fingerprint = self._fingerprint() if self.parts else ""
+        """A pod that runs no part of the model has none, and so needs nothing of its weights."""
 
     def profile(self) -> ModelProfile:
         """Returns what the worker needs to know to make room for the model, and to announce it."""
@@ -94,6 +116,7 @@ class LoadPlan:
         home = self.family.home
         kv = self._kv_profile(self.parts[DECODER]) if DECODER in self.parts else None
         context = kv.context if kv else (self.model.max_context or UNLIMITED_CONTEXT)
+        card = self.family.card(self.fingerprint, context) if home in stages else None
         return ModelProfile(
             fingerprint=self.fingerprint,
             stages=stages,
@@ -109,7 +132,8 @@ class LoadPlan:
                 for name, planned in self.parts.items()
                 if planned.ranks < self._settings.tensor_parallel
             ],
-            card=self.family.card(self.fingerprint, context) if home in stages else None,
+            card=card,
+            card_digest=_card_digest(card) if card else "",
         )
 
     def kv_dtype(self) -> torch.dtype:
@@ -216,6 +240,16 @@ class LoadPlan:
             f"Its {name} part cannot be cut {self._settings.tensor_parallel} ways, so it runs whole on one rank. "
             f"These tensorParallel sizes work: {', '.join(map(str, planned.part.tensor_parallel_sizes))}."
         )
+
+
+def _check_unquantized_layers(model: WorkerModel, checkpoint: Checkpoint) -> None:
+    for pattern in model.unquantized_layers if checkpoint.knows_names else ():
+        if not any(matches(pattern, name) for name in checkpoint.names("")):
+            raise LoadError(f'unquantizedLayers has "{pattern}", which matches none of the checkpoint\'s tensors.')
+
+
+def _card_digest(card: Card) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(card)).hexdigest()[:16]
 
 
 def _weight_bytes(planned: PlannedPart) -> float:

@@ -1,104 +1,104 @@
-"""Turning a model's source into a folder on this pod, by downloading it from the hub if need be."""
+"""Turning a model's source into a folder on this pod, in two steps, so that the model can be judged between them."""
 
+import asyncio
 import logging
-import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path, PurePosixPath
-from typing import Any
-
-from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 
 from quartet_server.contract.settings import FolderSource, HubSource
 from quartet_server.storage.companions import codec_source
-from quartet_server.wire.errors import ServingError
+from quartet_server.storage.errors import SourceError
+from quartet_server.storage.hub_cache import RepositoryCache
+from quartet_server.storage.hub_client import Hub
+from quartet_server.storage.permissions import explain_read_error
+from quartet_server.storage.progress import DownloadProgress, ProgressMeter
+from quartet_server.storage.snapshot import Snapshot, errors_naming, name_of
 
 log = logging.getLogger(__name__)
-logging.getLogger(
-    "huggingface_hub"
-).handlers.clear()  # the hub's own handler would repeat each warning, and not as JSON
-
-WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
-# Subfolders hold the same weights for other runtimes, and are skipped. The exceptions are sentence-transformers'
-# modules, whose names begin with a digit, and a talker's voices, whose folder begins with "vo".
-UNWANTED = ["[!0-9v]*/*", "v[!o]*/*", "consolidated*"]
-
-Progress = Callable[[float], object]
-"""Called with the share of the files that has arrived."""
 
 
-def fetch(source: HubSource | FolderSource, progress: Progress = lambda _: None) -> Path:
-    """Returns the path of the model's files. It blocks while they, and those of a talker's codec, are downloaded."""
-    path = _download(source, progress) if isinstance(source, HubSource) else Path(source.path)
-    is_piper_voice = path.suffix == ".onnx" and path.is_file()
-    if not (path.is_dir() or is_piper_voice):
-        raise ServingError(503, f"There is no folder {path}.")
-    codec = codec_source(path)
-    if isinstance(codec, str):
-        _download(HubSource(repo=codec), progress)
-    return path
+class Download:
+    """One try at fetching a model, with the codec that a talker names. Every failure is a `SourceError`."""
+
+    def __init__(
+        self, source: HubSource | FolderSource, hub: Hub, on_progress: Callable[[DownloadProgress], object]
+    ) -> None:
+        self.commit: str | None = None
+        """The commit that a hub source was found to be."""
+        self._source = source
+        self._hub = hub
+        self._meter = ProgressMeter(on_progress)
+        self._snapshots: list[Snapshot] = []
+
+    async def fetch_small_files(self) -> Path:
+        """Fetches all but the weights, and returns the model's folder or a Piper voice's file."""
+        if isinstance(self._source, HubSource):
+            snapshot = await self._begin(self._source)
+            self.commit = snapshot.commit
+            path = snapshot.path
+        else:
+            path = Path(self._source.path)
+        codec = await asyncio.to_thread(_check_folder, path)
+        if codec:
+            codec_snapshot = await self._begin(HubSource(repo=codec))
+            codec_snapshot.record_revision()  # by which the ranks find it
+        return path
+
+    async def fetch_weights(self, prefixes: Mapping[str, Collection[str]] | None = None) -> None:
+        """Fetches the shards with tensors under the prefixes, which are given by checkpoint's folder, or else all."""
+        needed = {}
+        for snapshot in self._snapshots:
+            with errors_naming(snapshot.source, self._hub.cache):
+                own_prefixes = [""] if prefixes is None else prefixes.get(str(snapshot.path), [])
+                needed[snapshot] = snapshot.needed_shards(own_prefixes)
+                snapshot.expect(needed[snapshot], self._meter)
+        self._meter.close_list()
+        for snapshot, shards in needed.items():
+            with errors_naming(snapshot.source, self._hub.cache):
+                await snapshot.fetch_weights(self._meter, shards)
+
+    async def finish(self) -> None:
+        """Records the commit in the cache. Until now a pod that cannot reach the hub was better off with the last."""
+        for snapshot in self._snapshots:
+            snapshot.record_revision()
+
+    def discard_partial_files(self) -> None:
+        """Removes what has arrived of unfinished files, unless some pod has gone on with them."""
+        for snapshot in self._snapshots:
+            RepositoryCache(self._hub.cache, snapshot.source.repo).sweep()
+
+    async def _begin(self, source: HubSource) -> Snapshot:
+        log.info("Fetching %s.", name_of(source))
+        with errors_naming(source, self._hub.cache):
+            snapshot = await Snapshot.find(source, self._hub)
+            self._snapshots.append(snapshot)
+            await snapshot.fetch_small_files(self._meter)
+        return snapshot
 
 
-def commit_of(source: HubSource | FolderSource, fetched: Path) -> str | None:
-    """The commit of what `fetch` returned. The hub's cache names each snapshot's folder for its commit."""
-    if not isinstance(source, HubSource):
-        return None
-    depth_in_snapshot = len(PurePosixPath(source.path).parts)
-    return fetched.parts[-1 - depth_in_snapshot]
+def fetch(source: HubSource | FolderSource, hub: Hub | None = None) -> Path:
+    """Fetches a whole model, for all roles, and returns its path. It blocks, and is for scripts."""
+
+    async def fetch_all() -> Path:
+        download = Download(source, hub or Hub(), lambda _: None)
+        path = await download.fetch_small_files()
+        await download.fetch_weights()
+        await download.finish()
+        return path
+
+    return asyncio.run(fetch_all())
 
 
-def _progress_bar(progress: Progress) -> type[tqdm]:
-    """A progress bar class that also tells `progress`, since the hub's client offers no other hook."""
-
-    class Bar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
-            # The hub makes three bars. Only the one with this name counts the files' own bytes.
-            self._written = 0.0 if options.get("name") == "huggingface_hub.snapshot_download" else None
-
-        def update(self, n: float | None = 1) -> Any:
-            if self._written is not None and self.total:
-                self._written += n or 0
-                progress(min(1.0, self._written / self.total))
-            return super().update(n)
-
-    return Bar
-
-
-def _download(source: HubSource, progress: Progress) -> Path:
-    """Downloads what the cache lacks of a model, and words each of the hub's errors for the user."""
-    name = f"hf://{PurePosixPath(source.repo, source.path)}"
-    if source.revision:
-        name += f"@{source.revision}"
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-        log.info("Fetching %s.", name)
-
-    def download_files(wanted: list[str], unwanted: Sequence[str] = ()) -> Path:
-        prefix = "" if source.path.endswith(".onnx") or not source.path else f"{source.path}/"
-        root = snapshot_download(
-            source.repo,
-            revision=source.revision,
-            allow_patterns=[prefix + pattern for pattern in wanted],
-            ignore_patterns=[prefix + pattern for pattern in unwanted],
-            tqdm_class=_progress_bar(progress),
-        )
-        return Path(root, source.path)
-
+def _check_folder(path: Path) -> str | None:
+    """Checks that the model's folder is there, and returns the repository of its codec if it names one."""
     try:
-        if source.path.endswith(".onnx"):
-            return download_files([source.path, f"{source.path}.json"])
-        folder = download_files(WANTED, UNWANTED)
-        voices = [file.stem for file in folder.glob("*.onnx.json")]  # a Piper voice is X.onnx, beside X.onnx.json
-        if len(voices) > 1:
-            raise ValueError(f"it has several voices. End the uri with one, such as {min(voices)}.")
-        return download_files(voices) if voices else folder
-    except errors.GatedRepoError as error:
-        raise ServingError(503, f"{name} is gated. Accept its terms on the hub, and set hub.tokenSecret.") from error
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
-        raise ServingError(503, f"The hub has no {name}. If it is private, set hub.tokenSecret.") from error
-    except errors.LocalEntryNotFoundError as error:
-        cause = error.__cause__ or "the hub is not to be asked"
-        raise ServingError(503, f"{name} is not in the cache, and cannot be downloaded: {cause}") from error
-    except Exception as error:
-        raise ServingError(503, f"{name} cannot be downloaded: {type(error).__name__}: {error}") from error
+        if path.suffix == ".onnx" and path.is_file():
+            return None
+        if not path.is_dir():
+            raise SourceError(f"There is no folder {path}.")
+        codec = codec_source(path)
+    except OSError as error:
+        raise SourceError(explain_read_error(error)) from error
+    except (ValueError, AttributeError, TypeError) as error:
+        raise SourceError(f"The processor's configuration in {path} is damaged: {error}") from error
+    return codec if isinstance(codec, str) else None

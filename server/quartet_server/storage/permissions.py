@@ -6,8 +6,6 @@ import shutil
 import stat
 from pathlib import Path
 
-from quartet_server.contract.eviction import size_text
-
 
 def explain_read_error(error: OSError) -> str:
     """Says why a model's file cannot be read."""
@@ -25,23 +23,23 @@ def explain_read_error(error: OSError) -> str:
 def explain_write_error(error: OSError, cache: Path) -> str:
     """Says why the hub's cache, whose root is `cache`, cannot be written."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        free = size_text(free_bytes(cache))
-        return f"the disk of {cache} is full, with {free} free. Make room there, or give hub.cacheClaim a larger claim."
+        return f"the disk of {cache} is full. Make room there, or give hub.cacheClaim a larger claim."
     if error.errno == errno.EROFS:
         return f"the cache {cache} is read-only. Give hub.cacheClaim a claim that can be written."
     if not isinstance(error, PermissionError):
         return f"the cache {cache} cannot be written: {error}."
     path = Path(os.fsdecode(error.filename or cache))
     return (
-        f"the cache cannot be written: {_ownership(path)}. Many ReadWriteMany volumes do not apply fsGroup. "
+        f"the cache cannot be used: {_ownership(path)}. Many ReadWriteMany volumes do not apply fsGroup. "
         f"Give the claim's files to the pod's user (chown -R {os.geteuid()}), "
         "or set runAsUser or supplementalGroups in podTemplate's securityContext to match their owner."
     )
 
 
-def free_bytes(path: Path) -> int:
-    """The room on the disk that holds a path, or that would hold it."""
-    return shutil.disk_usage(_nearest_visible(path)).free
+def free_bytes(path: Path) -> int | None:
+    """The room on the disk that holds a path, or that would hold it. A volume over a bucket may tell no size."""
+    usage = shutil.disk_usage(_nearest_visible(path))
+    return usage.free if usage.total else None
 
 
 def _ownership(path: Path) -> str:

@@ -1,58 +1,110 @@
 """Fetching a model's files, and having a rank find out from them what the model needs."""
 
 import asyncio
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
 from quartet_server.contract.settings import HubSource
 from quartet_server.runtime import heap
-from quartet_server.storage.download import commit_of, fetch
+from quartet_server.storage.background import DownloadThread
+from quartet_server.storage.download import Download
+from quartet_server.storage.errors import SourceError
+from quartet_server.storage.hub_client import Hub
+from quartet_server.storage.progress import DownloadProgress
 from quartet_server.wire import rank_messages
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.rank_messages import ModelProfile
+from quartet_server.wire.rank_messages import ModelProfile, Unsupported, WeightsNeeded
 from quartet_server.worker.ranks.group import DataParallelReplica
 from quartet_server.worker.residency.entry import ModelEntry
 
 LOAD_SECONDS = 300
 """A rank that reads a model's files counts as stalled only after this long."""
 
+KEEP_PARTIAL_FILES_SECONDS = 10
+"""A removed model's partial files stay this long. A model that was only changed has gone on with them by then."""
+
+
+@functools.cache
+def _downloads() -> tuple[DownloadThread, Hub]:
+    """What all the downloads of this process share."""
+    return DownloadThread(), Hub()
+
 
 async def prepare(model: ModelEntry, replicas: Sequence[DataParallelReplica]) -> ModelProfile:
-    """Fetches the model's files, and returns its profile."""
-    folder = await _fetch(model)
-    try:
-        with model.inspection():
-            try:
-                return await _read_profile(model, folder, replicas)
-            except ServingError as error:
-                if error.code != "worker_lost":
-                    raise
-                return await _read_profile(model, folder, replicas)  # one lost rank may be chance
-    finally:
-        heap.trim()
-
-
-async def _fetch(model: ModelEntry) -> Path:
-    """Fetches the model's files, at the commit that all pods agree on if there is one by the end."""
+    """Fetches the model's files, at the commit that all pods agree on if there is one, and returns its profile."""
+    thread, hub = _downloads()
     source = model.settings.source
     if isinstance(source, HubSource) and model.settings.commit:
         source = source.model_copy(update={"revision": model.settings.commit})
+    download = Download(source, hub, functools.partial(_note_progress, model))
     try:
-        folder = await asyncio.to_thread(fetch, source, lambda share: None)
+        folder = await thread.run(download.fetch_small_files())
+        agreed_commit = model.settings.commit  # the settings may have changed during the download
+        if download.commit and agreed_commit not in (None, download.commit, getattr(source, "revision", None)):
+            return await prepare(model, replicas)  # the branch has moved, and another pod fetched it first
+        model.note_files(folder, download.commit)
+        profile = await _judge_and_fetch(model, folder, download, replicas)
+        await thread.run(download.finish())
+    except asyncio.CancelledError:
+        thread.run_later(KEEP_PARTIAL_FILES_SECONDS, download.discard_partial_files)
+        raise
+    except ServingError as error:
+        if not isinstance(error, SourceError) or error.outlook != "passing":
+            model.note_download(None)
+        raise
     finally:
-        model.note_download(None)
-    model.note_files(folder, commit_of(source, folder))
-    agreed_commit = model.settings.commit  # the settings may have changed during the download
-    if model.commit and agreed_commit not in (None, model.commit, getattr(source, "revision", None)):
-        return await _fetch(model)  # the branch has moved, and another pod fetched it first
-    return folder
+        heap.trim()
+    model.note_download(None)
+    return profile
 
 
-async def _read_profile(model: ModelEntry, folder: Path, replicas: Sequence[DataParallelReplica]) -> ModelProfile:
+def _note_progress(model: ModelEntry, progress: DownloadProgress) -> None:
+    """Keeps the last try's progress on show until this one has caught up with it."""
+    shown = model.download or DownloadProgress()
+    model.note_download(DownloadProgress(max(shown.arrived, progress.arrived), progress.total or shown.total))
+
+
+async def _judge_and_fetch(
+    model: ModelEntry, folder: Path, download: Download, replicas: Sequence[DataParallelReplica]
+) -> ModelProfile:
+    """Has a rank judge the model's small files, fetches the weights that it asks for, and returns the profile."""
+    thread, _ = _downloads()
+    answer = await _inspect(model, folder, replicas)
+    if isinstance(answer, WeightsNeeded):
+        await thread.run(download.fetch_weights(answer.prefixes))
+        answer = await _inspect(model, folder, replicas)
+    if isinstance(answer, WeightsNeeded):  # the shards hold tensors that their index leaves out
+        await thread.run(download.fetch_weights())
+        answer = await _inspect(model, folder, replicas)
+    if isinstance(answer, WeightsNeeded):
+        raise SourceError(f"Some of the weights' files are missing from {folder}. Copy the model again.")
+    if isinstance(answer, Unsupported):
+        # A commit never changes, while a folder may yet get its files.
+        raise SourceError(answer.reason, "final" if download.commit else "lasting")
+    return answer
+
+
+async def _inspect(
+    model: ModelEntry, folder: Path, replicas: Sequence[DataParallelReplica]
+) -> ModelProfile | WeightsNeeded | Unsupported:
+    with model.inspection():
+        try:
+            return await _ask_a_rank(model, folder, replicas)
+        except ServingError as error:
+            if error.code != "worker_lost":
+                raise
+            return await _ask_a_rank(model, folder, replicas)  # one lost rank may be chance
+
+
+async def _ask_a_rank(
+    model: ModelEntry, folder: Path, replicas: Sequence[DataParallelReplica]
+) -> ModelProfile | WeightsNeeded | Unsupported:
     # The pod's own size is measured next, so all replicas must be up. The one that gets the job is awaited last.
     for replica in reversed(replicas):
         await replica.up.wait()
     with replicas[0].job() as job:
         job.extra_stall_seconds = LOAD_SECONDS
         job.send(rank_messages.InspectModel(job.id, model.settings.model_dump_json(), str(folder)))
-        return await job.next(ModelProfile)
+        expected: list[type[ModelProfile | WeightsNeeded | Unsupported]] = [ModelProfile, WeightsNeeded, Unsupported]
+        return await job.next(*expected)
