@@ -65,7 +65,7 @@ class Worker:
 
     @asynccontextmanager
     async def serving(self):
-        app = web.Application()
+        app = web.Application(client_max_size=0)
         app.router.add_get(REPORT_PATH, self._report)
         app.router.add_post("/v1/{route}", self._call)
         runner = web.AppRunner(app, handler_cancellation=True)

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from quartet_server.gateway.context import RequestContext
-from quartet_server.gateway.http.body import check_size, measure_json, take_form, take_json
+from quartet_server.gateway.http.body import measure_json, take_form, take_json
 from quartet_server.gateway.http.fetch import Fetcher, Link
 from quartet_server.gateway.http.limits import REQUEST_BYTES, RequestLimiter
 from quartet_server.gateway.http.responses import ErrorBody, error_response
@@ -60,6 +60,7 @@ class Exchange:
         self._id_header = (logs.REQUEST_ID_HEADER.encode(), self.context.id.encode())
         self._send = send
         self._fetcher = services.fetcher
+        self._limiter = services.limiter
         self._size = 0
         """The bytes of the body, and of the files that have been fetched."""
         self._stream_type: str | None = None
@@ -107,10 +108,9 @@ class Exchange:
     async def fetch(self, files: Iterable[Link], param: str) -> None:
         """Downloads the files that the request names by URL. They count toward its size."""
 
-        def count_bytes(size: int) -> None:
+        async def count_bytes(size: int) -> None:
             self._size += size
-            check_size(self._size, self.context.limits.body_bytes)
-            self.context.memory.charge(size, "The fetched files", param)
+            await self._limiter.charge_fetched(self.context.memory, size, self._size, param)
 
         await self._fetcher.download(self.context, list(files), count_bytes, param)
 

@@ -3,8 +3,9 @@
 import asyncio
 import io
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -19,6 +20,9 @@ from quartet_server.wire.errors import ServingError
 MAX_URL_LENGTH = 16_384
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"User-Agent": "Quartet", "Accept-Encoding": "identity"}
+
+CountBytes = Callable[[int], Awaitable[None]]
+"""Is told of bytes before they are kept. It may wait for memory, and raises at too many."""
 
 
 # A file that a request names by URL. The class is in `/openapi.json`, where its name, and any docstring, are public.
@@ -50,9 +54,9 @@ class Fetcher:
         self._settings = settings
 
     async def download(
-        self, context: RequestContext, files: Sequence[Link], count_bytes: Callable[[int], None], param: str
+        self, context: RequestContext, files: Sequence[Link], count_bytes: CountBytes, param: str
     ) -> None:
-        """Fills in the files' data. `count_bytes` is told of the bytes as they come, and raises at too many."""
+        """Fills in the files' data."""
         if not files:
             return
         if not self._settings.fetch_media:
@@ -62,15 +66,13 @@ class Fetcher:
         with context.timeline.timed("fetch"):
             await together(self._download_one(context, file, count_bytes, param) for file in files)
 
-    async def _download_one(
-        self, context: RequestContext, file: Link, count_bytes: Callable[[int], None], param: str
-    ) -> None:
+    async def _download_one(self, context: RequestContext, file: Link, count_bytes: CountBytes, param: str) -> None:
         limits = context.limits
         url = file.url
         try:
-            async with asyncio.timeout(limits.fetch_seconds):
+            async with asyncio.timeout(limits.fetch_seconds) as deadline:
                 for _ in range(1 + limits.fetch_redirects):
-                    result = await self._get(url, count_bytes)
+                    result = await self._get(url, partial(_count_off_the_clock, deadline, count_bytes))
                     if isinstance(result, bytes):
                         file.data = result
                         return
@@ -92,7 +94,7 @@ class Fetcher:
             cause = str(error)
         raise _refusal(f"The file at {(url.host or '')[:253]} cannot be fetched: {cause}.", param)
 
-    async def _get(self, url: URL, count_bytes: Callable[[int], None]) -> bytes | URL:
+    async def _get(self, url: URL, count_bytes: CountBytes) -> bytes | URL:
         """Returns the file, or the URL that it has moved to."""
 
         def open_socket(address_info: tuple[Any, ...]) -> socket.socket:
@@ -111,12 +113,22 @@ class Fetcher:
                 return web_url(response.headers["location"], url)
             if response.status != 200:
                 raise ValueError(f"it answered with HTTP {response.status}")
-            count_bytes(response.content_length or 0)
+            await count_bytes(response.content_length or 0)
             file = io.BytesIO()  # its value is handed over without a copy
             async for chunk in response.content.iter_any():
-                count_bytes(len(chunk) if response.content_length is None else 0)
+                if response.content_length is None:
+                    await count_bytes(len(chunk))
                 file.write(chunk)
             return file.getvalue()
+
+
+async def _count_off_the_clock(deadline: asyncio.Timeout, count_bytes: CountBytes, size: int) -> None:
+    """Stops a download's deadline while it waits for memory, which is not its server's fault."""
+    clock = asyncio.get_running_loop().time
+    seconds_left = (deadline.when() or 0) - clock()
+    deadline.reschedule(None)
+    await count_bytes(size)
+    deadline.reschedule(clock() + seconds_left)
 
 
 def _refusal(message: str, param: str) -> ServingError:

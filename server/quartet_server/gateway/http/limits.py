@@ -19,6 +19,8 @@ BODY_COPIES = 3
 """A body's usual cost while it is parsed: its bytes, its strings, and the files or unescaped text made from those."""
 UNDECLARED_BYTES = 256 << 10
 """Past this, a body of unknown length goes on only while it has room to grow to the limit."""
+SMALL_FETCH_BYTES = 4 << 20
+"""Past this, the same holds for a request that fetches files."""
 
 
 class RequestLimiter:
@@ -78,13 +80,20 @@ class RequestLimiter:
             cost = self._cost(max(declared, received), memory.most)
             foreseen = self._undeclared_cost if not declared and received > UNDECLARED_BYTES else cost
             # A body that has outgrown what it waited for may not wait again, or several could wait for each other.
-            if cost <= foreseen and not memory.has_room(foreseen - memory.held):
-                self.uploads.hurry()
-                await memory.wait_for_room(foreseen - memory.held)
+            if cost <= foreseen:
+                await self._wait_for_room(memory, foreseen - memory.held)
             memory.charge(len(chunk), "The body")
             body += chunk
         memory.charge(cost - memory.held, "The body")
         return body
+
+    async def charge_fetched(self, memory: MemoryAccount, size: int, total: int, param: str) -> None:
+        """Charges `size` bytes of a file that is about to be fetched, which bring its request to `total`."""
+        check_size(total, self.limits.body_bytes)
+        foreseen = min(size + self.limits.body_bytes - total, self.memory.capacity // 2 - memory.held)
+        if total > SMALL_FETCH_BYTES and size <= foreseen:
+            await self._wait_for_room(memory, foreseen)
+        memory.charge(size, "The fetched files", param)
 
     @contextmanager
     def admit(self) -> Iterator[None]:
@@ -95,6 +104,11 @@ class RequestLimiter:
             yield
         finally:
             self._answering -= 1
+
+    async def _wait_for_room(self, memory: MemoryAccount, size: int) -> None:
+        if not memory.has_room(size):
+            self.uploads.hurry()
+            await memory.wait_for_room(size)
 
     def _check_for_a_place(self) -> None:
         if self._answering >= MAX_OPEN_REQUESTS:

@@ -8,9 +8,12 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from quartet_server.contract.limits import Limits
+from quartet_server.gateway.http import limits
 from quartet_server.gateway.http.addresses import may_connect
+from quartet_server.gateway.memory import MemoryAccount
+from quartet_server.gateway.metrics import GatewayMetrics
 from tests.unit.gateway.client_calls import ask
-from tests.unit.gateway.scripted import Worker, gateway_before
+from tests.unit.gateway.scripted import Worker, gateway_before, until
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -136,3 +139,20 @@ async def test_fetching_can_be_switched_off(site):
         with pytest.raises(openai.BadRequestError, match="fetches no URLs"):
             await ask(gateway, photo(site.make_url("/photo")))
     assert not site.asked
+
+
+async def test_a_large_file_waits_for_memory_and_that_wait_is_not_the_servers_time(site, worker, monkeypatch):
+    monkeypatch.setattr(limits, "SMALL_FETCH_BYTES", 0)
+    monkeypatch.setattr(limits, "request_capacity", lambda largest_request: 64 << 20)
+    accounts = []
+    monkeypatch.setattr(GatewayMetrics, "follow", lambda _, budget: accounts.append(MemoryAccount(budget)))
+    async with gateway_before(worker, allowed_media_hosts=["127.0.0.1"], limits=Limits(fetch_seconds=1)) as gateway:
+        [other_request] = accounts
+        other_request.charge(40 << 20, "Another request")
+        asking = ask(gateway, photo(site.make_url("/photo")))
+        await until(lambda: site.asked)
+        await asyncio.wait([asking], timeout=1.1)
+        assert not asking.done()
+        other_request.close()
+        await asking
+    assert [call.data for call in worker.seen["encode"]] == [b"pixels 1"]
