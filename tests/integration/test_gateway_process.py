@@ -123,7 +123,6 @@ async def eight_at_once(gateway, path, body, headers=None):
         assert await gateway.answers()
         await asyncio.wait([large], timeout=0.2)
     assert gateway.peak_bytes() < MEMORY_LIMIT
-    print(len(body), large.result(), gateway.peak_bytes() >> 20)
     return set(large.result())
 
 
@@ -156,7 +155,6 @@ async def test_thousands_of_stalled_clients_keep_nobody_out_and_do_not_outlast_s
             writer.write(beginning)
         assert await gateway.answers()
         assert gateway.peak_bytes() < MEMORY_LIMIT
-        print(gateway.peak_bytes() >> 20)
 
         gateway.process.terminate()
         assert (await reader.readline()).startswith(b"HTTP/1.1 408")
