@@ -12,6 +12,7 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 
 from quartet_server.engine.oom import BatchLimit, StepOutOfMemoryError, is_out_of_memory, out_of_memory
 from quartet_server.wire.engine_events import Emit, RunnerStats, failure
+from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Embedding, KvChunk, Paused, Tokens
 from quartet_server.wire.rank_messages import StartEncode, StartGeneration, StartScore, StartVoicing
 
@@ -22,6 +23,15 @@ FedItem = Embedding | KvChunk | Tokens | Paused
 CommandT_contra = TypeVar("CommandT_contra", bound=StartCommand, contravariant=True)
 BatchT = TypeVar("BatchT")
 ResultT = TypeVar("ResultT")
+
+
+def not_finite(outputs: str) -> ServingError:
+    """Returns the error for a request for which the model computed NaN or infinity."""
+    message = (
+        f"The model's {outputs} for this request are not finite (NaN or infinity). Its weights may be damaged, or its "
+        "`dtype` too narrow for them."
+    )
+    return ServingError(500, message, code="non_finite_output")
 
 
 class Runner(Protocol[CommandT_contra]):

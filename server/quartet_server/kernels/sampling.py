@@ -2,6 +2,9 @@
 
 The filters run in transformers' order: top-k, top-p, min-p. Nothing here is random: the caller supplies each row's
 random number.
+
+A logit that is NaN rules its token out. Under tied weights, one broken embedding gives every row such a logit, and only
+the requests that hold that token need fail. A row whose top logit is not finite gets `NO_TOKEN`.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +19,8 @@ from torch import Tensor
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.binding import Kernels
 from quartet_server.kernels.transfer import upload
+
+NO_TOKEN = -1
 
 
 class SamplingParams(NamedTuple):
@@ -57,9 +62,19 @@ def _native_fields(kernels: Kernels) -> Callable[[SamplingParams], tuple[float, 
 
 
 def sample_in_torch(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
-    greedy = logits.argmax(-1)
-    if not any(params.temperature for params in options):
-        return greedy
+    logits = without_nan(logits)
+    top, tokens = logits.max(-1)
+    if any(params.temperature for params in options):
+        tokens = _sample_warm_rows(logits, options, greedy=tokens)
+    return tokens.where(top.isfinite(), NO_TOKEN)
+
+
+def without_nan(logits: Tensor) -> Tensor:
+    """Returns a copy of the logits in which each NaN is minus infinity."""
+    return logits.nan_to_num(nan=-torch.inf, posinf=torch.inf, neginf=-torch.inf)
+
+
+def _sample_warm_rows(logits: Tensor, options: Sequence[SamplingParams], greedy: Tensor) -> Tensor:
     temperature, *_, point = _columns(options, logits.device)
     last = logits.shape[1] - 1
     cumulative = weights(logits, options).cumsum(-1, dtype=torch.float64)

@@ -10,6 +10,8 @@ from quartet_server.engine.generation import sampling
 from quartet_server.engine.generation.grammar import GrammarCompiler
 from quartet_server.engine.generation.sampling import SamplingRow
 from quartet_server.engine.generation.sequence import Sequence
+from quartet_server.engine.runner import not_finite
+from quartet_server.kernels.sampling import NO_TOKEN, without_nan
 from quartet_server.kernels.transfer import download
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Tokens
@@ -21,7 +23,7 @@ class SampledTokens(NamedTuple):
     wait: Callable[[], list[Tokens | ServingError]]
     """Waits for the device, and returns for each sequence one token, or why it cannot go on."""
     ids: Tensor | None = None
-    """The same tokens, on the device, if they are all that the next step needs."""
+    """The same tokens, on the device, if they are all that the next step needs. Some may be `NO_TOKEN`."""
 
 
 class Sampler(Protocol):
@@ -64,7 +66,7 @@ class TokenSampler:
             generation = sequence.generation
             row = logits[index]
             if generation.top_logprobs is not None:
-                raw_logits[sequence] = row.clone()
+                raw_logits[sequence] = without_nan(row)
             sampling.add_bias(row, generation.sampling.logit_bias)
             self._decoder.constrain(sequence.tokens, row, generation.transcription)
             try:
@@ -93,8 +95,10 @@ class TokenSampler:
         return has_ended
 
 
-def _token_event(sequence: Sequence, token: int, raw_logits: Tensor | None) -> Tokens:
+def _token_event(sequence: Sequence, token: int, raw_logits: Tensor | None) -> Tokens | ServingError:
     """Wraps a token, with its log-probabilities if the request asked for them."""
+    if token == NO_TOKEN:
+        return not_finite("logits")
     if raw_logits is None:
         return Tokens([token], logprobs=[])
     generation = sequence.generation

@@ -30,7 +30,7 @@ def uniform(seed: int, position: int) -> float:
 
 
 def sample(logits: Tensor, rows: list[SamplingRow]) -> Tensor:
-    """Returns one token for each row of float32 `logits`, on their device. It overwrites the logits."""
+    """Returns one token for each row of float32 `logits`, or `NO_TOKEN`, on their device. It overwrites them."""
     for index, row in enumerate(rows):
         _apply_penalties(logits, index, row)
     return sampling_kernels.sample(logits, [sampling_params(row.options, len(row.tokens)) for row in rows])
@@ -70,7 +70,7 @@ def _apply_penalties(logits: Tensor, index: int, row: SamplingRow) -> None:
         seen = upload(torch.tensor(list(set(row.tokens))), logits.device)
         scores = logits[index, seen]
         penalised = torch.where(scores < 0, scores * options.repetition_penalty, scores / options.repetition_penalty)
-        logits[index, seen] = penalised.nan_to_num(neginf=-torch.inf)
+        logits[index, seen] = penalised.nan_to_num().where(scores.isfinite(), scores)
     if (options.presence_penalty or options.frequency_penalty) and len(row.tokens) > row.prompt_length:
         seen, counts = torch.tensor(row.tokens[row.prompt_length :]).unique(return_counts=True)
         seen = upload(seen, logits.device)

@@ -13,6 +13,7 @@ from torch import Tensor
 from quartet_server.engine.decoder import Decoder
 from quartet_server.engine.generation.sampler import SampledTokens
 from quartet_server.engine.generation.sequence import Sequence
+from quartet_server.engine.runner import not_finite
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Tokens
 
@@ -93,7 +94,8 @@ class FrameSampler:
         frames: list[Tokens | ServingError] = []
         for sequence, latent, would_end in zip(sequences, host_latents, ends.tolist(), strict=True):
             frame_id = ENDED if would_end and sequence.produced >= talker.min_frames else SPEAKING
-            frames.append(Tokens([frame_id], latents=[latent.tobytes()]))
+            frame = Tokens([frame_id], latents=[latent.tobytes()])
+            frames.append(frame if np.isfinite(latent).all() else not_finite("frames of speech"))
         return SampledTokens(lambda: frames)
 
     def accept(self, sequence: Sequence, token: Tokens) -> bool:

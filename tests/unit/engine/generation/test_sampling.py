@@ -1,5 +1,7 @@
 """Penalties, filters and random sampling, against transformers and between the two kernels."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -10,6 +12,7 @@ from quartet_server.engine.generation import sampling
 from quartet_server.engine.generation.sampling import SamplingRow, sampling_params
 from quartet_server.kernels import sampling as sampling_kernels
 from quartet_server.kernels.cpu import library
+from quartet_server.kernels.sampling import NO_TOKEN, SamplingParams
 from quartet_server.wire.messages import Sampling
 
 any_options = st.builds(
@@ -111,6 +114,29 @@ def test_extreme_options_give_a_token_and_spare_the_next_row(penalty, temperatur
     first, second = sample(logits, [SamplingRow(extreme, [0, 1, 2], 1), SamplingRow(Sampling(top_p=0.5), [0], 1)])
     assert first in ({0} if penalty < 1 else {0, 1, 3})
     assert second == 2
+
+
+def samplers():
+    native = [partial(sampling_kernels.sample_natively, library.load(build)) for build in library.available()]
+    return [sampling_kernels.sample_in_torch, *native]
+
+
+@pytest.mark.parametrize("width", [3, 211])
+@pytest.mark.parametrize("params", [SamplingParams(0), SamplingParams(1), SamplingParams(0.7, 5, 0.5, 0.1, 0.99)])
+def test_a_row_without_a_finite_top_has_no_token_and_a_stray_nan_is_never_chosen(width, params):
+    logits = torch.full((5, width), -torch.inf)
+    logits[0] = torch.nan
+    logits[2, 1] = torch.inf
+    logits[3:, 1] = 0
+    logits[3, [0, -1]] = torch.nan
+    for sampler in samplers():
+        assert sampler(logits, [params] * 5).tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 1, 1]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_penalty_does_not_hide_logits_that_are_not_finite(value):
+    options = Sampling(temperature=0, repetition_penalty=1.5)
+    assert sample(torch.full((1, 4), value), [SamplingRow(options, [0, 1, 2, 3], 1)]) == [NO_TOKEN]
 
 
 def test_logits_that_are_not_numbers_spare_the_next_row():

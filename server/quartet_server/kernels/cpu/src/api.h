@@ -118,7 +118,7 @@ EXPORT void qt_rows(const Matrix* matrix, const int64_t* ids, int32_t count, flo
 // Multiplies [rows][inputs] by the matrix, giving [rows][outputs]. `fused` may be null.
 EXPORT void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int32_t rows, float* output);
 
-// Samples a token for each row of logits.
+// Samples a token for each row of logits. It passes over NaN, and gives -1 for a row whose top logit is not finite.
 EXPORT void qt_sample(const float* logits, int32_t rows, int32_t vocabulary, const SamplingParams* params,
                     int64_t* tokens);
 

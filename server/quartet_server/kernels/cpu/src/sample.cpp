@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kRun = 32 * kLanes;  // weights that are summed in float32, before their sum goes into a double
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+constexpr int kNoToken = -1;
 
 // Measures the weights of one run that reach `threshold`: how many they are with `count`, and otherwise their sum.
 INLINE float kept_in_run(const float* weights, float threshold, bool count) {
@@ -58,14 +59,15 @@ float find_threshold(const float* weights, int size, float least, double wanted)
 }
 
 int sample(const float* logits, int vocabulary, const SamplingParams& params) {
+  // Each `max` here passes over a logit that is NaN, and gives its other argument.
   Vec tops = splat(kMinusInfinity);
   int i = 0;
   for (; i + kLanes <= vocabulary; i += kLanes) tops = max(load(logits + i), tops);
   for (; i < vocabulary; ++i) tops[0] = std::max<float>(tops[0], logits[i]);
   const float top = largest_lane(tops);
+  if (!std::isfinite(top)) return kNoToken;
   const float temperature = params.temperature;
-  // If every logit is NaN, none equals `top`, and the remainder makes that token 0.
-  const auto greedy = [&] { return (std::find(logits, logits + vocabulary, top) - logits) % vocabulary; };
+  const auto greedy = [&] { return std::find(logits, logits + vocabulary, top) - logits; };
   if (!temperature) return greedy();
 
   // The weights are padded with zeros to a whole number of runs.
@@ -74,7 +76,8 @@ int sample(const float* logits, int vocabulary, const SamplingParams& params) {
   float* const weights = scratch.floats(size);
   float* const padding = std::copy_n(logits, vocabulary, weights);
   std::fill(padding, weights + size, kMinusInfinity);
-  for (i = 0; i < size; i += kLanes) store(weights + i, exp((load(weights + i) - top) / temperature));
+  for (i = 0; i < size; i += kLanes)
+    store(weights + i, exp((max(load(weights + i), splat(kMinusInfinity)) - top) / temperature));
 
   float threshold = 0;
   if (params.top_k > 0 && params.top_k < vocabulary)
