@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.chat import check, question, transcribe
+from tests.support.chat import check, crowded_by_choices, question, transcribe
 from tests.support.deployment import TOKEN, eventually, serve
 from tests.support.prompts import sound
 from tests.support.zoo import ZOO
@@ -37,6 +37,12 @@ def pods(request, zoo, tmp_path_factory):
 def roles_with(pods, parallelism):
     """Returns the roles that the layout gives `TENSOR`, or `DATA`."""
     return [role for role in pods.layout if pods.layout[role] is parallelism]
+
+
+@pytest.mark.long
+def test_a_request_is_answered_before_any_of_anothers_128_choices_ends(pods, zoo):
+    with crowded_by_choices(pods, OMNI):
+        check(pods, OMNI, zoo[OMNI], ["Why?"])
 
 
 @pytest.mark.parametrize("name", ZOO)

@@ -2,13 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
-from tests.support.chat import ask, check, question, transcribe
+from tests.support.chat import ask, check, crowded_by_choices, question, transcribe
 from tests.support.deployment import FOUR_ROLES, eventually, serve
 from tests.support.prompts import picture, sound
 
 OMNI = "qwen2.5-omni"
+BROKEN = "infinite embedding"
 POOL_TOKENS = 4608
 TOKEN_BYTES = 2 * 2 * 2 * 12 * 4  # keys and values, of 2 layers, 2 heads of 12, in float32
 SEEDED_SAMPLING = {"temperature": 1.3, "seed": 7, "top_p": 0.95, "frequency_penalty": 0.3, "presence_penalty": 0.2}
@@ -17,6 +19,7 @@ SEEDED_SAMPLING = {"temperature": 1.3, "seed": 7, "top_p": 0.95, "frequency_pena
 @pytest.fixture(scope="module")
 def pods(zoo, tmp_path_factory):
     models = [zoo.model(OMNI), zoo.model("whisper"), zoo.model("llama", kvCache={"size": POOL_TOKENS * TOKEN_BYTES})]
+    models.append(zoo.model(BROKEN))
     with serve(tmp_path_factory.mktemp("scheduling"), {"models": models, **FOUR_ROLES}) as deployment:
         yield deployment
 
@@ -86,6 +89,26 @@ def test_segments_that_find_their_pod_full_wait_and_go_on_unchanged(pods, segmen
     with ThreadPoolExecutor(5) as pool:
         assert list(pool.map(tokens, [segmented] * 5, range(5))) == list(pool.map(tokens, [pods] * 5, range(5)))
     assert segmented.gateway_metric("moves_total", reason="full") > 0
+
+
+def test_a_request_is_answered_before_any_of_anothers_128_choices_ends(pods, zoo):
+    with crowded_by_choices(pods, OMNI):
+        check(pods, OMNI, zoo[OMNI], ["Why?"])
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_request_whose_logits_are_not_finite_fails_alone_with_the_cause(pods, zoo, temperature):
+    opening = f"{temperature} and so on. " * 5
+    with ThreadPoolExecutor(2) as pool:
+        with pods.suspended("prefill"):  # so that the two share a step
+            broken = pool.submit(ask, pods, BROKEN, [opening + "~"], temperature=temperature)
+            neighbour = pool.submit(check, pods, BROKEN, zoo[BROKEN], ["Why?"])
+            eventually(lambda: sum(requests_in(pods, "prefill")) == 2)
+        with pytest.raises(openai.InternalServerError, match="not finite") as raised:
+            broken.result()
+        neighbour.result()
+    assert raised.value.code == "non_finite_output"
+    check(pods, BROKEN, zoo[BROKEN], [opening + "Why?"])
 
 
 @pytest.mark.parametrize("role", ["visual", "audio"])

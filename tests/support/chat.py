@@ -1,9 +1,11 @@
 """Questions for the tiny checkpoints, and the check of an answer against transformers."""
 
 import base64
+import contextlib
 
 import torch
 
+from tests.support.deployment import eventually
 from tests.support.prompts import content, picture, sound, user, wav
 
 TOLERANCE = 2e-3
@@ -26,6 +28,20 @@ def ask(deployment, model, parts, **options):
     extra_body = {"return_token_ids": True, **options.pop("extra_body", {})}
     options = {"temperature": 0, "max_tokens": 8, "extra_body": extra_body, **options}
     return deployment.client.chat.completions.create(model=model, messages=[user(content(parts))], **options)
+
+
+@contextlib.contextmanager
+def crowded_by_choices(deployment, model):
+    """Fills decode with the 128 endless choices of one request. None of them may end during the block."""
+
+    def open_choices():
+        return sum(deployment.metric("decode", f"quartet_requests_{state}") for state in ("running", "waiting"))
+
+    with ask(deployment, model, ["Hi"], n=128, max_tokens=None, stream=True, extra_body={"ignore_eos": True}):
+        eventually(lambda: open_choices() == 128)
+        yield
+        eventually(lambda: open_choices() == 128)
+    eventually(deployment.idle)
 
 
 def transcribe(deployment, samples, **options):

@@ -98,6 +98,7 @@ class Engine:
         self.logits = defaultdict(list)
         self.passes = 0
         self._requests = {}
+        self._claimants = {}
         self._unemitted_logits = {}
         pages = math.ceil(tokens / decoder.backend.page_size)
         host_pages = math.ceil(host_tokens / decoder.backend.page_size)
@@ -133,9 +134,10 @@ class Engine:
             self.logits[request_id].append(self._unemitted_logits.pop(request_id))
 
     @torch.inference_mode()
-    def start(self, request_id, request, handoff=Handoff.NONE, feed=(), skip=0):
+    def start(self, request_id, request, handoff=Handoff.NONE, feed=(), skip=0, claimant=""):
         self._requests[request_id] = request
-        self.generator.start(request_id, request, handoff, skip)
+        self._claimants[request_id] = claimant
+        self.generator.start(request_id, request, handoff, skip, claimant)
         self.generator.admit()
         self.feed(request_id, feed)
 
@@ -157,7 +159,8 @@ class Engine:
             paused_ids = [request_id for request_id, events in self.events.items() if events[-1:] == [Paused()]]
             for request_id in paused_ids:
                 self.events[request_id].append("sent again")
-                self.start(request_id, replace(self._requests[request_id], generated=self.answer(request_id)))
+                resumed = replace(self._requests[request_id], generated=self.answer(request_id))
+                self.start(request_id, resumed, claimant=self._claimants[request_id])
 
     def answer(self, request_id):
         assert self.failure(request_id) is None

@@ -148,6 +148,15 @@ def save_text(folder, model_type, **changes):
     return Reference(model, lambda parts: tokenizer.apply_chat_template(split(parts)[0], return_tensors="pt"))
 
 
+def save_infinite_embedding(folder):
+    """Saves a Llama in which the embedding of a tilde is infinite."""
+    reference = save_text(folder, "llama", tie_word_embeddings=False)
+    tilde = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("~")
+    reference.model.get_input_embeddings().weight.data[tilde] = torch.inf
+    reference.model.save_pretrained(folder)
+    return reference
+
+
 def save_idefics3(folder):
     config = transformers.Idefics3Config(
         text_config={"model_type": "llama", **TEXT},
@@ -377,6 +386,7 @@ OTHERS = {
     "ending": lambda folder: save_text(folder, "llama", eos_token_id=IDS["<end_of_utterance>"]),
     "pocket": lambda folder: save_talker(folder, "pocket_tts"),
     "phonon": lambda folder: save_talker(folder, "gradium_phonon_tts"),
+    "infinite embedding": save_infinite_embedding,
     "endless": lambda folder: save_talker(folder, "pocket_tts", threshold=1e9),
 }
 

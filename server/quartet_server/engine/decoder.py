@@ -63,6 +63,11 @@ class Decoder(ABC):
     replayable: bool = False
     """Whether `forward` never waits for the device, and so can be recorded as a CUDA graph."""
 
+    @property
+    def step_tokens(self) -> int:
+        """The rows to put in one step. A request that arrives waits for the step that is under way."""
+        return self.backend.step_tokens
+
     @abstractmethod
     def forward(self, step: Step, pool: KvPool) -> Tensor:
         """Stores the step's KV, and returns the logits of the rows to keep."""

@@ -1,15 +1,17 @@
 """Batching for a model that answers in one pass: it embeds, reranks or classifies."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from quartet_server.engine.runner import BatchingRunner
+from quartet_server.engine.fair_queue import FairQueue, claimant_of
+from quartet_server.engine.runner import BatchingRunner, not_finite
 from quartet_server.kernels.backend import Backend
 from quartet_server.wire.engine_events import Admitted, Emit, Handoff, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
@@ -39,6 +41,9 @@ class _ScoreJob:
 
     id: int
     request: Score
+    claimant: str
+    tokens: int
+    """The length of all its inputs together."""
     pending: deque[int]
     """The indices of the inputs that are still to run, the longest input first."""
     vectors: dict[int, bytes] = field(default_factory=dict)
@@ -53,17 +58,20 @@ class _Input(NamedTuple):
 
 
 class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
-    """Emits `Admitted` for a request, then `Scores` once all its inputs have run.
+    """Emits `Admitted` for a request once it has one of `max_batch` places, then `Scores` once all its inputs have run.
 
-    Requests take turns to lead a pass, which is filled from any of them with inputs of about the same length.
+    Claimants take turns to lead a pass, which is filled from any request with inputs of about the same length. Short
+    requests, which fit in one pass, also have every other pass to themselves.
     """
 
     def __init__(self, scorer: Scorer, max_batch: int, emit: Emit) -> None:
         super().__init__(emit, RunnerStats())
         self._scorer = scorer
         self._max_batch = max_batch
+        self._waiting: FairQueue[_ScoreJob] = FairQueue()
         self._jobs: dict[int, _ScoreJob] = {}
-        """The unfinished requests. The first leads the next pass."""
+        """The requests that run. The first leads the next pass that is open to all."""
+        self._short_requests_are_due = True
 
     def submit(self, command: StartScore) -> None:
         inputs = command.request.ids
@@ -72,11 +80,20 @@ class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
             self._emit(command.id, failure(error))
             return
         longest_first = sorted(range(len(inputs)), key=lambda number: -len(inputs[number]))
-        self._jobs[command.id] = _ScoreJob(command.id, command.request, deque(longest_first))
-        self._emit(command.id, Admitted(Handoff.NONE, 0, []))
+        claimant = claimant_of(command.id, command.claimant)
+        job = _ScoreJob(command.id, command.request, claimant, sum(map(len, inputs)), deque(longest_first))
+        self._waiting.add(job.id, job, claimant, job.tokens)
 
     def cancel(self, request_id: int) -> None:
+        self._waiting.remove(request_id)
         self._jobs.pop(request_id, None)
+
+    def admit(self) -> None:
+        while self._waiting and len(self._jobs) < self._max_batch:
+            job = self._waiting.take(Counter(job.claimant for job in self._jobs.values()))
+            assert job is not None
+            self._jobs[job.id] = job
+            self._emit(job.id, Admitted(Handoff.NONE, 0, []))
 
     def step(self) -> bool:
         batch = self._plan()
@@ -87,15 +104,33 @@ class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
             return True
         self._stats.steps += 1
         self._stats.prefill_tokens += sum(entry.length for entry in batch)
-        leader_id = batch[0].job.id
-        self._jobs[leader_id] = self._jobs.pop(leader_id)  # to the back of the queue
+        self._end_turn(batch[0].job.claimant)
         for (job, number, _), vector in zip(batch, vectors, strict=True):
+            if job.id not in self._jobs:  # an earlier input of this pass has failed it
+                continue
+            if not np.isfinite(np.frombuffer(vector, "<f4")).all():
+                self._fail(not_finite("scores"), job.id)
+                continue
             job.pending.remove(number)
             job.vectors[number] = vector
             if not job.pending:
                 del self._jobs[job.id]
                 self._emit(job.id, Scores([vector for _, vector in sorted(job.vectors.items())]))
         return True
+
+    def _end_turn(self, leader: str) -> None:
+        """Moves the leading claimant's requests to the back, and alternates between the two kinds of pass."""
+        self._short_requests_are_due = not self._passing_jobs()
+        self._jobs = dict(sorted(self._jobs.items(), key=lambda item: item[1].claimant == leader))
+
+    def _passing_jobs(self) -> list[_ScoreJob]:
+        """Returns the short requests, if the next pass is theirs alone."""
+        if not self._short_requests_are_due:
+            return []
+        tokens: Counter[str] = Counter()
+        for job in self._jobs.values():
+            tokens[job.claimant] += job.tokens
+        return [job for job in self._jobs.values() if tokens[job.claimant] <= self._scorer.backend.pooling_tokens]
 
     def _can_take(self, ids: list[int]) -> bool:
         return bool(ids) and min(ids) >= 0 and max(ids) < self._scorer.vocabulary
@@ -105,7 +140,7 @@ class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
         max_inputs = min(self._max_batch, self._batch_limit.size)
         candidates = [
             _Input(job, number, len(job.request.ids[number]))
-            for job in islice(self._jobs.values(), LOOKAHEAD_BATCHES * max_inputs)
+            for job in islice(self._passing_jobs() or self._jobs.values(), LOOKAHEAD_BATCHES * max_inputs)
             for number in islice(job.pending, max_inputs)
         ]
         if not candidates:

@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
+from quartet_server.engine.fair_queue import FairQueue, claimant_of
 from quartet_server.engine.generation.talker import unpack_latents
 from quartet_server.engine.oom import is_out_of_memory, out_of_memory
 from quartet_server.engine.runner import FedItem, Runner
@@ -43,6 +44,8 @@ class Synthesizer(Protocol):
 class _Reading:
     """A request to a `Synthesizer`."""
 
+    id: int
+    claimant: str
     synthesizer: Synthesizer
     request: Read
     is_ready = True
@@ -97,11 +100,16 @@ class _Utterance:
 
 
 class VocoderRunner(Runner[StartVoicing]):
-    """Emits `Admitted` for a request, then its sound as `Tokens`. Requests take turns, each with a pass of its own."""
+    """Emits `Admitted` for a request, then its sound as `Tokens`. Requests take turns, each with a pass of its own.
+
+    A text waits until its pass is next. A talker's utterance is admitted at once, since decode has admitted it.
+    """
 
     def __init__(self, vocoder: Codec | Synthesizer, emit: Emit) -> None:
         self._vocoder = vocoder
         self._emit = emit
+        self._waiting: FairQueue[_Reading] = FairQueue()
+        self._last_claimant = ""
         self._requests: dict[int, _Reading | _Utterance] = {}
         self._stats = RunnerStats()
 
@@ -114,13 +122,22 @@ class VocoderRunner(Runner[StartVoicing]):
         source = command.source
         vocoder = self._vocoder
         if isinstance(source, Read) and isinstance(vocoder, Synthesizer):
-            self._requests[command.id] = _Reading(vocoder, source)
+            reading = _Reading(command.id, claimant_of(command.id, command.claimant), vocoder, source)
+            self._waiting.add(reading.id, reading, reading.claimant, len(source.text))
         elif isinstance(source, list) and isinstance(vocoder, Codec):
             self._requests[command.id] = _Utterance(vocoder.latent_size, vocoder.stream(), list(source))
+            self._emit(command.id, Admitted(Handoff.NONE, 0, []))
         else:
             self._emit(command.id, failure(ServingError(400, "The model does not speak in this way.")))
+
+    def admit(self) -> None:
+        if self._requests:
             return
-        self._emit(command.id, Admitted(Handoff.NONE, 0, []))
+        reading = self._waiting.take({self._last_claimant: 1})  # whoever had the last pass lets the others go first
+        if reading is not None:
+            self._last_claimant = reading.claimant
+            self._requests[reading.id] = reading
+            self._emit(reading.id, Admitted(Handoff.NONE, 0, []))
 
     def feed(self, request_id: int, item: FedItem) -> None:
         """Takes a talker's next frame, or its `Paused`. This may be called between two modules of a pass."""
@@ -133,6 +150,7 @@ class VocoderRunner(Runner[StartVoicing]):
             utterance.paused = True
 
     def cancel(self, request_id: int) -> None:
+        self._waiting.remove(request_id)
         self._requests.pop(request_id, None)
 
     def step(self) -> bool:

@@ -165,6 +165,8 @@ class Backend(Protocol):
     """The tokens in a page of the KV cache."""
     step_tokens: int
     """The rows to put in one step: enough to keep the device busy, and no more, since others wait for it."""
+    fused_step_tokens: int
+    """The same, if it is less, for a step through `llama_layers`, which has little overhead to spread over its rows."""
     mixed_prefill_tokens: int
     """The most prefill rows to put in a step that also decodes, since every stream waits for that step."""
     memory_bound_rows: int

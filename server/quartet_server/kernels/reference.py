@@ -37,6 +37,7 @@ class TorchBackend:
     weight_dtype: torch.dtype | None = None
     """The type that weights are rounded to, before they are kept in `dtype`."""
     int8: Int8 | None = None
+    fused_step_tokens: int = 4096
     mixed_prefill_tokens: int = 1024
     memory_bound_rows: int = 4
     asynchronous: bool = False

@@ -117,6 +117,10 @@ class LlamaDecoder(Decoder):
         self.replayable = weights.tp_group.size == 1 and config.rope_parameters["rope_type"] not in _DYNAMIC_ROPE_TYPES
         self.weight_bytes = self._layers.nbytes + tensor_bytes(self._embed_tokens, self._lm_head, self._norm)
 
+    @property
+    def step_tokens(self) -> int:
+        return min(self.backend.step_tokens, self.backend.fused_step_tokens)
+
     def forward(self, step: Step, pool: KvPool) -> Tensor:
         hidden = self._embed_tokens.rows(step.ids)  # [rows, width]
         deepstack = []

@@ -30,6 +30,7 @@ class AnyPart:
 
     backend = torch_backend(page_size=4)
     kv_shape = KvShape(1, 1, 2)
+    step_tokens = backend.step_tokens
     context = 16
     vocabulary = 8
     pad_token = 0

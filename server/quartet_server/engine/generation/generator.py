@@ -20,6 +20,7 @@ from itertools import accumulate
 from msgspec.structs import replace
 from torch import Tensor
 
+from quartet_server.engine.fair_queue import claimant_of
 from quartet_server.engine.generation import overlap, speculation
 from quartet_server.engine.generation.batching import BatchBuilder, ForwardPass
 from quartet_server.engine.generation.forecast import AnswerLengths
@@ -69,7 +70,7 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         self._decoder = decoder
         self._sampler = sampler
         self._scheduler = Scheduler(
-            model, config, decoder.backend.step_tokens, decoder.cross_attention_tokens, history.answer_lengths
+            model, config, decoder.step_tokens, decoder.cross_attention_tokens, history.answer_lengths
         )
         self._batches = BatchBuilder(
             model.page_size, self._scheduler.cross_attention_pages, decoder.cross_attention_tokens
@@ -99,18 +100,20 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
 
     def submit(self, command: StartGeneration) -> None:
         self.observe(command.stopped)
-        self.start(command.id, command.generation, command.handoff, command.skip)
+        self.start(command.id, command.generation, command.handoff, command.skip, command.claimant)
 
     def observe(self, answer_lengths: Iterable[int]) -> None:
         """Tells the forecast the lengths of answers that finished outside the engine's sight."""
         for length in answer_lengths:
             self._scheduler.answer_lengths.observe(length)
 
-    def start(self, request_id: int, generation: Generation, handoff: Handoff, skip: int = 0) -> None:
+    def start(
+        self, request_id: int, generation: Generation, handoff: Handoff, skip: int = 0, claimant: str = ""
+    ) -> None:
         """Queues a generation. When it is computed for a decode pod, `skip` is how many tokens' KV that pod has."""
         try:
             max_length = min(len(generation.prompt) + generation.max_tokens, self.context)
-            sequence = Sequence(request_id, generation, handoff, max_length, sent=skip)
+            sequence = Sequence(request_id, generation, handoff, max_length, claimant_of(request_id, claimant), skip)
             if self._speculates and not generation.speech:
                 sequence.proposer = NgramProposer()
             self._validate(sequence)
@@ -121,7 +124,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
             self._scheduler.add(sequence)
 
     def admit(self) -> None:
-        for sequence in self._scheduler.admit():
+        admissions = self._scheduler.admit()
+        for sequence in admissions.admitted:
             if sequence.handoff is Handoff.RECEIVE and sequence.produced and sequence.pending <= self._model.page_size:
                 sequence.handoff = Handoff.NONE  # it was paused here, and the prefix cache lacks only its last page
             if sequence.handoff is not Handoff.RECEIVE:
@@ -129,6 +133,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
             self._receiver.store_preset_kv(sequence)
             self._stats.cached_tokens += sequence.cached
             self._emit(sequence.id, Admitted(sequence.handoff, sequence.cached, list(sequence.missing_media)))
+        for sequence in admissions.paused:
+            self._pause(sequence)
 
     def feed(self, request_id: int, item: FedItem) -> None:
         sequence = self._scheduler.running.get(request_id)
@@ -214,7 +220,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         return ForwardPass(chunks)
 
     def _schedule(self) -> list[Chunk]:
-        return self._scheduler.plan(self._batch_limit.size, self._decoder.backend.mixed_prefill_tokens)
+        backend = self._decoder.backend
+        return self._scheduler.plan(self._batch_limit.size, backend.mixed_prefill_tokens, backend.memory_bound_rows)
 
     def _run(self, batch: ForwardPass) -> list[_NextToken]:
         if batch.outputs is None:
@@ -231,7 +238,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         *first_rows, _ = accumulate((1 + len(sequence.draft_tokens) for sequence in due), initial=0)
         sampled = self._sampler.sample(due, outputs if len(outputs) == len(due) else outputs[first_rows])
         if self._overlaps and sampled.ids is not None and overlap.reserve_next_step(chunks, self._scheduler):
-            next_outputs = self._model.forward(self._batches.following_step(chunks, sampled.ids))
+            ids = sampled.ids.clamp(min=0)  # a row that has no token will be dropped, but must embed something
+            next_outputs = self._model.forward(self._batches.following_step(chunks, ids))
             self._launched = ForwardPass(chunks, next_outputs)
         return list(zip(due, first_rows, sampled.wait(), strict=True))
 
@@ -240,16 +248,20 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         if rows > 1 or sequence.computed < sequence.prompt_length:
             self._stats.prefill_tokens += rows
         sequence.computed += rows
-        self._scheduler.publish(sequence)
         if sequence.handoff is Handoff.SEND:
             self._kv_sender.send(sequence)
 
     def _accept(self, sequence: Sequence, token: Tokens | ServingError) -> None:
-        """Gives a sequence the token that was sampled for it, unless it has failed since."""
+        """Gives a sequence the token that was sampled for it, unless it has failed since.
+
+        Only a token shows that the KV before it is finite, so only now is that KV offered to the prefix cache. A row
+        that is not finite spoils even the earlier rows of its chunk, whose tokens other prompts may share.
+        """
         if isinstance(token, ServingError):
             self._fail(token, sequence.id)
         elif sequence.id in self._scheduler.running:
             self._stats.generated_tokens += 1
+            self._scheduler.publish(sequence)
             self._append(sequence, token)
 
     def _verify_draft_tokens(self, sequence: Sequence, draft_outputs: Tensor) -> None:

@@ -7,17 +7,24 @@ sooner. So a sequence gets pages only for the tokens that it has, and is admitte
 **Segments.** A sequence is admitted for one segment of its answer at a time, which bounds its growth even in the worst
 case. At a segment's end it is admitted again on the spot, or paused.
 
-**Preemption.** If the forecast was wrong and the pages run out, the sequence that has produced least is paused. The one
-that has produced most therefore always gets on.
+**Preemption.** If the forecast was wrong and the pages run out, the request with the most sequences loses the one that
+has produced least. The sequence that has produced most therefore always gets on.
 
-**Chunked prefill.** Every decoding sequence gets its one row in each step, and prompts are cut to fit what is left.
+**Chunked prefill.** Decoding sequences get one row each in a step, and prompts are cut to fit what is left.
+
+**Fairness.** Places and rows are shared among claimants, as `engine.fairness` decides. A request with many sequences
+may fill the runner while it is alone, and is displaced from as many as a newcomer needs.
 """
 
 import math
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quartet_server.contract.settings import SEGMENT_TOKENS, Admission
+from quartet_server.engine import fairness
+from quartet_server.engine.fair_queue import FairQueue
 from quartet_server.engine.generation.forecast import AnswerLengths, Forecast, peak_tokens
 from quartet_server.engine.generation.sequence import Sequence
 from quartet_server.engine.kvcache.allocator import PageAllocator, PageStorage
@@ -47,8 +54,18 @@ class SchedulerConfig:
     """Whether spare rows are filled with draft tokens, for speculative decoding."""
 
 
+@dataclass
+class Admissions:
+    """What one round of admission has changed."""
+
+    admitted: list[Sequence] = field(default_factory=list)
+    """The sequences that run for the first time since they were added."""
+    paused: list[Sequence] = field(default_factory=list)
+    """The sequences that were displaced by others, and are forgotten."""
+
+
 class Scheduler:
-    """Serves sequences first come, first served, except that one that is resumed goes before any that is new."""
+    """Keeps the sequences that wait and those that run, with their pages."""
 
     def __init__(
         self,
@@ -64,8 +81,7 @@ class Scheduler:
         """The sequences that have pages, in the order of their admission."""
         self.cross_attention_pages = math.ceil(cross_attention_tokens / storage.page_size)
         """How many of each sequence's first pages hold its cross-attention KV."""
-        self._waiting_resumed: dict[int, Sequence] = {}
-        self._waiting_new: dict[int, Sequence] = {}
+        self._waiting: FairQueue[Sequence] = FairQueue()
         self._page_size = storage.page_size
         self._config = config
         self._step_tokens = step_tokens
@@ -82,39 +98,31 @@ class Scheduler:
         if sequence.max_length > self.max_sequence_length:
             raise ValueError("The sequence would wait for ever, and all behind it too.")
         self._begin_segment(sequence)
-        queue = self._waiting_resumed if sequence.generation.resumed else self._waiting_new
-        queue[sequence.id] = sequence
+        self._waiting.add(sequence.id, sequence, sequence.claimant, sequence.segment_end, sequence.generation.resumed)
 
     def remove(self, sequence_id: int) -> None:
         """Forgets a sequence, whether it waits or runs, and releases its pages."""
-        self._waiting_resumed.pop(sequence_id, None)
-        self._waiting_new.pop(sequence_id, None)
-        sequence = self.running.pop(sequence_id, None)
-        if sequence:
-            self.allocator.release(sequence.pages)
-            if sequence.matcher:
-                sequence.matcher.close()
+        sequence = self._waiting.remove(sequence_id) or self._stop(sequence_id)
+        if sequence and sequence.matcher:
+            sequence.matcher.close()
 
-    def admit(self) -> list[Sequence]:
-        """Gives pages to waiting sequences, in order, until one does not fit. Returns those that now run."""
-        admitted = []
-        while len(self.running) < self._config.max_running:
-            queue = self._waiting_resumed or self._waiting_new
-            if not queue:
+    def admit(self) -> Admissions:
+        """Gives pages to waiting sequences, in their turn, until one finds no room even by displacing others."""
+        admissions = Admissions()
+        while self._waiting:
+            sequence = self._waiting.take(self._places(), lambda waiting: self._displace_for(waiting, admissions))
+            if sequence is None:
                 break
-            sequence = next(iter(queue.values()))
-            prefix = self._digests(sequence, len(sequence.tokens) - 1)  # the last token is computed, for its logits
-            sequence.shared_pages = self.allocator.count_shared(prefix)
-            if self.running and not self._fits(sequence):  # alone it always fits, as `add` has checked
-                break
-            cached_pages = self.allocator.claim_prefix(prefix)
+            cached_pages = self.allocator.claim_prefix(self._prefix(sequence))
             sequence.pages = cached_pages + self.allocator.allocate(self._pages_needed(sequence) - len(cached_pages))
             sequence.published_pages = len(cached_pages)
             sequence.cached = len(cached_pages) * self._page_size
             sequence.computed = sequence.cached
-            self.running[sequence.id] = queue.pop(sequence.id)
-            admitted.append(sequence)
-        return admitted
+            self.running[sequence.id] = sequence
+            if not sequence.was_admitted:
+                sequence.was_admitted = True
+                admissions.admitted.append(sequence)
+        return admissions
 
     def renew(self, sequence: Sequence) -> bool:
         """Begins a running sequence's next segment, and returns whether there is room for it."""
@@ -147,25 +155,27 @@ class Scheduler:
         sequence.pages += self.allocator.allocate(missing_pages)
         return True
 
-    def plan(self, max_rows: int, max_prompt_rows_beside_decode: int) -> list[Chunk]:
-        """Returns the next step's chunks, and changes nothing.
+    def plan(self, max_rows: int, max_prompt_rows_beside_decode: int, cheap_rows: int) -> list[Chunk]:
+        """Returns the next step's chunks, the decoding ones first, and changes nothing.
 
-        Each decoding sequence gets its row. Prompts share the rest of the step, oldest first, and are cut where it
-        ends. However many sequences decode, prompts are offered at least half a step, so that they get on too.
+        However many sequences decode, prompts are offered at least half a step, so that they get on too.
         """
-        ready = [sequence for sequence in self.running.values() if sequence.is_ready]
-        chunks = [Chunk(sequence, 1) for sequence in ready if sequence.pending == 1][:max_rows]
-        decode_rows = len(chunks)
+        ready: defaultdict[str, list[Sequence]] = defaultdict(list)
+        for sequence in self.running.values():
+            if sequence.is_ready:
+                ready[sequence.claimant].append(sequence)
+        demands = [_demand(sequences) for sequences in ready.values()]
+        decode_rows = min(sum(demand.rows.streams for demand in demands), max_rows)
         prompt_rows = max(self._step_tokens - decode_rows, math.ceil(self._step_tokens / 2))
         prompt_rows = min(prompt_rows, max_rows - decode_rows)
         if decode_rows:  # each of these sequences waits for the whole step
             prompt_rows = min(prompt_rows, max_prompt_rows_beside_decode)
-        for sequence in ready:
-            if sequence.pending > 1 and prompt_rows:
-                rows = min(sequence.pending, prompt_rows)
-                chunks.append(Chunk(sequence, rows))
-                prompt_rows -= rows
-        return chunks
+        decode_chunks: list[Chunk] = []
+        prompt_chunks: list[Chunk] = []
+        for sequences, share in zip(ready.values(), fairness.share_step(demands, prompt_rows, cheap_rows), strict=True):
+            decode_chunks += _decode_chunks(sequences, share.streams)
+            prompt_chunks += _prompt_chunks(sequences, share.prompt)
+        return decode_chunks[:max_rows] + prompt_chunks
 
     def publish(self, sequence: Sequence) -> None:
         """Offers the prefix cache the pages that a sequence has filled since the last call."""
@@ -177,13 +187,63 @@ class Scheduler:
             self.allocator.publish(sequence.pages[index], digests[index])
         sequence.published_pages = full_pages
 
+    def _stop(self, sequence_id: int) -> Sequence | None:
+        """Takes a sequence's place and pages, and returns it, if it runs."""
+        sequence = self.running.pop(sequence_id, None)
+        if sequence:
+            self.allocator.release(sequence.pages)
+        return sequence
+
+    def _places(self) -> Counter[str]:
+        """Counts each claimant's running sequences."""
+        return Counter(sequence.claimant for sequence in self.running.values())
+
+    def _displace_for(self, newcomer: Sequence, admissions: Admissions) -> bool:
+        """Returns whether a sequence has room, after displacing as few as it takes. If that is no use, none is."""
+        if self._has_room(newcomer):
+            return True
+        displaceable = self._displaceable_for(newcomer)
+        if not displaceable or not self._has_room(newcomer, leaving=displaceable):
+            return False
+        for sequence in displaceable:
+            if sequence.handoff is Handoff.SEND:  # its decode pod goes on waiting, and need not know
+                self._stop(sequence.id)
+                self.add(sequence)
+            else:
+                self.remove(sequence.id)
+                admissions.paused.append(sequence)
+            if self._has_room(newcomer):
+                return True
+        return False
+
+    def _displaceable_for(self, newcomer: Sequence) -> list[Sequence]:
+        """Returns the sequences that may be displaced for this one, in that order."""
+        candidates: defaultdict[str, list[Sequence]] = defaultdict(list)
+        for sequence in sorted(self.running.values(), key=lambda sequence: -sequence.produced):
+            if sequence.handoff is not Handoff.SEND or sequence.can_start_over:
+                candidates[sequence.claimant].append(sequence)
+        donors = fairness.donors(self._places(), newcomer.claimant)
+        return [candidates[donor].pop() for donor in donors if candidates[donor]]
+
+    def _has_room(self, newcomer: Sequence, leaving: Collection[Sequence] = ()) -> bool:
+        """Tells whether a sequence would have a place, and pages by the forecast, once those `leaving` have left."""
+        if len(self.running) - len(leaving) >= self._config.max_running:
+            return False
+        newcomer.shared_pages = self.allocator.count_shared(self._prefix(newcomer))
+        return not self.running or self._fits(newcomer, leaving=leaving)  # alone it always fits, as `add` has checked
+
     def _choose_victim(self) -> Sequence:
-        """Returns the sequence that has produced least, and of equals the latest admitted.
+        """Returns, of the claimants with the most sequences, the one that has produced least and was admitted last.
 
         A prompt that is computed for a decode pod is never chosen. It does not grow, and soon leaves by itself.
         """
+        places = self._places()
         candidates = (sequence for sequence in reversed(self.running.values()) if sequence.handoff is not Handoff.SEND)
-        return min(candidates, key=lambda sequence: sequence.produced)
+        return min(candidates, key=lambda sequence: (-places[sequence.claimant], sequence.produced))
+
+    def _prefix(self, sequence: Sequence) -> list[bytes]:
+        """Returns the digests of what the cache may give a sequence. Its last token is computed, for its logits."""
+        return self._digests(sequence, len(sequence.tokens) - 1)
 
     def _digests(self, sequence: Sequence, tokens: int) -> list[bytes]:
         """Returns the digests of the whole pages in a sequence's first tokens, or none if it bypasses the cache."""
@@ -198,17 +258,18 @@ class Scheduler:
         growth = 0 if sequence.handoff is Handoff.SEND else self._config.segment_tokens
         sequence.segment_end = min(sequence.max_length, len(sequence.tokens) + growth)
 
-    def _fits(self, *newcomers: Sequence) -> bool:
-        """Tells whether the pool holds the running sequences and these newcomers, at the peak of their forecast."""
+    def _fits(self, *newcomers: Sequence, leaving: Collection[Sequence] = ()) -> bool:
+        """Tells whether the pool holds these newcomers and the sequences that stay, at the peak of their forecast."""
         allocator = self.allocator
+        staying = [sequence for sequence in self.running.values() if sequence not in leaving]
+        used_pages = allocator.used - _charged_pages(leaving)
         new_pages = sum(self._pages_needed(sequence) - sequence.shared_pages for sequence in newcomers)
-        crowded = allocator.used + new_pages >= CROWDED_SHARE * allocator.total
+        crowded = used_pages + new_pages >= CROWDED_SHARE * allocator.total
         worst_case = crowded or self._config.admission == "worstCase"
-        forecasts = (self._forecast(sequence, worst_case) for sequence in (*self.running.values(), *newcomers))
+        forecasts = (self._forecast(sequence, worst_case) for sequence in (*staying, *newcomers))
 
         # A shared page is charged to its first user. Once that one has gone it is in no forecast, but still in use.
-        charged_pages = sum(len(sequence.pages) - sequence.shared_pages for sequence in self.running.values())
-        uncharged_pages = allocator.used - charged_pages
+        uncharged_pages = used_pages - _charged_pages(staying)
         return peak_tokens(forecasts) <= (allocator.total - uncharged_pages) * self._page_size
 
     def _forecast(self, sequence: Sequence, worst_case: bool) -> Forecast:
@@ -220,3 +281,33 @@ class Scheduler:
         unused_in_last_page = self._page_size - 1  # at most
         other_pages = self.cross_attention_pages - sequence.shared_pages
         return Forecast(held=length + unused_in_last_page + other_pages * self._page_size, growth=final_length - length)
+
+
+def _charged_pages(sequences: Iterable[Sequence]) -> int:
+    return sum(len(sequence.pages) - sequence.shared_pages for sequence in sequences)
+
+
+def _demand(sequences: list[Sequence]) -> fairness.Demand:
+    """Returns what one claimant's ready sequences ask of a step."""
+    pending = [sequence.pending for sequence in sequences]
+    streams = pending.count(1)
+    begun = any(sequence.produced for sequence in sequences)
+    return fairness.Demand(fairness.Rows(streams, sum(pending) - streams), begun)
+
+
+def _decode_chunks(sequences: list[Sequence], count: int) -> list[Chunk]:
+    """Gives a row each to some of one claimant's streams. If not all get one, those that are furthest behind do."""
+    streams = [sequence for sequence in sequences if sequence.pending == 1]
+    if count < len(streams):
+        streams.sort(key=lambda sequence: sequence.produced)
+    return [Chunk(sequence, 1) for sequence in streams[:count]]
+
+
+def _prompt_chunks(sequences: list[Sequence], rows: int) -> list[Chunk]:
+    """Gives rows to one claimant's prompts, oldest first."""
+    chunks = []
+    for sequence in sequences:
+        if sequence.pending > 1 and rows:
+            chunks.append(Chunk(sequence, min(sequence.pending, rows)))
+            rows -= chunks[-1].rows
+    return chunks

@@ -27,8 +27,11 @@ class Sequence:
     handoff: Handoff
     max_length: int
     """The most tokens that it may reach, the prompt and the answer together."""
+    claimant: str
+    """The request that it is one choice of."""
     sent: int = 0
     """How many tokens' KV the decode pod has, if the sequence is computed for one."""
+    was_admitted: bool = False
     segment_end: int = 0
     """The length up to which it has been admitted."""
     computed: int = 0
@@ -83,6 +86,12 @@ class Sequence:
         if self.handoff is Handoff.RECEIVE or self.missing_media:
             return False
         return self.matcher is None or self.matcher.is_ready()
+
+    @property
+    def can_start_over(self) -> bool:
+        """Whether it could give up its pages and wait again, with no work lost and nothing to fetch a second time."""
+        has_all_inputs = len(self.media_embeddings) == len(self.generation.media) and not self.generation.speech
+        return has_all_inputs and self.computed == self.cached
 
     def uncomputed_media(self) -> list[int]:
         """Returns the indices of the media that are cross-attended to, or that reach past the computed tokens."""

@@ -26,6 +26,7 @@ class NativeBackend:
     kv_dtype = torch.float16
     step_tokens = 288  # a whole number of tiles for every instruction set
     pooling_tokens = 4 * step_tokens
+    fused_step_tokens = 96
     mixed_prefill_tokens = 72
     memory_bound_rows = 6
     asynchronous = False

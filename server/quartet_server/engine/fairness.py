@@ -1,0 +1,116 @@
+"""The policy by which requests share a runner: who starts next, who gives way, and whose rows go into a step.
+
+It is all pure functions over *claimants*. A claimant is one request of a client, however many choices, texts or
+sentences it has. Short work passes long work, and each way of passing is bounded, so that long work still finishes.
+
+Claimants are ranked in one place, `Applicant.precedence`, and nothing here looks at what a claimant is. So a priority
+would be a first field of that key, and a caller's requests would share one allowance by having one claimant.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+OLDEST_PROMPT_SHARE = 0.25
+"""The oldest prompt gets at least this share of a step's prompt rows, however many shorter ones come."""
+
+
+class Applicant(NamedTuple):
+    """A claimant that waits, with the next of its jobs."""
+
+    running: int
+    """How many places the claimant has already."""
+    resumed: bool
+    """Whether the job has run before, and was paused."""
+    size: int
+    """The job's work, in any unit that all applicants share."""
+    passed_by: int = 0
+    """The work that has been started ahead of the job while it was its turn."""
+
+    @property
+    def precedence(self) -> tuple[int, bool]:
+        """The lowest goes first."""
+        return self.running, not self.resumed
+
+
+class Turn(NamedTuple):
+    """Who is to start next, by index."""
+
+    due: int
+    """The applicant whose turn it is. While it cannot start, none but `passing` may."""
+    passing: int | None
+    """A shorter applicant that may start ahead of it."""
+
+
+def next_turn(applicants: Sequence[Applicant]) -> Turn:
+    """Chooses among applicants, which are given in the order in which they have waited.
+
+    The shortest of those with equal precedence passes the first, until that one has been passed by its own size.
+    """
+    best = min(applicant.precedence for applicant in applicants)
+    equals = [index for index, applicant in enumerate(applicants) if applicant.precedence == best]
+    due = equals[0]
+    shortest = min(equals, key=lambda index: applicants[index].size)
+    patience = applicants[due].size - applicants[due].passed_by
+    return Turn(due, shortest if shortest != due and applicants[shortest].size <= patience else None)
+
+
+def donors(places: Mapping[str, int], claimant: str) -> list[str]:
+    """Returns who is to give up places, one at a time, for as long as a job of `claimant` lacks room.
+
+    The claimant with the most gives first. None is left with fewer than `claimant` will have, so no place is ever
+    taken back, and nobody loses their last.
+    """
+    places_after = places.get(claimant, 0) + 1
+    spare = [(nth, donor) for donor, count in places.items() for nth in range(places_after + 1, count + 1)]
+    return [donor for _, donor in sorted(spare, key=lambda place: -place[0])]
+
+
+class Rows(NamedTuple):
+    """One claimant's rows in a step."""
+
+    streams: int
+    """One row for each of this many sequences that decode."""
+    prompt: int
+
+
+class Demand(NamedTuple):
+    """The rows that a claimant has ready."""
+
+    rows: Rows
+    begun: bool
+    """Whether its answer has a first token."""
+
+
+def share_step(demands: Sequence[Demand], prompt_budget: int, cheap_rows: int) -> list[Rows]:
+    """Divides a step among claimants, which are given oldest first.
+
+    Every stream gets its row. The oldest prompt gets its share of `prompt_budget`, and the rest goes to the shortest.
+
+    A request that gets its first token from the step waits for all of it. So then no other claimant has more streams,
+    or more prompt rows, than those requests have rows together, or than the `cheap_rows` that cost next to nothing.
+    """
+    prompt_rows = _share_prompt_rows([demand.rows.prompt for demand in demands], prompt_budget)
+    shares = [Rows(demand.rows.streams, rows) for demand, rows in zip(demands, prompt_rows, strict=True)]
+    first_token_rows = sum(
+        sum(share) for demand, share in zip(demands, shares, strict=True) if share == demand.rows and not demand.begun
+    )
+    if not first_token_rows:
+        return shares
+    most = max(first_token_rows, cheap_rows)
+    return [Rows(min(share.streams, most), min(share.prompt, most)) for share in shares]
+
+
+def _share_prompt_rows(wanted: Sequence[int], budget: int) -> list[int]:
+    granted = [0] * len(wanted)
+    prompts = [index for index, rows in enumerate(wanted) if rows]
+    if not prompts:
+        return granted
+    oldest = prompts[0]
+    granted[oldest] = min(wanted[oldest], math.ceil(OLDEST_PROMPT_SHARE * budget))
+    budget -= granted[oldest]
+    for index in sorted(prompts, key=lambda index: wanted[index]):
+        rows = min(wanted[index] - granted[index], budget)
+        granted[index] += rows
+        budget -= rows
+    return granted
