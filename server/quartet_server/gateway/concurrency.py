@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
-MAX_QUEUED_ITEMS = 256  # how far the streams may run ahead of a slow client
+MAX_QUEUED_ITEMS = 8  # how far the streams may run ahead of a slow client. One item can be a sentence's sound.
 
 # Each stream puts in its numbered items, and then either its error or None for its end.
 _ItemQueue: TypeAlias = asyncio.Queue[tuple[int, T] | Exception | None]

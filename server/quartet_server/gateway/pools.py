@@ -84,5 +84,3 @@ hashing = WorkPool("hashing")
 """Hashing files."""
 audio = WorkPool("audio")
 """Coding speech as sound files."""
-answers = WorkPool("answers")
-"""Serialising whole answers."""

@@ -303,6 +303,8 @@ class ScoringCard(Struct, frozen=True):
     label_marks: tuple[str, str] | None = None
     """GLiClass: the token before each of the caller's labels, and the one after them all."""
     labels_first: bool = False
+    width: int = 1024
+    """About how many numbers the model gives for one input."""
 
 
 class Card(Struct, frozen=True, tag=True):

@@ -86,11 +86,6 @@ class Exchange:
         self._hold(self._size)
         return form
 
-    def parse(self, schema: type[Body]) -> Body:
-        """Reads the JSON body. A large one takes a while, so call this in a thread."""
-        measure_json(self.body)
-        return self._parse(schema)
-
     def _hold(self, size: int) -> None:
         """Sets what the request is charged for its body, which is all that it holds so far."""
         memory = self.context.memory

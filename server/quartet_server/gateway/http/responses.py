@@ -12,7 +12,7 @@ RETRY_AFTER_SECONDS = 2
 ErrorBody = Callable[[ServingError], object]
 """A dialect's function that gives an error the shape that its clients read."""
 
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(enc_hook=list).encode  # an iterator stands for a list
 
 
 def sse_event(content: object) -> bytes:

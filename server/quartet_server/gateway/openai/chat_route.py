@@ -1,6 +1,5 @@
 """`POST /v1/chat/completions`: the request becomes a `Conversation`, and the answer's events become its choices."""
 
-import asyncio
 import base64
 import time
 import uuid
@@ -9,16 +8,10 @@ from collections import Counter, defaultdict
 from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.openai.chat_messages import links_in
 from quartet_server.gateway.openai.chat_request import FIELD_NAMES, ChatRequest
-from quartet_server.gateway.openai.streaming import (
-    ChoiceShaper,
-    Json,
-    finish_of,
-    joined_text,
-    logprob_entry,
-    send_answer,
-)
+from quartet_server.gateway.openai.streaming import ChoiceShaper, Json, logprob_entry, send_answer
 from quartet_server.gateway.pipelines.chat import answer_chat
 from quartet_server.gateway.pipelines.events import AudioDelta, ChoiceEvent, Finish, TextDelta, ToolCallDelta
+from quartet_server.gateway.pipelines.whole_choice import WholeChoice
 from quartet_server.gateway.routing.dispatch import Dispatcher
 
 _NO_TEXT = TextDelta("", [], [])
@@ -26,7 +19,7 @@ _AUDIO_GROUP_BYTES = 6  # whole groups of base64, which are 3 bytes, and whole 1
 
 
 async def complete_chat(dispatcher: Dispatcher, exchange: Exchange) -> None:
-    request = await asyncio.to_thread(exchange.parse, ChatRequest)
+    request = await exchange.read(ChatRequest)
     exchange.model = dispatcher.catalog.settings(request.model).name
     request.check_choices(exchange.context.limits)
     parts = (part for message in request.messages for part in message.content)
@@ -47,18 +40,14 @@ class _ChatShaper(ChoiceShaper):
         self._calls_sent: Counter[int] = Counter()
         self._unsent_audio: defaultdict[int, bytes] = defaultdict(bytes)
 
-    def whole(self, index: int, events: list[ChoiceEvent]) -> Json:
-        text = joined_text(events)
-        finish = finish_of(events)
-        assert finish is not None
-        message: Json = {"role": "assistant", "content": text.text, "refusal": None}
-        calls = [_tool_call(event) for event in events if isinstance(event, ToolCallDelta)]
-        if calls:
-            message |= {"content": text.text or None, "tool_calls": calls}
+    def whole(self, index: int, choice: WholeChoice) -> Json:
+        text = choice.text
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if choice.calls:
+            message |= {"content": text or None, "tool_calls": [_tool_call(call) for call in choice.calls]}
         if self._with_audio:
-            sound = b"".join(event.data for event in events if isinstance(event, AudioDelta))
-            message["audio"] = _audio_id() | _audio_content(text.text, sound) | _audio_end(finish)
-        return self._chat_choice(index, "message", message, text, finish)
+            message["audio"] = _audio_id() | _audio_content(text, choice.sound) | _audio_end(choice.finish)
+        return self._chat_choice(index, "message", message, choice, choice.finish)
 
     def chunks(self, index: int, events: list[ChoiceEvent], first: bool) -> list[Json]:
         """The role and the finish each get a chunk of their own, around the chunk for the content."""
@@ -105,11 +94,16 @@ class _ChatShaper(ChoiceShaper):
         return sound[:length]
 
     def _chat_choice(
-        self, index: int, key: str, content: Json, text: TextDelta = _NO_TEXT, finish: Finish | None = None
+        self,
+        index: int,
+        key: str,
+        content: Json,
+        text: TextDelta | WholeChoice = _NO_TEXT,
+        finish: Finish | None = None,
     ) -> Json:
         logprobs = None
         if self._with_logprobs:
-            logprobs = {"content": [logprob_entry(token) for token in text.logprobs], "refusal": None}
+            logprobs = {"content": map(logprob_entry, text.logprobs), "refusal": None}
         return self._choice(index, {key: content, "logprobs": logprobs}, text.token_ids, finish)
 
 
@@ -121,7 +115,7 @@ def _audio_id() -> Json:
     return {"id": f"audio_{uuid.uuid4().hex}"}
 
 
-def _audio_content(text: str, sound: bytes) -> Json:
+def _audio_content(text: str, sound: bytes | bytearray) -> Json:
     return {"transcript": text, "data": base64.b64encode(sound).decode()}
 
 

@@ -1,8 +1,7 @@
 """`POST /v1/completions`: a text goes on, with no chat template."""
 
-import asyncio
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
@@ -10,16 +9,10 @@ from pydantic import Field, field_validator
 from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.http.validation import Integer
 from quartet_server.gateway.openai.generation_request import GenerationRequest
-from quartet_server.gateway.openai.streaming import (
-    ChoiceShaper,
-    Json,
-    finish_of,
-    joined_text,
-    logprob_entry,
-    send_answer,
-)
+from quartet_server.gateway.openai.streaming import ChoiceShaper, Json, finish_of, finite, send_answer, token_text
 from quartet_server.gateway.pipelines.completion import Completion, answer_completion
 from quartet_server.gateway.pipelines.events import ChoiceEvent, Finish, TextDelta
+from quartet_server.gateway.pipelines.whole_choice import WholeChoice
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.text.logprobs import TokenLogprob
 
@@ -63,7 +56,7 @@ def _is_one_prompt(value: object) -> bool:
 
 
 async def complete(dispatcher: Dispatcher, exchange: Exchange) -> None:
-    request = await asyncio.to_thread(exchange.parse, CompletionRequest)
+    request = await exchange.read(CompletionRequest)
     exchange.model = dispatcher.catalog.settings(request.model).name
     request.check_choices(exchange.context.limits, prompts=len(request.prompt))
     answer, prompt_texts = await answer_completion(dispatcher, exchange.context, request.to_completion())
@@ -81,8 +74,8 @@ class _CompletionShaper(ChoiceShaper):
         self._prompt_texts = prompt_texts
         self._characters_sent: Counter[int] = Counter()
 
-    def whole(self, index: int, events: list[ChoiceEvent]) -> Json:
-        return self._text_choice(index, joined_text(events), finish_of(events), first=True)
+    def whole(self, index: int, choice: WholeChoice) -> Json:
+        return self._text_choice(index, choice, choice.finish, first=True)
 
     def chunks(self, index: int, events: list[ChoiceEvent], first: bool) -> list[Json]:
         delta = events[0]
@@ -92,28 +85,30 @@ class _CompletionShaper(ChoiceShaper):
             return [self._text_choice(index, delta, finish, first)]
         return []
 
-    def _text_choice(self, index: int, delta: TextDelta, finish: Finish | None, first: bool) -> Json:
+    def _text_choice(self, index: int, delta: TextDelta | WholeChoice, finish: Finish | None, first: bool) -> Json:
         prompt = self._prompt_texts[index // self._request.n]
         text = prompt + delta.text if first and self._request.echo else delta.text
         logprobs = None if self._request.logprobs is None else self._logprobs(index, len(prompt), delta.logprobs)
         return self._choice(index, {"text": text, "logprobs": logprobs}, delta.token_ids, finish)
 
-    def _logprobs(self, index: int, prompt_length: int, tokens: list[TokenLogprob]) -> Json:
+    def _logprobs(self, index: int, prompt_length: int, tokens: Iterable[TokenLogprob]) -> Json:
         """Returns log-probabilities in the older shape that this route has, with a list for each field."""
-        offsets = []
-        for token in tokens:
-            offsets.append(prompt_length + self._characters_sent[index])
-            self._characters_sent[index] += _characters_begun(token.data)
-        entries = [logprob_entry(token) for token in tokens]
         return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {candidate["token"]: candidate["logprob"] for candidate in (*entry["top_logprobs"], entry)}
-                for entry in entries
-            ],
-            "text_offset": offsets,
+            "tokens": (token_text(token.data) for token in tokens),
+            "token_logprobs": (finite(token.logprob) for token in tokens),
+            "top_logprobs": map(_candidates, tokens),
+            "text_offset": self._offsets(index, prompt_length, tokens),
         }
+
+    def _offsets(self, index: int, prompt_length: int, tokens: Iterable[TokenLogprob]) -> Iterator[int]:
+        for token in tokens:
+            yield prompt_length + self._characters_sent[index]
+            self._characters_sent[index] += _characters_begun(token.data)
+
+
+def _candidates(token: TokenLogprob) -> dict[str, float]:
+    """Returns the likeliest tokens in a token's place, and the token itself."""
+    return {token_text(data): finite(logprob) for data, logprob in (*token.top, (token.data, token.logprob))}
 
 
 def _characters_begun(data: bytes) -> int:

@@ -1,6 +1,5 @@
 """`POST /v1/encode`: files pass through a model's encoders and no further, to size those or to fill their caches."""
 
-import asyncio
 from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
@@ -36,7 +35,7 @@ class EncodeRequest(RequestSchema):
 
 
 async def encode(dispatcher: Dispatcher, exchange: Exchange) -> None:
-    request = await asyncio.to_thread(exchange.parse, EncodeRequest)
+    request = await exchange.read(EncodeRequest)
     exchange.model = dispatcher.catalog.settings(request.model).name
     context = exchange.context
     limit = context.limits.media_items

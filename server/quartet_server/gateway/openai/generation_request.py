@@ -77,6 +77,7 @@ class GenerationRequest(RequestSchema):
             ignore_eos=self.ignore_eos,
             top_logprobs=top_logprobs,
             use_cache=not self.disable_prompt_cache,
+            streamed=self.stream,
         )
 
     @property

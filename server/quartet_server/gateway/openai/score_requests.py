@@ -36,6 +36,11 @@ class ScoreRequest(RequestSchema):
     model: str
     truncate: bool = False
 
+    @property
+    def shared_texts(self) -> list[str]:
+        """What goes with each of the texts to score."""
+        return []
+
 
 class EmbeddingRequest(ScoreRequest):
     """Texts to embed."""
@@ -52,6 +57,10 @@ class RerankRequest(ScoreRequest):
     documents: Texts
     top_n: Integer | None = Field(default=None, ge=1)
     return_documents: bool = True
+
+    @property
+    def shared_texts(self) -> list[str]:
+        return [self.query]
 
     @field_validator("documents", mode="before")
     @classmethod
@@ -70,6 +79,10 @@ class ClassifyRequest(ScoreRequest):
     )
     multi_label: bool | None = None
     hypothesis_template: Annotated[str, Field(max_length=1000)] | None = None
+
+    @property
+    def shared_texts(self) -> list[str]:
+        return [(self.hypothesis_template or "") + label for label in self.labels]
 
     @field_validator("labels")
     @classmethod

@@ -1,6 +1,5 @@
 """`POST /v1/embeddings`, `/v1/rerank` and `/v1/classify`."""
 
-import asyncio
 import base64
 import math
 import struct
@@ -10,13 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-from starlette.responses import Response
-
 from quartet_server.contract.settings import Task
 from quartet_server.gateway.http.exchange import Exchange
-from quartet_server.gateway.http.responses import json_response
+from quartet_server.gateway.http.json_pieces import send_json
 from quartet_server.gateway.openai.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
-from quartet_server.gateway.pipelines.scoring import ScoringInputs, score
+from quartet_server.gateway.pipelines.scoring import ScoringInputs, ScoringJob, score
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import ScoringCard
@@ -31,7 +28,7 @@ Row = Sequence[float]
 
 @dataclass(frozen=True)
 class _ScoringHandler(Generic[Body]):
-    """Handles a route by its two steps, before and after the model's pass. Both run off the event loop."""
+    """Handles a route by its two steps, before and after the model's pass."""
 
     body: type[Body]
     task: Task
@@ -39,18 +36,23 @@ class _ScoringHandler(Generic[Body]):
     """The field that holds the texts."""
     add_inputs: Callable[[Body, ScoringInputs], None]
     shape: Callable[[Body, ScoringCard, Iterable[Row]], dict[str, object]]
+    """Returns the answer, whose long lists are iterators, as `send_json` takes."""
 
     async def __call__(self, dispatcher: Dispatcher, exchange: Exchange) -> None:
-        request = await asyncio.to_thread(exchange.parse, self.body)
+        request = await exchange.read(self.body)
         exchange.model = dispatcher.catalog.settings(request.model).name
-        add_inputs = partial(self.add_inputs, request)
-        inputs, rows = await score(dispatcher, request.model, self.task, add_inputs, request.truncate, self.param)
-
-        def response() -> Response:
-            usage = {"prompt_tokens": inputs.token_count, "total_tokens": inputs.token_count}
-            return json_response(self.shape(request, inputs.card, rows) | {"model": request.model, "usage": usage})
-
-        await exchange.respond(await asyncio.to_thread(response))
+        job = ScoringJob(
+            model=request.model,
+            task=self.task,
+            texts=getattr(request, self.param),
+            shared_texts=request.shared_texts,
+            add_inputs=partial(self.add_inputs, request),
+            truncate=request.truncate,
+            param=self.param,
+        )
+        inputs, rows = await score(dispatcher, exchange.context, job)
+        usage = {"prompt_tokens": inputs.token_count, "total_tokens": inputs.token_count}
+        await send_json(exchange, self.shape(request, inputs.card, rows) | {"model": request.model, "usage": usage})
 
 
 def _add_embedding_inputs(request: EmbeddingRequest, inputs: ScoringInputs) -> None:
@@ -61,10 +63,10 @@ def _add_embedding_inputs(request: EmbeddingRequest, inputs: ScoringInputs) -> N
 
 
 def _embeddings(request: EmbeddingRequest, card: ScoringCard, rows: Iterable[Row]) -> dict[str, object]:
-    data = [
+    data = (
         {"object": "embedding", "index": number, "embedding": _embedding(request, card, row)}
         for number, row in enumerate(rows)
-    ]
+    )
     return {"object": "list", "data": data}
 
 
@@ -84,8 +86,7 @@ def _embedding(request: EmbeddingRequest, card: ScoringCard, row: Row) -> Row | 
 
 
 def _add_rerank_inputs(request: RerankRequest, inputs: ScoringInputs) -> None:
-    for number, document in enumerate(request.documents):
-        inputs.add(number, request.query, document)
+    inputs.add_pairs(request.query, list(enumerate(request.documents)))
 
 
 def _ranking(request: RerankRequest, _: ScoringCard, rows: Iterable[Row]) -> dict[str, object]:
@@ -98,7 +99,7 @@ def _ranking(request: RerankRequest, _: ScoringCard, rows: Iterable[Row]) -> dic
         if request.return_documents:
             result["document"] = {"text": request.documents[number]}
         results.append(result)
-    return {"id": f"rerank-{uuid.uuid4().hex}", "results": results}
+    return {"id": f"rerank-{uuid.uuid4().hex}", "results": iter(results)}
 
 
 def _add_classify_inputs(request: ClassifyRequest, inputs: ScoringInputs) -> None:
@@ -115,13 +116,15 @@ def _add_classify_inputs(request: ClassifyRequest, inputs: ScoringInputs) -> Non
     if request.hypothesis_template and not by_entailment:
         message = "`hypothesis_template` needs `labels`, and a model that knows entailment."
         raise ServingError(400, message, code="invalid_value", param="hypothesis_template")
-    hypothesis = request.hypothesis_template or DEFAULT_HYPOTHESIS
+    if by_entailment:
+        inputs.check_room(len(request.input) * len(request.labels))
+    template = request.hypothesis_template or DEFAULT_HYPOTHESIS
+    hypotheses = [template.replace("{}", label) for label in request.labels]
     for number, text in enumerate(request.input):
         if card.label_marks:
             inputs.add_labelled(number, text, request.labels)
         elif by_entailment:
-            for label in request.labels:
-                inputs.add(number, text, hypothesis.replace("{}", label))
+            inputs.add_pairs(text, [(number, hypothesis) for hypothesis in hypotheses])
         else:
             inputs.add(number, text)
 
@@ -136,13 +139,15 @@ def _classes(request: ClassifyRequest, card: ScoringCard, rows: Iterable[Row]) -
         contradiction = -1 if entailment == 0 else 0
         logits = [row[entailment] - row[contradiction] if independent else row[entailment] for row in rows]
         rows = [logits[start : start + len(labels)] for start in range(0, len(logits), len(labels))]
-    data = []
-    for number, row in enumerate(rows):
-        probabilities = [_sigmoid(logit) for logit in row] if independent else _softmax(row)
-        best_first = sorted(zip(labels, probabilities, strict=True), key=lambda pair: -pair[1])
-        scores = [{"label": label, "score": probability} for label, probability in best_first]
-        data.append({"object": "classification", "index": number, **scores[0], "scores": scores})
+    data = (_classification(number, labels, row, independent) for number, row in enumerate(rows))
     return {"object": "list", "data": data}
+
+
+def _classification(number: int, labels: list[str], logits: Row, independent: bool) -> dict[str, object]:
+    probabilities = [_sigmoid(logit) for logit in logits] if independent else _softmax(logits)
+    best_first = sorted(zip(labels, probabilities, strict=True), key=lambda pair: -pair[1])
+    scores = [{"label": label, "score": probability} for label, probability in best_first]
+    return {"object": "classification", "index": number, **scores[0], "scores": scores}
 
 
 def _entailment_index(card: ScoringCard) -> int | None:

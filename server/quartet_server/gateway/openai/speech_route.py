@@ -1,6 +1,5 @@
 """`POST /v1/audio/speech`, and the list of voices."""
 
-import asyncio
 import base64
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -8,6 +7,7 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from quartet_server.gateway import pools
 from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.http.responses import sse_event
 from quartet_server.gateway.openai.speech_request import SpeechRequest, voice_choice
@@ -22,7 +22,7 @@ _MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}  # the others are audi
 
 async def create_speech(dispatcher: Dispatcher, exchange: Exchange) -> None:
     """Streams the sound as it is made, either as the file itself or in server-sent events."""
-    request = await asyncio.to_thread(exchange.parse, SpeechRequest)
+    request = await exchange.read(SpeechRequest)
     exchange.model = dispatcher.catalog.settings(request.model).name
     speaker = await Speaker.of(dispatcher, exchange.context, request.model, voice_choice(request.voice))
     if "seed" in request.model_fields_set and not speaker.card.talker:
@@ -30,7 +30,9 @@ async def create_speech(dispatcher: Dispatcher, exchange: Exchange) -> None:
         raise ServingError(400, message, code="unsupported_parameter", param="seed")
 
     async def utterances() -> AsyncIterator[str]:
-        for text in await asyncio.to_thread(lambda: speaker.utterances(sentences_of(request.input))):
+        for text in await pools.prompts.run(
+            len(request.input), lambda: speaker.utterances(sentences_of(request.input))
+        ):
             yield text
 
     file_format = request.response_format

@@ -3,15 +3,16 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from contextlib import aclosing
 from typing import Any, ClassVar
 
 from quartet_server.gateway.http.exchange import Exchange
-from quartet_server.gateway.http.responses import json_response, sse_event
+from quartet_server.gateway.http.json_pieces import send_json
+from quartet_server.gateway.http.responses import sse_event
 from quartet_server.gateway.openai.generation_request import GenerationRequest
 from quartet_server.gateway.pipelines.answer import Answer
-from quartet_server.gateway.pipelines.events import ChoiceEvent, Finish, TextDelta, Usage
+from quartet_server.gateway.pipelines.events import ChoiceEvent, Finish, Usage
+from quartet_server.gateway.pipelines.whole_choice import WholeChoice
 from quartet_server.gateway.text.logprobs import TokenLogprob
 
 Json = dict[str, Any]
@@ -31,8 +32,8 @@ class ChoiceShaper(ABC):
         self._return_token_ids = return_token_ids
 
     @abstractmethod
-    def whole(self, index: int, events: list[ChoiceEvent]) -> Json:
-        """Returns the choice that all of these events make."""
+    def whole(self, index: int, choice: WholeChoice) -> Json:
+        """Returns a choice of an answer that is not streamed. Its long lists are iterators, as `send_json` takes."""
 
     @abstractmethod
     def chunks(self, index: int, events: list[ChoiceEvent], first: bool) -> list[Json]:
@@ -85,32 +86,16 @@ async def _send_chunks(
 async def _send_whole(
     exchange: Exchange, request: GenerationRequest, shaper: ChoiceShaper, answer: Answer, head: Json
 ) -> None:
-    events: defaultdict[int, list[ChoiceEvent]] = defaultdict(list)
-    async with aclosing(answer.events()) as updates:
-        async for update in updates:
-            if isinstance(update, Usage):
-                usage = _usage(update)
-            else:
-                events[update.index] += update.events
+    choices, usage = await answer.whole()
     body = {
         **head,
         "object": shaper.WHOLE_OBJECT,
-        "choices": [shaper.whole(index, events[index]) for index in sorted(events)],
-        "usage": usage,
+        "choices": (shaper.whole(index, choice) for index, choice in enumerate(choices)),
+        "usage": _usage(usage),
         **_prompt_ids(request, answer),
         **_timings(request, exchange),
     }
-    await exchange.respond(json_response(body))
-
-
-def joined_text(events: list[ChoiceEvent]) -> TextDelta:
-    """Returns all the text deltas among the events as one."""
-    deltas = [event for event in events if isinstance(event, TextDelta)]
-    return TextDelta(
-        "".join(delta.text for delta in deltas),
-        [token for delta in deltas for token in delta.token_ids],
-        [logprob for delta in deltas for logprob in delta.logprobs],
-    )
+    await send_json(exchange, body)
 
 
 def finish_of(events: list[ChoiceEvent]) -> Finish | None:
@@ -125,7 +110,15 @@ def logprob_entry(token: TokenLogprob) -> Json:
 
 
 def _token_entry(data: bytes, logprob: float) -> Json:
-    return {"token": data.decode(errors="replace"), "logprob": max(logprob, MIN_LOGPROB), "bytes": list(data)}
+    return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}
+
+
+def token_text(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, MIN_LOGPROB)
 
 
 def _usage(usage: Usage) -> Json:

@@ -9,7 +9,6 @@ from typing import ClassVar, Literal
 from pydantic import Field, field_validator
 from starlette.responses import PlainTextResponse, Response
 
-from quartet_server.gateway.http.body import take_form
 from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.http.responses import json_response, sse_event
 from quartet_server.gateway.http.validation import RequestSchema
@@ -78,7 +77,7 @@ async def translate(dispatcher: Dispatcher, exchange: Exchange) -> None:
 
 
 async def _answer(dispatcher: Dispatcher, exchange: Exchange, to_english: bool) -> None:
-    form = await take_form(exchange.headers, exchange.body, contents="the recording as `file`")
+    form = await exchange.read_form(contents="the recording as `file`")
     # A form has no null, so clients send an empty field for it.
     request = TranscriptionRequest.parse({name: value for name, value in form.items() if value != ""})
     exchange.model = dispatcher.catalog.settings(request.model).name

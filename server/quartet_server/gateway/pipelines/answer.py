@@ -1,12 +1,17 @@
 """All the choices of a chat or completion request, as one stream of events."""
 
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 
 from quartet_server.gateway.concurrency import side_by_side
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.metrics import GatewayMetrics
 from quartet_server.gateway.pipelines.choices import Choices
 from quartet_server.gateway.pipelines.events import ChoiceEvents, ChoiceStream, Usage
+from quartet_server.gateway.pipelines.whole_choice import WholeChoice
+
+CHOICE_BYTES = 128 << 10
+"""What each choice after a request's first may hold: its tasks, its call, and what that buffers for a slow client."""
 
 
 class Answer:
@@ -26,6 +31,8 @@ class Answer:
         self._model_name = model_name
         self._prompts = prompts
         self._streams = streams
+        self._choices_each = len(streams) // len(prompts)
+        context.memory.charge((len(streams) - 1) * CHOICE_BYTES, f"Its {len(streams)} answers")
 
     @property
     def prompt_ids(self) -> list[int] | None:
@@ -49,10 +56,21 @@ class Answer:
                 self._metrics.tokens.labels(self._model_name, "completion").inc(usage.completion_tokens)
         yield usage
 
+    async def whole(self) -> tuple[list[WholeChoice], Usage]:
+        """Runs the answer to its end, and returns its choices in order."""
+        choices = [WholeChoice() for _ in self._streams]
+        async with aclosing(self.events()) as updates:
+            async for update in updates:
+                if isinstance(update, Usage):
+                    usage = update
+                else:
+                    size = sum(map(choices[update.index].add, update.events))
+                    self._prompts[update.index // self._choices_each].keep(size)
+        return choices, usage
+
     def _usage(self, begun: set[int]) -> Usage:
         """Counts the tokens of the prompts of which a choice has begun."""
-        choices_each = len(self._streams) // len(self._prompts)
-        prompts = [self._prompts[number] for number in {index // choices_each for index in begun}]
+        prompts = [self._prompts[number] for number in {index // self._choices_each for index in begun}]
         return Usage(
             prompt_tokens=sum(len(choices.prompt) for choices in prompts),
             completion_tokens=sum(choices.completion_tokens for choices in prompts),

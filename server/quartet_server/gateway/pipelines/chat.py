@@ -1,6 +1,5 @@
 """From a conversation to its answer: encode the media, make the prompt, read the tool calls out, and speak the text."""
 
-import asyncio
 from contextlib import aclosing
 
 from quartet_server.contract.roles import Role
@@ -20,7 +19,7 @@ from quartet_server.gateway.routing.stages import request_stages
 from quartet_server.gateway.sampling import derived_seed
 from quartet_server.gateway.text.conversation import Conversation, Image, Recording
 from quartet_server.gateway.text.grammars import Grammar, grammar_of
-from quartet_server.gateway.text.prompts import chat_prompt, template_for
+from quartet_server.gateway.text.prompts import chat_prompt, make_prompt, shown_texts, template_for
 from quartet_server.gateway.text.schema_check import check_schemas
 from quartet_server.gateway.text.served_model import ServedModel, WrongTaskError
 from quartet_server.gateway.text.tool_parser import PLAIN, ToolCallParser
@@ -91,7 +90,7 @@ class _Chat:
         media = PromptMedia(dispatcher, self._context, model, requests, warm_decoder=has_media)
         try:
             placeholders = await self._read_media(media) if has_media else []
-            prompt = await asyncio.to_thread(self._render, model, placeholders)
+            prompt = await self._render(model, placeholders)
         except BaseException:  # otherwise the leases pass to failover, with the plan
             await media.end_leases()
             raise
@@ -146,15 +145,21 @@ class _Chat:
                     group.create_task(self._transcribe(number))
         return [prepared.placeholder for prepared in opening.result()]
 
-    def _render(self, model: ServedModel, placeholders: list[str]) -> list[int]:
+    async def _render(self, model: ServedModel, placeholders: list[str]) -> list[int]:
+        conversation = self._conversation
         transcripts = [text for _, text in sorted(self._transcripts.items())]
-        return chat_prompt(
-            model,
-            self._conversation,
-            image_placeholders=placeholders[: len(self._images)],
-            audio_placeholders=placeholders[len(self._images) :],
-            transcripts=transcripts or None,
-        )
+
+        def tokenize() -> list[int]:
+            return chat_prompt(
+                model,
+                conversation,
+                image_placeholders=placeholders[: len(self._images)],
+                audio_placeholders=placeholders[len(self._images) :],
+                transcripts=transcripts or None,
+            )
+
+        texts = shown_texts(conversation) + transcripts
+        return await make_prompt(self._context.memory, model, texts, conversation.field_names.messages, tokenize)
 
     async def _transcribe(self, number: int) -> None:
         transcriber = self._settings.transcribe_with

@@ -17,10 +17,13 @@ from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.sampling import derived_seed
 from quartet_server.gateway.text.conversation import GenerationOptions
 from quartet_server.gateway.text.detokenizer import AnswerText
-from quartet_server.gateway.text.logprobs import LogprobBuffer
+from quartet_server.gateway.text.logprobs import LogprobBuffer, PackedLogprobs
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Generation, Tokens
+
+_SENT_ID_BYTES = 8  # a prompt's token in a call's body, and in the connection's buffer
+_FREE_ANSWER_BYTES = 16 << 10  # of what every open request is charged, this much is for its answer
 
 
 @dataclass(frozen=True)
@@ -87,10 +90,19 @@ class Choices:
         self._not_begun = set(range(options.choices))
         self._shared_leases = AsyncExitStack()
         """The first choice's leases on the media, which are kept until every choice has begun or ended."""
+        self._has_reserved = False
+        self._prepaid_bytes = _FREE_ANSWER_BYTES
 
     @property
     def prompt(self) -> list[int]:
         return self._prepared.plan.generation.prompt
+
+    def keep(self, size: int) -> None:
+        """Charges the request for more of an answer that is not streamed, as far as that has not been reserved."""
+        self._prepaid_bytes -= size
+        if self._prepaid_bytes < 0:
+            self._context.memory.charge(-self._prepaid_bytes, "Keeping answers that are not streamed")
+            self._prepaid_bytes = 0
 
     async def stream(self, index: int) -> ChoiceStream:
         """Yields a `TextDelta` for each of the choice's decode steps, with a `Finish` after the last."""
@@ -136,6 +148,7 @@ class Choices:
                 model = None
                 continue
             plan = self._prepared.plan
+            await self._reserve(plan)
             if self._options.choices > 1:
                 plan.media.keep_leases_on = self._shared_leases
             replies = failover.stream(plan)
@@ -148,6 +161,25 @@ class Choices:
             self.cached_tokens = tokens.cached
             self._first_has_begun.set()
             return tokens, replies
+
+    async def _reserve(self, plan: GenerationPlan[PromptMedia]) -> None:
+        """Charges what the choices are known to need, so that a request for too much is refused before any is sent."""
+        if self._has_reserved:
+            return
+        self._has_reserved = True
+        options = self._options
+        generation = plan.generation
+        call_bytes = len(generation.prompt) * _SENT_ID_BYTES + 2 * len(generation.grammar or "")
+        try:
+            self._context.memory.charge(options.choices * call_bytes, "Sending the prompt for each answer")
+            if options.top_logprobs is not None and options.max_tokens and not options.streamed:
+                tokens = options.choices * generation.max_tokens
+                size = tokens * PackedLogprobs.usual_bytes(options.top_logprobs)
+                self._context.memory.charge(size, f"The log-probabilities of {tokens} tokens, if not streamed,")
+                self._prepaid_bytes += size
+        except ServingError:  # otherwise the leases pass to failover, with the plan
+            await plan.media.end_leases()
+            raise
 
     async def _start_other(self, index: int) -> tuple[Tokens, AsyncGenerator[Tokens, None]]:
         """Sends the first choice's generation again with another seed, once that choice has begun."""

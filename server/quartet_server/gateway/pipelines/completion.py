@@ -1,10 +1,11 @@
 """From texts to their continuations, with no chat template."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from quartet_server.contract.roles import Role
+from quartet_server.gateway import pools
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.pipelines.answer import Answer
 from quartet_server.gateway.pipelines.choices import Choices, PreparedPrompt, text_generation
@@ -12,7 +13,7 @@ from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.routing.failover import GenerationPlan
 from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.text.conversation import GenerationOptions
-from quartet_server.gateway.text.prompts import raw_prompt
+from quartet_server.gateway.text.prompts import make_prompt, raw_prompt
 from quartet_server.gateway.text.served_model import ServedModel
 
 
@@ -28,8 +29,12 @@ class Completion:
     field_name: str
     """What the caller's API calls the prompts, for errors."""
 
-    def tokenize(self, model: ServedModel, number: int) -> list[int]:
-        return raw_prompt(model, self.prompts[number], self.allow_special_tokens, self.field_name)
+    async def tokenize(self, context: RequestContext, model: ServedModel, number: int) -> list[int]:
+        prompt = self.prompts[number]
+        tokenize = partial(raw_prompt, model, prompt, self.allow_special_tokens, self.field_name)
+        if isinstance(prompt, str):
+            return await make_prompt(context.memory, model, [prompt], self.field_name, tokenize)
+        return tokenize()
 
 
 async def answer_completion(
@@ -41,16 +46,15 @@ async def answer_completion(
     model.require_task("chat")
 
     # All are tokenised first, so that a bad one is refused before any other's answer has begun to stream.
-    def tokenize_all() -> list[list[int]]:
-        return [completion.tokenize(model, number) for number in range(len(completion.prompts))]
-
-    sources = [
-        _RawPrompt(dispatcher, context, completion, number, model, ids)
-        for number, ids in enumerate(await asyncio.to_thread(tokenize_all))
-    ]
+    sources = []
+    texts = []
+    for number, prompt in enumerate(completion.prompts):
+        ids = await completion.tokenize(context, model, number)
+        sources.append(_RawPrompt(dispatcher, context, completion, number, model, ids))
+        text = prompt if isinstance(prompt, str) else await pools.prompts.run(len(ids), model.tokenizer.decode, ids)
+        texts.append(text)
     prompts = [Choices(dispatcher, context, completion.model, completion.options, source) for source in sources]
     streams = [choices.stream(index) for choices in prompts for index in range(completion.options.choices)]
-    texts = [prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt) for prompt in completion.prompts]
     return Answer(dispatcher.metrics, context, completion.model, prompts, streams), texts
 
 
@@ -69,7 +73,7 @@ class _RawPrompt:
         model = model or await self.dispatcher.catalog.model(self.completion.model, [])
         ids = self.ids
         if model is not self.tokenized_by:
-            ids = await asyncio.to_thread(self.completion.tokenize, model, self.number)
+            ids = await self.completion.tokenize(self.context, model, self.number)
         generation = text_generation(model, ids, self.completion.options)
         no_media = PromptMedia(self.dispatcher, self.context, model)
         return PreparedPrompt(GenerationPlan(model, generation, no_media, chosen_for=[]), continued=True)

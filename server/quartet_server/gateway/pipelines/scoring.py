@@ -1,21 +1,51 @@
 """From texts to the outputs of a model that answers in one pass: embeddings, or a classifier's logits."""
 
-import asyncio
 import struct
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenizers import Encoding
+
 from quartet_server.contract.limits import MAX_SCORE_INPUTS, MAX_SCORE_TOKENS
 from quartet_server.contract.settings import Task
+from quartet_server.gateway import pools
+from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.routing.failover import with_retries
 from quartet_server.gateway.routing.stages import request_stages
 from quartet_server.gateway.text.served_model import ServedModel
+from quartet_server.gateway.text.token_cost import ID_BYTES, LONG_CHARACTERS, measured_size, presumed_size
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Score, ScoringCard
 
 _MAX_CHARACTERS_PER_TOKEN = 64  # more than any text has, so that a huge one need not be tokenised whole
+_INPUT_CHARACTERS = 64  # an input costs as much as this much text does, however short it is
+_TOKEN_BYTES = ID_BYTES + 16  # with its type, and both in the call's body
+_OUTPUT_BYTES = 12  # a float32, in the connection's buffer, in the reply and in its row
+
+
+@dataclass(frozen=True)
+class ScoringJob:
+    """What a caller wants scored."""
+
+    model: str
+    task: Task
+    texts: Sequence[str]
+    """The texts of which each makes one input or more."""
+    shared_texts: Sequence[str]
+    """What goes with each of those: a query, or labels."""
+    add_inputs: Callable[["ScoringInputs"], None]
+    """Makes the inputs of those texts. It is called on a thread."""
+    truncate: bool
+    param: str
+
+    @property
+    def size(self) -> int:
+        """The most characters that making the inputs goes through."""
+        own = sum(len(text) + _INPUT_CHARACTERS for text in self.texts)
+        return own * max(len(self.shared_texts), 1) + len(self.texts) * sum(map(len, self.shared_texts))
 
 
 @dataclass
@@ -35,17 +65,28 @@ class ScoringInputs:
     def card(self) -> ScoringCard:
         return self.model.card.scoring or ScoringCard()
 
-    def add(self, number: int, *texts: str) -> None:
-        """Adds one text, or a pair, as an input."""
-        tokenizer = self.model.tokenizer
-        self.pairs = len(texts) == 2
-        encodings = [tokenizer.encoding(tokenizer.quote(self._bounded(number, text))) for text in texts]
-        special_tokens = tokenizer.special_token_count(self.pairs)
-        length = sum(map(len, encodings)) + special_tokens
-        if length > self.model.card.context:
-            self._refuse_unless_truncating(number, str(length))
-            _truncate_longest_first(encodings, room=self.model.card.context - special_tokens)
-        self._append(*tokenizer.add_special_tokens(*encodings))
+    def add(self, number: int, text: str) -> None:
+        """Adds a text as an input."""
+        encoding = self._encoding(number, text)
+        self._add_encodings(number, [encoding], [len(encoding)])
+
+    def add_pairs(self, first: str, seconds: Sequence[tuple[int, str]]) -> None:
+        """Adds an input for each numbered text of `seconds`, paired with `first`, which is tokenised only once."""
+        self.pairs = True
+        context = self.model.card.context
+        shared = self._encoding(seconds[0][0], first)
+        shared_length = len(shared)
+        _truncate(shared, context)
+        for done, (number, second) in enumerate(seconds, 1):
+            own = self._encoding(number, second)
+            self._add_encodings(number, [Encoding.merge([shared]), own], [shared_length, len(own)])  # a copy, to be cut
+            self.check_room(len(seconds) - done, tokens_each=len(shared))
+
+    def check_room(self, inputs: int, tokens_each: int = 0) -> None:
+        """Refuses the request if this many more inputs, of at least this length, would take it past the limits."""
+        if len(self.ids) + inputs > MAX_SCORE_INPUTS or self.token_count + inputs * tokens_each > MAX_SCORE_TOKENS:
+            message = f"A request may make at most {MAX_SCORE_INPUTS:,} inputs, of {MAX_SCORE_TOKENS:,} tokens in all."
+            raise ServingError(400, message, code="invalid_value", param=self.param)
 
     def add_labelled(self, number: int, text: str, labels: Iterable[str]) -> None:
         """Adds a text with the caller's labels listed beside it, as GLiClass takes them. Only the text is ever cut."""
@@ -54,6 +95,10 @@ class ScoringInputs:
         assert self.card.label_marks is not None
         before_each, after_all = self.card.label_marks
         listed = "".join(before_each + tokenizer.quote(label) for label in labels) + after_all
+        if len(listed) > _MAX_CHARACTERS_PER_TOKEN * self.model.card.context:
+            raise ServingError(
+                400, f"The labels alone have {len(listed)} characters, and leave no room.", param="labels"
+            )
         text = tokenizer.quote(self._bounded(number, text))
         encoding = tokenizer.encoding(listed + text if labels_first else text + listed)
         ids, _ = tokenizer.add_special_tokens(encoding)
@@ -68,12 +113,29 @@ class ScoringInputs:
             del ids[text_end - excess : text_end]
         self._append(ids, [0] * len(ids))
 
+    def _encoding(self, number: int, text: str) -> Any:
+        return self.model.tokenizer.encoding(self.model.tokenizer.quote(self._bounded(number, text)))
+
+    def _add_encodings(self, number: int, encodings: list[Any], lengths: list[int]) -> None:
+        """Adds one text or a pair. `lengths` are those of the whole texts."""
+        tokenizer = self.model.tokenizer
+        special_tokens = tokenizer.special_token_count(self.pairs)
+        length = sum(lengths) + special_tokens
+        if length > self.model.card.context:
+            self._refuse_unless_truncating(number, str(length))
+            shortest_first = encodings if lengths[0] <= lengths[-1] else encodings[::-1]
+            _truncate_together(shortest_first, room=self.model.card.context - special_tokens)
+        self._append(*tokenizer.add_special_tokens(*encodings))
+
     def _bounded(self, number: int, text: str) -> str:
         """Returns no more of a text than could possibly fit."""
-        max_characters = _MAX_CHARACTERS_PER_TOKEN * self.model.card.context
-        if len(text) > max_characters:
+        context = self.model.card.context
+        start = text[: _MAX_CHARACTERS_PER_TOKEN * context]
+        if len(start) > LONG_CHARACTERS:
+            start = start[: measured_size(self.model.tokenizer, [start], 2 * context, sys.maxsize).characters]
+        if len(start) < len(text):
             self._refuse_unless_truncating(number, "far more")
-        return text[:max_characters]
+        return start
 
     def _refuse_unless_truncating(self, number: int, tokens: str) -> None:
         if not self.truncate:
@@ -87,42 +149,52 @@ class ScoringInputs:
         self.ids.append(ids)
         self.token_types.append(token_types)
         self.token_count += len(ids)
-        if len(self.ids) > MAX_SCORE_INPUTS or self.token_count > MAX_SCORE_TOKENS:
-            message = f"A request may make at most {MAX_SCORE_INPUTS:,} inputs, of {MAX_SCORE_TOKENS:,} tokens in all."
-            raise ServingError(400, message, code="invalid_value", param=self.param)
+        self.check_room(0)
+        pools.stop_if_abandoned()
 
 
 async def score(
-    dispatcher: Dispatcher,
-    model_name: str,
-    task: Task,
-    add_inputs: Callable[[ScoringInputs], None],
-    truncate: bool,
-    param: str,
+    dispatcher: Dispatcher, context: RequestContext, job: ScoringJob
 ) -> tuple[ScoringInputs, Iterator[tuple[float, ...]]]:
-    """Runs the model over what `add_inputs` adds, which it does in a thread. Returns the inputs, and a row for each.
-
-    The rows are unpacked as they are read, so that the caller can do that in a thread too.
-    """
+    """Runs the model over a job's inputs. Returns them, and a row for each, which is unpacked as it is read."""
+    memory = context.memory
 
     async def attempt() -> tuple[ScoringInputs, list[bytes]]:
-        model = await dispatcher.catalog.model(model_name, request_stages(task))
-        model.require_task(task)
-        inputs = ScoringInputs(model, truncate, param)
-        await asyncio.to_thread(add_inputs, inputs)
+        model = await dispatcher.catalog.model(job.model, request_stages(job.task))
+        model.require_task(job.task)
+        inputs = ScoringInputs(model, job.truncate, job.param)
+        # The estimate is generous. It may have a request wait for others, but is no reason to refuse it.
+        async with memory.borrowing(min(_tokenizing_bytes(job, model), memory.most // 2), "Tokenising", job.param):
+            await pools.scoring.run(job.size, job.add_inputs, inputs)
         request = Score(model.name, model.card.fingerprint, inputs.ids, inputs.token_types, inputs.pairs)
-        return inputs, await dispatcher.score(model, request)
+        size = inputs.token_count * _TOKEN_BYTES + len(inputs.ids) * inputs.card.width * _OUTPUT_BYTES
+        memory.charge(size, f"Its {len(inputs.ids)} inputs and their results", job.param)
+        try:
+            return inputs, await dispatcher.score(model, request)
+        except ServingError:  # another attempt may follow
+            memory.release(size)
+            raise
 
-    inputs, rows = await with_retries(dispatcher, model_name, attempt)
-    dispatcher.metrics.tokens.labels(model_name, "prompt").inc(inputs.token_count)
+    inputs, rows = await with_retries(dispatcher, job.model, attempt)
+    dispatcher.metrics.tokens.labels(job.model, "prompt").inc(inputs.token_count)
     return inputs, (struct.unpack(f"<{len(row) // 4}f", row) for row in rows)
 
 
-def _truncate_longest_first(encodings: list[Any], room: int) -> None:
+def _tokenizing_bytes(job: ScoringJob, model: ServedModel) -> int:
+    """Returns the memory for tokenising the job's longest input, and for keeping the ids of all."""
+    most_characters = _MAX_CHARACTERS_PER_TOKEN * model.card.context
+    longest = [text[:most_characters] for text in (max(job.texts, key=len), *job.shared_texts)]
+    return presumed_size(longest).tokenizing_bytes + min(job.size, MAX_SCORE_TOKENS) * _TOKEN_BYTES
+
+
+def _truncate_together(shortest_first: list[Any], room: int) -> None:
     """Cuts one text or two down to `room` tokens in all. The shorter keeps up to half, and the longer has the rest."""
-    for done, encoding in enumerate(sorted(encodings, key=len)):
-        share = room // (len(encodings) - done)
-        # An encoding keeps what its last cut took as overflow, all of which would be paired with the other text's.
-        encoding.truncate(share + 1)
-        encoding.truncate(share)
+    for done, encoding in enumerate(shortest_first):
+        _truncate(encoding, room // (len(shortest_first) - done))
         room -= len(encoding)
+
+
+def _truncate(encoding: Any, length: int) -> None:
+    # An encoding keeps what its last cut took as overflow, all of which would be paired with the other text's.
+    encoding.truncate(length + 1)
+    encoding.truncate(length)

@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterator
 MAX_UTTERANCE_CHARACTERS = 250
 
 # Each alternative needs the next character to have arrived, so that an end is found whole however the text is cut.
+# A run of stops is tried only from its first, or a long one would take the square of its length.
 _SENTENCE_END = re.compile(
-    r"""[.!?\u2026]+["'\u201d\u2019\u00bb)\]*]*\s+(?=\S)"""  # a stop, any closing quotes or brackets, and a space
-    r"|[\u3002\uff01\uff1f]+(?=[^\u3002\uff01\uff1f])"  # a Chinese or Japanese stop, which no space follows
+    # A stop, any closing quotes or brackets, and a space.
+    r"""(?<![.!?\u2026])[.!?\u2026]+["'\u201d\u2019\u00bb)\]*]*\s+(?=\S)"""
+    # A Chinese or Japanese stop, which no space follows.
+    r"|(?<![\u3002\uff01\uff1f])[\u3002\uff01\uff1f]+(?=[^\u3002\uff01\uff1f])"
     r"|\n\s*(?=\S)"
 )
-# A title, an abbreviation, an initial other than "I", or the number of a list's item.
-_NOT_A_FULL_STOP = re.compile(r"(\b(Mr|Mrs|Ms|Dr|Prof|St|vs|No|e\.g|i\.e|[A-HJ-Z])|^\s*\d+)\.$")
+# A title, an abbreviation, or an initial other than "I".
+_ABBREVIATION = re.compile(r"\b(Mr|Mrs|Ms|Dr|Prof|St|vs|No|e\.g|i\.e|[A-HJ-Z])\.$")
+_ITEM_NUMBER = re.compile(r"\s*+\d++\.")
 # Where a long sentence may be cut, the best first: after a clause, after a word, anywhere.
 _BREAKS = [re.compile(pattern) for pattern in (r"[,;:\u2013\u2014]\s+|[\uff0c\uff1b\u3001]", r"\s+", r"(?s).")]
 
@@ -28,10 +32,11 @@ class SentenceSplitter:
         """Returns the sentences that this text completes."""
         self._held += text
         sentences = []
-        while end := _SENTENCE_END.search(self._held, self._search_from):
+        # No end lies within the spaces at the end, and each line break among them would be a start to try.
+        while end := _SENTENCE_END.search(self._held, self._search_from, len(self._held.rstrip()) + 1):
             sentence = self._held[: end.end()]
             following = self._held[end.end() :]
-            is_abbreviation = "\n" not in end[0] and _NOT_A_FULL_STOP.search(sentence.rstrip())
+            is_abbreviation = "\n" not in end[0] and _lacks_full_stop(sentence.rstrip())
             if following[0].islower() or is_abbreviation:
                 self._search_from = end.end()
             else:
@@ -43,6 +48,11 @@ class SentenceSplitter:
     def rest(self) -> list[str]:
         """Returns the last sentence, if there is one, once the text has ended."""
         return _speakable([self._held])
+
+
+def _lacks_full_stop(sentence: str) -> bool:
+    """Tells whether the last stop is that of an abbreviation, or of the number of a list's item."""
+    return bool(_ABBREVIATION.search(sentence, len(sentence) - len("Prof.")) or _ITEM_NUMBER.fullmatch(sentence))
 
 
 def sentences_of(text: str) -> list[str]:

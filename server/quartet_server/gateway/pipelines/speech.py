@@ -1,6 +1,5 @@
 """From text to sound: through a talker and its codec, or by a voice that reads a sentence in one pass."""
 
-import asyncio
 import logging
 import math
 from collections.abc import AsyncGenerator, AsyncIterable
@@ -8,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+from quartet_server.gateway import pools
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.pipelines.sentences import MAX_UTTERANCE_CHARACTERS, utterances_of
 from quartet_server.gateway.routing.catalog import Catalog
@@ -94,8 +94,9 @@ class Speaker:
         """Yields one sound file in parts, of which some may be empty."""
         # A voice that reads in one pass sets its own speed. A talker cannot, so its sound is stretched afterwards.
         stretch = speed if self.card.talker else 1
-        writer = await asyncio.to_thread(_sound_writer, file_format, self.card.rate, stretch, whole_file)
+        writer = await pools.audio.run(0, _sound_writer, file_format, self.card.rate, stretch, whole_file)
         number = 0
+        kept_bytes = 0
         async for text in utterances:
             if self.card.talker:
                 samples = self._talk(text, derived_seed(seed, number), usage)
@@ -105,8 +106,11 @@ class Speaker:
             with self.context.timeline.timed("speech", self.model.name):
                 async with aclosing(samples):
                     async for sound in samples:
-                        yield await asyncio.to_thread(writer.write, sound)
-        yield await asyncio.to_thread(writer.finish)
+                        if whole_file:  # the writer keeps it all
+                            self.context.memory.charge(len(sound), "Keeping speech that is not streamed")
+                            kept_bytes += len(sound)
+                        yield await pools.audio.run(len(sound), writer.write, sound)
+        yield await pools.audio.run(kept_bytes, writer.finish)
 
     async def _read(self, text: str, speed: float) -> AsyncGenerator[bytes, None]:
         """Yields an utterance's samples all at once, from a voice that needs no talker."""

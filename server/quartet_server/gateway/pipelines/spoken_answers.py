@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
+from quartet_server.gateway import pools
 from quartet_server.gateway.concurrency import side_by_side
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.pipelines.events import AudioDelta, ChoiceStream, Finish, TextDelta
@@ -53,7 +54,7 @@ async def spoken(written: ChoiceStream, speaker: Speaker, output: SpeechOutput, 
 
     async def utterances() -> AsyncIterator[str]:
         while sentence := await sentences.get():
-            for utterance in speaker.utterances([sentence]):
+            for utterance in await pools.prompts.run(len(sentence), speaker.utterances, [sentence]):
                 yield utterance
 
     async def speak() -> ChoiceStream:

@@ -1,12 +1,12 @@
 """From a recording to its text: encode it a clip at a time, and decode each clip's windows side by side."""
 
-import asyncio
 import math
 import zlib
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 
+from quartet_server.gateway import pools
 from quartet_server.gateway.concurrency import in_order
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.pipelines.subtitles import Segment, split_at_timestamps
@@ -101,7 +101,7 @@ class Transcription:
         async def attempt() -> tuple[Clip, EncodeCall]:
             model = await dispatcher.catalog.model(self._model_name, _STAGES)
             model.require_task("transcribe")
-            await asyncio.to_thread(self._window_generation, model)  # a wrong option is refused before any work
+            await self._generation(model)  # a wrong option is refused before any work
             leases.enter_context(dispatcher.warming(model))
             request = Encode(
                 model.name,
@@ -116,6 +116,9 @@ class Transcription:
             return clip, await clip.encoded()
 
         return await with_retries(dispatcher, self._model_name, attempt)
+
+    async def _generation(self, model: ServedModel) -> Generation:
+        return await pools.prompts.run(len(self._options.hint), self._window_generation, model)
 
     def _window_generation(self, model: ServedModel) -> Generation:
         options = self._options
@@ -138,7 +141,7 @@ class Transcription:
         """Yields a window's text as it comes or, with timestamps, its segments once it is complete."""
         model = clip.model
         window = WindowMedia(clip, number)
-        plan = GenerationPlan(model, await asyncio.to_thread(self._window_generation, model), window)
+        plan = GenerationPlan(model, await self._generation(model), window)
         text = AnswerText(model.tokenizer, stops=[])
         ids: list[int] = []
         logprobs: list[Logprobs] = []

@@ -112,6 +112,8 @@ class GenerationOptions:
     """How many of the likeliest tokens to name with each token's log-probability. None asks for neither."""
     use_cache: bool = True
     """The request may read and fill the prefix cache and the encoders' caches."""
+    streamed: bool = True
+    """The answers are sent as they come, and not kept until the last has ended."""
 
     def token_limit(self, room: int) -> int:
         """Returns the most tokens that an answer may have, where the context has `room` for this many."""

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from quartet_server.gateway.text.tokenizer import ModelTokenizer
 
-_PROMPT_CONTEXT_TOKENS = 4  # enough for the bytes of the prompt's last character
+_CHARACTER_TOKENS = 4  # enough for the bytes of any character
+_MAX_PENDING_TOKENS = 256  # they are all decoded again with each new one, and a bias can make every one a stray byte
 _REPLACEMENT = "\ufffd"  # what part of a character decodes as
 
 
@@ -15,7 +16,7 @@ class Detokenizer:
         """`markers` are the special tokens whose text is wanted. A `prompt` is given if the text continues it."""
         self._tokenizer = tokenizer
         self._markers = markers
-        self._context = list(prompt[-_PROMPT_CONTEXT_TOKENS:])
+        self._context = list(prompt[-_CHARACTER_TOKENS:])
         self._context_length = len(tokenizer.decode(self._context).rstrip(_REPLACEMENT))
         self._pending: list[int] = []
         self.unsettled = ""
@@ -33,7 +34,9 @@ class Detokenizer:
         self._pending.append(token)
         text = self._tokenizer.decode(self._context + self._pending)[self._context_length :]
         # Half a character decodes as U+FFFD. A run of raw bytes turns wholly into those if any later byte is wrong.
-        if text.endswith(_REPLACEMENT) or self._tokenizer.is_raw_byte(token):
+        is_partial = text.endswith(_REPLACEMENT)
+        limit = _MAX_PENDING_TOKENS + (_CHARACTER_TOKENS if is_partial else 0)  # a sound run is cut between characters
+        if (is_partial or self._tokenizer.is_raw_byte(token)) and len(self._pending) < limit:
             self.unsettled = text
             return ""
         self._context = self._pending

@@ -1,6 +1,9 @@
 """An answer's log-probabilities. Their tokens' bytes join to the answer's text."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import msgspec
 
 from quartet_server.gateway.text.tokenizer import ModelTokenizer
 from quartet_server.wire.messages import Logprobs
@@ -14,6 +17,36 @@ class TokenLogprob(NamedTuple):
     logprob: float
     top: list[tuple[bytes, float]]
     """The likeliest tokens in its place, with theirs."""
+
+
+class PackedLogprobs:
+    """Many tokens' log-probabilities, in a sixth of the memory that they take as objects."""
+
+    _OVERHEAD_BYTES = 64
+    _ENTRY_BYTES = 20
+
+    def __init__(self) -> None:
+        self._tokens: list[bytes] = []
+
+    @classmethod
+    def usual_bytes(cls, top_logprobs: int) -> int:
+        """Returns what a token takes, with this many of the likeliest, unless their texts are unusually long."""
+        return cls._OVERHEAD_BYTES + (1 + top_logprobs) * cls._ENTRY_BYTES
+
+    def append(self, token: TokenLogprob) -> int:
+        """Keeps one more, and returns the bytes that it takes."""
+        self._tokens.append(_pack(token))
+        return self._OVERHEAD_BYTES + len(self._tokens[-1])
+
+    def __iter__(self) -> Iterator[TokenLogprob]:
+        return map(_unpack, self._tokens)
+
+
+def _pack(token: TokenLogprob) -> bytes:
+    return bytes(memoryview(msgspec.msgpack.encode(token)))  # a copy, which has none of the encoder's spare room
+
+
+_unpack = msgspec.msgpack.Decoder(TokenLogprob).decode
 
 
 class LogprobBuffer:

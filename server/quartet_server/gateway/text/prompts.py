@@ -1,10 +1,12 @@
 """From what a user sent to the token ids that a model is given."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
+from quartet_server.gateway import pools
+from quartet_server.gateway.memory import MemoryAccount
 from quartet_server.gateway.text.conversation import (
     ChatMessage,
     Conversation,
@@ -15,12 +17,38 @@ from quartet_server.gateway.text.conversation import (
 )
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.gateway.text.template import ChatTemplate
+from quartet_server.gateway.text.token_cost import ID_BYTES, LONG_CHARACTERS, measured_size, presumed_size
 from quartet_server.gateway.text.tool_parser import MISTRAL, MISTRAL_NAMED, short_id
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import TranscriptionCard
 
-_SLICE_CHARACTERS = 1 << 16  # the most text that is tokenised without first making sure that it could fit
 _MAX_NESTING = 200  # well within Python's limit on recursion
+
+
+async def make_prompt(
+    memory: MemoryAccount, model: ServedModel, texts: Sequence[str], param: str, tokenize: Callable[[], list[int]]
+) -> list[int]:
+    """Calls `tokenize`, which makes a prompt of `texts`, on a thread and within the request's memory.
+
+    A long text is counted in slices first, so that one that is far too long is refused from its beginning alone.
+    """
+    size = presumed_size(texts)
+    characters = size.characters
+    if characters > LONG_CHARACTERS:
+        most_tokens = 2 * model.card.context
+        size = await pools.prompts.run(characters, measured_size, model.tokenizer, texts, most_tokens, memory.most)
+        if size.tokens > most_tokens:
+            raise _too_long(model, f"about {size.tokens * characters // size.characters}", param)
+    async with memory.borrowing(size.tokenizing_bytes, "Tokenising the prompt", param):
+        ids = await pools.prompts.run(characters, tokenize)
+    memory.charge(len(ids) * ID_BYTES, "The prompt's tokens", param)
+    return ids
+
+
+def shown_texts(conversation: Conversation) -> list[str]:
+    """Returns every text of a conversation that a template may show."""
+    tools = [msgspec.json.encode(tool).decode() for tool in conversation.tools.shown]
+    return tools + [text for message in conversation.messages for text in _texts(message)]
 
 
 def chat_prompt(
@@ -38,13 +66,13 @@ def chat_prompt(
     card = model.card
     param = conversation.field_names.messages
     template = template_for(model, conversation)
-    _refuse_what_is_far_too_long(model, [text for message in conversation.messages for text in _texts(message)], param)
     template_input = _TemplateInput(model, transcripts, param)
     tools = [template_input.tool(tool) for tool in conversation.tools.shown]
     messages = [template_input.message(message) for message in conversation.messages]
     text = template.render(messages, tools, param)
     text = _with_placeholders(text, card.image_token, image_placeholders, "images", param)
     text = _with_placeholders(text, card.audio_token, audio_placeholders, "recordings", param)
+    pools.stop_if_abandoned()
     ids = model.tokenizer.encode(text)
     if card.first_token is not None and ids[:1] != [card.first_token]:
         ids.insert(0, card.first_token)
@@ -74,7 +102,6 @@ def raw_prompt(model: ServedModel, prompt: str | list[int], allow_special_tokens
     """Returns the ids of a prompt that has no template. A text gets the tokens that the tokenizer puts around one."""
     if isinstance(prompt, str):
         tokenizer = model.tokenizer
-        _refuse_what_is_far_too_long(model, [prompt], param)
         text = prompt if allow_special_tokens else tokenizer.quote(prompt)
         prompt, _ = tokenizer.add_special_tokens(tokenizer.encoding(text))
     _check_length(model, prompt, param)
@@ -92,7 +119,7 @@ def transcription_prompt(
     if card.previous_token is None:
         raise ServingError(400, f'Model "{model.name}" takes no `prompt`.', param="prompt")
     room = model.card.context // 2 - 1  # Whisper was trained with at most this much of the text before a window
-    hint_ids = model.tokenizer.encode_words(" " + hint[-_SLICE_CHARACTERS:])
+    hint_ids = model.tokenizer.encode_words(" " + hint[-LONG_CHARACTERS:])
     return [card.previous_token, *hint_ids[-room:], card.start_token], language_token
 
 
@@ -196,22 +223,6 @@ def _check_length(model: ServedModel, ids: list[int], param: str) -> None:
         raise _too_long(model, str(len(ids)), param)
     if not ids:
         raise ServingError(400, f"An empty prompt comes of the {param}.", param=param)
-
-
-def _refuse_what_is_far_too_long(model: ServedModel, texts: Sequence[str], param: str) -> None:
-    """Counts a long text's tokens in slices first, since tokenising takes a hundred times a text's size in memory."""
-    characters = sum(map(len, texts))
-    if characters <= _SLICE_CHARACTERS:
-        return
-    tokens = 0
-    characters_read = 0
-    for text in texts:
-        for start in range(0, len(text), _SLICE_CHARACTERS):
-            text_slice = text[start : start + _SLICE_CHARACTERS]
-            tokens += len(model.tokenizer.encode(text_slice))
-            characters_read += len(text_slice)
-            if tokens > 2 * model.card.context:
-                raise _too_long(model, f"about {tokens * characters // characters_read}", param)
 
 
 def _too_long(model: ServedModel, tokens: str, param: str) -> ServingError:

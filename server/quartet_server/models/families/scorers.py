@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from quartet_server.contract.settings import Task
@@ -58,7 +59,8 @@ def scoring_family(
     def build_card(fingerprint: str, context: int) -> Card:
         tokenizer = load_tokenizer(checkpoint)
         context = min(context, max_tokens or min(positions, tokenizer.model_max_length))
-        return Card(fingerprint, task, context, tokenizer.backend_tokenizer.to_str(), scoring=scoring)
+        sized = replace(scoring, width=len(scoring.labels) or config.hidden_size)
+        return Card(fingerprint, task, context, tokenizer.backend_tokenizer.to_str(), scoring=sized)
 
     scorer = Part(
         prefixes=("",),

@@ -16,6 +16,8 @@ TEXTS = st.lists(st.sampled_from(FRAGMENTS), max_size=40).map("".join)
             ["Dr. Lee paid 3.50.", '"Why?" she asked.', "So did I.", "Fine!"],
         ),
         ("1. Boil water\n2. Add tea\n\n---\n", ["1. Boil water", "2. Add tea"]),
+        ("Ask Prof. Wu" + "." * 9000 + "\n" * 9000, ["Ask Prof. Wu" + "." * 9000]),
+        ("Try AProf. Then go.", ["Try AProf.", "Then go."]),
         ("猫です。犬です。", ["猫です。", "犬です。"]),
     ],
 )

@@ -68,6 +68,17 @@ def test_a_stop_ends_the_text_at_the_token_that_completes_it(pair, data, stops):
     assert streamed(model_tokenizer, ids, stops) == by_decoding_every_prefix(tokenizer, ids, stops)
 
 
+def test_a_long_run_of_bytes_is_given_out_as_it_goes(pair):
+    tokenizer, model_tokenizer = pair
+    emoji = tokenizer.encode("🦆" * 200).ids
+    assert streamed(model_tokenizer, emoji) == ("🦆" * 200, len(emoji), False)
+    stray = [tokenizer.encode("🦆").ids[-1]] * 1000
+    answer = AnswerText(model_tokenizer, [])
+    given_out = "".join(map(answer.push, stray))
+    assert len(given_out) > 700
+    assert given_out + answer.rest() == tokenizer.decode(stray)
+
+
 def test_only_what_may_begin_a_stop_is_held_back():
     tokenizer = byte_level()
     answer = AnswerText(ModelTokenizer(tokenizer.to_str()), ["xyz", ""])

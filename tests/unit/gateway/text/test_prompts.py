@@ -1,12 +1,15 @@
+import asyncio
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer
 
+from quartet_server.gateway.memory import MemoryAccount, MemoryBudget
 from quartet_server.gateway.openai.chat_request import ChatRequest
-from quartet_server.gateway.text.prompts import chat_prompt, transcription_prompt
+from quartet_server.gateway.text.prompts import chat_prompt, make_prompt, shown_texts, transcription_prompt
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.gateway.text.template import ChatTemplate
 from quartet_server.wire.errors import ServingError
@@ -25,8 +28,11 @@ def text(words):
     return {"type": "text", "text": words}
 
 
-def prompt(model, messages, **media):
-    return chat_prompt(model, ChatRequest.parse({"model": "m", "messages": messages}).to_conversation(), **media)
+def prompt(model, messages, budget=None, **media):
+    conversation = ChatRequest.parse({"model": "m", "messages": messages}).to_conversation()
+    memory = MemoryAccount(budget or MemoryBudget(512 << 20))
+    tokenize = partial(chat_prompt, model, conversation, **media)
+    return asyncio.run(make_prompt(memory, model, shown_texts(conversation), "messages", tokenize))
 
 
 def model_of(tokenizer, **fields):
@@ -163,6 +169,12 @@ def test_a_prompt_must_leave_room_for_one_token(tokenizer, text_model):
 
 def test_a_huge_prompt_is_refused_from_its_beginning_alone(text_model):
     assert re.search("has about 20000000 tokens.* holds 4096", refusal(text_model, [user(text("1" * 20_000_000))]))
+
+
+def test_a_text_that_would_take_too_much_memory_to_tokenise_is_refused(text_model):
+    spaces = [user(text(" " * 20_000_000))]
+    message = refusal(replace(text_model, card=Card("f", "chat", 1 << 20, "")), spaces, budget=MemoryBudget(16 << 20))
+    assert re.search("Tokenising the prompt .* limit is 12", message)
 
 
 def test_a_long_text_of_few_tokens_is_not_mistaken_for_a_huge_one(tokenizer, text_model):
