@@ -1,5 +1,6 @@
 """Each native kernel, in each build that this processor runs, against plain torch."""
 
+import dataclasses
 import math
 import random
 
@@ -118,6 +119,48 @@ def test_an_input_of_the_wrong_shape_never_reaches_the_kernel(native):
     for wrong in (torch.randn(2, 9), torch.randn(2, 8).half()):
         with pytest.raises(ValueError, match="Expected a dense"):
             matrix(wrong)
+
+
+WRONG_ATTENTION = {
+    "no layer 1": {"layer": 1},
+    "3 query heads cannot share 2": {"heads": 3},
+    "not this pool's": {"span": Span([-1], 2, 2)},
+    "is empty": {"span": Span([0], 2, 0), "causal": False},
+    "more rows than tokens": {"span": Span([0], 2, 1)},
+    "is negative": {"window": -1},
+}
+
+
+@pytest.mark.parametrize("problem", WRONG_ATTENTION)
+def test_attention_that_would_leave_the_pool_never_reaches_the_kernel(native, problem):
+    call = {"layer": 0, "heads": 2, "span": Span([0], 2, 2), "causal": True, "window": None}
+    call |= WRONG_ATTENTION[problem]
+    pool = native.pool(KvShape(1, 2, 8), 1, torch.float32)
+    batch = Batch([call["span"]], native.page_size)
+    with pytest.raises(ValueError, match=problem):
+        pool.attend(
+            call["layer"], batch, torch.randn(2, call["heads"], 8), Attention(1.0, call["causal"], call["window"])
+        )
+
+
+WRONG_WEIGHTS = {
+    "query_norm": torch.ones(4),  # with no key norm
+    "attention_norm": torch.ones(7),
+    "qkv": Projection(torch.ones(15, 8)),
+    "down": Projection(torch.ones(9, 8)),
+    "heads": 3,
+}
+
+
+@pytest.mark.parametrize("field", WRONG_WEIGHTS)
+def test_a_layer_whose_weights_do_not_fit_together_never_reaches_the_kernel(native, field):
+    norm = torch.ones(8)
+    square = Projection(torch.ones(8, 8))
+    qkv = Projection(torch.ones(16, 8))
+    right = LlamaWeights(norm, qkv, None, None, square, norm, square, square, square, 2, 1e-5, Attention(1.0))
+    native.llama_layers(1, lambda _: right)
+    with pytest.raises(ValueError, match="do not fit together"):
+        native.llama_layers(1, lambda _: dataclasses.replace(right, **{field: WRONG_WEIGHTS[field]}))
 
 
 def test_no_task_is_lost_with_more_threads_than_cores():

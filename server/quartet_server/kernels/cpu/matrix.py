@@ -54,6 +54,8 @@ class PackedMatrix(Matrix):
         self.outputs, self.inputs = shape
         if any(projection.weight.shape != shape for projection in projections):
             raise ValueError("A gate and its values differ in shape.")
+        if 0 in shape:
+            raise ValueError(f"A weight of {tuple(shape)} is empty.")
 
         weights = _weights_to_pack(projections, dtype)
         if dtype == torch.int8:

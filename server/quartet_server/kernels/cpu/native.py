@@ -99,6 +99,7 @@ class _NativeLlamaLayer:
             "key_norm": _float32_copy(weights.key_norm),
         }
         self.hidden_size = self._matrices["qkv"].inputs
+        self.kv_heads, self.head_size = _kv_head_shape(weights)
         self.nbytes = tensor_bytes(*self._matrices.values(), *self._norms.values())
         attention = attention_struct(kernels, weights.attention, weights.heads)
         self.struct = kernels.struct(
@@ -108,6 +109,27 @@ class _NativeLlamaLayer:
             epsilon=weights.epsilon,
             attention=attention[0],
         )
+
+
+def _kv_head_shape(weights: LlamaWeights) -> tuple[int, int]:
+    """Returns the number and the size of a layer's KV heads, once all of its weights are known to fit together."""
+    qkv_width, width = weights.qkv.weight.shape
+    head_size = weights.out.weight.shape[1] // max(weights.heads, 1)
+    kv_heads = (qkv_width // max(head_size, 1) - weights.heads) // 2
+    inner = len(weights.gate.weight)
+    expected: list[tuple[Tensor | None, tuple[int, ...]]] = [
+        (weights.attention_norm, (width,)),
+        (weights.qkv.weight, ((weights.heads + 2 * kv_heads) * head_size, width)),
+        (weights.out.weight, (width, weights.heads * head_size)),
+        (weights.feed_forward_norm, (width,)),
+        (weights.gate.weight, (inner, width)),
+        (weights.down.weight, (width, inner)),
+    ]
+    if weights.query_norm is not None or weights.key_norm is not None:
+        expected += [(weights.query_norm, (head_size,)), (weights.key_norm, (head_size,))]
+    if kv_heads < 1 or weights.heads % kv_heads or any(got is None or got.shape != shape for got, shape in expected):
+        raise ValueError(f"The weights of a layer with {weights.heads} heads do not fit together.")
+    return kv_heads, head_size
 
 
 def _float32_copy(norm: Tensor | None) -> Tensor | None:
@@ -121,8 +143,11 @@ class _NativeLlamaLayers:
     """
 
     def __init__(self, kernels: Kernels, layers: list[_NativeLlamaLayer]) -> None:
+        if len({(layer.hidden_size, layer.kv_heads, layer.head_size) for layer in layers}) != 1:
+            raise ValueError("The layers must all have one width and one shape of KV.")
         self._kernels = kernels
         self._layers = layers
+        self._kv_shape = KvShape(len(layers), layers[0].kv_heads, layers[0].head_size)
         self._structs = kernels.struct_array("LlamaLayer", [layer.struct[0] for layer in layers])
         self.nbytes = sum(layer.nbytes for layer in layers)
 
@@ -130,6 +155,8 @@ class _NativeLlamaLayers:
         pool = run.pool
         if not isinstance(pool, PanelPool):
             raise TypeError("The native layers need a native pool.")
+        if pool.shape != self._kv_shape:
+            raise ValueError(f"The layers need a pool of {self._kv_shape}, not of {pool.shape}.")
         kernels = self._kernels
         last = self._layers[-1]
         rows = len(run.batch.slots)

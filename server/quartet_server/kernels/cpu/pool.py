@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from quartet_server.kernels.cpu.binding import Kernels, Pointer, Struct
 
 
 def attention_struct(kernels: Kernels, attention: Attention, query_heads: int) -> Struct:
+    if (attention.window or 0) < 0:
+        raise ValueError(f"An attention window of {attention.window} tokens is negative.")
     return kernels.struct(
         "Attention",
         heads=query_heads,
@@ -21,6 +24,12 @@ def attention_struct(kernels: Kernels, attention: Attention, query_heads: int) -
         scale=attention.scale,
         softcap=attention.softcap or 0,
     )
+
+
+def _check_rows_are_tokens(batch: Batch) -> None:
+    """Only in cross-attention may a sequence have more rows than tokens."""
+    if any(span.rows > span.length for span in batch.spans):
+        raise ValueError("A sequence has more rows than tokens.")
 
 
 def _lazy_zeros(count: int, dtype: torch.dtype) -> Tensor:
@@ -35,6 +44,8 @@ class PanelPool:
     """A `KvPool` whose pages are panels, so a page holds as many tokens as a panel has columns."""
 
     def __init__(self, kernels: Kernels, shape: KvShape, pages: int, dtype: torch.dtype) -> None:
+        if min(shape.layers, shape.heads, shape.head_size, pages) < 1:
+            raise ValueError(f"A pool of {pages} pages of {shape} is empty.")
         self._kernels = kernels
         self.shape = shape
         self.pages = pages
@@ -57,7 +68,7 @@ class PanelPool:
 
     def batch_struct(self, batch: Batch, *, with_slots: bool) -> Struct:
         """The batch for C++, valid while `batch` lives. Only a kernel that writes to the pool needs the slots."""
-        self._check(batch)
+        self._check(batch, rows_are_tokens=with_slots)
         kernels = self._kernels
         sequences, table_width = batch.tables.shape
         return kernels.struct(
@@ -72,18 +83,25 @@ class PanelPool:
 
     def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
         kernels = self._kernels
+        self._check_layer(layer)
+        slots = self._slots(batch)
         rows = len(batch.slots)
         shape = (rows, self.shape.heads, self.shape.head_size)
         keys = keys.contiguous()
         values = values.contiguous()
         kernels.api.qt_kv_write(
-            self.struct, layer, self._slots(batch), rows, kernels.pointer(keys, shape), kernels.pointer(values, shape)
+            self.struct, layer, slots, rows, kernels.pointer(keys, shape), kernels.pointer(values, shape)
         )
 
     def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
         kernels = self._kernels
         queries = queries.contiguous()
         heads = queries.shape[1]
+        self._check_layer(layer)
+        if heads % self.shape.heads:
+            raise ValueError(f"{heads} query heads cannot share {self.shape.heads} KV heads.")
+        if attention.causal:
+            _check_rows_are_tokens(batch)
         output = torch.empty_like(queries)
         kernels.api.qt_attend(
             self.struct,
@@ -104,15 +122,22 @@ class PanelPool:
     def restore(self, batch: Batch, keys: Tensor, values: Tensor) -> None:
         self._copy(batch, keys.to(self.dtype).contiguous(), values.to(self.dtype).contiguous(), into_pool=True)
 
-    def _check(self, batch: Batch) -> None:
+    def _check(self, batch: Batch, *, rows_are_tokens: bool) -> None:
         """Refuses a batch that would lead a kernel outside the pool's memory."""
-        if batch.page_size != self.page_size or batch.tables.max() >= self.pages:
+        highest_page = batch.tables.view(np.uint32).max()  # a negative page is then higher than any other
+        if batch.page_size != self.page_size or highest_page >= self.pages:
             raise ValueError("The batch names pages that are not this pool's.")
-        if any(span.length > len(span.pages) * self.page_size for span in batch.spans):
-            raise ValueError("A sequence is longer than its pages.")
+        if not all(0 < span.length <= len(span.pages) * self.page_size for span in batch.spans):
+            raise ValueError("A sequence is empty, or longer than its pages.")
+        if rows_are_tokens:
+            _check_rows_are_tokens(batch)
+
+    def _check_layer(self, layer: int) -> None:
+        if not 0 <= layer < self.shape.layers:
+            raise ValueError(f"The pool has {self.shape.layers} layers, and no layer {layer}.")
 
     def _slots(self, batch: Batch) -> Pointer:
-        self._check(batch)
+        self._check(batch, rows_are_tokens=True)
         return self._kernels.array_pointer(batch.slots)
 
     def _exported_shape(self, batch: Batch) -> tuple[int, ...]:

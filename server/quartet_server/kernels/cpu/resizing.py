@@ -21,6 +21,8 @@ def resize(kernels: Kernels, image: Planes, height: int, width: int, interpolati
     """Resizes in two passes, one for each axis. Each pass rounds, so their order matters, and is Pillow's."""
     image = np.ascontiguousarray(image)
     _, rows, columns = image.shape
+    if min(rows, columns, height, width) < 1:
+        raise ValueError(f"An image of {columns} x {rows} pixels cannot be resized to {width} x {height}.")
     if rows - height > max(0, 2 * (columns - width)):
         image = _resize_down(kernels, image, height, interpolation)
     image = _resize_across(kernels, image, width, interpolation)
