@@ -13,7 +13,7 @@ from quartet_server.contract.roles import Role
 from quartet_server.runtime.tracing import onward_headers
 from quartet_server.wire.claim import current_claim
 from quartet_server.wire.errors import ServingError, crashed_worker
-from quartet_server.wire.frames import KEEPALIVE_SECONDS, read_frame
+from quartet_server.wire.frames import KEEPALIVE_SECONDS, message_in, read_frame
 from quartet_server.wire.messages import Encode, Failure, Isolated, Reply, Request, Warm, Warmed, stage_of
 
 ReplyT = TypeVar("ReplyT", bound=Reply)
@@ -50,10 +50,10 @@ class Replies:
     async def next(self, *expected: type[ReplyT]) -> ReplyT:
         """The next reply, which must be of an expected type. A `Failure` is raised as the error that it holds."""
         try:
-            reply = _decoder.decode(await read_frame(self._content))
+            reply = message_in(await read_frame(self._content), _decoder)
             while isinstance(reply, Isolated):
                 self._alone = reply.alone
-                reply = _decoder.decode(await read_frame(self._content))
+                reply = message_in(await read_frame(self._content), _decoder)
         except (asyncio.IncompleteReadError, aiohttp.ClientError, OSError) as error:
             if self._alone and self._stage:
                 raise crashed_worker(self._stage) from error

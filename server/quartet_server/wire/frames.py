@@ -3,13 +3,17 @@
 An empty frame says only that its sender is alive.
 """
 
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import msgspec
+
+from quartet_server.wire.errors import ServingError
 
 HEADER_BYTES = 4
 KEEPALIVE = bytes(HEADER_BYTES)
 KEEPALIVE_SECONDS = 4
+
+MessageT = TypeVar("MessageT")
 
 _encoder = msgspec.msgpack.Encoder()
 
@@ -34,3 +38,11 @@ async def read_frame(reader: Reader) -> bytes:
     while not length:  # an empty frame is a keepalive
         length = int.from_bytes(await reader.readexactly(HEADER_BYTES))
     return await reader.readexactly(length)
+
+
+def message_in(data: bytes | bytearray, decoder: "msgspec.msgpack.Decoder[MessageT]") -> MessageT:
+    """Decodes what another pod has sent. Raises a 502 if that is no message of the decoder's types."""
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ServingError(502, f"A message from another pod cannot be read: {error}") from error

@@ -17,7 +17,7 @@ from quartet_server.wire import messages
 from quartet_server.wire.claim import Claim, current_claim
 from quartet_server.wire.engine_events import failure
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.frames import KEEPALIVE, KEEPALIVE_SECONDS, frame
+from quartet_server.wire.frames import KEEPALIVE, KEEPALIVE_SECONDS, frame, message_in
 from quartet_server.worker.admission import SendReply
 from quartet_server.worker.pod import Worker
 
@@ -76,11 +76,9 @@ class CallResponse(Response, Generic[RequestT]):
         body = bytearray()
         try:
             await self._receive_body(body.extend)
-            message = msgspec.msgpack.decode(body, type=self._request_type)
+            message = message_in(body, msgspec.msgpack.Decoder(self._request_type))
         except TimeoutError:
             raise ServingError(503, f"A call to a worker took over {BODY_SECONDS} seconds to arrive.") from None
-        except msgspec.DecodeError as error:
-            raise ServingError(502, f"A worker could not read a {self._request_type.__name__}: {error}") from error
         self._fields["model"] = _model_of(message)
         return message
 
