@@ -6,7 +6,6 @@ PyAV is imported by the functions that use it, so that a machine without it can 
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quartet_server.contract.limits import DEFAULT_LIMITS
+from quartet_server.media.containers import open_container
 from quartet_server.media.preparation import KeepGoing, never_stop
 from quartet_server.wire.errors import ServingError
 
@@ -37,12 +37,7 @@ Silence takes next to no bytes, so neither the file's size nor its length bounds
 _USUAL_SAMPLES_PER_SECOND = 2 * 48_000
 
 # Only containers that hold their own sound. Playlists (HLS, DASH, concat) name other files and URLs to open.
-_OPEN_OPTIONS = {
-    "format_whitelist": "wav,w64,mp3,flac,ogg,matroska,mov,aac,aiff,caf,au,amr,asf,mpeg,mpegts,avi",
-    "protocol_whitelist": "none",
-}
-# On opening a file, FFmpeg decodes a little of every stream, such as a cover picture of any size.
-_STREAM_OPTIONS = {"max_pixels": "1"}
+_CONTAINERS = "wav,w64,mp3,flac,ogg,matroska,mov,aac,aiff,caf,au,amr,asf,mpeg,mpegts,avi"
 # The timestamps of these jump, as where two recordings were joined, and so say nothing of the length.
 _UNTIMED_CONTAINERS = ("mpeg", "mpegts")
 _TIMESTAMP_SLACK_SECONDS = 1  # an encoder's delay and padding count in timestamps, and are not decoded
@@ -134,9 +129,7 @@ def _open_recording(data: bytes) -> Iterator[InputContainer]:
     import av
 
     try:
-        with av.open(
-            io.BytesIO(data), "r", options=_STREAM_OPTIONS, container_options=_OPEN_OPTIONS, metadata_errors="ignore"
-        ) as container:
+        with open_container(data, _CONTAINERS) as container:
             if not container.streams.audio:
                 raise invalid_audio("The file has no sound track.")
             yield container

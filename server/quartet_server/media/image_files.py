@@ -12,7 +12,9 @@ from typing import Any
 
 from PIL import ExifTags, GifImagePlugin, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
+from quartet_server.media.coded_frames import av1_frame_pixels, stated_frame_pixels
 from quartet_server.media.preparation import KeepGoing, ReleasedError, never_stop
+from quartet_server.media.tiff_tags import limit_tag_numbers
 from quartet_server.wire.errors import ServingError
 
 # Pillow reads many more, some through rarely audited decoders or, for EPS, by running another program.
@@ -22,6 +24,7 @@ _SEND_INSTEAD = "Send JPEG, PNG, WebP, GIF, AVIF, HEIC, BMP or TIFF."
 
 MAX_IMAGE_SIDE = 100_000  # a resizing filter takes hundreds of bytes for each pixel of a side
 MAX_JPEG_SCANS = 100  # each is a pass over the whole image, and can be written in a dozen bytes. Encoders write ten.
+MAX_METADATA_READS = 400_000  # Pillow keeps an object for each segment or chunk, which it reads in three or four parts
 
 # The markers that open a scan, with its number of components, and the frame of a lossless JPEG.
 _JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]([\x01-\x04])")
@@ -31,6 +34,7 @@ _JPEG_LOSSLESS_FRAME = re.compile(rb"\xff[\xc3\xc7\xcb\xcf]\x00[\x0b\x0e\x11\x14
 # format's deepest form, with alpha. What phones write, HEIF of 8 bits with halved colour, takes far less.
 _FRAME_BYTES = {"WEBP": 14, "AVIF": 16, "HEIF": 22}
 _PHONE_HEIF_FRAME_BYTES = 6
+_STRIP_BYTES = 256  # for each of the strips or tiles that Pillow lists
 _ROW_BYTES = 64  # for each pixel of the width, in a decoder that works row by row
 
 
@@ -59,7 +63,7 @@ def read_header(data: bytes, limit: int, keep_going: KeepGoing = never_stop) -> 
         elif image.format == "TIFF":
             decoder_bytes = _tiff_buffer_bytes(image)
         else:
-            decoder_bytes = _frame_bytes(image) * image.width * image.height
+            decoder_bytes = _frame_bytes(image) * _frame_pixels(image, data, keep_going)
         return ImageHeader(
             image.width,
             image.height,
@@ -75,9 +79,12 @@ def open_image(data: bytes, limit: int, keep_going: KeepGoing) -> Iterator[Image
     """Opens a file without decoding it. Whatever fails in the block because of the file becomes a 400."""
     formats = _formats_for(data)
     Image.MAX_IMAGE_PIXELS = limit  # Pillow checks the parts of a file by it. All of a deployment's requests agree.
+    limit_tag_numbers()
     file = _StoppableFile(data, keep_going)
     try:
         image = _FirstFrameGif(file) if data.startswith(b"GIF8") else Image.open(file, formats=formats)
+        if image.format != "PNG":  # in which more chunks may follow the pixels
+            file.reads_left = math.inf
         size = f"{image.width} x {image.height} pixels"
         if image.width * image.height > limit:
             raise _too_large(size, limit)
@@ -104,9 +111,13 @@ class _StoppableFile(io.BytesIO):
     def __init__(self, data: bytes, keep_going: KeepGoing) -> None:
         super().__init__(data)
         self._keep_going = keep_going
+        self.reads_left: float = MAX_METADATA_READS
 
     def read(self, size: int | None = -1, /) -> bytes:
         self._keep_going()
+        self.reads_left -= 1
+        if self.reads_left < 0:
+            raise invalid_image("The image has more than the limit of about 100,000 segments or chunks. Save it again.")
         return super().read(size)
 
 
@@ -143,10 +154,18 @@ def _frame_bytes(image: Image.Image) -> int:
     return _PHONE_HEIF_FRAME_BYTES if form == ("HEIF", "RGB", 8, 420) else _FRAME_BYTES.get(str(image.format), 0)
 
 
-def _open_file_bytes(image: Image.Image, data: bytes) -> int:
+def _frame_pixels(image: Image.Image, data: bytes, keep_going: KeepGoing) -> int:
+    if image.format not in ("HEIF", "AVIF"):
+        return image.width * image.height
+    coded = av1_frame_pixels(data, keep_going) if image.format == "AVIF" else 0
+    return max(stated_frame_pixels(data, image.size), coded)
+
+
+def _open_file_bytes(image: ImageFile.ImageFile, data: bytes) -> int:
     """A PNG's texts are compressed, and may come after its pixels, so each counts as the largest that Pillow takes."""
     texts = data.count(b"zTXt") + data.count(b"iTXt") if image.format == "PNG" else 0
-    return 2 * len(data) + min(texts * PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+    text_bytes = min(texts * PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+    return 2 * len(data) + text_bytes + _STRIP_BYTES * len(image.tile)
 
 
 def _jpeg_coefficient_bytes(image: Any, data: bytes) -> int:

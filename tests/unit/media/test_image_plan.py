@@ -1,5 +1,8 @@
 """Planning an image's decoding from its header, and decoding at a reduced size."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -45,6 +48,42 @@ def test_what_fits_at_no_size_is_refused_with_the_limit(data):
     with pytest.raises(ServingError, match=r"12000 x 9000 pixels takes .* the limit in this pod is 200") as caught:
         plan(data, 200 << 20)
     assert caught.value.status == 400
+
+
+@pytest.mark.parametrize(("image_format", "box", "offset"), [("AVIF", b"ispe", 8), ("HEIF", b"clap", 4)])
+def test_a_frame_counts_at_its_coded_size_however_small_an_image_is_shown(image_format, box, offset):
+    data = saved(Image.new("RGB", (301, 201)), image_format)
+    start = data.index(box) + offset
+    small_size = struct.pack(">II", 8, 8) if box == b"ispe" else struct.pack(">IIII", 8, 1, 8, 1)
+    header = read_header(data[:start] + small_size + data[start + len(small_size) :], LIMIT)
+    assert (header.width, header.height) == (8, 8)
+    assert header.decoder_bytes > 0.9 * read_header(data, LIMIT).decoder_bytes
+
+
+def tiff_of_strips(strips):
+    """An 8 x 8 TIFF that lists this many strips of one row."""
+    tags = [(256, 1, 8), (257, 1, 8), (258, 1, 8), (259, 1, 1), (262, 1, 1), (273, strips, 100), (278, 1, 1)]
+    directory = b"".join(struct.pack("<HHII", tag, 3, count, value) for tag, count, value in tags)
+    return (b"II*\0\x08\0\0\0\x07\0" + directory).ljust(100 + 2 * strips, b"\0")
+
+
+def test_tags_of_endless_numbers_are_refused_in_a_tiff_and_in_exif():
+    assert read_header(tiff_of_strips(8), LIMIT).width == 8
+    tags = tiff_of_strips(140_000)
+    exif_segments = (b"Exif\0\0" + tags[start : start + 60_000] for start in range(0, len(tags), 60_000))
+    exif = b"".join(b"\xff\xe1" + (len(segment) + 2).to_bytes(2) + segment for segment in exif_segments)
+    for data in (tags, b"\xff\xd8" + exif + saved(Image.new("RGB", (8, 8)), "JPEG")[2:]):
+        with pytest.raises(ServingError, match="limit of 131,072 numbers"):
+            read_header(data, LIMIT)
+
+
+def test_endless_segments_are_refused_also_after_the_pixels(monkeypatch):
+    monkeypatch.setattr("quartet_server.media.image_files.MAX_METADATA_READS", 1000)
+    jpeg, plain_png = (saved(Image.new("RGB", (8, 8)), image_format) for image_format in ("JPEG", "PNG"))
+    chunk = b"\0\0\0\0prVt" + zlib.crc32(b"prVt").to_bytes(4)
+    for data in (jpeg[:2] + b"\xff\xe5\0\2" * 1000 + jpeg[2:], plain_png[:-12] + chunk * 1000 + plain_png[-12:]):
+        with pytest.raises(ServingError, match="segments or chunks"):
+            decode_image(data)
 
 
 def test_a_jpeg_of_endless_scans_is_refused():

@@ -1,5 +1,6 @@
 """Plans against the kernel's count of the memory that decoding takes, for each format and each family's processor."""
 
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from quartet_server.wire.messages import Encode
 from tests.support.engine import torch_backend
 from tests.support.families import load_encoder
 from tests.support.zoo import OTHERS, ZOO
-from tests.unit.media.test_audio import pcm16, tone, wav
+from tests.unit.media.test_audio import encoded, pcm16, refusal, tone, wav
 from tests.unit.media.test_images import EXIF_ORIENTATION, saved
 
 pytestmark = pytest.mark.long
@@ -121,3 +122,13 @@ def test_a_recording_keeps_to_its_plan(name, tmp_path):
     for seconds in (3, 240):
         request = Encode("m", "f", "audio", wav(pcm16(tone(seconds))))
         assert_keeps_to_its_plan(lambda request=request: encoder.plan(request, ROOMY, never_stop))
+
+
+def test_an_mp4_that_claims_millions_of_frames_is_refused_without_indexing_them():
+    data = encoded("ipod", "aac", 8000)
+    sizes = data.index(b"stsz") + 8
+    heap.trim()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_bytes("VmRSS")
+    assert "audio" in refusal(data[:sizes] + struct.pack(">II", 1, 30_000_000) + data[sizes + 8 :])
+    assert resident_bytes("VmHWM") - before < 100 << 20
