@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import openai
 import pytest
@@ -100,3 +101,36 @@ def test_a_pod_serves_through_a_silent_mirror_429s_a_stall_and_its_own_death(zoo
     assert [request.start for request in requests_for("org/tiny/cdn") if request.file] == [0, stall.after]
     assert not requests_for(f"org/quantised/resolve/{mirror.heads['org/quantised']}/{WEIGHTS}")
     assert not list(cache.rglob("*.incomplete"))
+
+
+@pytest.mark.long
+def test_the_gateway_follows_a_larger_cache_and_a_revision_with_only_a_new_template(zoo, mirror, tmp_path):
+    spec = {"models": [model("tiny") | {"kvCache": {"size": "128Ki"}}], "decode": {}, "hub": {"endpoint": mirror.url}}
+
+    def change_model(**changes):
+        [worker] = pods.processes("quartet_server.worker")
+        command = worker.cmdline()
+        file = Path(command[command.index("--settings") + 1])
+        settings = json.loads(file.read_text())
+        settings["models"][0] |= changes
+        file.write_text(json.dumps(settings))
+
+    def context():
+        return pods.client.models.retrieve("tiny").max_model_len or 0
+
+    def prompt_tokens():
+        messages = [{"role": "user", "content": "Hello."}]
+        client = pods.client.with_options(max_retries=3)  # the one pod is changing its model
+        return client.chat.completions.create(model="tiny", messages=messages, max_tokens=1).usage.prompt_tokens
+
+    with serve(tmp_path, spec, {"HF_HUB_CACHE": str(tmp_path / "cache")}) as pods:
+        first_context = context()
+        assert first_context
+        change_model(kv_cache_bytes=1 << 20)
+        eventually(lambda: context() > first_context)
+
+        assert prompt_tokens() > len("abc")
+        commit = mirror.publish("org/tiny", zoo.root / "llama", **{"chat_template.jinja": b"abc"})
+        change_model(source=HubSource(repo="org/tiny", revision=commit).model_dump(), commit=None)
+        eventually(lambda: prompt_tokens() == len("abc"))
+    assert [request.file for request in mirror.requests].count(WEIGHTS) == 1
