@@ -177,6 +177,8 @@ class Read(Struct, frozen=True):
     text: str
     voice: str
     speed: float = 1.0
+    resumed: bool = False
+    """An earlier text of the same speech has been read, so a full queue does not turn this one away."""
 
 
 class Prefill(Struct, frozen=True):

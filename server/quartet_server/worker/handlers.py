@@ -195,7 +195,7 @@ class Handlers:
     async def read(self, request: Read, send: SendReply) -> None:
         """Reads a text aloud with a voice that needs no talker."""
         model = self._admission.find_model(request.model, Role.AUDIO, request.fingerprint)
-        async with self._admission.admit(model, Role.AUDIO, PrefixHashes(), send) as admitted:
+        async with self._admission.admit(model, Role.AUDIO, PrefixHashes(), send, resumed=request.resumed) as admitted:
             job = admitted.job
             job.send(StartVoicing(job.id, model.name, request, job.claimant))
             await admitted.wait_until_running(Admitted)

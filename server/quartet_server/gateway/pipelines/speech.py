@@ -101,7 +101,7 @@ class Speaker:
             if self.card.talker:
                 samples = self._talk(text, derived_seed(seed, number), usage)
             else:
-                samples = self._read(text, speed)
+                samples = self._read(text, speed, resumed=number > 0)
             number += 1
             with self.context.timeline.timed("speech", self.model.name):
                 async with aclosing(samples):
@@ -112,12 +112,13 @@ class Speaker:
                         yield await pools.audio.run(len(sound), writer.write, sound)
         yield await pools.audio.run(kept_bytes, writer.finish)
 
-    async def _read(self, text: str, speed: float) -> AsyncGenerator[bytes, None]:
+    async def _read(self, text: str, speed: float, resumed: bool) -> AsyncGenerator[bytes, None]:
         """Yields an utterance's samples all at once, from a voice that needs no talker."""
 
         async def attempt() -> Tokens:
             model = await self._current_model()
-            return await self.dispatcher.read(model, Read(model.name, model.card.fingerprint, text, self.voice, speed))
+            request = Read(model.name, model.card.fingerprint, text, self.voice, speed, resumed)
+            return await self.dispatcher.read(model, request)
 
         reply = await with_retries(self.dispatcher, self.model.name, attempt)
         yield reply.sound
