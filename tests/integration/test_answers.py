@@ -22,7 +22,7 @@ pytestmark = pytest.mark.long
 
 ANSWER_TOKENS = 16
 # The pictures that go with some conversations, by number.
-# 17 has two images, and 18's lies across the end of the first prefill chunk.
+# 17 has two images, and 18's lies across the end of a prefill chunk.
 PICTURES = {1: [picture(1)], 17: [picture(2, (90, 400)), picture(3)], 18: [picture(4)]}
 TEXT_BEFORE_PICTURES = {18: 700}  # characters
 

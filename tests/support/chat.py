@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -14,7 +16,7 @@ TOLERANCE = 2e-3
 def question(reference, seed=0):
     """Returns a message's parts: text, and two of each kind of media that the model takes.
 
-    The opening text is so long that the first image or recording lies across the end of the first prefill chunk.
+    The opening text is so long that the first image or recording lies across the end of a prefill chunk.
     """
     if not reference.takes:
         return [f"{seed} and so on. " * 24]
@@ -37,10 +39,23 @@ def crowded_by_choices(deployment, model):
     def open_choices():
         return sum(deployment.metric("decode", f"quartet_requests_{state}") for state in ("running", "waiting"))
 
-    with ask(deployment, model, ["Hi"], n=128, max_tokens=None, stream=True, extra_body={"ignore_eos": True}):
-        eventually(lambda: open_choices() == 128)
-        yield
-        eventually(lambda: open_choices() == 128)
+    def read_until_done():
+        """A preempted choice is sent again only once the client has read its earlier tokens."""
+        with ask(deployment, model, ["Hi"], n=128, max_tokens=None, stream=True) as stream:
+            for _ in stream.response.iter_bytes():
+                if done.is_set():
+                    return
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read_until_done)
+        try:
+            eventually(lambda: open_choices() == 128)
+            yield
+            eventually(lambda: open_choices() == 128)
+        finally:
+            done.set()
+        reading.result()
     eventually(deployment.idle)
 
 
