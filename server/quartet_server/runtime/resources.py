@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,7 +95,7 @@ def _parse_counters(text: str) -> dict[str, int]:
 
 
 class _SharedSample(NamedTuple):
-    """A process's share of the files that it maps, and when that was measured."""
+    """A share of pages that several processes have, and when that was measured."""
 
     taken_at: float
     kilobytes: int
@@ -113,6 +113,7 @@ class MemoryMeter:
         self._has_limit = any(limit < psutil.virtual_memory().total for limit in _cgroup_memory_limits(cgroup))
         self._cgroup = own_cgroup(cgroup, environment)
         self._shared: dict[int, _SharedSample] = {}
+        self._descendants = _NO_SAMPLE
 
     def budget(self, used: int) -> int:
         """The bytes that the pod may use. With no limit, that is what it uses and what the node has free besides."""
@@ -121,11 +122,13 @@ class MemoryMeter:
         return min(self._limit, used + psutil.virtual_memory().available)
 
     def used(self, *pids: int) -> int:
-        """The bytes in use by the pod, whose processes these are."""
+        """The bytes in use by the pod, whose processes these are, with all that they have started."""
         if self._cgroup:
             return cgroup_used(self._cgroup)
         self._shared = {pid: sample for pid, sample in self._shared.items() if pid in pids}
-        return sum(map(self._proportional_size, pids))
+        if time.monotonic() - self._descendants.taken_at > SHARED_REFRESH_SECONDS:
+            self._descendants = _SharedSample(time.monotonic(), _descendants_kilobytes(pids))
+        return sum(map(self._proportional_size, pids)) + 1024 * self._descendants.kilobytes
 
     def _proportional_size(self, pid: int) -> int:
         """A process's private memory plus its share of what it maps with others, in bytes."""
@@ -148,3 +151,16 @@ def _shared_kilobytes(pid: int, status: dict[str, int]) -> int:
         rollup = _parse_counters(Path(f"/proc/{pid}/smaps_rollup").read_text())
         return rollup["Pss_File"] + rollup["Pss_Shmem"]
     return status["RssFile"] + status["RssShmem"]
+
+
+def _descendants_kilobytes(pids: Collection[int]) -> int:
+    """The proportional size of the other processes that these have started. Forks share even their private pages."""
+    descendants: set[int] = set()
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            descendants.update(child.pid for child in psutil.Process(pid).children(recursive=True))
+    kilobytes = 0
+    for pid in descendants.difference(pids):
+        with contextlib.suppress(OSError, KeyError):
+            kilobytes += _parse_counters(Path(f"/proc/{pid}/smaps_rollup").read_text())["Pss"]
+    return kilobytes

@@ -2,6 +2,8 @@
 
 import mmap
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -102,3 +104,14 @@ def test_a_process_is_charged_for_a_file_that_it_maps_and_not_for_one_that_it_ha
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as mapped:
         assert sum(mapped[::4096]) == 0
         assert used() - before > 48 << 20
+
+
+def test_a_process_that_a_rank_starts_is_counted_once(tmp_path):
+    size = 100 << 20
+    program = f"held = b'x' * {size}; print(flush=True); input()"
+    alone = resources.MemoryMeter(tmp_path, {}).used(os.getpid())
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        for pids in ([os.getpid()], [os.getpid(), child.pid]):
+            assert resources.MemoryMeter(tmp_path, {}).used(*pids) - alone == pytest.approx(size, rel=0.3)
+        child.communicate(b"\n")
