@@ -39,12 +39,12 @@ def shortfall(pod: PodSnapshot, model: ModelSnapshot, share: float = CEILING) ->
 def room_to_make(pod: PodSnapshot, model: ModelSnapshot) -> float:
     """The bytes that other models should give up for this one.
 
-    A pod that swaps models fills up to its ceiling at every turn, so it also keeps free what the profiles leave out,
-    and room for inputs. One whose models all fit together does not begin to swap for that.
+    A pod that swaps models fills up to its ceiling at every turn, so it also keeps free a margin, or the room
+    for inputs if that is more. One whose models all fit together does not begin to swap for that.
     """
     if _spare_beside(pod, pod.models, CEILING) >= 0:
         return shortfall(pod, model)
-    return shortfall(pod, model) + pod.memory.margin + _input_bytes(pod, [model, *pod.in_memory()])
+    return shortfall(pod, model) + max(pod.memory.margin, _input_bytes(pod, [model, *pod.in_memory()]))
 
 
 def decoding_bytes(pod: PodSnapshot) -> int:
