@@ -150,8 +150,8 @@ class Checkpoint:
             raise LoadError(f"{name} is {entry.dtype} in {entry.size} bytes, which cannot be read.")
         # safetensors' own reader would parse the header again for each tensor, or keep all that was read mapped.
         data = torch.from_file(str(file), size=entry.start + entry.size, dtype=torch.uint8)[entry.start :]
-        if entry.start % dtype.itemsize:  # torch cannot view bytes that are not aligned for the type
-            data = data.clone()
+        if entry.start % dtype.itemsize:  # older files are not aligned, and `view` refuses such bytes
+            data = torch.frombuffer(data.numpy(), dtype=dtype) if entry.size else torch.empty(0, dtype=dtype)
         return data.view(dtype).view(shape)
 
     def projection(self, name: str, outputs: int, inputs: int) -> Projection:

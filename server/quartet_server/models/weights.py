@@ -53,8 +53,7 @@ class Weights:
         for parameter in module.parameters():
             parameter.data = parameter.data.to(self.backend.device, self.backend.dtype, copy=True)
         for buffer in module.buffers():
-            if buffer.untyped_storage().nbytes() > buffer.nbytes:
-                buffer.data = buffer.clone()
+            buffer.data = buffer.clone()
         for child in module.modules():
             child.__dict__["quartet_backend"] = self.backend  # not every encoder passes keywords on to its attention
         return module.to(self.backend.device)

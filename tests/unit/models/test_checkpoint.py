@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from quartet_server.kernels.choice import select_backend
 from quartet_server.models.checkpoint import Checkpoint, LoadError
 from tests.support.engine import largest_error, load_decoder, save_tiny, tiny_config, torch_backend
 
@@ -67,6 +68,18 @@ def test_a_sharded_checkpoint_loads(tmp_path, model):
     model.save_pretrained(sharded, max_shard_size="50KB")
     assert len(list(sharded.glob("*.safetensors"))) > 2
     assert largest_error(load_decoder(sharded, torch_backend()), model, lengths=[20]) < 2e-3
+
+
+def test_a_file_that_is_not_aligned_is_read_in_place_and_loads(tmp_path, model):
+    def lengthen_header(data):
+        end = 8 + int.from_bytes(data[:8], "little")
+        return (end - 8 + 2).to_bytes(8, "little") + data[8:end] + b"  " + data[end:]
+
+    edit_bytes(tmp_path, lengthen_header)
+    norm = Checkpoint(tmp_path).tensor("model.norm.weight", model.config.hidden_size)
+    assert norm.data_ptr() % norm.itemsize == 2  # a copy would be aligned, and no prediction covers one of every tensor
+    for backend in (torch_backend(), select_backend(torch.device("cpu"), None, torch.float32)):
+        assert largest_error(load_decoder(tmp_path, backend), model, lengths=[20]) < 2e-3
 
 
 def test_a_stored_head_is_used_as_transformers_uses_it_whatever_the_config_says(tmp_path, model):

@@ -29,7 +29,14 @@ def _weights_to_pack(projections: tuple[Projection, ...], dtype: torch.dtype | N
     weights = [projection.weight for projection in projections]
     if dtype not in (None, torch.int8):
         weights = [weight.to(dtype) for weight in weights]
-    return [weight if weight.stride(1) == 1 else weight.contiguous() for weight in _narrowest(weights)]
+    return [_readable(weight) for weight in _narrowest(weights)]
+
+
+def _readable(weight: Tensor) -> Tensor:
+    """A view of a checkpoint may be transposed, or lie at an address that is not aligned for its type."""
+    if weight.stride(1) == 1 and weight.data_ptr() % weight.itemsize == 0:
+        return weight
+    return weight.clone(memory_format=torch.contiguous_format)
 
 
 def _biases_in_panels(biases: list[Tensor], panel_width: int) -> Tensor:
