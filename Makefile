@@ -5,6 +5,9 @@ CPU_TORCH_INDEX_URL ?= https://download.pytorch.org/whl/cpu
 PORT ?= 8000
 # Further arguments for `make test-triton`'s pytest.
 TESTS ?=
+# The targets that `make fuzz` runs, which by default are all, and the time for each.
+FUZZ ?=
+FUZZ_SECONDS ?= 60
 
 OPERATOR_IMAGE ?= quartet-operator:0.1.0
 CPU_IMAGE ?= quartet-server:0.1.0-cpu
@@ -33,7 +36,7 @@ RELEASE := fd18eaa
 # The oldest that the chart's kubeVersion allows.
 OLDEST_KUBERNETES := 1.30
 
-.PHONY: demo test test-long test-clients test-api-server test-triton gpu-bundle test-gpu lint generate install images image-cuda test-kind
+.PHONY: demo test test-long test-clients test-api-server test-triton gpu-bundle test-gpu fuzz lint generate install images image-cuda test-kind
 
 demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a question
 	@$(BIN)/python scripts/demo.py --port $(PORT)
@@ -68,6 +71,15 @@ gpu-bundle: ## The wheels that a GPU machine with no network lacks
 test-gpu: ## The GPU tests and benchmark: from the bundle if there is one, and otherwise in .venv
 	@$(PYTHON) scripts/gpu_check.py $(PARTS) --device $(DEVICE) --seconds $(PART_SECONDS) \
 		$(if $(wildcard $(GPU_BUNDLE)),--bundle '$(GPU_BUNDLE)') $(if $(SHAPE),--shape $(SHAPE))
+
+fuzz: $(INSTALLED) build/fuzz/sanitized ## Fuzz our parsers, and the native kernels under AddressSanitizer
+	test -d build/atheris || $(BIN)/pip install --no-deps --target build/atheris -c constraints.txt atheris
+	PYTHONPATH=build/atheris $(BIN)/python -m fuzz --seconds $(FUZZ_SECONDS) $(FUZZ)
+
+build/fuzz/sanitized: CMakeLists.txt $(wildcard server/quartet_server/kernels/cpu/src/*) | $(INSTALLED)
+	$(BIN)/pip install --no-deps --upgrade --target $@ -C install.strip=false \
+		-C cmake.define.CMAKE_CXX_FLAGS='-fsanitize=address -fno-omit-frame-pointer -g1' .
+	touch $@
 
 lint: $(INSTALLED) ## Style, types and import layers
 	$(BIN)/ruff check .

@@ -1,0 +1,59 @@
+"""The JSON bodies of requests. Each is read as the gateway would for every route. No file is fetched."""
+
+from collections.abc import Iterator
+
+from fuzz.documents import JSON
+from fuzz.refusals import may_be_refused
+from fuzz.targets import Target
+from quartet_server.gateway.http.body import measure_json, take_json
+from quartet_server.gateway.openai.chat_messages import links_in
+from quartet_server.gateway.openai.chat_request import ChatRequest
+from quartet_server.gateway.openai.completion_route import CompletionRequest
+from quartet_server.gateway.openai.encode_route import EncodeRequest
+from quartet_server.gateway.openai.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest
+from quartet_server.gateway.openai.speech_request import SpeechRequest
+from quartet_server.gateway.text.schema_depth import reference_depth
+
+
+def check(data: bytes) -> None:
+    with may_be_refused():
+        body = bytearray(data)
+        measure_json(body)
+        values = take_json(body)
+        for schema in (EncodeRequest, EmbeddingRequest, RerankRequest, ClassifyRequest, SpeechRequest):
+            with may_be_refused():
+                schema.parse(values)
+        with may_be_refused():
+            CompletionRequest.parse(values).to_completion()
+        chat = ChatRequest.parse(values)
+        if not links_in(part for message in chat.messages for part in message.content):
+            reference_depth(chat.to_conversation().response_schema or {})
+
+
+def seeds() -> Iterator[bytes]:
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw==", "detail": "low"}}
+    recording = {"type": "input_audio", "input_audio": {"data": "UklGRg==", "format": "wav"}}
+    link = {"type": "audio_url", "audio_url": {"url": "http://localhost:8000/a.wav"}}
+    schema = {"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a/anyOf/1"}, {"type": "null"}]}}, "$ref": "#/$defs/a"}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    question = {"role": "user", "content": [{"type": "text", "text": "Hi"}, image, recording]}
+    calling = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "4"}]
+    sampling = {"temperature": 0.5, "top_p": 0.9, "top_k": 5, "seed": 1, "logit_bias": {"7": -1}, "stop": ["a"], "n": 2}
+    bodies: list[dict[str, object]] = [
+        {"messages": [question], "logprobs": True, "top_logprobs": 2, "max_tokens": 9, **sampling},
+        {"messages": calling, "tools": [tool], "tool_choice": tool, "stream": True, "stream_options": {}},
+        {"messages": calling, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        {"messages": calling, "modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}},
+        {"prompt": [[1, 2], "Hi"], "logprobs": 1, **sampling},
+        {"content": [image, recording, link]},
+        {"input": ["Hi"], "dimensions": 8, "encoding_format": "base64", "truncate": True},
+        {"query": "Hi", "documents": ["a", {"text": "b"}], "top_n": 1},
+        {"input": "Hi", "labels": ["a", "b"], "hypothesis_template": "About {}."},
+        {"input": "Hi", "voice": {"id": "alloy"}, "speed": 1.5, "response_format": "wav"},
+    ]
+    yield from (JSON.encode({"model": "m", **body}) for body in bodies)
+    yield '{"model": "m", "prompt": "é"}'.encode("utf-16")
+
+
+TARGET = Target(check, seeds, JSON)

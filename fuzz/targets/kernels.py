@@ -1,0 +1,199 @@
+"""Every function of `api.h`, through the Python that calls it. A call is either refused there, or safe.
+
+An input's bytes choose the kernel and its sizes, a few of which then do not agree with the others.
+"""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import TypeVar
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fuzz.targets import Target
+from quartet_server.kernels import cpu
+from quartet_server.kernels.backend import ACTIVATIONS, Attention, KvShape, LlamaPass, LlamaWeights, Norm, Projection
+from quartet_server.kernels.batch import Batch, Span
+from quartet_server.kernels.cpu import library
+from quartet_server.kernels.cpu.native import NativeBackend
+from quartet_server.kernels.cpu.pool import PanelPool
+from quartet_server.kernels.cpu.resizing import Interpolation, resize
+from quartet_server.kernels.int8 import Int8
+from quartet_server.kernels.sampling import NO_TOKEN, SamplingParams, sample_natively
+
+if "SANITIZED_KERNELS" in os.environ:
+    cpu.__path__ = [os.environ["SANITIZED_KERNELS"]]
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_ODD_NUMBERS = (0.0, 1.0, -1.0, 1e-45, 3e38, math.inf, -math.inf, math.nan)
+_INTERPOLATIONS: tuple[Interpolation, ...] = ("bicubic", "lanczos")
+_RARELY = 250  # a byte from this on chooses something wrong
+
+T = TypeVar("T")
+
+
+class Choices:
+    """Reads an input as a series of choices, a byte for each. Once it has run out, each choice is the first."""
+
+    def __init__(self, data: bytes) -> None:
+        self._bytes = iter(data)
+
+    def of(self, options: Sequence[T]) -> T:
+        return options[next(self._bytes, 0) % len(options)]
+
+    def size(self, most: int) -> int:
+        return self.near(self.of(range(1, most + 1)))
+
+    def near(self, right: int) -> int:
+        """Returns the number, or rarely one that is wrong. It is never negative."""
+        return self.of((0, right // 2, right + 1, right + 3)) if self._rarely() else right
+
+    def index(self, count: int) -> int:
+        return self.of((-1, count, count + 1000)) if self._rarely() or not count else self.of(range(count))
+
+    def number(self, usual: float) -> float:
+        return self.of(_ODD_NUMBERS) if self._rarely() else usual
+
+    def tensor(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        tensor = torch.randn([self.near(size) for size in shape])
+        tensor.view(-1)[:: self.of((1, 7, 1000))] *= self.number(1.0)
+        return tensor.to(dtype)
+
+    def _rarely(self) -> bool:
+        return next(self._bytes, 0) >= _RARELY
+
+
+def check(data: bytes) -> None:
+    choose = Choices(data)
+    torch.manual_seed(0)
+    exercise = choose.of((_multiply, _attend, _run_layers, _sample, _resize))
+    build = choose.of(list(library.available()))
+    backend = NativeBackend(build, int8=choose.of((None, Int8())))
+    library.load(build).api.qt_set_threads(choose.of((1, 2, 3)))
+    # The sanitizer knows where a block from malloc ends, but not where a part of a mapping does.
+    with (
+        mock.patch("quartet_server.kernels.cpu.arena.Arena.zeros", staticmethod(_zeros)),
+        mock.patch("quartet_server.kernels.cpu.pool._lazy_zeros", _zeros),
+        contextlib.suppress(ValueError, IndexError),
+    ):
+        exercise(choose, backend, build)
+
+
+def _zeros(shape: int | tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype)
+
+
+def _projection(choose: Choices, outputs: int, inputs: int) -> Projection:
+    weight = choose.tensor(outputs, inputs, dtype=choose.of(_DTYPES))
+    return Projection(choose.of((weight, weight.T.contiguous().T)), choose.of((None, choose.tensor(outputs))))
+
+
+def _multiply(choose: Choices, backend: NativeBackend, build: str) -> None:
+    outputs = choose.size(100)
+    inputs = choose.size(200)
+    rows = choose.size(30) * choose.of((1, 1, 1, 40))
+    matrix = backend.matrix(*[_projection(choose, outputs, inputs)] * choose.of((1, 2)))
+    norm = Norm(choose.tensor(inputs), choose.number(1e-5), choose.of((None, choose.tensor(inputs))))
+    onto = choose.of((None, choose.tensor(rows, outputs)))
+    matrix.fused(choose.tensor(rows, inputs), choose.of((None, norm)), choose.of((None, *ACTIVATIONS)), onto)
+    matrix.rows(torch.tensor([choose.index(outputs) for _ in range(choose.size(4))], dtype=torch.int64))
+
+
+def _pool_and_batch(choose: Choices, backend: NativeBackend) -> tuple[PanelPool, Batch]:
+    shape = KvShape(choose.size(2), choose.size(3), choose.size(80))
+    pool = backend.pool(shape, choose.size(6), choose.of(_DTYPES))
+    spans = []
+    for _ in range(choose.size(3)):
+        length = choose.size(100)
+        pages = [choose.index(pool.pages) for _ in range(choose.near(math.ceil(length / pool.page_size)))]
+        spans.append(Span(pages, choose.size(length or 1), length))
+    return pool, Batch(spans, pool.page_size)
+
+
+def _attention(choose: Choices) -> Attention:
+    window = choose.of((None, choose.index(100)))
+    return Attention(choose.number(0.2), choose.of((True, False)), window, choose.of((None, choose.number(30.0))))
+
+
+def _attend(choose: Choices, backend: NativeBackend, build: str) -> None:
+    pool, batch = _pool_and_batch(choose, backend)
+    shape = pool.shape
+    rows = int(batch.starts[-1])
+    queries = choose.tensor(rows, shape.heads * choose.size(8), shape.head_size)
+    pool.attend(choose.index(shape.layers), batch, queries, _attention(choose))
+    pool.write(choose.index(shape.layers), batch, *[choose.tensor(rows, shape.heads, shape.head_size)] * 2)
+    pool.restore(batch, *[choose.tensor(shape.layers, rows, shape.heads, shape.head_size)] * 2)
+    pool.export(batch)
+
+
+def _run_layers(choose: Choices, backend: NativeBackend, build: str) -> None:
+    pool, batch = _pool_and_batch(choose, backend)
+    head_size = pool.shape.head_size
+    heads = pool.shape.heads * choose.size(3)
+    width = choose.size(70)
+
+    def read_layer(_: int) -> LlamaWeights:
+        inner = choose.size(70)
+        gate = _projection(choose, inner, width)
+        head_norm = choose.of((None, choose.tensor(head_size)))
+        return LlamaWeights(
+            attention_norm=choose.tensor(width),
+            qkv=_projection(choose, (heads + 2 * pool.shape.heads) * head_size, width),
+            query_norm=head_norm,
+            key_norm=head_norm if choose.near(1) == 1 else None,
+            out=_projection(choose, width, heads * head_size),
+            feed_forward_norm=choose.tensor(width),
+            gate=gate,
+            up=gate,
+            down=_projection(choose, width, inner),
+            heads=choose.near(heads),
+            epsilon=choose.number(1e-5),
+            attention=_attention(choose),
+        )
+
+    layers = backend.llama_layers(choose.near(pool.shape.layers), read_layer)
+    rows = int(batch.starts[-1])
+    rotary = choose.tensor(rows, head_size)
+    keep = torch.arange(choose.of(range(rows + 1)))
+    all_reduce = choose.of((None, torch.clone))
+    layers(choose.tensor(rows, width), LlamaPass((rotary, rotary), pool, batch, keep, all_reduce=all_reduce))
+
+
+def _sample(choose: Choices, backend: NativeBackend, build: str) -> None:
+    options = [
+        SamplingParams(
+            temperature=choose.number(choose.of((0.0, 0.7))),
+            top_k=choose.index(50),
+            top_p=choose.number(choose.of((1.0, 0.5))),
+            min_p=choose.number(0.01),
+            point=choose.number(choose.of(range(256)) / 256),
+        )
+        for _ in range(choose.size(3))
+    ]
+    logits = choose.tensor(len(options), choose.size(250) * choose.of((1, 9)))
+    tokens = sample_natively(library.load(build), logits, options)
+    for row, token in zip(logits, tokens.tolist(), strict=True):
+        numbers = row[~row.isnan()]
+        has_answer = len(numbers) and numbers.max().isfinite()
+        assert token in (range(len(row)) if has_answer else [NO_TOKEN])
+
+
+def _resize(choose: Choices, backend: NativeBackend, build: str) -> None:
+    image = np.full((choose.size(3), choose.size(200), choose.size(200)), 255, np.uint8)
+    height = choose.size(200)
+    width = choose.size(200)
+    resized = resize(library.load(build), image, height, width, choose.of(_INTERPOLATIONS))
+    assert resized.shape == (len(image), height, width)
+    assert (resized == 255).all()
+
+
+def seeds() -> Iterator[bytes]:
+    yield from (Random(seed).randbytes(256) for seed in range(40))
+
+
+TARGET = Target(check, seeds)
