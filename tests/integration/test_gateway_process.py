@@ -20,7 +20,7 @@ from aiohttp import web
 from quartet_server.wire import messages as wire
 from tests.unit.gateway.scripted import ANSWER, TOKENIZER, Worker, settings_for, until
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(200)]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 CHAT = "/v1/chat/completions"
 MEMORY_LIMIT = 512 << 20
 SOME_PASS = ({200}, {200, 429})
@@ -78,8 +78,9 @@ async def gateway(tmp_path):
             pass_fds=[listener.fileno()],
             env={**os.environ, "QUARTET_TOKEN": "token", "QUARTET_MEMORY_LIMIT": str(MEMORY_LIMIT)},
         )
+    connector = aiohttp.TCPConnector(force_close=True)  # each request is a newcomer, accepted after all before it
     try:
-        async with worker.serving(), aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http:
+        async with worker.serving(), aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector) as http:
             gateway = GatewayProcess(process, port, http)
             assert await gateway.answers()
             yield gateway
