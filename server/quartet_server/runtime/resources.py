@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import threading
 import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -95,13 +96,11 @@ def _parse_counters(text: str) -> dict[str, int]:
 
 
 class _SharedSample(NamedTuple):
-    """A share of pages that several processes have, and when that was measured."""
+    """The figures that need a walk through each process's page tables, in kilobytes."""
 
-    taken_at: float
-    kilobytes: int
-
-
-_NO_SAMPLE = _SharedSample(-math.inf, 0)
+    mapped_files: dict[int, int]
+    """Each process's share of the files that it maps."""
+    descendants: int
 
 
 class MemoryMeter:
@@ -112,8 +111,9 @@ class MemoryMeter:
         # The variable cannot tell: for a container with no limit, the Downward API gives the node's allocatable memory.
         self._has_limit = any(limit < psutil.virtual_memory().total for limit in _cgroup_memory_limits(cgroup))
         self._cgroup = own_cgroup(cgroup, environment)
-        self._shared: dict[int, _SharedSample] = {}
-        self._descendants = _NO_SAMPLE
+        self._sample = _SharedSample({}, 0)
+        self._sampled_at = -math.inf
+        self._sampling = threading.Lock()
 
     def budget(self, used: int) -> int:
         """The bytes that the pod may use. With no limit, that is what it uses and what the node has free besides."""
@@ -125,32 +125,44 @@ class MemoryMeter:
         """The bytes in use by the pod, whose processes these are, with all that they have started."""
         if self._cgroup:
             return cgroup_used(self._cgroup)
-        self._shared = {pid: sample for pid, sample in self._shared.items() if pid in pids}
-        if time.monotonic() - self._descendants.taken_at > SHARED_REFRESH_SECONDS:
-            self._descendants = _SharedSample(time.monotonic(), _descendants_kilobytes(pids))
-        return sum(map(self._proportional_size, pids)) + 1024 * self._descendants.kilobytes
+        if self._sample.mapped_files.keys() != set(pids):  # a rank has started or ended
+            self._take_sample(pids)
+        elif time.monotonic() - self._sampled_at > SHARED_REFRESH_SECONDS and not self._sampling.locked():
+            # It takes tens of milliseconds, for which the caller's loop would relay no token.
+            threading.Thread(target=self._take_sample, args=[pids], daemon=True).start()
+        sample = self._sample
+        return 1024 * (sum(_kilobytes(pid, sample.mapped_files.get(pid, 0)) for pid in pids) + sample.descendants)
 
-    def _proportional_size(self, pid: int) -> int:
-        """A process's private memory plus its share of what it maps with others, in bytes."""
-        sample = self._shared.get(pid, _NO_SAMPLE)
-        try:
-            status = _parse_counters(Path(f"/proc/{pid}/status").read_text())
-            if "RssAnon" in status and time.monotonic() - sample.taken_at > SHARED_REFRESH_SECONDS:
-                sample = _SharedSample(time.monotonic(), _shared_kilobytes(pid, status))
-                self._shared[pid] = sample
-        except OSError:  # the process has just ended
-            return 0
-        private = status.get("RssAnon", status.get("VmRSS", 0))
-        mapped = status.get("RssFile", 0) + status.get("RssShmem", 0)  # bounds a sample from before an unload
-        return 1024 * (private + min(mapped, sample.kilobytes))
+    def _take_sample(self, pids: Collection[int]) -> None:
+        with self._sampling:
+            self._sampled_at = time.monotonic()
+            self._sample = _SharedSample({pid: _shared_kilobytes(pid) for pid in pids}, _descendants_kilobytes(pids))
 
 
-def _shared_kilobytes(pid: int, status: dict[str, int]) -> int:
+def _status(pid: int) -> dict[str, int]:
+    try:
+        return _parse_counters(Path(f"/proc/{pid}/status").read_text())
+    except OSError:  # the process has just ended
+        return {}
+
+
+def _mapped_kilobytes(status: dict[str, int]) -> int:
+    return status.get("RssFile", 0) + status.get("RssShmem", 0)
+
+
+def _kilobytes(pid: int, shared_kilobytes: int) -> int:
+    """A process's private memory plus its share of what it maps with others, which may date from before an unload."""
+    status = _status(pid)
+    private = status.get("RssAnon", status.get("VmRSS", 0))
+    return private + min(_mapped_kilobytes(status), shared_kilobytes)
+
+
+def _shared_kilobytes(pid: int) -> int:
     """A process's share of the files that it maps, or all of them where the kernel does not tell the share."""
     with contextlib.suppress(OSError, KeyError):
         rollup = _parse_counters(Path(f"/proc/{pid}/smaps_rollup").read_text())
         return rollup["Pss_File"] + rollup["Pss_Shmem"]
-    return status["RssFile"] + status["RssShmem"]
+    return _mapped_kilobytes(_status(pid))
 
 
 def _descendants_kilobytes(pids: Collection[int]) -> int:
