@@ -52,9 +52,10 @@ class Weights:
         # Whatever is still a view of the checkpoint would keep its whole file mapped, so it is copied.
         for parameter in module.parameters():
             parameter.data = parameter.data.to(self.backend.device, self.backend.dtype, copy=True)
-        for buffer in module.buffers():
-            buffer.data = buffer.clone()
         for child in module.modules():
+            if not isinstance(child, Matrix):  # a matrix has made its own copy, and native code holds its address
+                for buffer in child.buffers(recurse=False):
+                    buffer.data = buffer.clone()
             child.__dict__["quartet_backend"] = self.backend  # not every encoder passes keywords on to its attention
         return module.to(self.backend.device)
 
