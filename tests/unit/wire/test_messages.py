@@ -9,7 +9,9 @@ import pytest
 from quartet_server.wire import messages
 
 RELEASED = json.loads(Path(__file__).with_name("released_messages.json").read_text())
-"""The layout of every message in release fd18eaa. Change it only together with `WIRE_VERSION`, or to add to it."""
+"""The layout of every message in release fd18eaa. Change it only together with `WIRE_VERSION`."""
+ADDED_FIELDS = {(messages.Read, "resumed"), (messages.ScoringCard, "width")}
+"""A pod of the release passes over these and never sends them, so each must have a default."""
 
 
 def layout(message_type):
@@ -26,7 +28,8 @@ def layout(message_type):
         return [struct for part in inner if part for struct in structs_in(part)]
 
     def describe(info):
-        fields = {field.encode_name: [describe(struct) for struct in structs_in(field.type)] for field in info.fields}
+        released = [field for field in info.fields if field.required or (info.cls, field.name) not in ADDED_FIELDS]
+        fields = {field.encode_name: [describe(struct) for struct in structs_in(field.type)] for field in released}
         return {"tag": info.tag, "tag_field": info.tag_field, "array_like": info.array_like, "fields": fields}
 
     return describe(msgspec.inspect.type_info(message_type))
