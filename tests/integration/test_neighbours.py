@@ -13,6 +13,7 @@ import psutil
 import pytest
 import safetensors.torch
 import sentence_transformers
+import torch
 
 from quartet_server.contract.roles import Role
 from tests.support.chat import check, transcribe
@@ -105,8 +106,8 @@ def test_500_ordinary_requests_among_heavy_ones_are_right_and_every_pod_stays_in
             query, document = f"Who has {number} cats?", f"Ada has {seed} cats."
             _, reply = post(deployment, "/v1/rerank", {"model": "rerank", "query": query, "documents": [document]})
             with reference_lock:
-                (expected,) = reranker.predict([(query, document)])
-            assert reply["results"][0]["relevance_score"] == pytest.approx(expected, abs=1e-2)
+                (expected,) = reranker.predict([(query, document)], activation_fn=torch.sigmoid)
+            assert reply["results"][0]["relevance_score"] == pytest.approx(expected, abs=1e-3)
         else:
             media = {"text": [], "image": [picture(number)], "sound": [sound(number, 0.5)]}[kind]
             model = OMNI if media else "llama"
