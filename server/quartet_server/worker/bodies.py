@@ -22,7 +22,7 @@ BYTES_HELD_PER_BYTE: dict[type, int] = {
 SMALL_COST = 12 << 20
 # The shares of the pod's memory budget for bodies up to that cost, and for the others.
 SMALL_SHARE = 0.04
-LARGE_SHARE = 0.08
+LARGE_SHARE = 0.05
 
 
 class ByteQueue:
