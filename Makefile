@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH_INDEX_URL ?=
 CPU_TORCH_INDEX_URL ?= https://download.pytorch.org/whl/cpu
 PORT ?= 8000
-# Further arguments for `make test-triton`'s pytest.
+# Further arguments for the pytest of `make test-long` and `make test-triton`.
 TESTS ?=
 # The targets that `make fuzz` runs, which by default are all, and the time for each.
 FUZZ ?=
@@ -44,8 +44,8 @@ demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a
 test: $(INSTALLED) ## Unit, integration and release tests
 	$(BIN)/pytest -m 'not long' -n 2 --dist loadgroup --durations=15
 
-test-long: $(INSTALLED) ## The rest: real weights against transformers, more layouts of ranks, and fault runs
-	$(BIN)/pytest -m long --durations=15
+test-long: $(INSTALLED) ## The rest: real weights against transformers, fault runs, heavy requests, and more layouts of ranks
+	$(BIN)/pytest -m long --durations=15 $(TESTS)
 
 test-clients: $(INSTALLED) ## The page, other clients and the API's fuzzer. They need chromium and npm.
 	$(BIN)/pytest tests/clients
