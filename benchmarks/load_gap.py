@@ -24,8 +24,8 @@ from servers import TEXT_MODEL, quartet
 from quartet_server.contract.report import MEMORY_PATH, REPORT_PATH
 
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-QUIET_TOKENS = 100
-"""The tokens before each load, which show the stream's pace alone."""
+QUIET_TOKENS = 400
+"""The tokens before each load, which show the stream's pace alone. They are about as many as come during it."""
 POLL_SECONDS = 0.2
 
 

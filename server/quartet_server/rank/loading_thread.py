@@ -6,7 +6,7 @@ What the two threads share, and how steps keep their pace:
 |---|---|
 | The GIL | While a task runs, a thread that waits for the GIL gets it almost at once. |
 | The garbage collector | It skips all that was imported, so a collection is short. |
-| The native thread pool | Packing uses it only while no step does (`kernels/cpu/src/threads.cpp`). |
+| The native thread pool | Packing uses it only while no step does. Otherwise steps leave packing one core. |
 | A GPU | Copies go through a stream of their own, and nothing here waits for the whole device. |
 | The other ranks | A task never talks to them. |
 

@@ -6,6 +6,7 @@
 // running, unless it was stopped in the middle of a task. Waiting spins for a moment, then sleeps.
 //
 // A load packs weights while steps run. Its jobs are spare work: they get the pool only while no other job wants it.
+// Otherwise the load's thread packs alone, and steps leave it a core, so that it stops none of theirs in a task.
 #include "threads.h"
 
 #include <algorithm>
@@ -71,7 +72,7 @@ class ThreadPool {
 
   void run(int count, void (*run_task)(const void*, int), const void* body) {
     ++callers_;
-    run_job(count, run_task, body);
+    run_job(count, run_task, body, spare_callers_);
     last_job_at_ = Clock::now();
     --callers_;
   }
@@ -79,14 +80,16 @@ class ThreadPool {
   // Runs the tasks in short batches: each on the pool if that is idle, and otherwise on the calling thread alone.
   void run_spare(int count, void (*run_task)(const void*, int), const void* body) {
     const int batch = kSpareTasksPerThread * threads_;
+    ++spare_callers_;
     for (int first = 0; first < count; first += batch) {
       const int size = std::min(batch, count - first);
       const auto in_batch = [&](int task) { run_task(body, first + task); };
       if (callers_ == 0 && Clock::now() > last_job_at_.load() + kIdleTime)
-        run_job(size, call_body<decltype(in_batch)>, &in_batch);
+        run_job(size, call_body<decltype(in_batch)>, &in_batch, 0);
       else
         for (int task = 0; task < size; ++task) in_batch(task);
     }
+    --spare_callers_;
   }
 
  private:
@@ -97,13 +100,17 @@ class ThreadPool {
     std::atomic<uint64_t> tasks{0};
   };
 
-  void run_job(int count, void (*run_task)(const void*, int), const void* body) {
-    if (count == 1) return run_task(body, 0);
+  void run_job(int count, void (*run_task)(const void*, int), const void* body, int cores_to_leave) {
+    if (count == 1 || cores_to_leave >= threads_ - 1) {
+      for (int task = 0; task < count; ++task) run_task(body, task);
+      return;
+    }
     std::lock_guard lock(caller_mutex_);
     run_task_ = run_task;
     body_ = body;
     unfinished_tasks_ = count;
-    const uint64_t threads = threads_;
+    job_threads_ = std::max(threads_ - cores_to_leave, 1);
+    const uint64_t threads = job_threads_;
     for (uint64_t thread = 0; thread < threads; ++thread) {
       const uint64_t first = count * thread / threads;
       const uint64_t end = count * (thread + 1) / threads;
@@ -121,7 +128,7 @@ class ThreadPool {
     while (true) {
       job_posted_.wait([&] { return job_number_ != last_job; });
       last_job = job_number_;
-      if (thread < threads_) work(thread);
+      if (thread < job_threads_) work(thread);
     }
   }
 
@@ -146,6 +153,8 @@ class ThreadPool {
   std::mutex caller_mutex_;  // makes callers take turns
   int started_threads_ = 1;
   std::atomic<int> threads_{1};
+  std::atomic<int> job_threads_{1};    // those that the last job was dealt to
+  std::atomic<int> spare_callers_{0};  // those in `run_spare`
   void (*run_task_)(const void*, int) = nullptr;
   const void* body_ = nullptr;
   Range ranges_[kMostThreads];
