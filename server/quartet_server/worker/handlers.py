@@ -208,6 +208,8 @@ class Handlers:
         model = self._admission.find_model(generation.model, stage, generation.fingerprint)
         # A paused generation gets no affinity, since the replica that has its prefix is the one that was full.
         was_paused_here = generation.paused and stage is Role.DECODE
+        # An encoder has admitted one with media. If a drain held it up, one request would need its model loaded twice.
+        has_begun = generation.resumed or stage is Role.PREFILL or bool(generation.media)
         return self._admission.admit(
             model,
             stage,
@@ -215,7 +217,7 @@ class Handlers:
             send,
             also_runs=() if prefill_pod else [Role.PREFILL],
             resumed=generation.resumed,
-            admitted_elsewhere=generation.resumed or stage is Role.PREFILL,
+            admitted_elsewhere=has_begun,
             on_load=partial(self._warm_prefill_pod, model, prefill_pod),
         )
 
