@@ -165,9 +165,15 @@ class _TemplateInput:
         }
         return {
             "role": message.role,
-            "content": parts if self._model.takes_parts else "\n".join(part["text"] for part in parts),
+            "content": parts if self._model.takes_parts else "\n".join(map(self._as_text, parts)),
             **self._quoted({key: value for key, value in optional.items() if value}),
         }
+
+    def _as_text(self, part: dict[str, str]) -> str:
+        card = self._model.card
+        if part["type"] == "text":
+            return part["text"]
+        return (card.image_token if part["type"] == "image" else card.audio_token) or ""
 
     def _call(self, call: PastCall) -> dict[str, Any]:
         function = {"name": call.name, "arguments": _argument_values(call)}

@@ -56,10 +56,15 @@ class ServedModel:
         assert self._tokenizer is not None, "A Piper voice has none."
         return self._tokenizer
 
-    @property
+    @cached_property
     def takes_parts(self) -> bool:
-        """A multimodal model's template takes a message's content as a list of parts, and any other as one text."""
-        return bool(self.card.image_token or self.card.audio_token)
+        """Whether the template takes a message's content as a list of parts, as most multimodal models' do.
+
+        Any other takes one text, in which a file is its token.
+        """
+        if not (self.card.image_token or self.card.audio_token):
+            return False
+        return self.template is None or not self.template.needs_text_content()
 
     @cached_property
     def tool_support(self) -> ToolSupport:

@@ -13,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from quartet_server.wire.errors import ServingError
 
+_PROBE_TEXT = "one\ntwo"  # a template that prints a list as Python does would write the line break as an escape
+
 
 class ChatTemplate:
     """A compiled Jinja template that turns messages and tools into a prompt's text."""
@@ -33,6 +35,17 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and most fail by accident on what they do not expect
             message = f"The model's chat template cannot show these messages: {error}"
             raise ServingError(400, message, param=param) from error
+
+    def needs_text_content(self) -> bool:
+        """Tells whether the template shows a message whose content is a text, and not one whose content is parts."""
+
+        def shows(content: object) -> bool:
+            try:
+                return _PROBE_TEXT in self.render([{"role": "user", "content": content}])
+            except ServingError:
+                return False
+
+        return shows(_PROBE_TEXT) and not shows([{"type": "text", "text": _PROBE_TEXT}])
 
 
 class _GenerationTag(Extension):
