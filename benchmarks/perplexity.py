@@ -10,6 +10,8 @@ from servers import TEXT_MODEL
 from quartet_server.contract.settings import HubSource
 from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.decoder import Decoder, Step
+from quartet_server.engine.kvcache.memory import KvCache
+from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.choice import select_backend
 from quartet_server.kernels.int8 import Int8
@@ -30,8 +32,8 @@ def loss(decoder: Decoder, ids: torch.Tensor) -> float:
     positions = torch.arange(rows)
     pages = math.ceil(rows / backend.page_size)
     batch = Batch([Span(range(pages), rows, rows)], backend.page_size)
-    pool = backend.pool(decoder.kv_shape, pages, backend.kv_dtype)
-    logits = decoder.forward(Step(ids[:-1], positions, batch, positions), pool)
+    spec = KvSpec(decoder.cache_shape, backend.kv_dtype, backend.page_size, ranks=1, step_tokens=rows)
+    logits = decoder.forward(Step(ids[:-1], positions, batch, positions), KvCache(backend, spec, pages))
     return float(torch.nn.functional.cross_entropy(logits, ids[1:]))
 
 

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from random import Random
-from typing import TypeVar
+from typing import TypeVar, get_args
 from unittest import mock
 
 import numpy as np
@@ -17,13 +17,22 @@ from torch import Tensor
 
 from fuzz.targets import Target
 from quartet_server.kernels import cpu
-from quartet_server.kernels.backend import ACTIVATIONS, Attention, KvShape, LlamaPass, LlamaWeights, Norm, Projection
+from quartet_server.kernels.backend import (
+    ACTIVATIONS,
+    Attention,
+    KvPool,
+    KvShape,
+    LlamaPass,
+    LlamaWeights,
+    Norm,
+    Projection,
+)
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
-from quartet_server.kernels.cpu.pool import PanelPool
 from quartet_server.kernels.cpu.resizing import Interpolation, resize
 from quartet_server.kernels.int8 import Int8
+from quartet_server.kernels.quantized import Encoding, QuantizedWeight
 from quartet_server.kernels.sampling import NO_TOKEN, SamplingParams, sample_natively
 
 if "SANITIZED_KERNELS" in os.environ:
@@ -71,14 +80,14 @@ class Choices:
 def check(data: bytes) -> None:
     choose = Choices(data)
     torch.manual_seed(0)
-    exercise = choose.of((_multiply, _attend, _run_layers, _sample, _resize))
+    exercise = choose.of((_multiply, _attend, _run_layers, _sample, _resize, _multiply_in_groups))
     build = choose.of(list(library.available()))
     backend = NativeBackend(build, int8=choose.of((None, Int8())))
     library.load(build).api.qt_set_threads(choose.of((1, 2, 3)))
     # The sanitizer knows where a block from malloc ends, but not where a part of a mapping does.
     with (
         mock.patch("quartet_server.kernels.cpu.arena.Arena.zeros", staticmethod(_zeros)),
-        mock.patch("quartet_server.kernels.cpu.pool._lazy_zeros", _zeros),
+        mock.patch("quartet_server.kernels.cpu.native.lazy_pages", lambda *shape: _zeros(shape, torch.uint8)),
         contextlib.suppress(ValueError, IndexError),
     ):
         exercise(choose, backend, build)
@@ -104,7 +113,26 @@ def _multiply(choose: Choices, backend: NativeBackend, build: str) -> None:
     matrix.rows(torch.tensor([choose.index(outputs) for _ in range(choose.size(4))], dtype=torch.int64))
 
 
-def _pool_and_batch(choose: Choices, backend: NativeBackend) -> tuple[PanelPool, Batch]:
+def _multiply_in_groups(choose: Choices, backend: NativeBackend, build: str) -> None:
+    """Runs quantised matrices as a layer's experts."""
+    outputs = choose.size(100)
+    inputs = choose.size(300)
+    groups = choose.size(4)
+    weight = QuantizedWeight(
+        encoding=choose.of(get_args(Encoding)),
+        codes=torch.randint(256, (outputs, inputs), dtype=torch.uint8),
+        groups=torch.tensor([choose.index(groups) for _ in range(8)], dtype=torch.int32).repeat(40)[:inputs],
+        scales=choose.tensor(outputs, groups, dtype=choose.of(_DTYPES)),
+        zeros=choose.of((0, choose.tensor(outputs, groups, dtype=torch.uint8))),
+        factors=choose.tensor(outputs),
+    )
+    rows = choose.size(30) * choose.of((1, 1, 40))
+    ends = torch.tensor([choose.index(rows), choose.near(rows)], dtype=torch.int32)
+    backend.matrix_group(2, lambda _: Projection(weight))(choose.tensor(rows, inputs), ends)
+    backend.matrix(Projection(weight)).rows(torch.tensor([choose.index(outputs)]))
+
+
+def _pool_and_batch(choose: Choices, backend: NativeBackend) -> tuple[KvPool, Batch]:
     shape = KvShape(choose.size(2), choose.size(3), choose.size(80))
     pool = backend.pool(shape, choose.size(6), choose.of(_DTYPES))
     spans = []
@@ -117,7 +145,10 @@ def _pool_and_batch(choose: Choices, backend: NativeBackend) -> tuple[PanelPool,
 
 def _attention(choose: Choices) -> Attention:
     window = choose.of((None, choose.index(100)))
-    return Attention(choose.number(0.2), choose.of((True, False)), window, choose.of((None, choose.number(30.0))))
+    softcap = choose.of((None, choose.number(30.0)))
+    chunk = choose.of((None, choose.index(100)))
+    sinks = choose.of((None, None, choose.tensor(choose.size(8))))
+    return Attention(choose.number(0.2), choose.of((True, False)), window, softcap, chunk, sinks)
 
 
 def _attend(choose: Choices, backend: NativeBackend, build: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import partial
 
 import torch
 import transformers
@@ -75,10 +76,10 @@ def reference_answer(model, prompt, length=6):
     return model.generate(torch.tensor([prompt]), max_new_tokens=length, eos_token_id=None)[0, len(prompt) :].tolist()
 
 
-def load_decoder(folder, backend):
+def load_decoder(folder, backend, tp_group=None):
     checkpoint = Checkpoint(folder)
     with torch.inference_mode():
-        return family_of(checkpoint).decoder.load(Weights(checkpoint, backend, TensorParallelGroup()))
+        return family_of(checkpoint).decoder.load(Weights(checkpoint, backend, tp_group or TensorParallelGroup()))
 
 
 class Engine:
@@ -92,6 +93,7 @@ class Engine:
         end_tokens=frozenset(),
         host_tokens=0,
         sampler=None,
+        runner_of=None,
         **scheduler_options,
     ):
         self.events = defaultdict(list)
@@ -102,7 +104,8 @@ class Engine:
         self._unemitted_logits = {}
         pages = math.ceil(tokens / decoder.backend.page_size)
         host_pages = math.ceil(host_tokens / decoder.backend.page_size)
-        model = ModelRunner(TensorParallelGroup(), "model", decoder, kv_dtype, pages, host_pages)
+        runner_of = runner_of or partial(ModelRunner, TensorParallelGroup(), "model", decoder)
+        model = runner_of(kv_dtype, pages, host_pages)
         sampler = sampler or TokenSampler(decoder, end_tokens)
         self._count_passes(model)
         self._record_logits(sampler)

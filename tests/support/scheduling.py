@@ -8,13 +8,16 @@ from msgspec.structs import replace
 from quartet_server.engine.generation.generator import Generator, ModelHistory
 from quartet_server.engine.generation.sampler import SampledTokens
 from quartet_server.engine.generation.scheduler import SchedulerConfig
+from quartet_server.engine.kvcache.spec import CacheShape, KvSpec
 from quartet_server.engine.kvcache.transfer import pack_embedding
+from quartet_server.kernels.backend import KvShape
 from quartet_server.wire.engine_events import Admitted, Handoff
 from quartet_server.wire.messages import Failure, Generation, MediaRef, Paused, Tokens
 
 UNLIMITED = 1 << 30
 CHEAP_ROWS = 4
 VOCABULARY = 10_000
+PLAIN = CacheShape.of(KvShape(1, 1, 1))
 
 
 class FakeModelRunner:
@@ -22,9 +25,9 @@ class FakeModelRunner:
 
     host_pages = 0
     tp_group = SimpleNamespace(size=1)
-    kv_spec = SimpleNamespace(token_bytes=1)
 
-    def __init__(self, pages, page_size, step_tokens, cross_attention_tokens):
+    def __init__(self, pages, page_size, step_tokens, cross_attention_tokens, cache_shape):
+        self.kv_spec = KvSpec(cache_shape, torch.float32, page_size, 1, step_tokens)
         self.pages = pages
         self.page_size = page_size
         self.decoder = SimpleNamespace(
@@ -36,6 +39,7 @@ class FakeModelRunner:
             ),
             step_tokens=step_tokens,
             context=UNLIMITED,
+            short_context=None,
             vocabulary=VOCABULARY,
             media_width=1,
             cross_attention_tokens=cross_attention_tokens,
@@ -43,6 +47,9 @@ class FakeModelRunner:
 
     def forward(self, step):
         return step.keep  # the sampler needs only a row for each sequence
+
+    def copy(self, pages, copies):
+        pass
 
     def store_cross_attention_kv(self, embedding, batch):
         pass
@@ -64,8 +71,10 @@ class ZeroSampler:
 class Harness:
     """A generator, and a gateway that feeds it audio and sends again what was paused."""
 
-    def __init__(self, pages, page_size, step_tokens=64, cross_attention_tokens=0, max_running=64, **options):
-        model = FakeModelRunner(pages, page_size, step_tokens, cross_attention_tokens)
+    def __init__(
+        self, pages, page_size, step_tokens=64, cross_attention_tokens=0, max_running=64, cache_shape=PLAIN, **options
+    ):
+        model = FakeModelRunner(pages, page_size, step_tokens, cross_attention_tokens, cache_shape)
         config = SchedulerConfig(max_running, pages, **options)
         self.generator = Generator(model, config, ZeroSampler(), self._emit, ModelHistory())
         self.scheduler = self.generator._scheduler

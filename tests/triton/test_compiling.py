@@ -39,6 +39,7 @@ def compile_what_a_layer_launches(capability):
     from quartet_server.kernels.batch import Batch, Span
     from quartet_server.kernels.cuda.backend import CudaBackend
     from quartet_server.kernels.int8 import Int8
+    from quartet_server.kernels.quantized import QuantizedWeight
 
     def compile_instead(kernel, *arguments, grid, warmup, **options):
         types = {}
@@ -63,6 +64,7 @@ def compile_what_a_layer_launches(capability):
     for dtype, head_size, attention, head_norm in [
         (torch.bfloat16, 128, Attention(0.1), None),
         (torch.float16, 256, Attention(0.1, window=512, softcap=30.0), torch.ones(256)),
+        (torch.bfloat16, 64, Attention(0.1, chunk=512, sinks=torch.ones(4)), None),
         (torch.float32, 12, Attention(0.1, causal=False), None),
     ]:
         backend = CudaBackend(torch.device("cpu"), dtype, dtype, page_size=64, step_tokens=100, int8=Int8())
@@ -87,6 +89,11 @@ def compile_what_a_layer_launches(capability):
             angles = torch.ones(rows, head_size, dtype=dtype)
             batch = Batch([Span(range(16), rows, 1000)], 64)
             layers(torch.ones(rows, 256, dtype=dtype), LlamaPass((angles, angles), pool, batch, torch.arange(rows)))
+    backend = CudaBackend(torch.device("cpu"), torch.bfloat16, torch.bfloat16, page_size=64, step_tokens=100)
+    for encoding, zeros in [("uint4", torch.ones(64, 1).byte()), ("fp4", 0), ("uint8", 128), ("fp8", 0)]:
+        codes = torch.zeros(64, 64).byte()
+        weight = QuantizedWeight(encoding, codes, codes[0].int(), torch.ones(64, 1).half(), zeros, torch.ones(64))
+        backend.matrix(Projection(weight))(torch.ones(1, 64).bfloat16())
 
 
 if __name__ == "__main__":

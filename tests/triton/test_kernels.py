@@ -7,7 +7,15 @@ from quartet_server.kernels.backend import KvShape, Projection
 from quartet_server.kernels.int8 import Int8
 from tests.support.engine import largest_error, load_decoder, torch_backend
 from tests.support.families import check_whisper, save_family
-from tests.unit.kernels.test_native import ATTENTIONS, REFERENCE, assert_close, make_batch, scattered_pool
+from tests.unit.kernels.test_native import (
+    ATTENTIONS,
+    REFERENCE,
+    assert_close,
+    for_heads,
+    make_batch,
+    quantized_weight,
+    scattered_pool,
+)
 
 
 @pytest.mark.parametrize(("dtype", "heads", "kv_heads", "size"), [(torch.float16, 6, 2, 64), (torch.float32, 1, 1, 40)])
@@ -23,10 +31,12 @@ def test_paged_attention_equals_torchs(cuda, dtype, heads, kv_heads, size, atten
     outputs = []
     for backend in (cuda(dtype), REFERENCE):
         pool, tables = scattered_pool(backend, KvShape(2, kv_heads, size), dtype, lengths)
-        pool._by_page.fill_(torch.nan)  # what other requests left must never be read
+        pool._keys.fill_(torch.nan)  # what other requests left must never be read
+        pool._values.fill_(torch.nan)
         pool.restore(make_batch(backend, tables, lengths, lengths), keys[None], values[None])
         placed = queries.to(backend.device, backend.dtype)
-        outputs.append(pool.attend(1, make_batch(backend, tables, rows, lengths), placed, attention).float().cpu())
+        batch = make_batch(backend, tables, rows, lengths)
+        outputs.append(pool.attend(1, batch, placed, for_heads(attention, heads, backend.device)).float().cpu())
     assert_close(*outputs, 3e-3 if dtype == torch.float16 else 2e-5)
 
 
@@ -38,6 +48,14 @@ def test_an_int8_product_equals_torchs(cuda, outputs, inputs, rows):
     for bias in (None, torch.randn(outputs)):
         projection = Projection(torch.randn(outputs, inputs) / inputs**0.5, bias)
         assert_close(backend.matrix(projection)(x.to(backend.device)).cpu(), reference.matrix(projection)(x))
+
+
+@pytest.mark.parametrize("encoding", ["uint4", "fp4", "uint8", "fp8"])
+def test_a_quantised_product_equals_torchs(cuda, encoding):
+    backend = cuda()
+    projection = Projection(quantized_weight(encoding, 33, 71), torch.randn(33))
+    rows = torch.randn(3, 71)
+    assert_close(backend.matrix(projection)(rows.to(backend.device)).cpu(), REFERENCE.matrix(projection)(rows))
 
 
 @pytest.mark.parametrize(

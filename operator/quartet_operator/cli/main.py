@@ -1,6 +1,7 @@
-"""The `quartet` command: `serve`, `render`, `status` and `bench`."""
+"""The `quartet` command: `serve`, `check`, `render`, `status` and `bench`."""
 
 import contextlib
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +9,7 @@ from http.client import HTTPException
 from importlib import util
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 import typer
 import yaml
@@ -74,12 +75,7 @@ def serve(
     unused = adapt.cluster_only_fields(spec)
     if unused:
         _note(f"These fields apply only on a cluster: {', '.join(unused)}.")
-    missing = [module for module in _SERVER_MODULES if not util.find_spec(module)]
-    if missing:
-        _fail(
-            f"Serving needs {', '.join(missing)}. In Quartet's source folder, run: pip install '.[server]'",
-            EXIT_FAILURE,
-        )
+    _require_server_extra("Serving")
 
     from quartet_operator.local import supervisor  # it needs the `server` extra
 
@@ -87,6 +83,23 @@ def serve(
         supervisor.serve(spec, groups, host, port)
     except supervisor.ServeError as error:
         _fail(str(error), EXIT_FAILURE)
+
+
+@app.command()
+def check(
+    model: Annotated[str, typer.Argument(help="A repository id, a folder or a URI.")],
+    device: Annotated[
+        Literal["cpu", "cuda"], typer.Option(help="The device to size it for. No GPU is needed.")
+    ] = "cpu",
+    tensor_parallel: Annotated[int, typer.Option(min=1, help="The number of ranks to size it for.")] = 1,
+) -> None:
+    """Say whether a model is served, by which roles, and in how much memory, without downloading its weights."""
+    with _reporting_problems(None):
+        (group,) = worker_groups(adapt.shorthand_spec([model]), adapt.find_folder).values()
+    _require_server_extra("Checking a model")
+    settings = group.settings.model_copy(update={"device": device, "tensor_parallel": tensor_parallel})
+    command = [sys.executable, "-m", "quartet_server.rank.check", settings.model_dump_json()]
+    raise typer.Exit(subprocess.run(command, check=False).returncode)
 
 
 @app.command()
@@ -149,6 +162,12 @@ def _installed_version() -> str:
         return version("quartet")
     except PackageNotFoundError:
         return "unknown (running from a source tree that is not installed)"
+
+
+def _require_server_extra(action: str) -> None:
+    missing = ", ".join(module for module in _SERVER_MODULES if not util.find_spec(module))
+    if missing:
+        _fail(f"{action} needs {missing}. In Quartet's source folder, run: pip install '.[server]'", EXIT_FAILURE)
 
 
 def _read_resources(file: Path) -> list[ModelDeployment]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from quartet_server.engine.decoder import Decoder, Step
-from quartet_server.kernels.backend import KvPool
+from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.kernels.batch import Batch, FixedBatch, Indices
 from quartet_server.kernels.graphs import Graphs, bucket, padded
 
@@ -20,21 +20,22 @@ def is_replayable(step: Step) -> bool:
     return step.media is None and len(step.ids) == len(step.keep) == len(step.batch.spans) <= MAX_ROWS
 
 
-def replay(graphs: Graphs, decoder: Decoder, step: Step, pool: KvPool) -> Tensor:
+def replay(graphs: Graphs, decoder: Decoder, step: Step, cache: KvCache) -> Tensor:
     """Returns the step's logits from the graph of its padded shape, which is recorded on first use."""
     rows = bucket(len(step.ids), ROW_BUCKET_STEP)
+    page_size = cache.spec.page_size
 
     def forward(ids: Tensor, positions: Tensor, *indices: Tensor) -> Tensor:
         """`indices` are three tensors for self-attention, then three more if there is cross-attention."""
         starts = torch.arange(rows + 1, dtype=torch.int32, device=ids.device)
-        batch = FixedBatch((), pool.page_size, Indices(starts, *indices[:3]))
-        cross_attention = FixedBatch((), pool.page_size, Indices(starts, *indices[3:])) if indices[3:] else None
-        return decoder.forward(Step(ids, positions, batch, keep=starts[:-1], cross_attention=cross_attention), pool)
+        batch = FixedBatch((), page_size, Indices(starts, *indices[:3]))
+        cross_attention = FixedBatch((), page_size, Indices(starts, *indices[3:])) if indices[3:] else None
+        return decoder.forward(Step(ids, positions, batch, keep=starts[:-1], cross_attention=cross_attention), cache)
 
     indices = _padded_indices(step.batch, rows, writes_kv=True)
     if step.cross_attention:
         indices += _padded_indices(step.cross_attention, rows, writes_kv=False)
-    logits = graphs.run(pool, forward, padded(step.ids, rows), padded(step.positions, rows, dim=-1), *indices)
+    logits = graphs.run(cache, forward, padded(step.ids, rows), padded(step.positions, rows, dim=-1), *indices)
     return logits[: len(step.ids)]
 
 

@@ -1,12 +1,15 @@
 """What the engine asks of a model that generates tokens."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from quartet_server.kernels.backend import Backend, KvPool, KvShape
+from quartet_server.engine.kvcache.memory import KvCache
+from quartet_server.engine.kvcache.spec import CacheShape
+from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.transfer import upload
 from quartet_server.wire.messages import TranscriptionOptions
@@ -27,6 +30,12 @@ class Step:
     """Some rows, and the embeddings that take the place of their tokens' embeddings."""
     cross_attention: Batch | None = None
     """The same rows as in `batch`, over the pages that they cross-attend to."""
+    further_batches: Sequence[Batch] = ()
+    """The same rows over each further page table, in a model whose layers need several."""
+    state_pages: Sequence[Sequence[int]] = ()
+    """The pages of each sequence's recurrent state."""
+    long_rows: Tensor | None = None
+    """Under LongRoPE, whether each row's sequence is long enough for the long factors."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Step":
         """Returns this step with its tensors on the device, and its media embeddings in `dtype`."""
@@ -39,7 +48,8 @@ class Step:
         if self.media:
             rows, embeddings = self.media
             media = (upload(rows, device), upload(embeddings, device).to(dtype))
-        return Step(ids, positions, self.batch, keep, media, self.cross_attention)
+        long_rows = None if self.long_rows is None else upload(self.long_rows, device)
+        return replace(self, ids=ids, positions=positions, keep=keep, media=media, long_rows=long_rows)
 
 
 class Decoder(ABC):
@@ -49,7 +59,7 @@ class Decoder(ABC):
     """
 
     backend: Backend
-    kv_shape: KvShape
+    cache_shape: CacheShape
     context: int
     """The most tokens that a sequence may have."""
     vocabulary: int
@@ -60,6 +70,8 @@ class Decoder(ABC):
     """The size of the weights on this rank."""
     cross_attention_tokens: int = 0
     """The number of encoder rows that each sequence cross-attends to."""
+    short_context: int | None = None
+    """Under LongRoPE, the length past which all of a sequence's tokens are rotated differently."""
     replayable: bool = False
     """Whether `forward` never waits for the device, and so can be recorded as a CUDA graph."""
 
@@ -69,10 +81,10 @@ class Decoder(ABC):
         return self.backend.step_tokens
 
     @abstractmethod
-    def forward(self, step: Step, pool: KvPool) -> Tensor:
+    def forward(self, step: Step, cache: KvCache) -> Tensor:
         """Stores the step's KV, and returns the logits of the rows to keep."""
 
-    def store_cross_attention_kv(self, embedding: Tensor, pool: KvPool, batch: Batch) -> None:
+    def store_cross_attention_kv(self, embedding: Tensor, cache: KvCache, batch: Batch) -> None:
         """Stores the cross-attention KV of `cross_attention_tokens` encoder rows."""
         raise NotImplementedError
 

@@ -82,13 +82,16 @@ class Demand(NamedTuple):
     """Whether its answer has a first token."""
 
 
-def share_step(demands: Sequence[Demand], prompt_budget: int, cheap_rows: int) -> list[Rows]:
+def share_step(
+    demands: Sequence[Demand], prompt_budget: int, cheap_rows: int, awaits_first_token: bool = False
+) -> list[Rows]:
     """Divides a step among claimants, which are given oldest first.
 
     Every stream gets its row. The oldest prompt gets its share of `prompt_budget`, and the rest goes to the shortest.
 
     A request that gets its first token from the step waits for all of it. So then no other claimant has more streams,
     or more prompt rows, than those requests have rows together, or than the `cheap_rows` that cost next to nothing.
+    With `awaits_first_token`, such a token may come from another pod during the step, and would wait for its end too.
     """
     prompt_rows = _share_prompt_rows([demand.rows.prompt for demand in demands], prompt_budget)
     shares = [Rows(demand.rows.streams, rows) for demand, rows in zip(demands, prompt_rows, strict=True)]
@@ -96,7 +99,7 @@ def share_step(demands: Sequence[Demand], prompt_budget: int, cheap_rows: int) -
         sum(share) for demand, share in zip(demands, shares, strict=True) if share == demand.rows and not demand.begun
     )
     if not first_token_rows:
-        return shares
+        return [Rows(min(streams, cheap_rows), prompt) for streams, prompt in shares] if awaits_first_token else shares
     most = max(first_token_rows, cheap_rows)
     return [Rows(min(share.streams, most), min(share.prompt, most)) for share in shares]
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.graphs import Graphs
+from quartet_server.kernels.quantized import Weight, concatenated
 
 Activation = Literal["gelu", "gelu_pytorch_tanh"]
 ACTIVATIONS = get_args(Activation)
@@ -25,6 +26,13 @@ class KvShape:
     layers: int
     heads: int
     head_size: int
+    latent: bool = False
+    """Whether the keys serve as the values too, and so are stored once, as in multi-head latent attention."""
+
+    @property
+    def size(self) -> int:
+        """How many numbers that is."""
+        return (1 if self.latent else 2) * self.layers * self.heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -37,13 +45,22 @@ class Attention:
     """How many tokens a row sees, its own included."""
     softcap: float | None = None
     """A score becomes `softcap * tanh(score / softcap)`."""
+    chunk: int | None = None
+    """The sequence is cut into runs of this many tokens, and a row sees only its own run."""
+    sinks: Tensor | None = None
+    """One more score for each query head, in float32. It takes its share of the softmax, and has no value."""
+
+    def first_visible(self, position: int) -> int:
+        """Returns the first token that the row at this position sees."""
+        in_window = max(0, position + 1 - self.window) if self.window else 0
+        return max(in_window, position - position % self.chunk if self.chunk else 0)
 
 
 @dataclass(frozen=True)
 class Projection:
     """A linear layer's weights as a checkpoint has them, before a backend makes a `Matrix` of them."""
 
-    weight: Tensor
+    weight: Weight
     """[outputs, inputs]"""
     bias: Tensor | None = None
     names: tuple[str, ...] = ()
@@ -55,7 +72,7 @@ def joined(projections: list[Projection]) -> Projection:
     weights = [projection.weight for projection in projections]
     biases = [projection.bias for projection in projections if projection.bias is not None]
     names = tuple(name for projection in projections for name in projection.names)
-    return Projection(torch.cat(weights), torch.cat(biases) if biases else None, names)
+    return Projection(concatenated(weights), torch.cat(biases) if biases else None, names)
 
 
 class Norm(NamedTuple):
@@ -104,6 +121,14 @@ class Matrix(torch.nn.Module):
 
     def rows(self, ids: Tensor) -> Tensor:
         """Looks up rows of the weight, so that a tied embedding needs no copy of its own."""
+        raise NotImplementedError
+
+
+class MatrixGroup(torch.nn.Module):
+    """Linear layers of one shape, such as a layer's experts have. Each takes its own run of the rows."""
+
+    def forward(self, inputs: Tensor, ends: Tensor) -> Tensor:
+        """Multiplies the rows up to `ends[0]` by the first matrix, and so on. Rows past the last end give anything."""
         raise NotImplementedError
 
 
@@ -185,10 +210,20 @@ class Backend(Protocol):
 
     def matrix(self, projection: Projection, /) -> Matrix: ...
 
+    def matrix_group(self, count: int, read: Callable[[int], Projection]) -> MatrixGroup:
+        """Builds the matrices. Each is read only when its turn comes."""
+
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> LlamaLayers:
         """Builds the layers. Each is read only when its turn comes, so that no more than one is in memory twice."""
 
-    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> KvPool: ...
+    def page_bytes(self, shape: KvShape, dtype: torch.dtype) -> int:
+        """The bytes of a page that a pool of this shape uses, with any padding."""
+
+    def page_memory(self, pages: int, page_bytes: int) -> Tensor:
+        """Allocates memory for pools, as [pages, bytes]."""
+
+    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype, memory: Tensor | None = None) -> KvPool:
+        """Makes a pool with its own memory, or in some columns of `page_memory`, which other pools may use too."""
 
     def run_encoder_blocks(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Runs an encoder's blocks over [items, tokens, width], and may overwrite `hidden`.

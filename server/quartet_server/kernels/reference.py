@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from quartet_server.kernels.backend import (
-    Attention,
     KvPool,
     KvShape,
     LlamaLayers,
     LlamaPass,
     LlamaWeights,
     Matrix,
+    MatrixGroup,
     Norm,
     Projection,
     tensor_bytes,
@@ -22,7 +22,8 @@ from quartet_server.kernels.backend import (
 from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.graphs import Graphs
 from quartet_server.kernels.int8 import Int8, dequantise, quantise
-from quartet_server.kernels.transfer import upload
+from quartet_server.kernels.quantized import QuantizedWeight, code_bits, dense, split_nibbles
+from quartet_server.kernels.torch_pool import TorchPool
 
 
 @dataclass
@@ -56,6 +57,8 @@ class TorchBackend:
 
     def matrix(self, projection: Projection) -> Matrix:
         bias = None if projection.bias is None else self.place(projection.bias)
+        if isinstance(projection.weight, QuantizedWeight):
+            return self.quantized_matrix(projection.weight, bias)
         if self.int8 and self.int8.covers(projection.names):
             return self.int8_matrix(projection.weight, bias)
         rounded = projection.weight.to(self.weight_dtype or projection.weight.dtype)
@@ -64,11 +67,32 @@ class TorchBackend:
     def int8_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         return Int8Matrix(weight, bias, self.device, self.dtype)
 
+    def quantized_matrix(self, weight: QuantizedWeight, bias: Tensor | None) -> Matrix:
+        return QuantizedMatrix(weight, bias, self.device, self.dtype)
+
+    def matrix_group(self, count: int, read: Callable[[int], Projection]) -> MatrixGroup:
+        first = read(0)
+        is_quantized = isinstance(first.weight, QuantizedWeight) or (self.int8 and self.int8.covers(first.names))
+        if not is_quantized and _has_grouped_mm(self.device, self.dtype, first.weight.shape):
+            return StackedMatrices(self, count, read)
+        return _SeparateMatrices([self.matrix(read(index)) for index in range(count)], len(first.weight))
+
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> LlamaLayers:
         return _TorchLlamaLayers([_TorchLlamaLayer(self, read(index)) for index in range(count)])
 
-    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> KvPool:
-        return TorchPool(shape, pages, self.page_size, dtype, self.device)
+    def page_bytes(self, shape: KvShape, dtype: torch.dtype) -> int:
+        return self.page_size * shape.size * dtype.itemsize
+
+    def page_memory(self, pages: int, page_bytes: int) -> Tensor:
+        return torch.empty(pages, page_bytes, dtype=torch.uint8, device=self.device)
+
+    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype, memory: Tensor | None = None) -> KvPool:
+        if memory is None:
+            memory = self.page_memory(pages, self.page_bytes(shape, dtype))
+        return self.pool_in(memory, shape, dtype)
+
+    def pool_in(self, memory: Tensor, shape: KvShape, dtype: torch.dtype) -> KvPool:
+        return TorchPool(shape, self.page_size, dtype, memory)
 
     def run_encoder_blocks(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         return blocks(hidden)
@@ -112,63 +136,89 @@ class Int8Matrix(Matrix):
         return dequantise(self.levels[ids], self.scales[ids], self.inputs, self._dtype)
 
 
-class TorchPool:
-    """A `KvPool` in one tensor, whose first dimension is keys and then values. It is viewed by page and by slot."""
+class QuantizedMatrix(Matrix):
+    """A matrix that is kept as its checkpoint quantised it, and dequantised for each product."""
 
-    def __init__(self, shape: KvShape, pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.shape = shape
-        self.pages = pages
-        self.page_size = page_size
-        self.dtype = dtype
-        size = (2, shape.layers, pages, page_size, shape.heads, shape.head_size)
-        self._by_page = torch.empty(size, dtype=dtype, device=device)
-        self._by_slot = self._by_page.flatten(2, 3)
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
 
-    def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        slots = batch.on(self._by_slot.device).slots
-        self._by_slot[0, layer, slots] = keys.to(self.dtype)
-        self._by_slot[1, layer, slots] = values.to(self.dtype)
+        def kept(tensor: Tensor) -> Tensor:
+            return torch.nn.Buffer(tensor.to(device, copy=True, memory_format=torch.contiguous_format))
 
-    def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
-        tables = batch.on(self._by_slot.device).tables
-        output = torch.empty_like(queries)
-        for span, start, table in zip(batch.spans, batch.starts.tolist(), tables, strict=False):
-            stored = self._by_page[:, layer, table[: len(span.pages)]].flatten(1, 2)[:, : span.length]
-            keys, values = stored.to(queries.dtype).transpose(1, 2)
-            rows = slice(start, start + span.rows)
-            output[rows] = _attend(queries[rows].transpose(0, 1), keys, values, attention).transpose(0, 1)
+        self.encoding = weight.encoding
+        self._dtype = dtype
+        codes = weight.codes
+        if code_bits(self.encoding) == 4:
+            codes = functional.pad(codes, (0, codes.shape[1] % 2))
+            codes = codes[:, ::2] | codes[:, 1::2] << 4
+        self.codes = kept(codes)
+        """[outputs, bytes]. Of two 4-bit codes, the earlier input's is the low half of their byte."""
+        self.groups = kept(weight.groups)
+        self.scales = kept(weight.scales)
+        self.zeros = weight.zeros if isinstance(weight.zeros, int) else kept(weight.zeros)
+        self.factors = kept(weight.factors)
+        self.bias = None if bias is None else torch.nn.Buffer(bias)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self._dequantized(slice(None)), self.bias)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self._dequantized(ids)
+
+    def _dequantized(self, outputs: Tensor | slice) -> Tensor:
+        codes = self.codes[outputs]
+        if code_bits(self.encoding) == 4:
+            codes = split_nibbles(codes)[:, : len(self.groups)]
+        zeros = self.zeros if isinstance(self.zeros, int) else self.zeros[outputs]
+        weight = QuantizedWeight(self.encoding, codes, self.groups, self.scales[outputs], zeros, self.factors[outputs])
+        return weight.dequantized(self._dtype)
+
+
+def _has_grouped_mm(device: torch.device, dtype: torch.dtype, shape: torch.Size) -> bool:
+    """torch's grouped product needs a GPU from Ampere on, bfloat16, and rows that are multiples of 16 bytes."""
+    if device.type != "cuda" or dtype != torch.bfloat16 or any(side % 8 for side in shape):
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+class StackedMatrices(MatrixGroup):
+    """Matrices in one tensor, which one call multiplies without the host learning how many rows each has."""
+
+    def __init__(self, backend: TorchBackend, count: int, read: Callable[[int], Projection]) -> None:
+        super().__init__()
+        first = read(0)
+        self.weights = torch.nn.Buffer(
+            torch.empty(count, *first.weight.shape, dtype=backend.dtype, device=backend.device)
+        )
+        self.biases = None if first.bias is None else torch.nn.Buffer(self.weights.new_empty(count, len(first.bias)))
+        for index in range(count):
+            projection = read(index)
+            self.weights[index] = dense(projection.weight)
+            if self.biases is not None and projection.bias is not None:
+                self.biases[index] = projection.bias
+
+    def forward(self, inputs: Tensor, ends: Tensor) -> Tensor:
+        output = functional.grouped_mm(inputs.contiguous(), self.weights.mT, offs=ends)
+        if self.biases is not None:
+            rows = torch.arange(len(inputs), device=ends.device)
+            output += self.biases[torch.searchsorted(ends, rows, right=True).clamp(max=len(ends) - 1)]
         return output
 
-    def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        slots = batch.on(self._by_slot.device).slots
-        return self._by_slot[0][:, slots], self._by_slot[1][:, slots]
 
-    def restore(self, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        slots = batch.on(self._by_slot.device).slots
-        self._by_slot[0][:, slots] = upload(keys, slots.device).to(self.dtype)
-        self._by_slot[1][:, slots] = upload(values, slots.device).to(self.dtype)
+class _SeparateMatrices(MatrixGroup):
+    def __init__(self, matrices: list[Matrix], outputs: int) -> None:
+        super().__init__()
+        self.matrices = torch.nn.ModuleList(matrices)
+        self._outputs = outputs
 
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-    """Attends within one sequence, given as [heads, tokens, head size]. The queries are its last tokens."""
-    rows = queries.shape[1]
-    length = keys.shape[1]
-    visible = None
-    if attention.causal and (rows > 1 or attention.window):
-        visible = torch.ones(rows, length, dtype=torch.bool, device=queries.device).tril(length - rows)
-        if attention.window:
-            visible = visible.triu(length - rows - attention.window + 1)
-    if attention.softcap is None:
-        return functional.scaled_dot_product_attention(
-            queries[None], keys[None], values[None], visible, scale=attention.scale, enable_gqa=True
-        )[0]
-    # torch's fused attention has no softcap.
-    group = len(queries) // len(keys)  # the query heads that share a KV head
-    scores = queries @ keys.repeat_interleave(group, 0).mT * attention.scale
-    scores = torch.tanh(scores / attention.softcap) * attention.softcap
-    if visible is not None:
-        scores = scores.masked_fill(~visible, -torch.inf)
-    return scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values.repeat_interleave(group, 0)
+    def forward(self, inputs: Tensor, ends: Tensor) -> Tensor:
+        output = inputs.new_empty(len(inputs), self._outputs)
+        start = 0
+        for matrix, end in zip(self.matrices, ends.tolist(), strict=True):
+            if end > start:
+                output[start:end] = matrix(inputs[start:end])
+            start = end
+        return output
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

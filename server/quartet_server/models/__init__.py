@@ -5,6 +5,7 @@ The adapters are put together from the other modules:
 
 - `llama` and `generic` are the two text decoders: our own fused one, and transformers' on paged attention.
 - `weights` loads transformers' modules onto a backend, and `sharding` splits them for tensor parallelism.
-- `configs` reads a decoder's dimensions, and `cards` gives the gateway its tokenizer and chat template.
+- `configs` reads a decoder's dimensions, and `long_rope` rotates each sequence by its own length.
+- `cards` gives the gateway a model's tokenizer and chat template.
 - `blocks` and `resizing` put faster kernels into transformers' encoders and image processors.
 """

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import transformers
 
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.errors import LoadError
 from quartet_server.wire.messages import Card
 
 
@@ -46,11 +48,36 @@ def _convert_tokenizer(folder: Path) -> Any:
 
 
 def end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
-    """Returns the ids that end an answer: those of the generation config, or else the tokenizer's."""
+    """Returns the ids that end an answer: the generation config's and the tokenizer's.
+
+    A fine-tune often ends its turns with the tokenizer's end token, and keeps its base model's generation config.
+    """
     ids = checkpoint.generation_config.eos_token_id
     if ids is None:
         ids = load_tokenizer(checkpoint).eos_token_id
-    return frozenset([ids] if isinstance(ids, int) else ids or ())
+    return frozenset([ids] if isinstance(ids, int) else ids or ()) | _added_end_tokens(checkpoint.folder)
+
+
+class _AddedToken(msgspec.Struct):
+    content: str
+    id: int = -1
+
+
+class _TokenizerFile(msgspec.Struct):
+    """What is read of tokenizer.json or of its config. Building the tokenizer would take a load far longer."""
+
+    added_tokens: list[_AddedToken] = []
+    eos_token: str | _AddedToken | None = None
+
+
+def _added_end_tokens(folder: Path) -> set[int]:
+    files = [folder / "tokenizer_config.json", folder / "tokenizer.json"]
+    if not all(file.is_file() for file in files):
+        return set()
+    config = msgspec.convert(json.loads(files[0].read_bytes()), _TokenizerFile)  # it may have Python's `Infinity`
+    tokenizer = msgspec.json.decode(files[1].read_bytes(), type=_TokenizerFile)
+    text = config.eos_token.content if isinstance(config.eos_token, _AddedToken) else config.eos_token
+    return {token.id for token in tokenizer.added_tokens if token.content == text}
 
 
 def special_tokens(tokenizer: Any) -> dict[str, str]:

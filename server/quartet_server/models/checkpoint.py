@@ -3,19 +3,24 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
 from quartet_server.kernels.backend import Projection
+from quartet_server.kernels.quantized import QuantizedWeight, Weight, code_bits
+from quartet_server.models.errors import DamagedCheckpointError, LoadError
 from quartet_server.models.failures import NEEDS_REMOTE_CODE
+from quartet_server.models.quantization.formats import read_weight
+from quartet_server.models.quantization.layers import QuantizedLayers
+from quartet_server.models.quantization.settings import QuantizationSettings, read_settings
 from quartet_server.storage.outlines import outline_path, read_outline
 from quartet_server.storage.safetensors_format import (
     INDEX_FILE,
@@ -30,15 +35,8 @@ from quartet_server.storage.safetensors_format import (
 
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _OTHER_DTYPES = {"F64": torch.float64, "I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
+_QUANTIZED_DTYPES = {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 _READ_BY_TRANSFORMERS = ("*config.json", "tokenizer.*", "chat_template.*", "vocab.*", "merges.txt", "*_tokens*.json")
-
-
-class LoadError(Exception):
-    """A model cannot be served. The message is for the resource's status."""
-
-
-class DamagedCheckpointError(LoadError):
-    """One of a model's files is missing or broken, which a new copy of it would mend."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +49,29 @@ class _Entry:
     """The tensor's sample, if only the file's outline is here."""
 
 
+class QuantizedSizes(NamedTuple):
+    """The sizes of some quantised weights."""
+
+    values: int
+    file_bytes: int
+    packed_bytes: int
+    """What they take in a backend's matrices."""
+
+
 class Checkpoint:
     """A folder with a config.json and safetensors files. Opening it reads only the config and the files' headers.
 
     In the hub's cache a shard may be absent. If its outline is there, all is known of its tensors but their values.
     If not, only their names are, from the index, which is enough to judge the model before it is downloaded.
+
+    A quantised weight is several stored tensors. Here it is one, under the name that it would have in floats.
     """
 
+    quantization: QuantizationSettings | None = None
+    _quantized: Mapping[str, Mapping[str, str]] = {}
+    """The stored tensors of each quantised weight, by their suffixes."""
+    _weight_names: Collection[str] = ()
+    """The names that models ask for."""
     _absent_tensors: Collection[str] = ()
     """The tensors whose values are not here."""
     _undescribed_files: Collection[Path] = ()
@@ -68,9 +82,13 @@ class Checkpoint:
         _check_readable(folder)
         if not (folder / "config.json").is_file():
             raise LoadError(f"There is no config.json in {folder}.")
+        if (folder / "adapter_config.json").is_file():  # transformers would apply it, and we would not
+            raise LoadError(
+                "There is a PEFT adapter (adapter_config.json) beside the weights, and Quartet applies none. Merge it "
+                "into the weights with peft's merge_and_unload, or remove it to serve the base model."
+            )
         self.config = _read_config(folder)
-        if getattr(self.config, "quantization_config", None) or (folder / "hf_quant_config.json").is_file():
-            raise LoadError("The checkpoint is quantised. Use one in float32, float16 or bfloat16.")
+        self.quantization = read_settings(self.config, folder)
         tensors_by_file = _list_files(folder)
         entries_by_file = {file: _read_entries(file) for file in tensors_by_file}
         self._described = {name: entry for entries in entries_by_file.values() for name, entry in entries.items()}
@@ -81,6 +99,11 @@ class Checkpoint:
             *(name for name, entry in self._described.items() if entry.sample is not None),
         ]
         self._names = dict.fromkeys([*self._described, *indexed_only])
+        self._weight_names = self._names
+        if self.quantization:
+            layers = QuantizedLayers(self._names)
+            self._quantized = layers.parts
+            self._weight_names = dict.fromkeys([*layers.plain_names, *layers.parts])
 
     @property
     def _entries(self) -> dict[str, _Entry]:
@@ -98,11 +121,18 @@ class Checkpoint:
         return not self._undescribed_files or bool(self._names)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._names or not self.knows_names
+        return name in self._weight_names or not self.knows_names
 
     def names(self, *prefixes: str) -> list[str]:
         """Returns the names of the tensors under any of the prefixes."""
-        return [name for name in self._names if name.startswith(prefixes)]
+        return [name for name in self._weight_names if name.startswith(prefixes)]
+
+    def stored_names(self, name: str) -> Collection[str]:
+        """Returns the names, in the files, of the tensors that make up a weight."""
+        return self._quantized[name].values() if name in self._quantized else (name,)
+
+    def is_quantized(self, name: str) -> bool:
+        return name in self._quantized
 
     def prefix(self, *candidates: str, holding: str = "") -> str:
         """Returns the first candidate that has the tensor `holding` under it, or any tensor if none is named."""
@@ -113,13 +143,61 @@ class Checkpoint:
 
     def size(self, *prefixes: str) -> int:
         """Returns the bytes that the tensors under the prefixes take in their files."""
-        return sum(self._entries[name].stored.size for name in self.names(*prefixes))
+        return sum(map(self._file_bytes, self.names(*prefixes)))
 
     def largest(self, *prefixes: str) -> int:
         """Returns the bytes of the largest tensor under the prefixes."""
-        return max((self._entries[name].stored.size for name in self.names(*prefixes)), default=0)
+        return max(map(self._file_bytes, self.names(*prefixes)), default=0)
+
+    def quantized_sizes(self, *prefixes: str) -> QuantizedSizes:
+        """Returns the sizes of the quantised weights under the prefixes."""
+        sizes_by_shapes: dict[object, QuantizedSizes] = {}
+        sizes = [QuantizedSizes(0, 0, 0)]
+        for name in filter(self.is_quantized, self.names(*prefixes)):
+            stored = [self._entries[part].stored for part in self.stored_names(name)]
+            shapes = tuple((tensor.shape, tensor.dtype) for tensor in stored)
+            if shapes not in sizes_by_shapes:
+                count, weight = self._describe_quantized(name)
+                values = count * math.prod(weight.shape)
+                others = [weight.groups, weight.scales, weight.zeros, weight.factors]
+                other_bytes = count * sum(tensor.nbytes for tensor in others if isinstance(tensor, Tensor))
+                packed_bytes = values * code_bits(weight.encoding) // 8 + other_bytes
+                sizes_by_shapes[shapes] = QuantizedSizes(values, self._file_bytes(name), packed_bytes)
+            sizes.append(sizes_by_shapes[shapes])
+        return QuantizedSizes(*map(sum, zip(*sizes, strict=True)))
+
+    def _file_bytes(self, name: str) -> int:
+        return sum(self._entries[part].stored.size for part in self.stored_names(name))
+
+    def _describe_quantized(self, name: str) -> tuple[int, QuantizedWeight]:
+        """Returns how many matrices a quantised weight is, and one of them on the meta device."""
+        stored = {suffix: self._entries[part].stored for suffix, part in self._quantized[name].items()}
+        dtypes = {suffix: _dtype_of(name, tensor, _QUANTIZED_DTYPES) for suffix, tensor in stored.items()}
+        parts = {suffix: torch.empty(stored[suffix].shape, dtype=dtypes[suffix], device="meta") for suffix in stored}
+        if "blocks" not in parts:
+            return 1, self._read_quantized(name, parts)
+        return len(parts["blocks"]), self._read_quantized(name, {suffix: parts[suffix][0] for suffix in parts})
+
+    def _read_quantized(self, name: str, parts: Mapping[str, Tensor]) -> QuantizedWeight:
+        assert self.quantization
+        try:
+            return read_weight(parts, self.quantization)
+        except (ValueError, KeyError, IndexError, RuntimeError, ZeroDivisionError) as error:
+            raise LoadError(f"The quantised weight {name} cannot be read: {error}.") from error
+
+    def weight(self, name: str, index: int | None = None) -> Weight:
+        """Returns a tensor of any shape, which stays quantised if it is. `index` picks one of a stack of matrices."""
+        stored = {part: self._view(part, _QUANTIZED_DTYPES) for part in self._quantized.get(name, {}).values()}
+        if not stored:
+            return self._view(name) if index is None else self._view(name)[index]
+        parts = {
+            suffix: stored[part][... if index is None else index] for suffix, part in self._quantized[name].items()
+        }
+        return self._read_quantized(name, parts)
 
     def shape(self, name: str) -> tuple[int, ...]:
+        if self.is_quantized(name):
+            return self._describe_quantized(name)[1].shape
         return self._entries[self.stored_name(name, [""])].stored.shape
 
     def stored_name(self, name: str, prefixes: Sequence[str]) -> str:
@@ -133,38 +211,45 @@ class Checkpoint:
         raise LoadError(f"The checkpoint has no tensor {prefixes[0]}{name}.")
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """Returns a tensor, which must have this shape, as a view of its file.
+        """Returns a tensor, which must have this shape, as a view of its file. A quantised one is widened.
 
         The file stays mapped until the tensor is dropped, so copy what is to be kept.
         """
+        weight = self._weight_of_shape(name, shape)
+        return weight if isinstance(weight, Tensor) else weight.dequantized()
+
+    def _weight_of_shape(self, name: str, shape: tuple[int, ...]) -> Weight:
+        weight = self.weight(name)
+        if weight.shape != shape:
+            raise LoadError(f"{name} is {tuple(weight.shape)}, but config.json makes it {shape}.")
+        return weight
+
+    def _view(self, name: str, further_dtypes: Mapping[str, torch.dtype] = {}) -> Tensor:
         if name not in self._entries:
             raise LoadError(f"The checkpoint has no tensor {name}.")
         file = self._entries[name].file
         if self._entries[name].sample is not None:
             raise _missing(file)
         entry = self._entries[name].stored
-        if entry.shape != shape:
-            raise LoadError(f"{name} is {entry.shape}, but config.json makes it {shape}.")
-        dtype = (_FLOAT_DTYPES | _OTHER_DTYPES).get(entry.dtype)
-        if dtype is None or math.prod(shape) * dtype.itemsize != entry.size:
-            raise LoadError(f"{name} is {entry.dtype} in {entry.size} bytes, which cannot be read.")
+        dtype = _dtype_of(name, entry, further_dtypes)
         # safetensors' own reader would parse the header again for each tensor, or keep all that was read mapped.
         data = torch.from_file(str(file), size=entry.start + entry.size, dtype=torch.uint8)[entry.start :]
         if entry.start % dtype.itemsize:  # older files are not aligned, and `view` refuses such bytes
             data = torch.frombuffer(data.numpy(), dtype=dtype) if entry.size else torch.empty(0, dtype=dtype)
-        return data.view(dtype).view(shape)
+        return data.view(dtype).view(entry.shape)
 
     def projection(self, name: str, outputs: int, inputs: int) -> Projection:
         """Returns a linear layer's weight, [outputs, inputs], with its bias if it has one."""
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
-        return Projection(self.tensor(f"{name}.weight", outputs, inputs), bias, (name,))
+        return Projection(self._weight_of_shape(f"{name}.weight", (outputs, inputs)), bias, (name,))
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """The type that most of the checkpoint's bytes are in."""
+        """The type that most of the checkpoint's bytes are in, leaving out its quantised weights."""
         sizes: Counter[str] = Counter()
-        for entry in self._entries.values():
-            sizes[entry.stored.dtype] += entry.stored.size
+        for name, entry in self._entries.items():
+            if name in self._weight_names and not self.is_quantized(name):
+                sizes[entry.stored.dtype] += entry.stored.size
         commonest = max(sizes, key=sizes.__getitem__)
         if commonest not in _FLOAT_DTYPES:
             raise LoadError(f"The checkpoint's weights are {commonest}. Use one in float32, float16 or bfloat16.")
@@ -186,6 +271,13 @@ class Checkpoint:
             sample = _read_sample(entry) if entry.sample is None else entry.sample
             digest.update(f"{name}:{entry.stored.size}".encode() + sample)
         return digest.hexdigest()
+
+
+def _dtype_of(name: str, tensor: StoredTensor, further_dtypes: Mapping[str, torch.dtype]) -> torch.dtype:
+    dtype = {**_FLOAT_DTYPES, **_OTHER_DTYPES, **further_dtypes}.get(tensor.dtype)
+    if dtype is None or math.prod(tensor.shape) * dtype.itemsize != tensor.size:
+        raise LoadError(f"{name} is {tensor.dtype} in {tensor.size} bytes, which cannot be read.")
+    return dtype
 
 
 def _check_readable(folder: Path) -> None:

@@ -3,18 +3,25 @@
 from typing import Any
 
 from quartet_server.kernels.backend import KvShape
-from quartet_server.models.checkpoint import LoadError
+
+UNBOUNDED_CONTEXT = 1 << 20
+"""The context of a model that has no positions, and so no limit of its own."""
 
 
 def context_of(config: Any) -> int:
     """Returns the most tokens that a sequence may hold."""
+    context = int(getattr(config, "max_position_embeddings", None) or UNBOUNDED_CONTEXT)
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # LongRoPE rotates every position differently once any is past its original length, so we stop there.
-        return int(rope["original_max_position_embeddings"])
-    if not hasattr(config, "max_position_embeddings"):
-        raise LoadError("config.json does not say how long the context is.")
-    return int(config.max_position_embeddings)
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        # Some configs give the length before scaling, and some the length after it.
+        return max(context, int(rope["factor"] * rope.get("original_max_position_embeddings", context)))
+    return context
+
+
+def short_context_of(config: Any) -> int | None:
+    """Returns the length past which LongRoPE takes its long factors, or None if the model has no LongRoPE."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return int(rope["original_max_position_embeddings"]) if rope.get("rope_type") == "longrope" else None
 
 
 def kv_shape_of(config: Any) -> KvShape:

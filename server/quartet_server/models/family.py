@@ -1,6 +1,6 @@
 """What a family of models declares. An adapter is a module with a function from a `Checkpoint` to a `Family`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -8,9 +8,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder
 from quartet_server.engine.encoder import Encoder
+from quartet_server.engine.kvcache.spec import CacheShape
 from quartet_server.engine.pooling_runner import Scorer
 from quartet_server.engine.vocoder_runner import Codec, Synthesizer
-from quartet_server.kernels.backend import KvShape
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import Card
@@ -21,6 +21,16 @@ T_co = TypeVar("T_co", covariant=True)
 DECODER = "decoder"
 SCORER = "scorer"
 VOCODER = "vocoder"
+
+
+class HeldTensor(NamedTuple):
+    """One weight that a rank holds."""
+
+    name: str
+    size: int
+    """How many numbers it has."""
+    is_matrix: bool
+    """Whether the backend packs it. If not, it has the type of the activations."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +50,18 @@ class Part(Generic[T_co]):
     """Whether transformers loads all of it, on every rank, before it is sharded and packed."""
     checkpoint: Checkpoint | None = None
     """The checkpoint that holds it, if that is not the model's own."""
+    held: Callable[[int], Sequence[HeldTensor]] | None = None
+    """Lists one rank's weights, given the number of ranks. Without it, their size follows from the files'."""
+    notes: Sequence[str] = ()
+    """What the status is to say about it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderPart(Part[Decoder]):
     """A decoder, with what sizes its KV pool before it is loaded. The fields mean what they do in `Decoder`."""
 
-    shape: KvShape
+    cache_shape: Callable[[int], CacheShape]
+    """Takes the number of ranks."""
     context: int
     vocabulary: int
     cross_attention_tokens: int = 0

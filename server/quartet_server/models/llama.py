@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 
 from quartet_server.engine.decoder import Decoder, Step
-from quartet_server.kernels.backend import Attention, KvPool, LlamaPass, LlamaWeights, Norm, joined, tensor_bytes
-from quartet_server.models.checkpoint import Checkpoint, LoadError
-from quartet_server.models.configs import context_of, kv_shape_of
+from quartet_server.engine.kvcache.memory import KvCache
+from quartet_server.engine.kvcache.spec import CacheShape
+from quartet_server.kernels.backend import Attention, LlamaPass, LlamaWeights, Norm, joined, tensor_bytes
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.configs import context_of, kv_shape_of, short_context_of
+from quartet_server.models.errors import LoadError
 from quartet_server.models.family import DecoderPart
+from quartet_server.models.long_rope import rotate_by_length
 from quartet_server.models.sharding import shard_inputs, slice_outputs, tensor_parallel_sizes
 from quartet_server.models.weights import Weights
 
@@ -66,7 +70,7 @@ def llama_part(checkpoint: Checkpoint, model_config: Any, deepstack: int = 0) ->
         tensor_parallel_sizes=tensor_parallel_sizes(config.num_attention_heads, config.num_key_value_heads),
         load=lambda weights: LlamaDecoder(weights, config, prefix, head, deepstack),
         width=config.hidden_size,
-        shape=kv_shape_of(config),
+        cache_shape=lambda _: _cache_shape(config),
         context=context_of(config),
         vocabulary=config.vocab_size,
     )
@@ -94,7 +98,8 @@ class LlamaDecoder(Decoder):
         if heads % shape.heads or shape.head_size % 2:
             raise LoadError(f"{heads} heads of {shape.head_size} cannot share {shape.heads} KV heads.")
         self.backend = backend
-        self.kv_shape = shape
+        self.cache_shape = _cache_shape(config)
+        self.short_context = short_context_of(config)
         self.context = context_of(config)
         self.vocabulary = config.vocab_size
         self.media_width = config.hidden_size * (1 + deepstack)
@@ -121,15 +126,15 @@ class LlamaDecoder(Decoder):
     def step_tokens(self) -> int:
         return min(self.backend.step_tokens, self.backend.fused_step_tokens)
 
-    def forward(self, step: Step, pool: KvPool) -> Tensor:
+    def forward(self, step: Step, cache: KvCache) -> Tensor:
         hidden = self._embed_tokens.rows(step.ids)  # [rows, width]
         deepstack = []
         if step.media is not None:
             media_rows, embeddings = step.media  # the embeddings are [media rows, width * (1 + deepstack)]
             hidden[media_rows], *features_by_layer = embeddings.split(hidden.shape[1], dim=1)
             deepstack = [(media_rows, features) for features in features_by_layer]
-        cos, sin = self._rotary(hidden, step.positions[..., None, :])  # transformers wants a batch dimension
-        layer_pass = LlamaPass((cos[0], sin[0]), pool, step.batch, step.keep, deepstack, self._all_reduce)
+        cos, sin = rotate_by_length(self._rotary, hidden, step, self.short_context)
+        layer_pass = LlamaPass((cos[0], sin[0]), cache.pool, step.batch, step.keep, deepstack, self._all_reduce)
         hidden = self._layers(hidden, layer_pass)
         return self._lm_head.fused(hidden, Norm(self._norm, self._epsilon))
 
@@ -138,14 +143,15 @@ class LlamaDecoder(Decoder):
         layer = f"{prefix}layers.{index}."
         width = config.hidden_size
         intermediate = config.intermediate_size
-        head_size = self.kv_shape.head_size
+        shape = kv_shape_of(config)
+        head_size = shape.head_size
         query_width = config.num_attention_heads * head_size
-        kv_width = self.kv_shape.heads * head_size
+        kv_width = shape.heads * head_size
         tp_group = weights.tp_group
         tensor = weights.checkpoint.tensor
         projection = weights.checkpoint.projection
 
-        kv_shard = tp_group.kv_cut(self.kv_shape.heads, head_size)
+        kv_shard = tp_group.kv_cut(shape.heads, head_size)
         queries = slice_outputs(projection(f"{layer}self_attn.q_proj", query_width, width), tp_group.cut(query_width))
         keys = slice_outputs(projection(f"{layer}self_attn.k_proj", kv_width, width), kv_shard)
         values = slice_outputs(projection(f"{layer}self_attn.v_proj", kv_width, width), kv_shard)
@@ -167,6 +173,8 @@ class LlamaDecoder(Decoder):
 
 
 def _equal_weights(checkpoint: Checkpoint, first: str, second: str, shape: tuple[int, int]) -> bool:
+    if checkpoint.is_quantized(f"{first}.weight"):
+        return False
     return torch.equal(checkpoint.tensor(f"{first}.weight", *shape), checkpoint.tensor(f"{second}.weight", *shape))
 
 
@@ -175,6 +183,12 @@ def _rotary_embedding(config: Any) -> Any:
     package = config.model_type.removesuffix("_text")
     module = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
     return getattr(module, _ROTARY_CLASSES[config.model_type])(config)
+
+
+def _cache_shape(config: Any) -> CacheShape:
+    """The layers share one pool, so old pages are dropped only if every layer has the window."""
+    windows = [_sliding_window(config, layer) or context_of(config) for layer in range(config.num_hidden_layers)]
+    return CacheShape.of(kv_shape_of(config), max(windows) if max(windows) < context_of(config) else None)
 
 
 def _sliding_window(config: Any, layer: int) -> int | None:

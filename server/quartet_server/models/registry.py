@@ -14,10 +14,15 @@ import importlib
 from collections.abc import Callable
 from pathlib import Path
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_MAPPING_NAMES,
+)
 
 from quartet_server.contract.settings import Task
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.errors import LoadError
 from quartet_server.models.families.piper import PiperCheckpoint, find_voice
 from quartet_server.models.family import Family
 
@@ -33,6 +38,7 @@ _ADAPTERS = {
     "qwen2_5_vl": "qwen_vl",
     "qwen2_audio": "qwen2_audio",
     "qwen3_vl": "qwen_vl",
+    "smolvlm": "idefics3",
     "voxtral": "voxtral",
     "whisper": "whisper",
 }
@@ -87,7 +93,7 @@ def _native_task(checkpoint: Checkpoint) -> Task:
     is_backbone = architecture.endswith("ForMaskedLM") or architecture == MODEL_MAPPING_NAMES.get(config.model_type)
     if is_sentence_transformer or (is_backbone and hasattr(config, "vocab_size")):
         return "embed"
-    if architecture == causal_lm:
+    if architecture in (causal_lm, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)):
         return "chat"
     supported = f"text decoders, embedding models, sequence classifiers, GLiClass, {', '.join(_ADAPTERS)}"
     raise LoadError(f"{architecture} is not supported. Quartet serves {supported}.")

@@ -78,6 +78,13 @@ class Sharder:
         shard = self.backend.matrix(shard_inputs(projection, self.tp_group))
         return shard if self.tp_group.size == 1 else RowParallelLinear(shard, self.tp_group)
 
+    def gathered(self, projection: Projection) -> Matrix:
+        """Splits by outputs, and gives each rank all of them. A layer with fewer outputs than ranks stays whole."""
+        outputs = len(projection.weight)
+        if not 1 < self.tp_group.size <= outputs:
+            return self.backend.matrix(projection)
+        return GatheredLinear(self.column_parallel(projection), outputs, self.tp_group)
+
     def vocab_parallel(self, projection: Projection) -> Matrix:
         """Splits a token embedding or an output head by token ids."""
         shard = self.column_parallel(projection)
@@ -115,6 +122,20 @@ class RowParallelLinear(Matrix):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self._tp_group.sum(self.shard(inputs))
+
+
+class GatheredLinear(Matrix):
+    """A linear layer that is split by outputs. Each rank gives zeros for the others' outputs, and all are summed."""
+
+    def __init__(self, shard: Matrix, outputs: int, tp_group: TensorParallelGroup) -> None:
+        super().__init__()
+        self.shard = shard
+        self._tp_group = tp_group
+        own = tp_group.cut(outputs)
+        self._padding = (own.start, outputs - own.stop)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._tp_group.sum(nn.functional.pad(self.shard(inputs), self._padding))
 
 
 class VocabParallelEmbedding(Matrix):

@@ -4,9 +4,7 @@ from collections.abc import Collection
 
 from quartet_server.contract.roles import Role
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.dry_run import check_generic_decoder
 from quartet_server.models.family import Family
-from quartet_server.models.generic import GenericDecoder
 from quartet_server.wire.rank_messages import WeightsNeeded
 
 _ANY_CONTEXT = 2**31
@@ -25,8 +23,6 @@ def weights_needed(checkpoint: Checkpoint, family: Family, stages: Collection[Ro
     return WeightsNeeded({str(holder.folder.resolve()): held for holder, held in prefixes.items()})
 
 
-def judge(checkpoint: Checkpoint, family: Family) -> None:
-    """Raises what would stop any role from serving the model, so that no role downloads it."""
+def judge(family: Family) -> None:
+    """Raises what else would stop any role from serving a model that has a family, so that no role downloads it."""
     family.card("", _ANY_CONTEXT)
-    if family.decoder and family.decoder.load is GenericDecoder:
-        check_generic_decoder(checkpoint.config)

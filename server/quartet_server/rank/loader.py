@@ -18,7 +18,7 @@ from quartet_server.engine.encoder import ShardedEncoder
 from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.engine.oom import is_out_of_memory
 from quartet_server.models.cards import end_tokens
-from quartet_server.models.checkpoint import LoadError
+from quartet_server.models.errors import LoadError
 from quartet_server.models.failures import explain
 from quartet_server.models.family import DECODER
 from quartet_server.models.weights import Weights

@@ -6,6 +6,7 @@ replicas, since they share the host's memory.
 
 import hashlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,10 @@ from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import select_backend
 from quartet_server.kernels.int8 import BYTES_PER_WEIGHT, Int8, matches
-from quartet_server.models.checkpoint import Checkpoint, DamagedCheckpointError, LoadError
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.errors import DamagedCheckpointError, LoadError
 from quartet_server.models.failures import explain
-from quartet_server.models.family import DECODER, SCORER, VOCODER, DecoderPart, Part
+from quartet_server.models.family import DECODER, SCORER, VOCODER, DecoderPart, HeldTensor, Part
 from quartet_server.models.registry import family_of, open_checkpoint
 from quartet_server.rank.judging import judge, weights_needed
 from quartet_server.runtime import resources
@@ -79,7 +81,7 @@ def inspect_model(
         needed = weights_needed(checkpoint, family, settings.stages)
         if needed:
             _check_unquantized_layers(model, checkpoint)
-            judge(checkpoint, family)
+            judge(family)
             return needed
         return LoadPlan(settings, model, folder, device).profile()
     except DamagedCheckpointError:
@@ -127,11 +129,7 @@ class LoadPlan:
             loading_bytes=max((self._loading_bytes(planned) for planned in parts), default=0),
             working_bytes=max((self._working_bytes(name, planned) for name, planned in self.parts.items()), default=0),
             kv=kv,
-            notes=[
-                self._unsharded_note(name, planned)
-                for name, planned in self.parts.items()
-                if planned.ranks < self._settings.tensor_parallel
-            ],
+            notes=[note for name, planned in self.parts.items() for note in self._notes(name, planned)],
             card=card,
             card_digest=_card_digest(card) if card else "",
         )
@@ -147,6 +145,9 @@ class LoadPlan:
             f" {WIRE_VERSION} {model.quantization} {model.unquantized_layers}"
         )
         digest = hashlib.sha256(options.encode())
+        decoder = self.family.decoder
+        if decoder and not decoder.cache_shape(1).is_plain:  # earlier releases hand such a cache off in another form
+            digest.update(b"kinds")
         vocoder = self.family.vocoder
         if vocoder and vocoder.checkpoint:
             digest.update(vocoder.checkpoint.fingerprint().encode())
@@ -223,8 +224,11 @@ class LoadPlan:
 
     def _kv_profile(self, planned: PlannedPart) -> KvProfile:
         part = planned.part
+        backend = planned.backend
         assert isinstance(part, DecoderPart)
-        spec = KvSpec(part.shape, self.kv_dtype(), planned.backend.page_size, planned.ranks)
+        spec = KvSpec(
+            part.cache_shape(planned.ranks), self.kv_dtype(), backend.page_size, planned.ranks, backend.step_tokens
+        )
         return KvProfile(
             page_size=spec.page_size,
             page_bytes=self._on_device(spec.replica_page_bytes, planned),
@@ -233,7 +237,22 @@ class LoadPlan:
             cross_attention_tokens=part.cross_attention_tokens,
             max_running=planned.max_batch,
             on_gpu=self._on_gpu,
+            layout=spec.layout,
         )
+
+    def _notes(self, name: str, planned: PlannedPart) -> Iterator[str]:
+        part = planned.part
+        yield from part.notes
+        if name == DECODER and self.checkpoint.quantization and self.checkpoint.quantization.quantizes_activations:
+            yield "Its weights are held as they are quantised. Its activations and KV are not quantised."
+        if planned.ranks < self._settings.tensor_parallel:
+            yield self._unsharded_note(name, planned)
+        if (
+            self.model.speculation == "promptLookup"
+            and isinstance(part, DecoderPart)
+            and part.cache_shape(1).state_size
+        ):
+            yield "Its speculation is off, since a recurrent state cannot take back a draft token."
 
     def _unsharded_note(self, name: str, planned: PlannedPart) -> str:
         return (
@@ -256,19 +275,35 @@ def _weight_bytes(planned: PlannedPart) -> float:
     """Estimates the size of a part's weights once they are loaded, over one replica's ranks."""
     checkpoint = planned.checkpoint
     backend = planned.backend
-    # Each term is a size in the files times the bytes of a loaded value, so the sum is divided by a stored value's.
-    int8_file_bytes = _int8_values(planned) * checkpoint.dtype.itemsize
-    size = (planned.file_bytes - int8_file_bytes) * backend.weight_size(
-        checkpoint.dtype
-    ) + int8_file_bytes * BYTES_PER_WEIGHT
-    if planned.part.whole_first:  # every rank also keeps the input embedding, its largest tensor, whole and unpacked
-        size += checkpoint.largest(*planned.part.prefixes) * planned.ranks * backend.dtype.itemsize
-    return size / checkpoint.dtype.itemsize
+    part = planned.part
+    quantized = checkpoint.quantized_sizes(*part.prefixes)
+    weight_size = backend.weight_size(checkpoint.dtype)
+    # Only a decoder's matrices stay packed. Any other part's are widened as they load.
+    size: float = quantized.packed_bytes if isinstance(part, DecoderPart) else quantized.values * backend.dtype.itemsize
+    if part.held:
+        size -= quantized.values * (BYTES_PER_WEIGHT if planned.int8 else weight_size)
+        return size + planned.ranks * sum(_held_bytes(planned, tensor) for tensor in part.held(planned.ranks))
+    values = (planned.file_bytes - quantized.file_bytes) / checkpoint.dtype.itemsize
+    int8_values = _int8_values(planned)
+    size += (values - int8_values) * weight_size + int8_values * BYTES_PER_WEIGHT
+    if part.whole_first:  # every rank also keeps the input embedding, its largest tensor, whole and unpacked
+        size += checkpoint.largest(*part.prefixes) / checkpoint.dtype.itemsize * planned.ranks * backend.dtype.itemsize
+    return size
+
+
+def _held_bytes(planned: PlannedPart, tensor: HeldTensor) -> float:
+    if not tensor.is_matrix:
+        return tensor.size * planned.backend.dtype.itemsize
+    if planned.int8 and planned.int8.covers([tensor.name]):
+        return tensor.size * BYTES_PER_WEIGHT
+    return tensor.size * planned.backend.weight_size(planned.checkpoint.dtype)
 
 
 def _int8_values(planned: PlannedPart) -> int:
     """Counts the weights of a part that are quantised to int8: those of the matrices that are not excepted."""
     if not planned.int8:
         return 0
-    shapes = {name: planned.checkpoint.shape(name) for name in planned.checkpoint.names(*planned.part.prefixes)}
+    checkpoint = planned.checkpoint
+    names = [name for name in checkpoint.names(*planned.part.prefixes) if not checkpoint.is_quantized(name)]
+    shapes = {name: checkpoint.shape(name) for name in names}
     return sum(math.prod(shape) for name, shape in shapes.items() if len(shape) == 2 and planned.int8.covers([name]))

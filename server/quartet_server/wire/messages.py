@@ -368,8 +368,13 @@ class KvChunk(Struct, frozen=True, tag=True):
     tensors: memoryview
     """safetensors: `keys` and `values` of the tokens from `start` on, each [layers, tokens, heads, head size].
 
+    Further kinds of layer have `keys.1`, `values.1` and so on. Those with a window are left out for the tokens that
+    the answer will not see. After the last token's chunk, a recurrent model's chunks each have a part of its `state`.
+
     It is a view of the frame that it came in, so passing it on copies it once.
     """
+    tokens: int = 0
+    """How many tokens it covers. With 0, that is the length of its keys."""
 
 
 class Logprobs(Struct, frozen=True):

@@ -4,6 +4,7 @@ Commands go to the rank, and notices come back. A command's `id` is that of its 
 in an `Update`. These messages never leave a pod, so they are free to change between releases.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ from quartet_server.wire.messages import (
     Tokens,
     Traces,
 )
+from quartet_server.wire.page_layout import PageLayout
 
 LOAD_SECONDS = 300
 """The least time after which a rank that reads a model's files counts as hung."""
@@ -197,6 +199,12 @@ class KvProfile(Struct, frozen=True):
     max_running: int
     """The most requests that run at once."""
     on_gpu: bool
+    layout: PageLayout = PageLayout()
+
+    def pages_for(self, tokens: int) -> int:
+        """Returns the pages that one request of this length takes, its cross-attention KV included."""
+        own_pages = self.layout.pages(math.ceil(tokens / self.page_size))
+        return own_pages + math.ceil(self.cross_attention_tokens / self.page_size)
 
 
 class ModelProfile(Struct, frozen=True, tag=True):

@@ -13,6 +13,7 @@ from quartet_server.engine.encoder_runner import EncoderRunner
 from quartet_server.engine.generation.generator import Generator, ModelHistory
 from quartet_server.engine.generation.sampler import TokenSampler
 from quartet_server.engine.generation.scheduler import SchedulerConfig
+from quartet_server.engine.kvcache.spec import CacheShape
 from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.engine.oom import StepOutOfMemoryError
 from quartet_server.engine.pooling_runner import PoolingRunner
@@ -29,7 +30,8 @@ class AnyPart:
     """Stands in for an encoder, a scorer, a vocoder and a decoder. Each pass raises `error`, while that is set."""
 
     backend = torch_backend(page_size=4)
-    kv_shape = KvShape(1, 1, 2)
+    cache_shape = CacheShape.of(KvShape(1, 1, 2))
+    short_context = None
     step_tokens = backend.step_tokens
     context = 16
     vocabulary = 8

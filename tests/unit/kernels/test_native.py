@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import random
+from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
 from quartet_server.kernels.int8 import Int8
+from quartet_server.kernels.quantized import Encoding, QuantizedWeight, code_bits, code_values
+from quartet_server.kernels.reference import StackedMatrices
 from tests.support.engine import torch_backend
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -21,7 +25,14 @@ ATTENTIONS = [
     pytest.param(Attention(0.2, causal=False), id="unmasked"),
     pytest.param(Attention(0.2, window=37), id="window"),
     pytest.param(Attention(0.5, softcap=3.0), id="softcap"),
+    pytest.param(Attention(0.2, chunk=37), id="chunks"),
+    pytest.param(Attention(0.2, window=37, sinks=torch.linspace(3, -1, 64)), id="sinks"),
 ]
+
+
+def for_heads(attention, heads, device="cpu"):
+    """Returns one of `ATTENTIONS` with a sink for each of this many heads, if it has sinks."""
+    return attention if attention.sinks is None else replace(attention, sinks=attention.sinks[:heads].to(device))
 
 
 @pytest.fixture(params=library.available())
@@ -191,7 +202,7 @@ def test_paged_attention_equals_torchs(native, dtype, heads, kv_heads, size, att
     for backend in (native, REFERENCE):
         pool, tables = scattered_pool(backend, KvShape(2, kv_heads, size), dtype, lengths)
         pool.write(1, make_batch(backend, tables, lengths, lengths), keys, values)
-        outputs.append(pool.attend(1, make_batch(backend, tables, rows, lengths), queries, attention))
+        outputs.append(pool.attend(1, make_batch(backend, tables, rows, lengths), queries, for_heads(attention, heads)))
     assert_close(*outputs)
 
 
@@ -298,3 +309,39 @@ def test_a_row_does_not_depend_on_its_batch_even_in_the_last_bit(native):
     for rows in (1, 2, 13, 40, 73):
         part = slice(17, 17 + rows)
         assert torch.equal(run_layers(native, weights, hidden[part], angles[part], [rows]), together[part])
+
+
+def quantized_weight(encoding, outputs, inputs):
+    """Returns a random weight whose groups are in no order, with every code that is a number."""
+    codes = torch.randint(1 << code_bits(encoding), (outputs, inputs), dtype=torch.uint8)
+    codes[code_values(encoding)[codes.int()].isnan()] = 0
+    scale_dtype = {"uint4": torch.float16, "fp4": torch.bfloat16}.get(encoding, torch.float32)
+    zeros = {"uint4": torch.randint(16, (outputs, 3), dtype=torch.uint8), "uint8": 128}.get(encoding, 0)
+    factors = torch.rand(outputs) / code_values(encoding).nan_to_num().max() / inputs**0.5
+    groups = torch.randint(3, (inputs,), dtype=torch.int32)
+    return QuantizedWeight(encoding, codes, groups, torch.rand(outputs, 3).to(scale_dtype), zeros, factors)
+
+
+@pytest.mark.parametrize("encoding", get_args(Encoding))
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 301)])
+def test_a_quantised_product_equals_torchs_and_no_row_depends_on_its_batch(native, encoding, outputs, inputs):
+    weight = quantized_weight(encoding, outputs, inputs)
+    projection = Projection(weight, torch.randn(outputs))
+    rows = torch.randn(170, inputs)
+    for matrix in (REFERENCE.matrix(projection), native.matrix(projection)):
+        assert_close(matrix(rows), rows @ weight.dequantized().T + projection.bias)
+        assert_close(matrix.rows(torch.tensor([outputs - 1])), weight.dequantized()[-1:])
+    assert torch.equal(matrix(rows[100:101]), matrix(rows)[100:101])
+
+
+def test_each_matrix_of_a_group_takes_its_own_rows(native):
+    projections = [Projection(torch.randn(24, 40), torch.randn(24)) for _ in range(4)]
+    rows = torch.randn(30, 40)
+    ends = torch.tensor([3, 3, 20, 28], dtype=torch.int32)
+    owners = [projections[index] for index in torch.searchsorted(ends, torch.arange(28), right=True)]
+    expected = torch.stack([owner.weight @ row + owner.bias for owner, row in zip(owners, rows, strict=False)])
+    groups = [backend.matrix_group(4, projections.__getitem__) for backend in (native, REFERENCE)]
+    for group in (*groups, StackedMatrices(REFERENCE, 4, projections.__getitem__)):
+        assert_close(group(rows, ends)[:28], expected)
+    with pytest.raises(ValueError, match="must rise"):
+        groups[0](rows, ends + 3)

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from quartet_server.kernels.choice import select_backend
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.errors import LoadError
 from tests.support.engine import largest_error, load_decoder, save_tiny, tiny_config, torch_backend
 
 
@@ -47,7 +48,7 @@ def edit_bytes(folder, change):
             lambda folder: edit_weights(folder, lambda tensors: tensors.pop("model.norm.weight")),
             "no tensor model.norm.weight",
         ),
-        (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantised"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "hqq"}), "quantised"),
         (lambda folder: edit_config(folder, architectures=["LlamaForTokenClassification"]), "is not supported"),
     ],
 )
@@ -58,8 +59,8 @@ def test_a_checkpoint_that_cannot_be_used_says_why(tmp_path, model, spoil, messa
 
 
 def test_a_decoder_without_attention_backends_is_refused(tmp_path):
-    save_tiny(tmp_path, transformers.MambaConfig(vocab_size=50, hidden_size=16, num_hidden_layers=1))
-    with pytest.raises(LoadError, match="cannot run on paged attention"):
+    save_tiny(tmp_path, transformers.BloomConfig(vocab_size=50, hidden_size=16, n_layer=1))
+    with pytest.raises(LoadError, match="not supported"):
         load_decoder(tmp_path, torch_backend())
 
 

@@ -8,7 +8,7 @@ import transformers
 
 from quartet_server.kernels.choice import select_backend
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.generic import GenericDecoder
+from quartet_server.models.generic.decoder import GenericDecoder
 from quartet_server.models.llama import LlamaDecoder
 from quartet_server.models.registry import family_of
 from tests.support.engine import TINY, largest_error, load_decoder, save_tiny, torch_backend
@@ -27,7 +27,7 @@ def test_logits_equal_transformers(tmp_path, name, backend):
     model = save_family(tmp_path, name)
     decoder = load_decoder(tmp_path, backend)
     assert type(decoder) is (LlamaDecoder if name in FUSED else GenericDecoder)
-    assert decoder.kv_shape == family_of(Checkpoint(tmp_path)).decoder.shape
+    assert decoder.cache_shape == family_of(Checkpoint(tmp_path)).decoder.cache_shape(1)
     assert largest_error(decoder, model) < TOLERANCE
 
     # The comparison must be able to fail: plant a fault that a weakly initialised model would hide.

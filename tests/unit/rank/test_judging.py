@@ -3,7 +3,6 @@
 import asyncio
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -23,7 +22,6 @@ from tests.support.zoo import TEXT, ZOO
 
 CPU = torch.device("cpu")
 MODEL = WorkerModel(name="m", source=HubSource(repo="org/tiny"))
-REAL_CONFIGS = Path(__file__).parents[4] / "shared/checkpoints/configs"
 ALL_STAGES = ("visual", "audio", "prefill", "decode")
 
 
@@ -149,22 +147,14 @@ def config_of(model_type, **fields):
     return transformers.AutoConfig.for_model(model_type, **fields).to_json_string()
 
 
-LATENT_ATTENTION = {"num_hidden_layers": 1, "num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8}
-
-
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        (lambda: config_of("deepseek_v3", **TEXT | LATENT_ATTENTION), "KV of one shape"),
-        (lambda: config_of("llama", **TEXT, quantization_config={"quant_method": "fp8"}), "quantised"),
-        (lambda: config_of("mamba"), "cannot run on paged attention"),
+        (lambda: config_of("doge", **TEXT), "kind of attention that is not supported"),
+        (lambda: config_of("llama", **TEXT, quantization_config={"quant_method": "hqq"}), "quantised"),
+        (lambda: config_of("mixtral", **TEXT), "no tensor model.layers.0.self_attn.q_proj.weight"),
         (lambda: json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}), "Quartet runs none"),
         (lambda: json.dumps({"model_type": "of_next_year"}), "a later release of Quartet"),
-        pytest.param(
-            lambda: config_of("gemma3n", architectures=["Gemma3nForConditionalGeneration"]),
-            "supported family",
-            marks=pytest.mark.long,
-        ),
     ],
 )
 def test_an_unsupported_model_is_refused_before_any_weights(zoo, mirror, tmp_path, config, words):
@@ -172,16 +162,6 @@ def test_an_unsupported_model_is_refused_before_any_weights(zoo, mirror, tmp_pat
     assert words in reason
     assert "pip install" not in reason
     assert "trust_remote_code" not in reason
-
-
-@pytest.mark.long
-@pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason="The real models' configs are not beside the repository.")
-@pytest.mark.parametrize("is_quantised", [True, False])
-def test_deepseek_v3_is_refused_before_any_weights(zoo, mirror, tmp_path, is_quantised):
-    config = json.loads((REAL_CONFIGS / "DeepSeek-V3/config.json").read_text())
-    if not is_quantised:
-        del config["quantization_config"]
-    assert ("quantised" if is_quantised else "not supported") in refusal(zoo, mirror, tmp_path, json.dumps(config))
 
 
 @pytest.mark.parametrize("tokenizer_class", ["LlamaTokenizer", "PreTrainedTokenizerFast", None])

@@ -11,7 +11,7 @@ import torch
 
 from quartet_server.contract.settings import FolderSource, WorkerModel, WorkerSettings
 from quartet_server.distributed.group import TensorParallelGroup
-from quartet_server.models.checkpoint import LoadError
+from quartet_server.models.errors import LoadError
 from quartet_server.rank.load_queue import LoadQueue
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.plan import LoadPlan

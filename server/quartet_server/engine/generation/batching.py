@@ -1,5 +1,6 @@
 """From the scheduler's chunks to the tensors of a forward pass."""
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from quartet_server.engine.decoder import Step
 from quartet_server.engine.generation.scheduler import Chunk
 from quartet_server.engine.generation.sequence import Sequence
 from quartet_server.kernels.batch import Batch, Span
+from quartet_server.wire.page_layout import PageLayout
 
 
 @dataclass(slots=True)
@@ -28,10 +30,15 @@ class BatchBuilder:
     page_size: int
     cross_attention_pages: int
     cross_attention_tokens: int
+    layout: PageLayout
+    has_long_rope: bool
 
-    def token_range(self, sequence: Sequence, start: int, end: int) -> Batch:
-        """Returns a batch over the KV slots of one sequence's tokens, from `start` up to `end`."""
-        return Batch([Span(sequence.pages[self.cross_attention_pages :], end - start, end)], self.page_size)
+    def token_range(self, sequence: Sequence, start: int, end: int) -> list[Batch]:
+        """Returns, for each page table, a batch over the slots of one sequence's tokens from `start` up to `end`."""
+        return self._batches([(sequence, end - start, end)])
+
+    def state_pages(self, sequence: Sequence) -> list[int]:
+        return sequence.private_pages[: self.layout.state_pages]
 
     def cross_attention(self, chunks: list[Chunk]) -> Batch:
         """Returns a batch of the chunks' rows over their sequences' cross-attention pages."""
@@ -45,7 +52,6 @@ class BatchBuilder:
         """Returns the model's inputs for these chunks."""
         ids: list[int] = []
         keep: list[int] = []
-        spans: list[Span] = []
         embedded_rows: list[int] = []
         embeddings: list[Tensor] = []
         for sequence, rows in chunks:
@@ -64,14 +70,19 @@ class BatchBuilder:
             ids += sequence.tokens[start:end] + sequence.draft_tokens
             if rows >= sequence.pending:  # logits are wanted after its last token, and after each draft token
                 keep += range(len(ids) - len(sequence.draft_tokens) - 1, len(ids))
-            spans.append(Span(sequence.pages[self.cross_attention_pages :], rows, end))
+        batch, *further_batches = self._batches(
+            [(sequence, rows, sequence.computed + rows) for sequence, rows in chunks]
+        )
         return Step(
             ids=torch.from_numpy(np.array(ids, np.int64)),
             positions=_positions(chunks),
-            batch=Batch(spans, self.page_size),
+            batch=batch,
             keep=torch.from_numpy(np.array(keep, np.int64)),
             media=(torch.tensor(embedded_rows), torch.cat(embeddings)) if embedded_rows else None,
             cross_attention=self.cross_attention(chunks) if self.cross_attention_tokens else None,
+            further_batches=further_batches,
+            state_pages=[self.state_pages(sequence) for sequence, _ in chunks] if self.layout.state_pages else (),
+            long_rows=_long_rows(chunks) if self.has_long_rope else None,
         )
 
     def following_step(self, chunks: list[Chunk], ids: Tensor) -> Step:
@@ -80,14 +91,37 @@ class BatchBuilder:
         `ids` are that step's tokens, still on the device. No sequence has been advanced past that step yet, so each is
         taken to be one token further on than it says.
         """
-        spans = [Span(sequence.pages[self.cross_attention_pages :], 1, sequence.computed + 2) for sequence, _ in chunks]
+        batch, *further_batches = self._batches([(sequence, 1, sequence.computed + 2) for sequence, _ in chunks])
         return Step(
             ids=ids,
             positions=_positions(chunks, skip=1),
-            batch=Batch(spans, self.page_size),
-            keep=torch.arange(len(spans)),
+            batch=batch,
+            keep=torch.arange(len(chunks)),
             cross_attention=self.cross_attention(chunks) if self.cross_attention_tokens else None,
+            further_batches=further_batches,
+            long_rows=_long_rows(chunks) if self.has_long_rope else None,
         )
+
+    def _batches(self, runs: list[tuple[Sequence, int, int]]) -> list[Batch]:
+        """Returns a batch for each page table. A run is a sequence, its rows, and its length with those rows."""
+        tables = []
+        if self.layout.grows or not self.layout.rings:  # a model with no attention has one table, which is empty
+            tables.append([Span(sequence.pages[self.cross_attention_pages :], *run) for sequence, *run in runs])
+        for ring in range(self.layout.rings):
+            tables.append(
+                [Span(self._ring_table(sequence, ring, length), rows, length) for sequence, rows, length in runs]
+            )
+        return [Batch(spans, self.page_size) for spans in tables]
+
+    def _ring_table(self, sequence: Sequence, ring: int, length: int) -> list[int]:
+        """Returns a ring's page for each page of tokens. The entries before the window are stale, and never read."""
+        pages = sequence.private_pages[self.layout.ring_index(ring, 0) :: self.layout.rings]
+        token_pages = math.ceil(length / self.page_size)
+        return (pages * math.ceil(token_pages / len(pages)))[:token_pages]
+
+
+def _long_rows(chunks: list[Chunk]) -> Tensor:
+    return torch.from_numpy(np.repeat([sequence.is_long for sequence, _ in chunks], [rows for _, rows in chunks]))
 
 
 def _positions(chunks: list[Chunk], skip: int = 0) -> Tensor:

@@ -70,16 +70,24 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         self._decoder = decoder
         self._sampler = sampler
         self._scheduler = Scheduler(
-            model, config, decoder.step_tokens, decoder.cross_attention_tokens, history.answer_lengths
+            model, model.kv_spec, config, decoder.step_tokens, decoder.cross_attention_tokens, history.answer_lengths
         )
+        self._layout = model.kv_spec.layout
         self._batches = BatchBuilder(
-            model.page_size, self._scheduler.cross_attention_pages, decoder.cross_attention_tokens
+            model.page_size,
+            self._scheduler.cross_attention_pages,
+            decoder.cross_attention_tokens,
+            self._layout,
+            has_long_rope=decoder.short_context is not None,
         )
         asynchronous = decoder.backend.asynchronous and model.tp_group.size == 1
         self._kv_sender = KvSender(model, self._batches, emit, copies_in_background=asynchronous)
         self._receiver = HandoffReceiver(model, self._batches)
-        self._speculates = config.prompt_lookup
-        self._overlaps = asynchronous and not self._speculates  # draft tokens follow from tokens that the host has read
+        self._can_rewind = not self._layout.state_pages
+        """Whether a computed row can be dropped, or computed again. A recurrent state has taken it in for good."""
+        self._speculates = config.prompt_lookup and self._can_rewind
+        # Draft tokens follow from tokens that the host has read.
+        self._overlaps = asynchronous and self._can_rewind and not self._speculates
         self._launched: ForwardPass | None = None
         """Under overlap scheduling, the next step's pass, which the device has already been given."""
         self.context = min(decoder.context, self._scheduler.max_sequence_length)
@@ -113,7 +121,9 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         """Queues a generation. When it is computed for a decode pod, `skip` is how many tokens' KV that pod has."""
         try:
             max_length = min(len(generation.prompt) + generation.max_tokens, self.context)
-            sequence = Sequence(request_id, generation, handoff, max_length, claimant_of(request_id, claimant), skip)
+            is_long = self._is_long(len(generation.prompt) + len(generation.generated))
+            claimant = claimant_of(request_id, claimant)
+            sequence = Sequence(request_id, generation, handoff, max_length, claimant, skip, is_long)
             if self._speculates and not generation.speech:
                 sequence.proposer = NgramProposer()
             self._validate(sequence)
@@ -126,8 +136,9 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
     def admit(self) -> None:
         admissions = self._scheduler.admit()
         for sequence in admissions.admitted:
-            if sequence.handoff is Handoff.RECEIVE and sequence.produced and sequence.pending <= self._model.page_size:
-                sequence.handoff = Handoff.NONE  # it was paused here, and the prefix cache lacks only its last page
+            was_paused_here = sequence.produced and sequence.pending <= self._model.page_size
+            if sequence.handoff is Handoff.RECEIVE and was_paused_here and not self._layout.has_private_pages:
+                sequence.handoff = Handoff.NONE  # the prefix cache lacks only its last page
             if sequence.handoff is not Handoff.RECEIVE:
                 sequence.missing_media = sequence.uncomputed_media()
             self._receiver.store_preset_kv(sequence)
@@ -147,6 +158,7 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
                 self._receiver.store_kv(sequence, item)
             elif isinstance(item, Tokens) and sequence.handoff is Handoff.RECEIVE:
                 self._receiver.complete(sequence, item)
+                self._scheduler.snapshot(sequence)
                 self._scheduler.publish(sequence)  # only now, so that nothing of a broken hand-off is ever read
                 self._append(sequence, item)
             else:
@@ -157,6 +169,9 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
     def cancel(self, request_id: int) -> None:
         self._scheduler.remove(request_id)
         self._kv_sender.cancel(request_id)
+
+    def _is_long(self, length: int) -> bool:
+        return self._decoder.short_context is not None and length > self._decoder.short_context
 
     def _validate(self, sequence: Sequence) -> None:
         tokens = sequence.tokens
@@ -178,8 +193,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         """Runs one forward pass, if there is anything to run.
 
         A step has two halves. The first runs the model and samples. It may run out of memory, so it advances no
-        sequence, and repeating it only writes the same KV to the same slots. The second half records the results,
-        and what fails there fails one sequence.
+        sequence, and repeating it only writes the same KV to the same slots (`_put_back` has the exception). The
+        second half records the results, and what fails there fails one sequence.
         """
         preempted = self._scheduler.make_room()
         for sequence in preempted:
@@ -248,6 +263,7 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         if rows > 1 or sequence.computed < sequence.prompt_length:
             self._stats.prefill_tokens += rows
         sequence.computed += rows
+        self._scheduler.snapshot(sequence)
         if sequence.handoff is Handoff.SEND:
             self._kv_sender.send(sequence)
 
@@ -305,6 +321,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         elif finish:
             self._scheduler.remove(sequence.id)
             self._scheduler.answer_lengths.observe(sequence.produced)
+        elif self._is_long(len(sequence.tokens)) != sequence.is_long:
+            self._pause(sequence)  # it comes back as a long one, and all of its KV is computed again
         elif len(sequence.tokens) >= sequence.segment_end and not self._scheduler.renew(sequence):
             self._pause(sequence)
 
@@ -316,7 +334,17 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
     # What fails.
 
     def _put_back(self, batch: ForwardPass) -> None:
+        """A recurrent model's pass cannot be repeated, since some layers have moved on. Its sequences start over."""
         self._launched = None
+        if self._can_rewind:
+            return
+        rows = sum(rows for _, rows in batch.chunks)
+        self._batch_limit.halve(rows)
+        for sequence, _ in batch.chunks:
+            if rows == 1 or sequence.handoff is Handoff.SEND:
+                self._fail(out_of_memory(), sequence.id)
+            else:
+                self._pause(sequence)
 
     def _fail_batch(self, error: Exception, batch: ForwardPass) -> None:
         self._launched = None

@@ -27,7 +27,9 @@ from quartet_server.engine import fairness
 from quartet_server.engine.fair_queue import FairQueue
 from quartet_server.engine.generation.forecast import AnswerLengths, Forecast, peak_tokens
 from quartet_server.engine.generation.sequence import Sequence
+from quartet_server.engine.generation.snapshots import Snapshots
 from quartet_server.engine.kvcache.allocator import PageAllocator, PageStorage
+from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.wire.engine_events import Handoff
 
 CROWDED_SHARE = 0.85
@@ -70,6 +72,7 @@ class Scheduler:
     def __init__(
         self,
         storage: PageStorage,
+        kv_spec: KvSpec,
         config: SchedulerConfig,
         step_tokens: int,
         cross_attention_tokens: int,
@@ -83,6 +86,9 @@ class Scheduler:
         """How many of each sequence's first pages hold its cross-attention KV."""
         self._waiting: FairQueue[Sequence] = FairQueue()
         self._page_size = storage.page_size
+        self._layout = kv_spec.layout
+        self._most_rows = kv_spec.most_rows
+        self._snapshots = Snapshots(self.allocator, self._layout, self._page_size)
         self._config = config
         self._step_tokens = step_tokens
         # Under cross-attention, the same tokens have other KV for each recording, so no prefix can be shared.
@@ -91,7 +97,7 @@ class Scheduler:
     @property
     def max_sequence_length(self) -> int:
         """The length of the longest sequence that fits in the pool, when it is alone."""
-        return (self.allocator.total - self.cross_attention_pages) * self._page_size
+        return self._layout.most_token_pages(self.allocator.total - self.cross_attention_pages) * self._page_size
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence for admission."""
@@ -113,11 +119,7 @@ class Scheduler:
             sequence = self._waiting.take(self._places(), lambda waiting: self._displace_for(waiting, admissions))
             if sequence is None:
                 break
-            cached_pages = self.allocator.claim_prefix(self._prefix(sequence))
-            sequence.pages = cached_pages + self.allocator.allocate(self._pages_needed(sequence) - len(cached_pages))
-            sequence.published_pages = len(cached_pages)
-            sequence.cached = len(cached_pages) * self._page_size
-            sequence.computed = sequence.cached
+            self._give_first_pages(sequence)
             self.running[sequence.id] = sequence
             if not sequence.was_admitted:
                 sequence.was_admitted = True
@@ -130,29 +132,29 @@ class Scheduler:
         return len(self.running) == 1 or self._fits()
 
     def make_room(self) -> list[Sequence]:
-        """Gives a page to each sequence that has outgrown its last. Returns the sequences preempted to that end."""
-        growing = [sequence for sequence in self.running.values() if self._pages_needed(sequence) > len(sequence.pages)]
+        """Gives pages to each sequence that has outgrown its own. Returns the sequences preempted to that end."""
+        growing = [sequence for sequence in self.running.values() if self._missing_pages(sequence) > 0]
         preempted = []
-        while len(growing) > self.allocator.available:
+        while sum(map(self._missing_pages, growing)) > self.allocator.available:
             victim = self._choose_victim()
             self.remove(victim.id)
             preempted.append(victim)
             growing = [sequence for sequence in growing if sequence is not victim]
-        for sequence, page in zip(growing, self.allocator.allocate(len(growing)), strict=True):
-            sequence.pages.append(page)
+        for sequence in growing:
+            self._give_missing_pages(sequence)
         return preempted
 
     def reserve_ahead(self, sequence: Sequence, extra_tokens: int) -> bool:
         """Gives a sequence pages for tokens that it does not have yet, and returns whether it could.
 
-        Those tokens are only a way to go faster, so they never take the page that each running sequence may need next.
+        Those tokens are only a way to go faster, so they never take the pages that running sequences may need next.
         """
-        missing_pages = self._pages_needed(sequence, extra_tokens) - len(sequence.pages)
+        missing_pages = self._missing_pages(sequence, extra_tokens)
         if missing_pages <= 0:
             return True
-        if missing_pages > self.allocator.available - len(self.running):
+        if missing_pages > self.allocator.available - len(self.running) * (self._layout.grows + self._layout.rings):
             return False
-        sequence.pages += self.allocator.allocate(missing_pages)
+        self._give_missing_pages(sequence, extra_tokens)
         return True
 
     def plan(self, max_rows: int, max_prompt_rows_beside_decode: int, cheap_rows: int) -> list[Chunk]:
@@ -172,26 +174,74 @@ class Scheduler:
             prompt_rows = min(prompt_rows, max_prompt_rows_beside_decode)
         decode_chunks: list[Chunk] = []
         prompt_chunks: list[Chunk] = []
-        for sequences, share in zip(ready.values(), fairness.share_step(demands, prompt_rows, cheap_rows), strict=True):
+        awaits_first_token = any(self._awaits_first_token(sequence, ready) for sequence in self.running.values())
+        shares = fairness.share_step(demands, prompt_rows, cheap_rows, awaits_first_token)
+        for sequences, share in zip(ready.values(), shares, strict=True):
             decode_chunks += _decode_chunks(sequences, share.streams)
-            prompt_chunks += _prompt_chunks(sequences, share.prompt)
+            prompt_chunks += _prompt_chunks(sequences, share.prompt, self._most_rows)
         return decode_chunks[:max_rows] + prompt_chunks
 
+    def snapshot(self, sequence: Sequence) -> None:
+        """Copies, for the prefix cache, what a sequence's next step may overwrite."""
+        if sequence.private_pages and self._snapshots.is_due(sequence):
+            self._snapshots.copy(sequence, self._digests(sequence, sequence.computed))
+
     def publish(self, sequence: Sequence) -> None:
-        """Offers the prefix cache the pages that a sequence has filled since the last call."""
+        """Offers the prefix cache the pages that a sequence has filled, and its snapshots, since the last call."""
+        if sequence.unverified:
+            self._snapshots.reveal(sequence)
         full_pages = sequence.computed // self._page_size
-        if full_pages <= sequence.published_pages:
+        if full_pages <= sequence.published_pages or not self._layout.grows:
             return
         digests = self._digests(sequence, sequence.computed)
         for index in range(sequence.published_pages, len(digests)):
             self.allocator.publish(sequence.pages[index], digests[index])
         sequence.published_pages = full_pages
 
+    def _awaits_first_token(self, sequence: Sequence, ready_claimants: Collection[str]) -> bool:
+        """Tells whether a prefill pod is about to send the first token of a request that has nothing running here."""
+        if sequence.handoff is not Handoff.RECEIVE or sequence.produced:
+            return False
+        return sequence.claimant not in ready_claimants and sequence.pending <= self._step_tokens
+
+    def _give_first_pages(self, sequence: Sequence) -> None:
+        """Gives a sequence the longest prefix that the cache has for it, and new pages for its other tokens."""
+        allocator = self.allocator
+        digests = self._prefix(sequence)
+        reused_pages = self._snapshots.reusable_pages(sequence, digests)
+        sequence.published_pages = reused_pages
+        sequence.cached = reused_pages * self._page_size
+        sequence.computed = sequence.cached
+        self._snapshots.begin(sequence, digests)
+
+        # A snapshot's pages become the sequence's own, and are then copied back. So it needs no room to spare.
+        shared_digests = digests[:reused_pages] if self._layout.grows else []
+        index_by_key = self._snapshots.keys(sequence, digests, reused_pages)
+        claimed = allocator.claim_prefix([*shared_digests, *index_by_key])
+        sequence.pages = claimed[: len(shared_digests)]
+        page_by_key = dict(zip(index_by_key, claimed[len(shared_digests) :], strict=True))
+        taken = {index_by_key[key]: page for key, page in page_by_key.items()}
+        for page in taken.values():
+            allocator.withdraw(page)
+        private_count = self._layout.private_pages(self._token_pages(sequence))
+        new_pages = allocator.allocate(private_count - len(taken))
+        sequence.private_pages = [taken[index] if index in taken else new_pages.pop() for index in range(private_count)]
+        self._give_missing_pages(sequence)
+        if page_by_key:
+            allocator.publish_copies(page_by_key)
+
+    def _give_missing_pages(self, sequence: Sequence, extra_tokens: int = 0) -> None:
+        pages = self.allocator.allocate(self._missing_pages(sequence, extra_tokens))
+        private_count = self._layout.private_pages(self._token_pages(sequence, extra_tokens))
+        missing_private = private_count - len(sequence.private_pages)
+        sequence.private_pages += pages[:missing_private]
+        sequence.pages += pages[missing_private:]
+
     def _stop(self, sequence_id: int) -> Sequence | None:
         """Takes a sequence's place and pages, and returns it, if it runs."""
         sequence = self.running.pop(sequence_id, None)
         if sequence:
-            self.allocator.release(sequence.pages)
+            self.allocator.release(sequence.pages + sequence.private_pages)
         return sequence
 
     def _places(self) -> Counter[str]:
@@ -229,7 +279,10 @@ class Scheduler:
         """Tells whether a sequence would have a place, and pages by the forecast, once those `leaving` have left."""
         if len(self.running) - len(leaving) >= self._config.max_running:
             return False
-        newcomer.shared_pages = self.allocator.count_shared(self._prefix(newcomer))
+        digests = self._prefix(newcomer)
+        if self._layout.has_private_pages:
+            digests = digests[: self._snapshots.reusable_pages(newcomer, digests)]
+        newcomer.shared_pages = self.allocator.count_shared(digests)
         return not self.running or self._fits(newcomer, leaving=leaving)  # alone it always fits, as `add` has checked
 
     def _choose_victim(self) -> Sequence:
@@ -251,8 +304,14 @@ class Scheduler:
             return []
         return sequence.digests(self._page_size)[: tokens // self._page_size]
 
+    def _token_pages(self, sequence: Sequence, extra_tokens: int = 0) -> int:
+        return math.ceil((len(sequence.tokens) + extra_tokens) / self._page_size)
+
     def _pages_needed(self, sequence: Sequence, extra_tokens: int = 0) -> int:
-        return self.cross_attention_pages + math.ceil((len(sequence.tokens) + extra_tokens) / self._page_size)
+        return self.cross_attention_pages + self._layout.pages(self._token_pages(sequence, extra_tokens))
+
+    def _missing_pages(self, sequence: Sequence, extra_tokens: int = 0) -> int:
+        return self._pages_needed(sequence, extra_tokens) - sequence.held_pages
 
     def _begin_segment(self, sequence: Sequence) -> None:
         growth = 0 if sequence.handoff is Handoff.SEND else self._config.segment_tokens
@@ -278,13 +337,16 @@ class Scheduler:
         final_length = sequence.segment_end
         if not worst_case:
             final_length = min(final_length, sequence.prompt_length + self.answer_lengths.expected(sequence.produced))
+        private_pages = self._layout.private_pages(math.ceil(final_length / self._page_size))
+        if not self._layout.grows:
+            return Forecast(held=max(private_pages, sequence.held_pages) * self._page_size, growth=0)
         unused_in_last_page = self._page_size - 1  # at most
-        other_pages = self.cross_attention_pages - sequence.shared_pages
+        other_pages = self.cross_attention_pages + private_pages - sequence.shared_pages
         return Forecast(held=length + unused_in_last_page + other_pages * self._page_size, growth=final_length - length)
 
 
 def _charged_pages(sequences: Iterable[Sequence]) -> int:
-    return sum(len(sequence.pages) - sequence.shared_pages for sequence in sequences)
+    return sum(sequence.held_pages - sequence.shared_pages for sequence in sequences)
 
 
 def _demand(sequences: list[Sequence]) -> fairness.Demand:
@@ -303,11 +365,12 @@ def _decode_chunks(sequences: list[Sequence], count: int) -> list[Chunk]:
     return [Chunk(sequence, 1) for sequence in streams[:count]]
 
 
-def _prompt_chunks(sequences: list[Sequence], rows: int) -> list[Chunk]:
-    """Gives rows to one claimant's prompts, oldest first."""
+def _prompt_chunks(sequences: list[Sequence], rows: int, most_rows: int) -> list[Chunk]:
+    """Gives rows to one claimant's prompts, oldest first. No chunk has over `most_rows`, or passes a checkpoint."""
     chunks = []
     for sequence in sequences:
         if sequence.pending > 1 and rows:
-            chunks.append(Chunk(sequence, min(sequence.pending, rows)))
+            end = sequence.checkpoints[0] if sequence.checkpoints else len(sequence.tokens)
+            chunks.append(Chunk(sequence, min(end - sequence.computed, rows, most_rows)))
             rows -= chunks[-1].rows
     return chunks

@@ -31,6 +31,8 @@ class Sequence:
     """The request that it is one choice of."""
     sent: int = 0
     """How many tokens' KV the decode pod has, if the sequence is computed for one."""
+    is_long: bool = False
+    """Whether it is past a LongRoPE model's short context. That changes the KV of all its tokens."""
     was_admitted: bool = False
     segment_end: int = 0
     """The length up to which it has been admitted."""
@@ -39,6 +41,17 @@ class Sequence:
     cached: int = 0
     """How many tokens' KV came from the prefix cache."""
     pages: list[int] = field(default_factory=list)
+    """The pages of its cross-attention KV, and then those of the layers that see every token."""
+    private_pages: list[int] = field(default_factory=list)
+    """The pages that it overwrites: its recurrent state and its sliding windows, in the order of `PageLayout`."""
+    copied_pages: int = 0
+    """Up to which page of tokens the prefix cache has been offered copies of its windows."""
+    checkpoints: list[int] = field(default_factory=list)
+    """The lengths, still ahead, at which its recurrent state is to be copied to the prefix cache."""
+    unverified: list[bytes] = field(default_factory=list)
+    """The digests of those copies that no other sequence can find yet."""
+    state_received: int = 0
+    """How many numbers of its recurrent state a prefill pod has sent."""
     shared_pages: int = 0
     """How many of its pages another sequence was already using when it was admitted."""
     published_pages: int = 0
@@ -63,6 +76,8 @@ class Sequence:
         self._media_starts = media_starts(self.generation, self.media_rows)
         if self.generation.speech:  # like an image, a voice gives the same tokens other KV
             self._media_starts[0] = self.generation.speech.voice
+        if self.is_long:
+            self._media_starts[0] = f"long {self._media_starts.get(0, '')}"
         self._digests: list[bytes] = []
         self._grid_positions = grid_positions(self.prompt_length, self.generation.media, self.media_rows)
 
@@ -79,6 +94,10 @@ class Sequence:
     def pending(self) -> int:
         """How many of `tokens` have no KV yet."""
         return len(self.tokens) - self.computed
+
+    @property
+    def held_pages(self) -> int:
+        return len(self.pages) + len(self.private_pages)
 
     @property
     def is_ready(self) -> bool:

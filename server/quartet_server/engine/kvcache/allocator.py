@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 
@@ -12,6 +12,9 @@ class PageStorage(Protocol):
     pages: int
     host_pages: int
     page_size: int
+
+    def copy(self, pages: list[int], copies: list[int], /) -> None:
+        """Copies pages within the device's pool."""
 
     def spill(self, pages: list[int], host_pages: list[int], /) -> None:
         """Copies pages to the host's pool."""
@@ -69,13 +72,17 @@ class PageAllocator:
     def cached_on_host(self) -> int:
         return len(self._host_page_by_digest)
 
+    def __contains__(self, digest: bytes) -> bool:
+        """Tells whether either pool has a page under this digest."""
+        return digest in self._page_by_digest or digest in self._host_page_by_digest
+
     def count_shared(self, digests: Sequence[bytes]) -> int:
         """Counts the pages of this prefix that are in use already, and so would cost nothing."""
-        return sum(self._page_by_digest.get(digest) in self._user_counts for digest in self._cached_prefix(digests))
+        return sum(self._page_by_digest.get(digest) in self._user_counts for digest in self.cached_prefix(digests))
 
     def claim_prefix(self, digests: Sequence[bytes]) -> list[int]:
         """Adds a user to the pages of a prefix's longest cached start, and returns them. They must fit the pool."""
-        prefix = self._cached_prefix(digests)
+        prefix = self.cached_prefix(digests)
         # Both kinds of page are taken out of the cache first, so that the allocation below cannot evict them.
         on_host: dict[bytes, int] = {}
         for digest in prefix:
@@ -112,6 +119,29 @@ class PageAllocator:
         if digest in self._host_page_by_digest:
             self._host_free.append(self._host_page_by_digest.pop(digest))
 
+    def publish_copies(self, page_by_digest: Mapping[bytes, int]) -> None:
+        """Offers the prefix cache copies of pages that will be written again, if there is room for all of them."""
+        if len(page_by_digest) > self.available:
+            return
+        copies = self.allocate(len(page_by_digest))
+        self._storage.copy(list(page_by_digest.values()), copies)
+        for copy, digest in zip(copies, page_by_digest, strict=True):
+            self.publish(copy, digest)
+        self.release(copies)
+
+    def withdraw(self, page: int) -> None:
+        """Takes a page that has one user out of the prefix cache, so that the user may write it."""
+        del self._page_by_digest[self._digest_by_page.pop(page)]
+
+    def rename(self, digest: bytes, new_digest: bytes) -> None:
+        """Has an idle page found under another digest, unless it is gone or that digest is taken."""
+        if new_digest in self:
+            return
+        if digest in self._page_by_digest:
+            self.publish(self._page_by_digest.pop(digest), new_digest)
+        elif digest in self._host_page_by_digest:
+            self._host_page_by_digest[new_digest] = self._host_page_by_digest.pop(digest)
+
     def release(self, pages: Sequence[int]) -> None:
         """Takes one user off each of a sequence's pages."""
         for page in reversed(pages):  # so that a prefix is evicted later than what follows it
@@ -125,13 +155,9 @@ class PageAllocator:
                 self._free.append(page)
         self._evict(len(self._idle) - self._max_idle)
 
-    def _cached_prefix(self, digests: Sequence[bytes]) -> list[bytes]:
+    def cached_prefix(self, digests: Sequence[bytes]) -> list[bytes]:
         """Returns the digests up to the first one that neither pool has."""
-
-        def is_cached(digest: bytes) -> bool:
-            return digest in self._page_by_digest or digest in self._host_page_by_digest
-
-        return list(itertools.takewhile(is_cached, digests))
+        return list(itertools.takewhile(self.__contains__, digests))
 
     def _evict(self, count: int) -> None:
         """Frees the `count` least recently used idle pages, and copies them to the host's pool if there is one."""

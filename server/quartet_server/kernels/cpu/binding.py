@@ -66,6 +66,7 @@ class Kernels:
             getattr(torch, name): value for name, value in header.members("Dtype").items()
         }
         self.activations = header.members("Activation")
+        self.encodings = header.members("Encoding")
         self._array_types = {np.dtype(name): self._ffi.typeof(f"{name}_t[]") for name in ("uint8", "int32", "int64")}
         self._struct_types: dict[str, tuple[Any, int]] = {}
 

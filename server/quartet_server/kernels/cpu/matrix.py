@@ -4,12 +4,13 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from quartet_server.kernels.backend import Activation, Matrix, Norm, Projection
+from quartet_server.kernels.backend import Activation, Matrix, MatrixGroup, Norm, Projection
 from quartet_server.kernels.cpu.arena import Arena
-from quartet_server.kernels.cpu.binding import Kernels
+from quartet_server.kernels.cpu.binding import Kernels, Struct
+from quartet_server.kernels.cpu.quantized import QuantizedPanels, in_panels
 from quartet_server.kernels.int8 import BYTES_PER_WEIGHT
+from quartet_server.kernels.quantized import alike_quantized, dense
 
 
 def _narrowest(weights: list[Tensor]) -> list[Tensor]:
@@ -26,7 +27,7 @@ def _narrowest(weights: list[Tensor]) -> list[Tensor]:
 
 def _weights_to_pack(projections: tuple[Projection, ...], dtype: torch.dtype | None) -> list[Tensor]:
     """The weights in one type and with dense rows, as `qt_pack` reads them. It does any quantising itself."""
-    weights = [projection.weight for projection in projections]
+    weights = [dense(projection.weight) for projection in projections]
     if dtype not in (None, torch.int8):
         weights = [weight.to(dtype) for weight in weights]
     return [_readable(weight) for weight in _narrowest(weights)]
@@ -39,17 +40,10 @@ def _readable(weight: Tensor) -> Tensor:
     return weight.clone(memory_format=torch.contiguous_format)
 
 
-def _biases_in_panels(biases: list[Tensor], panel_width: int) -> Tensor:
-    """The biases as [panels, panel width]. If there are two, each panel gets half of its columns from each."""
-    columns = panel_width // len(biases)
-    padded = [functional.pad(bias, (0, -len(bias) % columns)) for bias in biases]
-    return torch.cat([bias.view(-1, columns) for bias in padded], dim=1).float()
-
-
 class PackedMatrix(Matrix):
     """One projection, or a gate and its values, which give `silu(gate(x)) * values(x)`.
 
-    `dtype` is the type to round the weights to. With None they keep their values.
+    `dtype` is the type to round the weights to. With None they keep their values, as quantised ones always do.
     """
 
     def __init__(self, kernels: Kernels, arena: Arena, dtype: torch.dtype | None, *projections: Projection) -> None:
@@ -64,6 +58,17 @@ class PackedMatrix(Matrix):
         if 0 in shape:
             raise ValueError(f"A weight of {tuple(shape)} is empty.")
 
+        biases = [projection.bias for projection in projections if projection.bias is not None]
+        if biases and [bias.shape for bias in biases] != [(self.outputs,)] * len(projections):
+            raise ValueError(f"A bias does not fit its {self.outputs} outputs.")
+        columns = [bias[:, None].float() for bias in biases]
+        self.bias = torch.nn.Buffer(in_panels(columns, kernels.panel_width)) if biases else None
+
+        quantized = alike_quantized([projection.weight for projection in projections])
+        if quantized:
+            self.quantized = QuantizedPanels(kernels, arena, quantized)
+            self.struct = self._struct(self.quantized.codes, torch.float32, len(projections), self.quantized.struct)
+            return
         weights = _weights_to_pack(projections, dtype)
         if dtype == torch.int8:
             panel_dtype = dtype
@@ -74,22 +79,21 @@ class PackedMatrix(Matrix):
             panel_rows = self.inputs
         panel_count = math.ceil(self.outputs * len(weights) / kernels.panel_width)
         self.panels = torch.nn.Buffer(arena.zeros((panel_count, panel_rows, kernels.panel_width), panel_dtype))
+        self.struct = self._struct(self.panels, panel_dtype, len(projections), kernels.null)
+        self._pack(weights)
 
-        biases = [projection.bias for projection in projections if projection.bias is not None]
-        if biases and [bias.shape for bias in biases] != [(self.outputs,)] * len(projections):
-            raise ValueError(f"A bias does not fit its {self.outputs} outputs.")
-        self.bias = torch.nn.Buffer(_biases_in_panels(biases, kernels.panel_width)) if biases else None
-
-        self.struct = kernels.struct(
+    def _struct(self, panels: Tensor, dtype: torch.dtype, projections: int, quantization: Struct) -> Struct:
+        kernels = self._kernels
+        return kernels.struct(
             "Matrix",
-            panels=kernels.unchecked_pointer(self.panels),
+            panels=kernels.unchecked_pointer(panels),
             bias=kernels.unchecked_pointer(self.bias),
             inputs=self.inputs,
             outputs=self.outputs,
-            dtype=kernels.dtypes[panel_dtype],
-            gated=len(projections) == 2,
+            dtype=kernels.dtypes[dtype],
+            gated=projections == 2,
+            quantization=quantization,
         )
-        self._pack(weights)
 
     def _pack(self, weights: list[Tensor]) -> None:
         kernels = self._kernels
@@ -136,5 +140,37 @@ class PackedMatrix(Matrix):
         output = torch.empty(count, self.inputs, dtype=torch.float32)
         kernels.api.qt_rows(
             self.struct, kernels.pointer(ids, (count,), torch.int64), count, kernels.unchecked_pointer(output)
+        )
+        return output
+
+
+class PackedMatrices(MatrixGroup):
+    """Packed matrices of one shape, which one call to C++ runs."""
+
+    def __init__(self, kernels: Kernels, matrices: list[PackedMatrix]) -> None:
+        super().__init__()
+        shapes = {(matrix.outputs, matrix.inputs) for matrix in matrices}
+        if len(shapes) != 1:
+            raise ValueError("The matrices of a group must have one shape.")
+        self._outputs, self._inputs = shapes.pop()
+        self._kernels = kernels
+        self.matrices = torch.nn.ModuleList(matrices)
+        self._structs = kernels.struct_array("Matrix", [matrix.struct[0] for matrix in matrices])
+
+    def forward(self, inputs: Tensor, ends: Tensor) -> Tensor:
+        kernels = self._kernels
+        count = len(self.matrices)
+        rows = len(inputs)
+        bounds = [0, *ends.tolist(), rows]
+        if bounds != sorted(bounds):
+            raise ValueError(f"The runs' ends must rise from 0 to at most {rows}.")
+        inputs = inputs.contiguous()
+        output = inputs.new_empty(rows, self._outputs)
+        kernels.api.qt_grouped_linear(
+            self._structs,
+            count,
+            kernels.pointer(ends, (count,), torch.int32),
+            kernels.pointer(inputs, (rows, self._inputs)),
+            kernels.unchecked_pointer(output),
         )
         return output

@@ -6,15 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quartet_server.kernels.backend import Attention, KvShape, LlamaPass, LlamaWeights, Projection, tensor_bytes
+from quartet_server.kernels.backend import Attention, KvPool, KvShape, LlamaPass, LlamaWeights, Projection, tensor_bytes
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.arena import Arena
 from quartet_server.kernels.cpu.binding import Kernels
-from quartet_server.kernels.cpu.matrix import PackedMatrix
-from quartet_server.kernels.cpu.pool import PanelPool, attention_struct
+from quartet_server.kernels.cpu.matrix import PackedMatrices, PackedMatrix
+from quartet_server.kernels.cpu.pool import PanelPool, attention_struct, lazy_pages, panel_page_bytes
 from quartet_server.kernels.graphs import Graphs
 from quartet_server.kernels.int8 import Int8
+from quartet_server.kernels.quantized import Weight
+from quartet_server.kernels.torch_pool import TorchPool
 from quartet_server.runtime import heap
 
 
@@ -38,7 +40,7 @@ class NativeBackend:
         self._weight_dtype = weight_dtype
         self._int8 = int8
         self._arena = Arena()
-        self._encoder_pool: PanelPool | None = None
+        self._encoder_pool: KvPool | None = None
         self.page_size = self._kernels.panel_width
 
     def weight_size(self, stored: torch.dtype) -> int:
@@ -50,12 +52,27 @@ class NativeBackend:
         dtype = torch.int8 if self._int8 and self._int8.covers(names) else self._weight_dtype
         return PackedMatrix(self._kernels, self._arena, dtype, *projections)
 
+    def matrix_group(self, count: int, read: Callable[[int], Projection]) -> PackedMatrices:
+        return PackedMatrices(self._kernels, [self.matrix(read(index)) for index in range(count)])
+
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> "_NativeLlamaLayers":
         layers = [_NativeLlamaLayer(self, self._kernels, read(index)) for index in range(count)]
         return _NativeLlamaLayers(self._kernels, layers)
 
-    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> PanelPool:
-        return PanelPool(self._kernels, shape, pages, dtype)
+    def page_bytes(self, shape: KvShape, dtype: torch.dtype) -> int:
+        if shape.latent:
+            return self.page_size * shape.size * dtype.itemsize
+        return panel_page_bytes(self._kernels, shape, dtype)
+
+    def page_memory(self, pages: int, page_bytes: int) -> Tensor:
+        return lazy_pages(pages, page_bytes)
+
+    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype, memory: Tensor | None = None) -> KvPool:
+        if memory is None:
+            memory = self.page_memory(pages, self.page_bytes(shape, dtype))
+        if shape.latent:  # the kernel reads keys and values in different layouts, and would need the latent twice
+            return TorchPool(shape, self.page_size, dtype, memory)
+        return PanelPool(self._kernels, shape, dtype, memory)
 
     def run_encoder_blocks(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Runs the items one by one. One fills the cores, and its activations are likelier to stay in the cache."""
@@ -101,7 +118,8 @@ class _NativeLlamaLayer:
         self.hidden_size = self._matrices["qkv"].inputs
         self.kv_heads, self.head_size = _kv_head_shape(weights)
         self.nbytes = tensor_bytes(*self._matrices.values(), *self._norms.values())
-        attention = attention_struct(kernels, weights.attention, weights.heads)
+        self._attention = weights.attention
+        attention = attention_struct(kernels, self._attention, weights.heads)
         self.struct = kernels.struct(
             "LlamaLayer",
             **{field: matrix.struct[0] for field, matrix in self._matrices.items()},
@@ -117,7 +135,7 @@ def _kv_head_shape(weights: LlamaWeights) -> tuple[int, int]:
     head_size = weights.out.weight.shape[1] // max(weights.heads, 1)
     kv_heads = (qkv_width // max(head_size, 1) - weights.heads) // 2
     inner = len(weights.gate.weight)
-    expected: list[tuple[Tensor | None, tuple[int, ...]]] = [
+    expected: list[tuple[Weight | None, tuple[int, ...]]] = [
         (weights.attention_norm, (width,)),
         (weights.qkv.weight, ((weights.heads + 2 * kv_heads) * head_size, width)),
         (weights.out.weight, (width, weights.heads * head_size)),

@@ -14,15 +14,18 @@ from quartet_server.kernels.cpu.binding import Kernels, Pointer, Struct
 
 
 def attention_struct(kernels: Kernels, attention: Attention, query_heads: int) -> Struct:
-    if (attention.window or 0) < 0:
-        raise ValueError(f"An attention window of {attention.window} tokens is negative.")
+    """The struct points into `attention.sinks`, and so is valid only while that lives."""
+    if min(attention.window or 0, attention.chunk or 0) < 0:
+        raise ValueError(f"An attention window of {attention.window} or {attention.chunk} tokens is negative.")
     return kernels.struct(
         "Attention",
         heads=query_heads,
         causal=attention.causal,
         window=attention.window or 0,
+        chunk=attention.chunk or 0,
         scale=attention.scale,
         softcap=attention.softcap or 0,
+        sinks=kernels.null if attention.sinks is None else kernels.pointer(attention.sinks, (query_heads,)),
     )
 
 
@@ -32,35 +35,42 @@ def _check_rows_are_tokens(batch: Batch) -> None:
         raise ValueError("A sequence has more rows than tokens.")
 
 
-def _lazy_zeros(count: int, dtype: torch.dtype) -> Tensor:
+def lazy_pages(pages: int, page_bytes: int) -> Tensor:
     """Zeros that take no memory until they are written, and go straight back to the system when they are freed."""
-    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    if min(pages, page_bytes) < 1:
+        raise ValueError(f"A pool of {pages} pages of {page_bytes} bytes is empty.")
+    memory = mmap.mmap(-1, pages * page_bytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_NOHUGEPAGE)  # or the first token would take 2 MB in every layer
-    return torch.frombuffer(memory, dtype=dtype)
+        memory.madvise(mmap.MADV_NOHUGEPAGE)  # so that what is in use is what the touched pages take
+    return torch.frombuffer(memory, dtype=torch.uint8).view(pages, page_bytes)
+
+
+def panel_page_bytes(kernels: Kernels, shape: KvShape, dtype: torch.dtype) -> int:
+    """The size of a page of a `PanelPool`, whose values are padded to whole panels."""
+    width = kernels.panel_width
+    padded_head_size = math.ceil(shape.head_size / width) * width
+    return shape.layers * shape.heads * (shape.head_size + padded_head_size) * width * dtype.itemsize
 
 
 class PanelPool:
     """A `KvPool` whose pages are panels, so a page holds as many tokens as a panel has columns."""
 
-    def __init__(self, kernels: Kernels, shape: KvShape, pages: int, dtype: torch.dtype) -> None:
-        if min(shape.layers, shape.heads, shape.head_size, pages) < 1:
-            raise ValueError(f"A pool of {pages} pages of {shape} is empty.")
+    def __init__(self, kernels: Kernels, shape: KvShape, dtype: torch.dtype, memory: Tensor) -> None:
+        if min(shape.layers, shape.heads, shape.head_size) < 1:
+            raise ValueError(f"A pool of {shape} is empty.")
+        if memory.shape[1] != panel_page_bytes(kernels, shape, dtype):
+            raise ValueError(f"Pages of {memory.shape[1]} bytes do not suit {shape}.")
         self._kernels = kernels
         self.shape = shape
-        self.pages = pages
+        self.pages = len(memory)
         self.dtype = dtype
         self.page_size = kernels.panel_width
-        vectors = shape.layers * pages * shape.heads * self.page_size
-        padded_head_size = math.ceil(shape.head_size / kernels.panel_width) * kernels.panel_width
-        self._keys = _lazy_zeros(vectors * shape.head_size, dtype)
-        self._values = _lazy_zeros(vectors * padded_head_size, dtype)
+        self._memory = memory.view(dtype)
         self.struct = kernels.struct(
             "KvPool",
-            keys=kernels.unchecked_pointer(self._keys),
-            values=kernels.unchecked_pointer(self._values),
+            memory=kernels.unchecked_pointer(self._memory),
+            page_stride=self._memory.stride(0),
             layers=shape.layers,
-            pages=pages,
             heads=shape.heads,
             head_size=shape.head_size,
             dtype=kernels.dtypes[dtype],

@@ -24,9 +24,10 @@ LEAST_BLOCK_SIDE = 16  # `tl.dot` takes nothing smaller
 
 @triton.jit(do_not_specialize=["table_width"])
 def _attend(
-    queries, keys, values, output, log_totals, starts, lengths, tables, query_stride, table_width, scale,
+    queries, keys, values, output, log_totals, starts, lengths, tables, sinks,
+    query_stride, page_stride, table_width, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
+    CAUSAL: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     """Attends for one block of rows over one split of its tokens. The grid is [blocks, KV heads * splits, sequences].
@@ -60,6 +61,8 @@ def _attend(
         end = tl.minimum(length, length - query_count + (first_row + BLOCK_ROWS - 1) // group + 1)
     if WINDOW > 0:
         begin = tl.maximum(0, length - query_count + first_row // group - WINDOW + 1)
+    if CHUNK > 0:
+        begin = tl.maximum(begin, (length - query_count + first_row // group) // CHUNK * CHUNK)
     split_tokens = tl.cdiv(tl.cdiv(end - begin, SPLITS), BLOCK_TOKENS) * BLOCK_TOKENS
     begin += split * split_tokens
     end = tl.minimum(end, begin + split_tokens)
@@ -67,12 +70,15 @@ def _attend(
     # This is the online softmax. A row's sums are relative to its top score so far, and are rescaled when that rises.
     top = tl.full([BLOCK_ROWS], -1e30, tl.float32)  # finite, or a row that has seen nothing would compute inf - inf
     total = tl.zeros([BLOCK_ROWS], tl.float32)
+    if sinks is not None:  # the first split begins as if it had seen one token, with the sink's score and no value
+        top = tl.where(split == 0, tl.load(sinks + head), top)
+        total += tl.where(split == 0, 1.0, 0.0)
     mixed = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
     for first_token in range(begin, end, BLOCK_TOKENS):
         tokens = first_token + tl.arange(0, BLOCK_TOKENS)
         pages = tl.load(tables + sequence * table_width + tokens // PAGE_SIZE, tokens < end, 0).to(tl.int64)
-        slots = pages * PAGE_SIZE + tokens % PAGE_SIZE
-        offsets = ((slots * KV_HEADS + kv_head) * HEAD_SIZE)[:, None] + columns[None, :]
+        in_page = (tokens % PAGE_SIZE * KV_HEADS + kv_head) * HEAD_SIZE
+        offsets = (pages * page_stride + in_page)[:, None] + columns[None, :]
         kv_mask = (tokens < end)[:, None] & (columns < HEAD_SIZE)[None, :]
         key = tl.load(keys + offsets, kv_mask, 0).to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
@@ -83,6 +89,8 @@ def _attend(
             visible &= tokens[None, :] <= position[:, None]
         if WINDOW > 0:
             visible &= tokens[None, :] > position[:, None] - WINDOW
+        if CHUNK > 0:
+            visible &= tokens[None, :] >= (position // CHUNK * CHUNK)[:, None]
         scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp(scores - new_top[:, None])
@@ -142,10 +150,10 @@ def attend(
         partials = output
         log_totals = output  # never written, but the kernel needs a pointer
     _attend[triton.cdiv(rows_per_kv_head, block_rows), kv_heads * splits, sequences](
-        queries, keys, values, partials, log_totals, indices.starts, indices.lengths, indices.tables,
-        queries.stride(0), table_width, attention.scale,
+        queries, keys, values, partials, log_totals, indices.starts, indices.lengths, indices.tables, attention.sinks,
+        queries.stride(0), keys.stride(0), table_width, attention.scale,
         heads, kv_heads, head_size, page_size,
-        attention.causal, attention.window or 0, attention.softcap or 0,
+        attention.causal, attention.window or 0, attention.chunk or 0, attention.softcap or 0,
         block_rows, block_tokens, block_columns, splits,
         num_stages=2,
     )  # fmt: skip

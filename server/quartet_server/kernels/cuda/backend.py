@@ -21,24 +21,32 @@ from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.cuda import elementwise
 from quartet_server.kernels.cuda.attention import attend
 from quartet_server.kernels.cuda.int8 import CudaInt8Matrix
+from quartet_server.kernels.cuda.quantized import CudaQuantizedMatrix
 from quartet_server.kernels.graphs import bucket, padded
-from quartet_server.kernels.reference import TorchBackend, TorchPool
+from quartet_server.kernels.quantized import QuantizedWeight
+from quartet_server.kernels.reference import TorchBackend
+from quartet_server.kernels.torch_pool import TorchPool
 
 MOST_REPLAYED_VALUES = 8 << 20
 """The largest hidden states of an encoder to run as a graph. A larger pass hides the time to launch its kernels."""
 
 
 class CudaBackend(TorchBackend):
-    """The torch backend, with Triton kernels for the decoder layers, paged attention and int8 products."""
+    """The torch backend, with Triton kernels for the decoder layers, paged attention and quantised products."""
 
     def int8_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         return CudaInt8Matrix(weight, bias, self.device, self.dtype)
 
+    def quantized_matrix(self, weight: QuantizedWeight, bias: Tensor | None) -> Matrix:
+        return CudaQuantizedMatrix(weight, bias, self.device, self.dtype)
+
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> LlamaLayers:
         return _CudaLlamaLayers([_CudaLlamaLayer(self, read(index)) for index in range(count)])
 
-    def pool(self, shape: KvShape, pages: int, dtype: torch.dtype) -> KvPool:
-        return _CudaPool(shape, pages, self.page_size, dtype, self.device)
+    def pool_in(self, memory: Tensor, shape: KvShape, dtype: torch.dtype) -> KvPool:
+        if shape.latent:  # a block of such wide heads does not fit in shared memory
+            return TorchPool(shape, self.page_size, dtype, memory)
+        return _CudaPool(shape, self.page_size, dtype, memory)
 
     def run_encoder_blocks(self, blocks: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Replays a small pass as a graph, with its items padded to one of a few counts."""
@@ -55,12 +63,11 @@ class _CudaPool(TorchPool):
 
     def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
         slots = batch.on(keys.device).slots
-        elementwise.store(keys, values, self._by_page[0, layer], self._by_page[1, layer], slots)
+        elementwise.store(keys, values, self._keys[layer], self._values[layer], slots)
 
     def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
-        keys = self._by_page[0, layer]
-        values = self._by_page[1, layer]
-        return attend(queries, keys, values, batch.on(queries.device), batch.most_rows, attention)
+        indices = batch.on(queries.device)
+        return attend(queries, self._keys[layer], self._values[layer], indices, batch.most_rows, attention)
 
 
 class _CudaLlamaLayer:

@@ -108,16 +108,18 @@ def rotate(qkv: Tensor, heads: int, rotary: tuple[Tensor, Tensor], norms: list[T
 
 @triton.jit
 def _store(
-    keys, values, stored_keys, stored_values, slots, key_stride, value_stride, SIZE: tl.constexpr, BLOCK: tl.constexpr
-):
+    keys, values, stored_keys, stored_values, slots, key_stride, value_stride, page_stride,
+    PAGE_SIZE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     slot = tl.load(slots + row)
     mask = (columns < SIZE) & (slot >= 0)
     key = tl.load(keys + row * key_stride + columns, mask)
     value = tl.load(values + row * value_stride + columns, mask)
-    tl.store(stored_keys + slot * SIZE + columns, key, mask)
-    tl.store(stored_values + slot * SIZE + columns, value, mask)
+    offsets = slot // PAGE_SIZE * page_stride + slot % PAGE_SIZE * SIZE + columns
+    tl.store(stored_keys + offsets, key, mask)
+    tl.store(stored_values + offsets, value, mask)
 
 
 def store(keys: Tensor, values: Tensor, stored_keys: Tensor, stored_values: Tensor, slots: Tensor) -> None:
@@ -127,4 +129,5 @@ def store(keys: Tensor, values: Tensor, stored_keys: Tensor, stored_values: Tens
     rows, heads, head_size = keys.shape
     size = heads * head_size
     block = triton.next_power_of_2(size)
-    _store[(rows,)](keys, values, stored_keys, stored_values, slots, keys.stride(0), values.stride(0), size, block)
+    strides = (keys.stride(0), values.stride(0), stored_keys.stride(0))
+    _store[(rows,)](keys, values, stored_keys, stored_values, slots, *strides, stored_keys.shape[1], size, block)

@@ -4,7 +4,8 @@ import transformers
 from torch import Tensor
 
 from quartet_server.contract.settings import Task
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.errors import LoadError
 from quartet_server.models.families.scorers import ScorerBackbone, scoring_family
 from quartet_server.models.family import Family
 from quartet_server.models.weights import Weights

@@ -12,7 +12,8 @@ import transformers
 from torch import Tensor, nn
 
 from quartet_server.kernels.backend import Projection, tensor_bytes
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.errors import LoadError
 from quartet_server.models.families.scorers import ScorerBackbone, scoring_family
 from quartet_server.models.family import Family
 from quartet_server.models.weights import Weights

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a SigLIP tower over square tiles, in front of a Llama."""
+"""Idefics3, SmolVLM and SmolVLM2: a SigLIP tower over square tiles, in front of a Llama."""
 
 import math
 from functools import partial

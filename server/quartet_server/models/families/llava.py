@@ -14,7 +14,8 @@ from quartet_server.kernels.cpu.resizing import Planes
 from quartet_server.media.image_plan import ImageNeeds, Size, resizing_bytes
 from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.errors import LoadError
 from quartet_server.models.families.image_towers import FLOAT_PIXEL_BYTES, plan_image_inputs
 from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.errors import LoadError
 from quartet_server.models.family import Family, Part
 from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import Card, Read, SpeechCard, Voice

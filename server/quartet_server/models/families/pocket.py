@@ -15,13 +15,16 @@ from torch import Tensor
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Step
 from quartet_server.engine.generation.talker import Talker
-from quartet_server.kernels.backend import KvPool, tensor_bytes
+from quartet_server.engine.kvcache.memory import KvCache
+from quartet_server.engine.kvcache.spec import CacheShape
+from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.models.cards import load_tokenizer, special_tokens
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.configs import context_of, kv_shape_of
+from quartet_server.models.errors import LoadError
 from quartet_server.models.families.pocket_codec import codec_part
 from quartet_server.models.family import DecoderPart, Family
-from quartet_server.models.generic import PagedPass, load_pretrained
+from quartet_server.models.generic.paged import PAGED_ATTENTION, AttentionCall, PagedPass
 from quartet_server.models.sharding import tensor_parallel_sizes
 from quartet_server.models.weights import Weights, use_backend_matrices
 from quartet_server.wire.errors import ServingError
@@ -56,6 +59,21 @@ def _read_voice(file: Path, config: Any) -> Tensor | tuple[Tensor, Tensor]:
     raise LoadError(f"{file.name} is not a voice of this model.")
 
 
+def _load_whole(weights: Weights) -> Any:
+    """Loads the model as transformers does, on the CPU, with paged attention."""
+    model, loading_info = transformers.AutoModelForTextToWaveform.from_pretrained(
+        weights.checkpoint.folder,
+        dtype=weights.backend.dtype,
+        attn_implementation=PAGED_ATTENTION,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if loading_info["missing_keys"]:
+        raise LoadError(f"The checkpoint has no tensor {min(loading_info['missing_keys'])}.")
+    return model.eval().requires_grad_(False)
+
+
 class PocketTalker(Talker):
     """transformers' model on paged attention. Each step's hidden state conditions a flow that samples one frame."""
 
@@ -63,13 +81,15 @@ class PocketTalker(Talker):
         checkpoint = weights.checkpoint
         config = checkpoint.config
         self.backend = weights.backend
-        self.kv_shape = kv_shape_of(config)
+        self.cache_shape = CacheShape.of(kv_shape_of(config))
         self.context = context_of(config)
         self.vocabulary = config.vocab_size
         self.media_width = config.hidden_size
         self.latent_size = config.latent_dim
         self.voice_token = config.audio_prompt_token_id
         self._config = config
+        self._tp_group = weights.tp_group
+        self._calls = [AttentionCall(0, layer) for layer in range(config.num_hidden_layers)]
         self._voice_files = _voice_files(checkpoint.folder)
 
         def setting(name: str, default: Any) -> Any:
@@ -81,7 +101,7 @@ class PocketTalker(Talker):
         self._flow_steps = setting("num_flow_steps", 1)
         self._noise_scale = math.sqrt(setting("temperature", 1.0)) if setting("do_sample", False) else 0.0
 
-        model = load_pretrained(transformers.AutoModelForTextToWaveform, weights)
+        model = _load_whole(weights)
         backbone = model.model
         self._model = model
         self._backbone = backbone
@@ -94,14 +114,14 @@ class PocketTalker(Talker):
         use_backend_matrices(model, self.backend, factories)
         self.weight_bytes = tensor_bytes(model.to(self.backend.device))
 
-    def forward(self, step: Step, pool: KvPool) -> Tensor:
+    def forward(self, step: Step, cache: KvCache) -> Tensor:
         """Returns the hidden states of the rows to keep, [kept rows, width]."""
         hidden = self._backbone.embed_tokens(step.ids)
         if step.media is not None:
             media_rows, embeddings = step.media
             hidden[media_rows] = embeddings
         rotary = self._backbone.rotary_emb(hidden, step.positions[None])
-        paged_pass = PagedPass(pool, step.batch)
+        paged_pass = PagedPass(step, cache, self._calls, self._tp_group)
         hidden = hidden[None]
         for layer in self._backbone.layers:
             hidden = layer(hidden, position_embeddings=rotary, quartet_pass=paged_pass)
@@ -183,7 +203,7 @@ def family(checkpoint: Checkpoint) -> Family:
         load=PocketTalker,
         width=config.hidden_size,
         whole_first=True,
-        shape=kv_shape_of(config),
+        cache_shape=lambda _: CacheShape.of(kv_shape_of(config)),
         context=context_of(config),
         vocabulary=config.hidden_size,  # a step's output is hidden states, and not logits
     )

@@ -11,7 +11,8 @@ from transformers.models.pocket_tts_audio_tokenizer import modeling_pocket_tts_a
 
 from quartet_server.engine.vocoder_runner import MAX_FRAMES_PER_PASS, Codec, Synthesizer
 from quartet_server.kernels.backend import tensor_bytes
-from quartet_server.models.checkpoint import Checkpoint, LoadError
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.errors import LoadError
 from quartet_server.models.family import Part
 from quartet_server.models.weights import Weights
 from quartet_server.storage.companions import codec_folder, codec_source

@@ -14,6 +14,8 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
+from quartet_server.engine.kvcache.memory import KvCache
+from quartet_server.engine.kvcache.spec import CacheShape
 from quartet_server.kernels.backend import Attention, KvPool, KvShape, Norm, tensor_bytes
 from quartet_server.kernels.batch import Batch
 from quartet_server.media.audio import Sound, is_silent, windows
@@ -95,7 +97,8 @@ class WhisperDecoder(Decoder):
         self.vocabulary = config.vocab_size
         self.context = config.max_target_positions
         self.cross_attention_tokens = config.max_source_positions
-        self.kv_shape = _kv_shape(config)
+        self.cache_shape = CacheShape.of(_kv_shape(config))
+        self._head_size = _kv_shape(config).head_size
 
         def load(name: str, build: Any) -> Any:
             return weights.load_module(build, f"{_DECODER_PREFIX}{name}.")
@@ -115,13 +118,14 @@ class WhisperDecoder(Decoder):
         self.replayable = weights.tp_group.size == 1
         self._logits_processor = WhisperLogitsProcessor(generation_config, self.backend.device)
 
-    def store_cross_attention_kv(self, embedding: Tensor, pool: KvPool, batch: Batch) -> None:
+    def store_cross_attention_kv(self, embedding: Tensor, cache: KvCache, batch: Batch) -> None:
         for index, layer in enumerate(self._layers):
-            self._store_kv(layer.encoder_attn, embedding, pool, index, batch)
+            self._store_kv(layer.encoder_attn, embedding, cache.pool, index, batch)
 
-    def forward(self, step: Step, pool: KvPool) -> Tensor:
+    def forward(self, step: Step, cache: KvCache) -> Tensor:
         if step.cross_attention is None:
             raise ValueError("Whisper has nothing to listen to.")
+        pool = cache.pool
         hidden = self._embed_tokens.rows(step.ids) + self._embed_positions(step.positions)
         # Self-attention, cross-attention and the MLP each add their result to `hidden`, [rows, width], in place.
         for index, layer in enumerate(self._layers):
@@ -139,7 +143,7 @@ class WhisperDecoder(Decoder):
 
     def _split_heads(self, rows: Tensor) -> Tensor:
         """Views [rows, width] as [rows, heads, head size]."""
-        return torch.unflatten(rows, 1, (-1, self.kv_shape.head_size))
+        return torch.unflatten(rows, 1, (-1, self._head_size))
 
     def _store_kv(
         self, attention: Any, rows: Tensor, pool: KvPool, layer: int, batch: Batch, norm: Norm | None = None
@@ -193,7 +197,7 @@ def family(checkpoint: Checkpoint) -> Family:
         tensor_parallel_sizes=tensor_parallel_sizes(config.decoder_attention_heads),
         load=WhisperDecoder,
         width=config.d_model,
-        shape=_kv_shape(config),
+        cache_shape=lambda _: CacheShape.of(_kv_shape(config)),
         context=config.max_target_positions,
         vocabulary=config.vocab_size,
         cross_attention_tokens=config.max_source_positions,

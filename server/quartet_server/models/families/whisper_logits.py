@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quartet_server.models.checkpoint import LoadError
+from quartet_server.models.errors import LoadError
 from quartet_server.wire.messages import TranscriptionOptions
 
 

@@ -11,16 +11,14 @@ USEFUL_CONTEXT = 4096
 """A pool may pass the low watermark in order to hold this many tokens."""
 CPU_PREFIX_TOKENS = 8192
 """By default, the prefix cache on a CPU keeps this many tokens, or one context if that is more."""
-
-
-def pages_for(kv: KvProfile, tokens: int) -> int:
-    """The pages that one request of this length takes, its cross-attention KV included."""
-    return math.ceil(tokens / kv.page_size) + math.ceil(kv.cross_attention_tokens / kv.page_size)
+CPU_PREFIX_STATES = 8
+"""It also keeps this many snapshots of a recurrent state."""
 
 
 def context_of(kv: KvProfile, pool: PoolSize) -> int:
     """The longest request that both the model and the pool can take, in tokens."""
-    return min(kv.context, (pool.pages - pages_for(kv, 0)) * kv.page_size)
+    own_pages = pool.pages - math.ceil(kv.cross_attention_tokens / kv.page_size)
+    return min(kv.context, kv.layout.most_token_pages(own_pages) * kv.page_size)
 
 
 def pool_bytes(kv: KvProfile | None, pool: PoolSize | None) -> int:
@@ -38,14 +36,14 @@ def least_pool(kv: KvProfile, model: WorkerModel, under_low_watermark: float, un
     is less than a useful context, it grows toward one, as far as the hard watermark. Every later pool is at least this
     large, so the model's context never changes.
     """
-    least_pages = pages_for(kv, min(kv.context, LEAST_CONTEXT))
+    least_pages = kv.pages_for(min(kv.context, LEAST_CONTEXT))
     host_pages = 0 if kv.cross_attention_tokens else model.host_cache_bytes // kv.replica_page_bytes
     if model.kv_cache_bytes is None:
         host_bytes = pool_bytes(kv, PoolSize(0, host_pages))
         easy_pages = int(under_low_watermark - host_bytes) // kv.page_bytes
         hard_pages = int(under_hard_watermark - host_bytes) // kv.page_bytes
-        affordable = max(easy_pages, min(hard_pages, pages_for(kv, USEFUL_CONTEXT)))
-        pages = max(least_pages, min(pages_for(kv, kv.context), affordable))
+        affordable = max(easy_pages, min(hard_pages, kv.pages_for(USEFUL_CONTEXT)))
+        pages = max(least_pages, min(kv.pages_for(kv.context), affordable))
     else:
         pages = model.kv_cache_bytes // kv.replica_page_bytes
         if pages < least_pages:
@@ -58,7 +56,7 @@ def larger_pool(kv: KvProfile, model: WorkerModel, least: PoolSize, extra_bytes:
     """The least pool with up to `extra_bytes` more, as far as a full batch and the prefix cache could use them."""
     if model.kv_cache_bytes is not None:
         return least
-    usable_pages = kv.max_running * pages_for(kv, kv.context) + _prefix_pages(kv, model, 0)
+    usable_pages = kv.max_running * kv.pages_for(kv.context) + _prefix_pages(kv, model, 0)
     offered_pages = least.pages + int(extra_bytes // kv.page_bytes)
     pages = max(least.pages, min(usable_pages, offered_pages))
     return PoolSize(pages, least.host_pages, _prefix_pages(kv, model, pages))
@@ -73,7 +71,8 @@ def _prefix_pages(kv: KvProfile, model: WorkerModel, pages: int) -> int:
     if kv.on_gpu or model.kv_cache_bytes:
         return pages
     # On a CPU a page takes memory only once it is used, so idle pages would take what the user never asked to spend.
-    return pages_for(kv, max(CPU_PREFIX_TOKENS, kv.context))
+    windows = kv.layout.rings * math.ceil(CPU_PREFIX_TOKENS / kv.page_size)
+    return kv.pages_for(max(CPU_PREFIX_TOKENS, kv.context)) + windows + CPU_PREFIX_STATES * kv.layout.state_pages
 
 
 def peak_bytes(profile: ModelProfile, least: PoolSize | None, resident: bool = False, others_working: int = 0) -> int:

@@ -57,7 +57,9 @@ def test_a_seeded_answer_is_the_same_alone_batched_and_handed_off(decoder):
         pytest.param(lambda frames: frames[:-2] + frames[-1:], id="cut short"),
         pytest.param(lambda frames: frames[:1] + frames, id="a repeat"),
         pytest.param(lambda frames: [KvChunk(0, frames[0].tensors[:-8]), *frames[1:]], id="damaged"),
-        pytest.param(lambda frames: [pack_kv(0, *torch.zeros(2, 3, 600, 2, 12)), frames[-1]], id="another model's"),
+        pytest.param(
+            lambda frames: [pack_kv(0, 600, {0: torch.zeros(2, 3, 600, 2, 12)}), frames[-1]], id="another model's"
+        ),
         pytest.param(lambda frames: [*frames[:-1], Tokens([10**6])], id="an unknown token"),
     ],
 )

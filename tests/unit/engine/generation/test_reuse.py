@@ -109,7 +109,11 @@ def test_a_hand_off_sends_only_what_decode_lacks(reference, decoder, same_prefil
         frames = [event for event in prefill.events[request_id] if not isinstance(event, Admitted)]
         decode.feed(request_id, frames)
         decode.run()
-        chunks = [unpack_kv(frame, decoder.kv_shape) for frame in frames if isinstance(frame, KvChunk)]
+        chunks = [
+            unpack_kv(frame, {0: decoder.cache_shape.kinds[0].shape})[1][0]
+            for frame in frames
+            if isinstance(frame, KvChunk)
+        ]
         sent_tokens.append(sum(keys.shape[1] for keys, _ in chunks))
         answer = decode.answer(request_id)
         assert answer == reference_logits(reference, prompt, answer).argmax(-1).tolist()

@@ -14,6 +14,7 @@
 
 // Python finds a member by its name: kBfloat16 is torch.bfloat16, and kGeluPytorchTanh is "gelu_pytorch_tanh".
 typedef enum { kFloat32, kFloat16, kBfloat16, kInt8 } Dtype;
+typedef enum { kUint4, kFp4, kUint8, kFp8 } Encoding;
 typedef enum { kIdentity, kGelu, kGeluPytorchTanh } Activation;
 
 // How many int8 weights of one output share a scale.
@@ -21,6 +22,19 @@ static const int32_t kGroup = 64;
 
 // How many bits of a resampling weight lie after the binary point. Pillow has as many.
 static const int32_t kFilterBits = 22;
+
+// How a checkpoint's quantised weights follow from their codes. QuantizedWeight in quantized.py has the formula.
+// A row of a panel is kPanel bytes. With 4 bits it is half as many, and column i + kPanel / 2 is byte i's high half.
+typedef struct {
+  const int32_t* groups;  // [inputs]
+  const void* scales;     // [panels][group_count][kPanel]
+  const uint8_t* zeros;   // the same shape, or null if all are `zero`
+  const float* factors;   // [panels][kPanel]
+  int32_t group_count;
+  int32_t zero;
+  Dtype scale_dtype;
+  Encoding encoding;
+} Quantization;
 
 // A linear layer. Each of its outputs is one column of a panel.
 typedef struct {
@@ -30,6 +44,7 @@ typedef struct {
   int32_t outputs;
   Dtype dtype;
   int32_t gated;  // If set, the first half of each panel is a gate, and the second half holds its values.
+  const Quantization* quantization;  // If set, the panels hold codes, and `dtype` says nothing.
 } Matrix;
 
 // A weight as a checkpoint has it: [outputs][inputs].
@@ -66,10 +81,12 @@ typedef struct {
 
 // The paged KV cache. A page holds kPanel tokens, so that both products of attention read panels, as a Matrix does.
 typedef struct {
-  void* keys;    // [layers][pages][heads][head_size][kPanel tokens]
-  void* values;  // [layers][pages][heads][head_size / kPanel, rounded up][kPanel tokens][kPanel]
+  // A page holds, for each layer and each head, first the keys and then the values:
+  //   [head_size][kPanel tokens]
+  //   [head_size / kPanel, rounded up][kPanel tokens][kPanel]
+  void* memory;
+  int64_t page_stride;  // elements from one page to the next
   int32_t layers;
-  int32_t pages;
   int32_t heads;  // KV heads
   int32_t head_size;
   Dtype dtype;
@@ -89,8 +106,10 @@ typedef struct {
   int32_t heads;  // query heads
   int32_t causal;
   int32_t window;  // how many tokens a row sees, or 0 for no limit
+  int32_t chunk;   // A row sees only its own run of this many tokens. 0 is for no limit.
   float scale;
-  float softcap;  // or 0 for none
+  float softcap;       // or 0 for none
+  const float* sinks;  // [heads]: one more score for each head, which has no value; or null
 } Attention;
 
 typedef struct {
@@ -117,6 +136,9 @@ EXPORT void qt_pack(const Matrix* matrix, const WeightRows* sources, Dtype dtype
 EXPORT void qt_rows(const Matrix* matrix, const int64_t* ids, int32_t count, float* output);
 // Multiplies [rows][inputs] by the matrix, giving [rows][outputs]. `fused` may be null.
 EXPORT void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int32_t rows, float* output);
+// Multiplies the rows up to ends[0] by the first of `count` matrices of one shape, those up to ends[1] by the next...
+EXPORT void qt_grouped_linear(const Matrix* matrices, int32_t count, const int32_t* ends, const float* input,
+                              float* output);
 
 // Samples a token for each row of logits. It passes over NaN, and gives -1 for a row whose top logit is not finite.
 EXPORT void qt_sample(const float* logits, int32_t rows, int32_t vocabulary, const SamplingParams* params,

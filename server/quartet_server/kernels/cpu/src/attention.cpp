@@ -37,6 +37,7 @@ struct Row {
   int head;
   int begin;  // The row sees the tokens from `begin` up to `end`.
   int end;
+  float sink;  // a score that has no value, or -infinity
 };
 
 // The working memory of one of a task's tiles.
@@ -68,7 +69,7 @@ __attribute__((noinline)) void softmax(const Strip& strip, const Row* rows, floa
     };
     for (int token = 0; token < rows[row].begin; ++token) mask(token);
     for (int token = rows[row].end; token < pages * kPanel; ++token) mask(token);
-    tops[row] = splat(-kInfinity);
+    tops[row] = splat(rows[row].sink);
     totals[row] = Vec{};
   }
 
@@ -87,7 +88,10 @@ __attribute__((noinline)) void softmax(const Strip& strip, const Row* rows, floa
       for (int i = 0; i < kTogether; ++i) store(page + (first + i) * kLanes, weights[i]);
       for (int i = 0; i < kTogether; i += 2) totals[first / 2 + i / 2] += weights[i] + weights[i + 1];
     }
-  for (int row = 0; row < Rows; ++row) scales[row] = 1 / sum_of_lanes(totals[row]);
+  for (int row = 0; row < Rows; ++row) {
+    const float sink_weight = rows[row].sink == -kInfinity ? 0.f : std::exp(rows[row].sink - tops[row][0]);
+    scales[row] = 1 / (sum_of_lanes(totals[row]) + sink_weight);
+  }
 }
 
 template <class T>
@@ -115,7 +119,7 @@ __attribute__((noinline)) void mix(const LayerPages<T>& kv, const int32_t* table
   const int pages = divide_up(strip.end, kPanel);
   const int full_pages = strip.end / kPanel;
   const T* const values = kv.values(0, kv_head, 0);
-  const size_t page_stride = kv.values(1, kv_head, 0) - values;
+  const size_t page_stride = kv.pool.page_stride;
   for (int panel = 0; panel < kv.value_panels(); ++panel) {
     const auto values_of = [&](int page) { return values + table[page] * page_stride + panel * kPanel * kPanel; };
     float* const sums = strip.sums + panel * Rows * kPanel;
@@ -147,10 +151,12 @@ void run_task(const LayerPages<T>& kv, const Batch& batch, const Attention& atte
   for (int i = 0; i < task.rows; ++i) {
     const int query = (task.first_row + i) / group;
     const int end = attention.causal ? earlier_tokens + query + 1 : length;
-    const int begin = attention.window ? std::max(0, end - attention.window) : 0;
+    const int begin = std::max(attention.window ? std::max(0, end - attention.window) : 0,
+                               attention.chunk ? (end - 1) / attention.chunk * attention.chunk : 0);
+    const int head = task.kv_head * group + (task.first_row + i) % group;
     if (i == 0) skipped_tokens = begin / kPanel * kPanel;
-    rows[i] = {size_t(start + query), task.kv_head * group + (task.first_row + i) % group, begin - skipped_tokens,
-               end - skipped_tokens};
+    rows[i] = {size_t(start + query), head, begin - skipped_tokens, end - skipped_tokens,
+               attention.sinks ? attention.sinks[head] : -kInfinity};
   }
   const int32_t* const table = batch.tables + size_t(task.sequence) * batch.table_width + skipped_tokens / kPanel;
   const int pages = divide_up(rows[task.rows - 1].end, kPanel);

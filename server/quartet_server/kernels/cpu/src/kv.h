@@ -12,13 +12,15 @@ struct LayerPages {
   const KvPool& pool;
   int layer;
 
-  size_t index(int page, int head) const { return (size_t(layer) * pool.pages + page) * pool.heads + head; }
   int value_panels() const { return divide_up(pool.head_size, kPanel); }
 
-  T* keys(int page, int head) const { return static_cast<T*>(pool.keys) + index(page, head) * pool.head_size * kPanel; }
+  T* keys(int page, int head) const {
+    const size_t head_elements = size_t(pool.head_size + value_panels() * kPanel) * kPanel;
+    return static_cast<T*>(pool.memory) + page * pool.page_stride + (size_t(layer) * pool.heads + head) * head_elements;
+  }
 
   T* values(int page, int head, int panel) const {
-    return static_cast<T*>(pool.values) + (index(page, head) * value_panels() + panel) * kPanel * kPanel;
+    return keys(page, head) + size_t(pool.head_size + panel * kPanel) * kPanel;
   }
 
   // Calls visit(i, key, value) on the stored elements of one token, where i counts through [heads][head_size].

@@ -8,6 +8,7 @@
 #include "linear.h"
 
 #include "int8.h"
+#include "quantized.h"
 #include "threads.h"
 
 namespace {
@@ -162,6 +163,39 @@ void normalise(const Fused& fused, const float* row, int size, float* output) {
   for (i = 0; i < size; ++i) output[i] += fused.norm_bias[i];
 }
 
+// Multiplies packed tiles by quantised weights. Each task takes one panel through a band of tiles, and widens each
+// stretch of it once, into memory that stays in the L1 cache.
+void multiply_quantized(const Matrix& matrix, const float* packed, size_t tile_words, int rows, float* output,
+                        const Fused& fused) {
+  constexpr int kStretch = 128;
+  constexpr int kBandTiles = 12;
+  const int height = tile_height(rows);
+  const int tiles = divide_up(rows, height);
+  const int bands = divide_up(tiles, kBandTiles);
+  const int panels = divide_up(matrix.outputs, matrix.gated ? kLanes : kPanel);
+  parallel(bands * panels, [&](int task) {
+    const int panel = task % panels;
+    const int first_tile = tiles * (task / panels) / bands;
+    const int end_tile = tiles * (task / panels + 1) / bands;
+    alignas(Vec) float weights[kStretch * kPanel];
+    alignas(Vec) TileSums sums[kBandTiles];
+    std::memset(sums, 0, (end_tile - first_tile) * sizeof(TileSums));
+    for (int first = 0; first < matrix.inputs; first += kStretch) {
+      const int depth = std::min(kStretch, matrix.inputs - first);
+      widen_stretch(matrix, panel, first, first + depth, weights);
+      for (int tile = first_tile; tile < end_tile; ++tile)
+        with_rows(std::min(height, rows - tile * height), [&](auto tile_rows) {
+          stream<tile_rows, FloatFormat<Float32>>(packed + tile * tile_words + first * tile_rows,
+                                                  reinterpret_cast<const char*>(weights), 0, 1, depth,
+                                                  sums + tile - first_tile);
+        });
+    }
+    for (int tile = first_tile; tile < end_tile; ++tile)
+      finish(matrix, fused, panel, sums[tile - first_tile], std::min(height, rows - tile * height),
+             output + size_t(tile) * height * matrix.outputs);
+  });
+}
+
 template <class Format>
 void multiply_slab(const Matrix& matrix, const float* input, int rows, float* output, const Fused& fused) {
   const int depth = matrix.inputs;
@@ -185,6 +219,8 @@ void multiply_slab(const Matrix& matrix, const float* input, int rows, float* ou
       Format::pack(row, depth, packed + tile * tile_words + i * Format::kUnitWords, rows_of(tile));
     }
   });
+
+  if (matrix.quantization) return multiply_quantized(matrix, packed, tile_words, rows, output, fused);
 
   const char* const weights = static_cast<const char*>(matrix.panels);
   const int panels = divide_up(matrix.outputs, matrix.gated ? kLanes : kPanel);
@@ -240,7 +276,8 @@ void linear(const Matrix& matrix, const float* input, int rows, float* output, c
       multiply_slab<decltype(format)>(matrix, input + size_t(row) * matrix.inputs, std::min(kSlabRows, rows - row),
                                       output + size_t(row) * matrix.outputs, fused);
   };
-  if (matrix.dtype == kInt8) in_slabs(Int8Format{});
+  if (matrix.quantization) in_slabs(FloatFormat<Float32>{});
+  else if (matrix.dtype == kInt8) in_slabs(Int8Format{});
   else with_type(matrix.dtype, [&](auto type) { in_slabs(FloatFormat<decltype(type)>{}); });
 }
 
@@ -248,4 +285,12 @@ int32_t qt_panel_width() { return kPanel; }
 
 void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int32_t rows, float* output) {
   linear(*matrix, input, rows, output, fused ? *fused : Fused{});
+}
+
+void qt_grouped_linear(const Matrix* matrices, int32_t count, const int32_t* ends, const float* input, float* output) {
+  for (int index = 0, start = 0; index < count; start = ends[index++]) {
+    const Matrix& matrix = matrices[index];
+    linear(matrix, input + size_t(start) * matrix.inputs, ends[index] - start, output + size_t(start) * matrix.outputs,
+           Fused{});
+  }
 }

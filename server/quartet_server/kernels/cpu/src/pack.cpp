@@ -2,6 +2,7 @@
 //
 // An output's weights are a row in the checkpoint and a column of a panel, so packing is a transposition.
 #include "int8.h"
+#include "quantized.h"
 #include "threads.h"
 
 namespace {
@@ -65,6 +66,14 @@ void qt_rows(const Matrix* matrix, const int64_t* ids, int32_t count, float* out
     const size_t panel = ids[row] / kPanel;
     const size_t column = ids[row] % kPanel;
     float* const to = output + size_t(row) * depth;
+    if (matrix->quantization) {
+      for (int i = 0; i < depth; ++i) {
+        float weights[kPanel];
+        widen_stretch(*matrix, panel, i, i + 1, weights);
+        to[i] = weights[column];
+      }
+      return;
+    }
     if (matrix->dtype == kInt8) {
       for (int i = 0; i < depth; ++i) {
         const Int8Group& group = group_of(*matrix, panel, i);

@@ -1,0 +1,100 @@
+"""One rank's memory for a model's cache: pages of one size, and each kind of layer's view of them."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quartet_server.engine.kvcache.spec import STATE_DTYPE, KvSpec
+from quartet_server.kernels.backend import Backend, KvPool
+from quartet_server.kernels.batch import Batch
+
+ALIGNMENT_BYTES = 64
+
+
+class LayerPlace(NamedTuple):
+    """Where an attention layer keeps its KV."""
+
+    pool: KvPool
+    layer: int
+    """Its index in that pool."""
+    table: int
+    """Which of a step's batches names its pages."""
+
+
+class KvCache:
+    """The pools all lie over the same pages. What a page holds depends on the page table that names it."""
+
+    def __init__(self, backend: Backend, spec: KvSpec, pages: int) -> None:
+        self.spec = spec
+        used_by_table: Counter[int] = Counter()
+        columns = []
+        for segment in spec.segments:
+            start = used_by_table[segment.table]
+            size = backend.page_bytes(segment.shape, spec.dtype)
+            columns.append(slice(start, start + size))
+            used_by_table[segment.table] = _aligned(start + size)
+        self.pages = backend.page_memory(pages, max([_aligned(spec.page_bytes), *used_by_table.values()]))
+        """[pages, bytes]"""
+        self.pools = [
+            backend.pool(segment.shape, pages, spec.dtype, self.pages[:, segment_columns])
+            for segment, segment_columns in zip(spec.segments, columns, strict=True)
+        ]
+        """The pool of each of the spec's segments."""
+        self.places: list[list[LayerPlace]] = [[] for _ in spec.shape.kinds]
+        """The place of each layer, by its kind and then by its index among the layers of that kind."""
+        for segment, pool in zip(spec.segments, self.pools, strict=True):
+            self.places[segment.kind] += [LayerPlace(pool, layer, segment.table) for layer in range(pool.shape.layers)]
+        self._state = self.pages.view(STATE_DTYPE)[:, : spec.page_bytes // STATE_DTYPE.itemsize]
+
+    @property
+    def pool(self) -> KvPool:
+        """The one pool of a model whose layers are all alike."""
+        (pool,) = self.pools
+        return pool
+
+    def export(self, kind: int, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
+        """Returns the keys and values of one kind's layers. `batches` has the same tokens in each page table."""
+        exported = [pool.export(batches[table]) for pool, table, _ in self._pools_of(kind)]
+        if len(exported) == 1:
+            return exported[0]
+        keys, values = zip(*exported, strict=True)
+        return torch.cat(keys), torch.cat(values)
+
+    def restore(self, kind: int, batches: Sequence[Batch], keys: Tensor, values: Tensor) -> None:
+        """Stores what `export` gave, in a cache of any backend, page size or dtype."""
+        for pool, table, layers in self._pools_of(kind):
+            pool.restore(batches[table], keys[layers], values[layers])
+
+    def read_state(self, pages: Sequence[int], start: int, into: Tensor) -> None:
+        """Fills a vector with a sequence's recurrent state, from its number `start` on."""
+        for stored, part in self._state_parts(pages, start, len(into)):
+            into[part] = stored
+
+    def write_state(self, pages: Sequence[int], start: int, vector: Tensor) -> None:
+        """Stores a vector in a sequence's recurrent state, from its number `start` on."""
+        for stored, part in self._state_parts(pages, start, len(vector)):
+            stored.copy_(vector[part])
+
+    def _state_parts(self, pages: Sequence[int], start: int, size: int) -> Iterator[tuple[Tensor, slice]]:
+        """Yields each page's part of a run of the state, and where that part lies in the run."""
+        page_size = self._state.shape[1]
+        done = 0
+        while done < size:
+            index, offset = divmod(start + done, page_size)
+            count = min(size - done, page_size - offset)
+            yield self._state[pages[index], offset : offset + count], slice(done, done + count)
+            done += count
+
+    def _pools_of(self, kind: int) -> Iterator[tuple[KvPool, int, slice]]:
+        """Yields each pool of a kind, with its page table and the kind's layers that it holds."""
+        for segment, pool in zip(self.spec.segments, self.pools, strict=True):
+            if segment.kind == kind:
+                yield pool, segment.table, slice(segment.first_layer, segment.first_layer + segment.shape.layers)
+
+
+def _aligned(size: int) -> int:
+    return math.ceil(size / ALIGNMENT_BYTES) * ALIGNMENT_BYTES

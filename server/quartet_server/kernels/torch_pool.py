@@ -1,0 +1,100 @@
+"""The paged KV cache and its attention, in plain torch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quartet_server.kernels.backend import Attention, KvShape
+from quartet_server.kernels.batch import Batch
+from quartet_server.kernels.transfer import upload
+
+
+class TorchPool:
+    """A `KvPool` in `memory`, which is [pages, bytes]. A page holds each layer's keys, and then its values.
+
+    A latent pool holds only keys. It takes and gives values that are zero numbers wide.
+    """
+
+    def __init__(self, shape: KvShape, page_size: int, dtype: torch.dtype, memory: Tensor) -> None:
+        self.shape = shape
+        self.pages = len(memory)
+        self.page_size = page_size
+        self.dtype = dtype
+        self._device = memory.device
+        by_page = memory.view(dtype).unflatten(1, (shape.layers, -1, page_size, shape.heads, shape.head_size))
+        self._keys = by_page[:, :, 0].transpose(0, 1)
+        """[layers, pages, page size, heads, head size]"""
+        self._values = self._keys[..., :0] if shape.latent else by_page[:, :, 1].transpose(0, 1)
+
+    def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
+        pages, offsets = self._places(batch)
+        self._keys[layer, pages, offsets] = keys.to(self.dtype)
+        self._values[layer, pages, offsets] = values.to(self.dtype)
+
+    def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
+        tables = batch.on(self._device).tables
+        output = torch.empty_like(queries)
+        for span, start, table in zip(batch.spans, batch.starts.tolist(), tables, strict=False):
+            # What lies before the first visible token may be another request's leftovers, and is not read.
+            first = attention.first_visible(span.length - span.rows) if attention.causal else 0
+            first_page, offset = divmod(first, self.page_size)
+            pages = table[first_page : len(span.pages)]
+            visible = slice(offset, offset + span.length - first)
+            keys = self._keys[layer, pages].flatten(0, 1)[visible].to(queries.dtype)
+            values = keys if self.shape.latent else self._values[layer, pages].flatten(0, 1)[visible].to(queries.dtype)
+            rows = slice(start, start + span.rows)
+            by_head = (tensor.transpose(0, 1) for tensor in (queries[rows], keys, values))
+            mask = _mask(attention, first, span.length, span.rows, self._device)
+            output[rows] = _attend(*by_head, mask=mask, attention=attention).transpose(0, 1)
+        return output
+
+    def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        pages, offsets = self._places(batch)
+        return self._keys[:, pages, offsets], self._values[:, pages, offsets]
+
+    def restore(self, batch: Batch, keys: Tensor, values: Tensor) -> None:
+        pages, offsets = self._places(batch)
+        self._keys[:, pages, offsets] = upload(keys, self._device).to(self.dtype)
+        self._values[:, pages, offsets] = upload(values, self._device).to(self.dtype)
+
+    def _places(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns each row's page, and its place in that page."""
+        slots = batch.on(self._device).slots
+        return slots // self.page_size, slots % self.page_size
+
+
+def _mask(attention: Attention, first: int, length: int, rows: int, device: torch.device) -> Tensor | None:
+    """Says which of the tokens from `first` up to `length` each of the last `rows` sees. None means all of them."""
+    if not attention.causal or rows == 1:
+        return None
+    tokens = torch.arange(first, length, device=device)
+    positions = tokens[-rows:, None]
+    visible = tokens <= positions
+    if attention.window:
+        visible &= tokens > positions - attention.window
+    if attention.chunk:
+        visible &= tokens // attention.chunk == positions // attention.chunk
+    return visible
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, *, mask: Tensor | None, attention: Attention) -> Tensor:
+    """Attends within one sequence, given as [heads, tokens, head size]."""
+    if attention.softcap is None and attention.sinks is None:
+        if mask is None:  # the heads that share a KV head become rows, so that it is read once
+            stacked = queries.reshape(1, len(keys), -1, queries.shape[2])
+            output = functional.scaled_dot_product_attention(stacked, keys[None], values[None], scale=attention.scale)
+            return output.reshape(queries.shape)
+        return functional.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], mask, scale=attention.scale, enable_gqa=True
+        )[0]
+    # torch's fused attention has neither a softcap nor sinks.
+    group = len(queries) // len(keys)  # the query heads that share a KV head
+    scores = queries @ keys.repeat_interleave(group, 0).mT * attention.scale
+    if attention.softcap:
+        scores = torch.tanh(scores / attention.softcap) * attention.softcap
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    if attention.sinks is not None:
+        scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, scores.shape[1], 1)], dim=2)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : keys.shape[1]]
+    return weights.to(values.dtype) @ values.repeat_interleave(group, 0)

@@ -1,0 +1,116 @@
+"""The generic decoder, and its description as a model's part."""
+
+import threading
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from quartet_server.engine.decoder import Decoder, Step
+from quartet_server.engine.kvcache.memory import KvCache
+from quartet_server.kernels.backend import tensor_bytes
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.configs import context_of, short_context_of
+from quartet_server.models.family import DecoderPart
+from quartet_server.models.generic import probe
+from quartet_server.models.generic.assembly import Assembly
+from quartet_server.models.generic.paged import PagedPass
+from quartet_server.models.generic.recurrent import run_by_sequence
+from quartet_server.models.generic.skeleton import build_skeleton, remove_modules, towers_of
+from quartet_server.models.generic.stored import StoredTensors, covering_prefixes
+from quartet_server.models.long_rope import rotate_by_length
+from quartet_server.models.sharding import tensor_parallel_sizes
+from quartet_server.models.weights import Weights
+
+MOST_TRACES = 64
+_traces: dict[tuple[str, int], probe.Trace] = {}
+"""The latest traces, by config and ranks. A model is described when it is judged, inspected and loaded."""
+_tracing = threading.RLock()
+
+
+def trace_of(config: Any, ranks: int) -> probe.Trace:
+    key = (config.to_json_string(), ranks)
+    with _tracing:
+        if key not in _traces:
+            whole = None if ranks == 1 else trace_of(config, 1)
+            _traces[key] = probe.trace_sharded(config, whole, ranks) if whole else probe.trace_whole(config)
+            if len(_traces) > MOST_TRACES:
+                del _traces[next(iter(_traces))]
+        return _traces[key]
+
+
+def generic_part(checkpoint: Checkpoint) -> DecoderPart:
+    """Describes a checkpoint's decoder for the generic path, or says why it cannot be served."""
+    config = checkpoint.config
+    text_config = config.get_text_config()
+    trace = trace_of(config, 1)
+    prefixes, notes = _tensors_used(checkpoint) if checkpoint.knows_names else (("",), [])
+    return DecoderPart(
+        prefixes=prefixes,
+        tensor_parallel_sizes=_tensor_parallel_sizes(text_config, trace),
+        load=GenericDecoder,
+        width=text_config.hidden_size,
+        held=lambda ranks: trace_of(config, ranks).held,
+        notes=notes,
+        cache_shape=lambda ranks: trace_of(config, ranks).cache_shape,
+        context=context_of(text_config),
+        vocabulary=text_config.vocab_size,
+    )
+
+
+def _tensors_used(checkpoint: Checkpoint) -> tuple[tuple[str, ...], list[str]]:
+    """Returns the prefixes of the tensors that the decoder is made from, and a note on any that the model ignores."""
+    model = build_skeleton(checkpoint.config)
+    tensors = StoredTensors(checkpoint, model)
+    remove_modules(model, towers_of(model))
+    used = tensors.stored_names(model.state_dict())
+    unused = [name for name in checkpoint.names("") if name not in used]
+    # A prefix must cover both the name of a quantised weight, and those of its stored tensors.
+    prefixes = covering_prefixes([*used, *(part for name in used for part in checkpoint.stored_names(name))], unused)
+    unexpected = tensors.unexpected_names()
+    if not unexpected:
+        return prefixes, []
+    note = f"The model has no place for {len(unexpected)} of the checkpoint's tensors, such as {unexpected[0]}."
+    return prefixes, [f"{note} They are ignored, as transformers ignores them."]
+
+
+def _tensor_parallel_sizes(config: Any, trace: probe.Trace) -> list[int]:
+    if not (trace.seen and (config.base_model_tp_plan or trace.fewest_experts)):
+        return [1]
+    sizes = set.intersection(*(set(tensor_parallel_sizes(seen.query_heads, seen.shape.heads)) for seen in trace.seen))
+    return sorted(size for size in sizes if size <= (trace.fewest_experts or size))
+
+
+class GenericDecoder(Decoder):
+    """This rank's shard of any of transformers' causal language models."""
+
+    def __init__(self, weights: Weights) -> None:
+        config = weights.checkpoint.config
+        trace = trace_of(config, weights.tp_group.size)
+        model = build_skeleton(config)
+        tensors = StoredTensors(weights.checkpoint, model)
+        remove_modules(model, towers_of(model))
+        self.vocabulary, self.media_width = model.get_input_embeddings().weight.shape
+        Assembly(model, tensors, weights.sharder, trace.layout).run()
+        for name, mixer in trace.mixers.items():
+            run_by_sequence(model.get_submodule(name), mixer, weights.backend.dtype)
+        self.backend = weights.backend
+        self.cache_shape = trace.cache_shape
+        self.context = context_of(config.get_text_config())
+        self.short_context = short_context_of(config.get_text_config())
+        self.weight_bytes = tensor_bytes(model)
+        self._model = model
+        self._calls = trace.calls
+        self._tp_group = weights.tp_group
+        self._long_ropes = [module for module in model.modules() if getattr(module, "rope_type", None) == "longrope"]
+
+    def forward(self, step: Step, cache: KvCache) -> Tensor:
+        with ExitStack() as hooks:
+            for rotary in self._long_ropes:
+                hooks.enter_context(rotary.register_forward_hook(partial(self._rotate, step)))
+            paged_pass = PagedPass(step, cache, self._calls, self._tp_group)
+            return probe.run_model(self._model, step.ids, step.positions, step.keep, paged_pass)
+
+    def _rotate(self, step: Step, rotary: Any, arguments: tuple[Tensor, ...], _: object) -> tuple[Tensor, ...]:
+        return rotate_by_length(rotary.forward, arguments[0], step, self.short_context)

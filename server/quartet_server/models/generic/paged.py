@@ -1,0 +1,170 @@
+"""Answers a transformers model's calls for masks, attention and its cache, when its rows are several sequences'."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.engine.decoder import Step
+from quartet_server.engine.kvcache.memory import KvCache
+from quartet_server.kernels.backend import Attention
+from quartet_server.kernels.batch import Batch
+from quartet_server.models.errors import LoadError
+from quartet_server.models.generic.latent import LatentProjection
+
+PAGED_ATTENTION = "quartet_paged"
+"""The name under which transformers finds `_paged_attention` and `_local_mask`."""
+
+
+class LocalMask(NamedTuple):
+    """What a model gets in place of a mask that hides older tokens. The fields are those of `Attention`."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+
+class AttentionCall(NamedTuple):
+    """Where one of a pass's calls of attention finds its KV."""
+
+    kind: int
+    layer: int
+    """Its index among the layers of that kind."""
+    writes: bool = True
+    """Whether the KV is its own. If not, it shares an earlier layer's."""
+
+
+class ModelPass(transformers.Cache, ABC):  # type: ignore[misc]
+    """One forward pass. The model takes it for its cache, and also hands it to attention as `quartet_pass`."""
+
+    def __init__(self, batch: Batch, device: torch.device, tp_group: TensorParallelGroup) -> None:
+        super().__init__(layers=[])
+        self.batch = batch
+        self.device = device
+        self.tp_group = tp_group
+
+    @abstractmethod
+    def attend(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        """Stores a layer's KV and attends to it. It takes [1, heads, rows, size], and returns [rows, heads, size]."""
+
+    @abstractmethod
+    def read_state(self, sequence: int, start: int, into: Tensor) -> None:
+        """Fills a vector from the recurrent state of the batch's sequence with this index."""
+
+    @abstractmethod
+    def write_state(self, sequence: int, start: int, vector: Tensor) -> None: ...
+
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+        """Stores nothing, since `attend` does."""
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
+        """Models add this to each row's index to get its token's. So it is one number for each row."""
+        return self._row_offsets
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return 0
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """One token more than the rows, so that `_local_mask` can ask about a second one."""
+        return query_length + 1, 0
+
+    @cached_property
+    def _row_offsets(self) -> Tensor:
+        batch = self.batch
+        offsets = np.repeat(batch.lengths - batch.starts[1:], np.diff(batch.starts))
+        return torch.from_numpy(offsets).to(self.device, torch.int64)
+
+
+class PagedPass(ModelPass):
+    """A pass over the paged cache. `calls` are the model's calls of attention, in the order that it makes them."""
+
+    def __init__(
+        self, step: Step, cache: KvCache, calls: Sequence[AttentionCall], tp_group: TensorParallelGroup
+    ) -> None:
+        super().__init__(step.batch, step.ids.device, tp_group)
+        self._cache = cache
+        self._batches = (step.batch, *step.further_batches)
+        self._state_pages = step.state_pages
+        self._calls: Iterator[AttentionCall] = iter(calls)
+
+    def attend(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        call = next(self._calls)
+        pool, layer, table = self._cache.places[call.kind][call.layer]
+        batch = self._batches[table]
+        head_size = pool.shape.head_size
+        if call.writes:
+            stored_values = _by_row(values, 0 if pool.shape.latent else head_size)
+            pool.write(layer, batch, _by_row(keys, head_size), stored_values)
+        return pool.attend(layer, batch, _by_row(queries, head_size), attention)[..., : values.shape[3]]
+
+    def read_state(self, sequence: int, start: int, into: Tensor) -> None:
+        self._cache.read_state(self._state_pages[sequence], start, into)
+
+    def write_state(self, sequence: int, start: int, vector: Tensor) -> None:
+        self._cache.write_state(self._state_pages[sequence], start, vector)
+
+
+def _by_row(heads: Tensor, size: int) -> Tensor:
+    """Turns [1, heads, rows, any size] into [rows, heads, size]. Keys or values that are narrower get zeros."""
+    rows = heads[0].transpose(0, 1)
+    if rows.shape[2] == size:
+        return rows
+    return functional.pad(rows, (0, size - rows.shape[2])) if size else rows[..., :0]
+
+
+def _paged_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, **options: Any
+) -> tuple[Tensor, None]:
+    """Implements transformers' attention interface: [1, heads, rows, head size] in, [1, rows, heads, head size] out."""
+    model_pass = options.get("quartet_pass")
+    mask = LocalMask() if attention_mask is None else attention_mask
+    is_biased = options.get("position_bias") is not None
+    if not isinstance(model_pass, ModelPass) or not isinstance(mask, LocalMask) or is_biased:
+        raise LoadError(f"{type(module).__name__} needs a kind of attention that is not supported.")
+    sinks = options.get("s_aux")
+    if sinks is not None:
+        sinks = (sinks if len(sinks) == query.shape[1] else sinks[model_pass.tp_group.cut(len(sinks))]).float()
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    attention = Attention(scale, window=mask.window, softcap=options.get("softcap"), chunk=mask.chunk, sinks=sinks)
+    latent = latent_projection_of(module)
+    if latent is None:
+        return model_pass.attend(module, query, key, value, attention)[None], None
+    attended = model_pass.attend(module, latent.absorb(query), key, value, attention)
+    return latent.expand(attended)[None], None
+
+
+def latent_projection_of(module: Any) -> LatentProjection | None:
+    projection = module._modules.get("kv_b_proj")
+    return projection if isinstance(projection, LatentProjection) else None
+
+
+def _local_mask(
+    *,
+    mask_function: Callable[..., Tensor],
+    config: Any,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **_: Any,
+) -> LocalMask | None:
+    """Implements transformers' mask interface. It tells the kinds of mask apart by what one row sees."""
+
+    def sees(position: int, token: int) -> bool:
+        return bool(mask_function(*map(torch.tensor, (0, 0, position, token))))
+
+    if use_vmap or sees(0, 1):  # `use_vmap` means that the model has laid a rule of its own over the mask
+        raise LoadError("Its attention is not causal, so it cannot generate text token by token.")
+    if local_size is None:
+        return None
+    is_chunked = getattr(config, "attention_chunk_size", None) == local_size and not sees(local_size, local_size - 1)
+    return LocalMask(chunk=local_size) if is_chunked else LocalMask(window=local_size)
+
+
+transformers.AttentionInterface.register(PAGED_ATTENTION, _paged_attention)
+transformers.AttentionMaskInterface.register(PAGED_ATTENTION, _local_mask)

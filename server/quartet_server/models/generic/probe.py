@@ -1,0 +1,364 @@
+"""Runs a model on stand-ins for its weights, to learn what it keeps of a sequence, and whether it can be served."""
+
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import LinearAttentionLayer
+
+from quartet_server.distributed.group import TensorParallelGroup, kv_heads_per_rank
+from quartet_server.engine.kvcache.spec import CacheShape, KvKind
+from quartet_server.kernels.backend import Attention, KvShape
+from quartet_server.kernels.batch import Batch, Span
+from quartet_server.models.configs import context_of
+from quartet_server.models.errors import LoadError
+from quartet_server.models.family import HeldTensor
+from quartet_server.models.generic import stand_ins
+from quartet_server.models.generic.assembly import Assembly, Layout
+from quartet_server.models.generic.paged import AttentionCall, ModelPass, latent_projection_of
+from quartet_server.models.generic.recurrent import Mixer, StateTensor, run_by_sequence
+from quartet_server.models.generic.skeleton import build_skeleton, remove_modules, towers_of
+from quartet_server.models.generic.tp_plan import Cut, block_of, gathering, plan_cuts
+from quartet_server.models.sharding import Sharder
+
+log = logging.getLogger(__name__)
+
+_FIRST_ROWS = 7
+"""The rows of the first pass. No model is this wide, so a tensor's shape shows where its rows are."""
+_TOKEN = stand_ins.SPOILT_TOKEN + 1
+"""Every other token, and the first position, since positions may have a table of embeddings too."""
+_MOST_STATES = 8  # of each kind, in one layer
+
+
+@dataclass(frozen=True)
+class SeenAttention:
+    """One call of attention, as one rank made it."""
+
+    module: str
+    query_heads: int
+    shape: KvShape
+    window: int | None
+    owner: int
+    """The index of the call whose KV it uses, which is its own unless it shares."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What is known of a model on some number of ranks."""
+
+    layout: Layout
+    seen: Sequence[SeenAttention]
+    mixers: dict[str, Mixer]
+    held: Sequence[HeldTensor]
+    """The first rank's weights."""
+    fewest_experts: int | None
+    cache_shape: CacheShape = field(default_factory=lambda: CacheShape(()))
+    calls: Sequence[AttentionCall] = ()
+
+
+def run_model(model: Any, ids: Tensor, positions: Tensor, keep: Tensor, model_pass: ModelPass) -> Tensor:
+    """Returns the logits of the rows in `keep`, as [kept rows, vocabulary]."""
+
+    def only_kept_rows(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        """Not every model obeys `logits_to_keep`."""
+        (hidden,) = arguments
+        return hidden if hidden.shape[1] == len(keep) else hidden[:, keep]
+
+    with model.get_output_embeddings().register_forward_pre_hook(only_kept_rows):
+        output = model(
+            input_ids=ids[None],
+            attention_mask=torch.ones_like(ids)[None],
+            position_ids=positions[..., None, :],
+            cache=model_pass,
+            use_cache=True,
+            logits_to_keep=keep,
+            quartet_pass=model_pass,
+        )
+    logits: Tensor = output.logits[0]
+    return logits
+
+
+def trace_whole(config: Any) -> Trace:
+    """Traces a model on one rank. Raises a `LoadError` if it cannot be served."""
+    try:
+        trace = _trace(_text_skeleton(config), Layout(), ranks=1)
+        if trace.layout.unpacked:  # those layers are held differently
+            trace = _trace(_text_skeleton(config), trace.layout, ranks=1)
+    except (LoadError, ImportError):
+        raise
+    except Exception as error:
+        log.info("The model does not run on a paged cache.", exc_info=True)
+        raise LoadError(
+            f'The family "{config.model_type}" is not supported with this config.json: it needs a kind of attention or '
+            "cache that Quartet lacks, or its sizes do not fit together."
+        ) from error
+    return _with_cache(trace, trace, config, ranks=1)
+
+
+def trace_sharded(config: Any, whole: Trace, ranks: int) -> Trace:
+    """Traces a model that `trace_whole` has accepted. What cannot be cut as the plan says is gathered instead."""
+    kv_heads = {seen.module: seen.shape.heads for seen in whole.seen}
+    model = _text_skeleton(config)
+    planned = Layout(plan_cuts(model, kv_heads), kv_heads, whole.layout.unpacked)
+    mixing = _blocks_that_mix_shards(model, planned, ranks)
+    for gathered_blocks in (mixing, {*mixing, *kv_heads, *whole.mixers}):
+        layout = replace(planned, cuts=gathering(planned.cuts, gathered_blocks))
+        try:
+            return _with_cache(_trace(_text_skeleton(config), layout, ranks), whole, config, ranks)
+        except Exception:
+            log.info("The model does not run on %d ranks by transformers' plan.", ranks, exc_info=True)
+    layout = replace(planned, cuts=dict.fromkeys(planned.cuts, Cut.GATHERED))
+    return _with_cache(_trace(_text_skeleton(config), layout, ranks), whole, config, ranks)
+
+
+@torch.inference_mode()
+def _blocks_that_mix_shards(model: Any, layout: Layout, ranks: int) -> set[str]:
+    """Finds the blocks that the plan cuts wrongly, in which one rank's values depend on another's.
+
+    The model is run whole, with NaN in place of all that the first rank would not compute.
+    """
+    first_rank = stand_ins.StandInGroup(ranks)
+    mixing = set()
+
+    def spoil(name: str, _: nn.Module, __: object, output: Tensor) -> None:
+        own = first_rank.cut(output.shape[-1])
+        if layout.cuts[name] is Cut.KV_HEADS:
+            heads = layout.kv_heads[block_of(name)]
+            own = first_rank.kv_cut(heads, output.shape[-1] // heads)
+        output[..., own.stop :] = torch.nan
+
+    def check(name: str, _: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        (inputs,) = arguments
+        if inputs[..., first_rank.cut(inputs.shape[-1])].isnan().any():
+            mixing.add(block_of(name))
+        return inputs.nan_to_num(stand_ins.NUMBER)
+
+    alone = stand_ins.StandInGroup(1)
+    _assemble(model, Layout(unpacked=layout.unpacked), alone)
+    for name, cut in layout.cuts.items():
+        if cut is Cut.INPUTS:
+            model.get_submodule(name).register_forward_pre_hook(partial(check, name))
+        elif cut is not Cut.GATHERED:
+            model.get_submodule(name).register_forward_hook(partial(spoil, name))
+    _FirstPass(model, alone).run()
+    return mixing
+
+
+def _assemble(model: Any, layout: Layout, tp_group: TensorParallelGroup) -> None:
+    Assembly(model, stand_ins.StandInTensors(model), Sharder(stand_ins.StandInBackend(), tp_group), layout).run()
+
+
+def _text_skeleton(config: Any) -> Any:
+    model = build_skeleton(config)
+    remove_modules(model, towers_of(model))
+    return model
+
+
+@torch.inference_mode()
+def _trace(model: Any, layout: Layout, ranks: int) -> Trace:
+    tp_group = stand_ins.StandInGroup(ranks)
+    _assemble(model, layout, tp_group)
+    first_pass = _FirstPass(model, tp_group)
+    first_pass.run()
+    mixers = first_pass.mixers()
+    if first_pass.updates > len(first_pass.seen) or not (first_pass.seen or mixers):
+        raise LoadError(f"{type(model).__name__} is not supported: it computes its attention in a way of its own.")
+    for name, mixer in mixers.items():
+        run_by_sequence(model.get_submodule(name), mixer, torch.float32)
+    mixers = _check_batching(model, tp_group, mixers, len(first_pass.seen))
+
+    modules = dict(model.named_modules(remove_duplicate=False))
+    read_directly = {name for name, module in modules.items() if _weight_was_used(module)}
+    groups = [module for module in modules.values() if isinstance(module, stand_ins.StandInMatrices)]
+    return Trace(
+        layout=replace(layout, unpacked={*layout.unpacked, *read_directly}),
+        seen=first_pass.seen,
+        mixers=mixers,
+        held=_held_tensors(model),
+        fewest_experts=min((group.count for group in groups), default=None),
+    )
+
+
+def _weight_was_used(module: nn.Module) -> bool:
+    return any(getattr(module.__dict__.get(name), "was_used", False) for name in ("weight", "bias"))
+
+
+def _held_tensors(model: nn.Module) -> list[HeldTensor]:
+    held = [HeldTensor(name, tensor.numel(), False) for name, tensor in model.named_parameters()]
+    held += [HeldTensor(name, tensor.numel(), False) for name, tensor in model.named_buffers()]
+    for module in model.modules():
+        if isinstance(module, stand_ins.StandInMatrix):
+            held.append(HeldTensor(module.names[0], module.outputs * module.inputs, True))
+        elif isinstance(module, stand_ins.StandInMatrices):
+            matrix = module.matrix
+            held.append(HeldTensor(matrix.names[0], module.count * matrix.outputs * matrix.inputs, True))
+    return held
+
+
+class _ProbePass(ModelPass):
+    """A pass in which a row attends only to itself. Its sequences differ only in their recurrent states."""
+
+    def __init__(self, model: Any, tp_group: TensorParallelGroup, spans: list[Span]) -> None:
+        super().__init__(Batch(spans, page_size=1), torch.device("cpu"), tp_group)
+        self._model = model
+        self.calls = 0
+        self.recurrent_starts: Collection[int] = ()
+        """The starts of the state's tensors that are not a convolution's."""
+        self.state_sums: dict[tuple[int, int], float] = {}
+        """The sum of each tensor of the new states, by the sequence and the tensor's start."""
+
+    def run(self, spoilt_sequence: int | None = None) -> Tensor:
+        spans = self.batch.spans
+        positions = _TOKEN + torch.cat([torch.arange(span.length - span.rows, span.length) for span in spans])
+        tokens = [stand_ins.SPOILT_TOKEN if index == spoilt_sequence else _TOKEN for index in range(len(spans))]
+        ids = torch.tensor(tokens).repeat_interleave(torch.tensor([span.rows for span in spans]))
+        keep = torch.from_numpy(self.batch.starts[1:] - 1).long()
+        return run_model(self._model, ids, positions, keep, self)
+
+    def attend(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        rows = int(self.batch.starts[-1])
+        if any(tensor.shape[0] != 1 or tensor.shape[2] != rows for tensor in (queries, keys, values)):
+            raise ValueError("The model attends to more than its tokens.")
+        if queries.shape[1] % keys.shape[1] or keys.shape[1] != values.shape[1]:
+            raise ValueError("The query heads cannot share the KV heads.")
+        self.calls += 1
+        by_kv_head = keys[0].sum(2) + values[0].sum(2)
+        by_head = queries[0].sum(2) + by_kv_head.repeat_interleave(queries.shape[1] // keys.shape[1], dim=0)
+        return (by_head.T * 0 + stand_ins.NUMBER)[..., None].repeat(1, 1, values.shape[3])
+
+    def read_state(self, sequence: int, start: int, into: Tensor) -> None:
+        into.fill_(sequence if start in self.recurrent_starts else 0)
+
+    def write_state(self, sequence: int, start: int, vector: Tensor) -> None:
+        self.state_sums[sequence, start] = float(vector.sum())
+
+
+class _FirstPass(_ProbePass):
+    """A pass over one new sequence, which records the attention, and which modules keep a state."""
+
+    def __init__(self, model: Any, tp_group: TensorParallelGroup) -> None:
+        super().__init__(model, tp_group, [Span((), _FIRST_ROWS, _FIRST_ROWS)])
+        self.seen: list[SeenAttention] = []
+        self.updates = 0
+        self._names = {module: name for name, module in model.named_modules()}
+        self._kv: list[tuple[Tensor, Tensor]] = []
+        self._running: list[tuple[str, bool]] = []
+        """The modules that have been entered, each with whether it was given this pass and [1, rows, ...]."""
+        self._state_layers: dict[int, Any] = {}
+        self._states: dict[tuple[int, int, bool], str] = {}
+        """The module that keeps each state, by its layer, its index, and whether it is a convolution's."""
+
+    def run(self, spoilt_sequence: int | None = None) -> Tensor:
+        with ExitStack() as hooks:
+            for module, name in self._names.items():
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(self._leave))
+            return super().run()
+
+    def mixers(self) -> dict[str, Mixer]:
+        """Returns the outermost modules that keep a state, each with its tensors laid out one after another."""
+        owners = set(self._states.values())
+        tensors: dict[str, list[StateTensor]] = {}
+        start = 0
+        for (layer, index, is_convolution), owner in self._states.items():
+            outermost = min((name for name in owners if f"{owner}.".startswith(f"{name}.")), key=len)
+            state_layer = self._state_layers[layer]
+            state = (state_layer.conv_states if is_convolution else state_layer.recurrent_states)[index]
+            tensor = StateTensor(layer, index, is_convolution, tuple(state.shape[1:]), state.dtype, start)
+            tensors.setdefault(outermost, []).append(tensor)
+            start += tensor.size
+        return {name: Mixer(tuple(states)) for name, states in tensors.items()}
+
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+        self.updates += 1
+        return keys, values
+
+    def attend(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        self._kv.append((keys, values))
+        owner = next(index for index, kv in enumerate(self._kv) if kv[0] is keys and kv[1] is values)
+        is_latent = latent_projection_of(module) is not None
+        shape = KvShape(1, keys.shape[1], max(keys.shape[3], values.shape[3]), is_latent)
+        window = attention.window or attention.chunk
+        self.seen.append(SeenAttention(self._names[module], queries.shape[1], shape, window, owner))
+        return super().attend(module, queries, keys, values, attention)
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> None:
+        return None
+
+    get_recurrent_state = get_conv_state
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return False
+
+    def update_conv_state(self, states: Tensor, layer_idx: int, state_idx: int = 0, **options: Any) -> Any:
+        return self._state_layer(layer_idx, state_idx, True).update_conv_state(states, state_idx, **options)
+
+    def update_recurrent_state(self, states: Tensor, layer_idx: int, state_idx: int = 0, **options: Any) -> Any:
+        return self._state_layer(layer_idx, state_idx, False).update_recurrent_state(states, state_idx, **options)
+
+    def _state_layer(self, layer: int, index: int, is_convolution: bool) -> Any:
+        self._states[layer, index, is_convolution] = next(name for name, has_rows in self._running[::-1] if has_rows)
+        return self._state_layers.setdefault(layer, LinearAttentionLayer(_MOST_STATES))
+
+    def _enter(self, name: str, _: nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
+        values = (*arguments, *keywords.values())
+        first_tensor = next((value for value in values if isinstance(value, Tensor)), torch.empty(0))
+        has_rows = first_tensor.shape[:2] == (1, _FIRST_ROWS)
+        self._running.append((name, has_rows and any(value is self for value in values)))
+
+    def _leave(self, *_: object) -> None:
+        self._running.pop()
+
+
+def _check_batching(
+    model: Any, tp_group: TensorParallelGroup, mixers: dict[str, Mixer], calls: int
+) -> dict[str, Mixer]:
+    """Checks that no sequence's rows reach another's. Returns the mixers, with how each goes on from its state."""
+    going_on = Span((), rows=2, length=4)
+    model_pass = _ProbePass(model, tp_group, [going_on, going_on, going_on, Span((), rows=1, length=4)])
+    tensors = [tensor for mixer in mixers.values() for tensor in mixer.tensors]
+    model_pass.recurrent_starts = {tensor.start for tensor in tensors if not tensor.is_convolution}
+    logits = model_pass.run(spoilt_sequence=1)
+    if model_pass.calls != calls or not logits[[0, 2, 3]].isfinite().all():
+        raise LoadError(f"{type(model).__name__} is not supported: it cannot keep the sequences of a batch apart.")
+
+    def ignores_state(mixer: Mixer) -> bool:
+        starts = [tensor.start for tensor in mixer.tensors if not tensor.is_convolution]
+        return any(model_pass.state_sums[0, start] == model_pass.state_sums[2, start] for start in starts)
+
+    return {name: replace(mixer, token_by_token=ignores_state(mixer)) for name, mixer in mixers.items()}
+
+
+def _with_cache(trace: Trace, whole: Trace, config: Any, ranks: int) -> Trace:
+    """Sorts the layers into kinds, and adds those to the trace."""
+    context = context_of(config.get_text_config())
+    reach = [0] * len(whole.seen)
+    for seen in whole.seen:  # a layer's KV is kept for whichever of its users sees furthest
+        reach[seen.owner] = max(reach[seen.owner], seen.window or context)
+    layers_by_kind: dict[KvKind, int] = {}
+    calls: list[AttentionCall] = []
+    for index, (seen, on_rank) in enumerate(zip(whole.seen, trace.seen, strict=True)):
+        if seen.owner != index:
+            calls.append(calls[seen.owner]._replace(writes=False))
+            continue
+        rank_shape = replace(seen.shape, heads=kv_heads_per_rank(seen.shape.heads, ranks))
+        sharded = ranks == 1 or on_rank.query_heads * ranks == seen.query_heads
+        if on_rank.shape != (rank_shape if sharded else seen.shape):
+            raise ValueError(f"A rank has {on_rank.shape} of {seen.shape}.")
+        # All pods must find the same kinds, whatever their ranks. So a kind's layers are all cut, or none is.
+        kind = KvKind(seen.shape, reach[index] if reach[index] < context else None, sharded)
+        if replace(kind, sharded=not sharded) in layers_by_kind:
+            raise ValueError("Only some layers of a kind are cut.")
+        layer = layers_by_kind.setdefault(kind, 0)
+        layers_by_kind[kind] += 1
+        calls.append(AttentionCall(list(layers_by_kind).index(kind), layer))
+    kinds = tuple(replace(kind, shape=replace(kind.shape, layers=count)) for kind, count in layers_by_kind.items())
+    if trace.mixers != whole.mixers:
+        raise ValueError("A rank has only a part of the recurrent state.")
+    state_size = sum(tensor.size for mixer in trace.mixers.values() for tensor in mixer.tensors)
+    return replace(trace, cache_shape=CacheShape(kinds, state_size), calls=calls)

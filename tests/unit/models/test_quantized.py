@@ -1,0 +1,117 @@
+"""Quantised checkpoints, against transformers on the weights that each format's own reader makes of them."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.errors import LoadError
+from tests.support.engine import largest_error, load_decoder, save_tiny, tiny_config, torch_backend
+from tests.support.paths import TOLERANCE, errors_by_path, native_backend
+from tests.support.quantizing import FORMATS, mxfp4, save_both, save_quantized
+from tests.support.shrinking import save_shrunk
+from tests.unit.models.test_generic import change_tensors, plan_of
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "initializer_range": 0.15}  # two ranks cut 96 inside a group
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    save_tiny(folder, tiny_config("llama", **SIZES, attention_bias=True))
+    return folder
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_logits_equal_transformers_in_each_format(llama, tmp_path, format_name):
+    model = save_quantized(llama, tmp_path, format_name)
+    errors = errors_by_path(tmp_path, model, two_ranks=True)
+    assert max(errors.values()) < TOLERANCE, errors
+    decoder = load_decoder(tmp_path, native_backend())
+    assert decoder.weight_bytes < 0.6 * load_decoder(llama, native_backend()).weight_bytes
+    assert largest_error(load_decoder(tmp_path, torch_backend()), model, lengths=[40]) < TOLERANCE
+    assert largest_error(load_decoder(llama, native_backend()), model, lengths=[40]) > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("layers", [r".*(k_proj|up_proj)", "lm_head|model.embed_tokens"])
+def test_the_format_may_differ_by_layer(llama, tmp_path, layers):
+    model = save_quantized(llama, tmp_path, "compressed int4", layers)
+    assert largest_error(load_decoder(tmp_path, native_backend()), model, lengths=[40]) < TOLERANCE
+
+
+@pytest.mark.parametrize(("model_type", "format_name"), [("mixtral", "awq"), ("qwen3_moe", "fp8 in blocks")])
+def test_experts_stay_packed_and_are_predicted(tmp_path, model_type, format_name):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "num_experts": 8}
+    save_tiny(tmp_path / "floats", tiny_config(model_type, **sizes, num_experts_per_tok=2, initializer_range=0.1))
+    folder = tmp_path / "quantised"
+    model = save_quantized(tmp_path / "floats", folder, format_name)
+    assert max(errors_by_path(folder, model, two_ranks=True).values()) < TOLERANCE
+    held = load_decoder(folder, native_backend()).weight_bytes
+    assert held == pytest.approx((folder / "model.safetensors").stat().st_size, rel=0.15)
+    assert plan_of(folder).profile().weight_bytes == pytest.approx(held, rel=0.05)
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    source = tmp_path / "floats"
+    sizes = {"num_local_experts": 4, "head_dim": 16, "sliding_window": 20}
+    save_tiny(source, tiny_config("gpt_oss", **SIZES, **sizes))
+    unpacked = safetensors.torch.load_file(source / "model.safetensors")
+    stored = dict(unpacked)
+    for name in [name for name in unpacked if name.endswith(("gate_up_proj", "down_proj"))]:
+        blocks, scales, _ = zip(*(mxfp4(expert.T.numpy()) for expert in stored.pop(name)), strict=True)
+        stored |= {f"{name}_blocks": torch.stack(blocks), f"{name}_scales": torch.stack(scales)}
+        unpacked[name] = convert_moe_packed_tensors(torch.stack(blocks), torch.stack(scales), dtype=torch.float32)
+    model = save_both(source, tmp_path / "packed", stored, unpacked, {"quant_method": "mxfp4"})
+    assert max(errors_by_path(tmp_path / "packed", model, two_ranks=True).values()) < TOLERANCE
+
+
+def test_latent_attention_in_fp8(tmp_path):
+    save_shrunk(tmp_path / "floats", transformers.DeepseekV3Config())
+    model = save_quantized(tmp_path / "floats", tmp_path / "fp8", "fp8 in blocks")
+    assert largest_error(load_decoder(tmp_path / "fp8", native_backend()), model, lengths=[40]) < TOLERANCE
+
+
+def test_modelopts_own_file_is_read_and_unused_scales_are_noted(llama, tmp_path):
+    model = save_quantized(llama, tmp_path, "modelopt nvfp4")
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    assert largest_error(load_decoder(tmp_path, native_backend()), model, lengths=[40]) < TOLERANCE
+    (note,) = plan_of(tmp_path).profile().notes
+    assert "activations and KV are not quantised" in note
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"quant_method": "bitsandbytes"}, "as bitsandbytes"),
+        ({"quant_method": "gptq", "bits": 3}, "GPTQ with 3 bits"),
+        ({"quant_method": "awq", "version": "gemv"}, '"gemv"'),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"R1": {}}}}, "transforms"),
+    ],
+)
+def test_another_format_is_refused_from_the_config(llama, tmp_path, settings, words):
+    config = json.loads((llama / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "quantization_config": settings}))
+    with pytest.raises(LoadError, match=words):
+        Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "tensor", "words"),
+    [
+        ("g_idx", torch.full((64,), 2, dtype=torch.int32), "index of groups"),
+        ("scales", torch.ones(2, 63), "cannot be read"),
+        ("pre_quant_scale", torch.ones(64), "not supported"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_named(llama, tmp_path, suffix, tensor, words):
+    save_quantized(llama, tmp_path, "gptq v2 in 8 bits")
+    change_tensors(tmp_path, lambda tensors: tensors.update({f"model.layers.1.self_attn.o_proj.{suffix}": tensor}))
+    with pytest.raises(LoadError, match=rf"layers\.1\.self_attn\.o_proj.*{words}"):
+        load_decoder(tmp_path, native_backend())
