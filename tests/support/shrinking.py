@@ -134,9 +134,10 @@ def _shrink_rope(rope, tiny):
         rope[name] = rope[name][:: len(rope[name]) // rotated_pairs][:rotated_pairs]
 
 
-def save_shrunk(folder, config):
+def save_shrunk(folder, config, **changes):
     """Saves a tiny form of a config's model, with large seeded weights, and returns transformers' own model of it."""
     tiny = type(config).from_dict(shrink(config.to_dict()))
+    tiny.update(changes)
     is_multimodal = type(tiny) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
     with torch.device("meta"):

@@ -1,5 +1,7 @@
 """Compares every causal and image-text-to-text architecture of transformers with Quartet, on a tiny checkpoint.
 
+The prompts are text. `tests/unit/models/test_vision.py` has images.
+
 `python -m tests.sweep.architectures` rewrites the tables in docs/architectures.md. With some model types as arguments,
 it says what happens to those.
 """
@@ -31,7 +33,6 @@ CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 IMAGE_TEXT = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 EQUAL = "Equal"
-TEXT_ALONE = "Equal for text; images are refused"
 REFUSED = "Refused"
 NOT_BUILT = "No tiny checkpoint was built"
 WRONG = "Wrong"
@@ -71,7 +72,7 @@ def try_architecture(model_type):
             return Outcome(WRONG, traceback.format_exc())
     if max(errors.values()) >= TOLERANCE:
         return Outcome(WRONG, str(errors))
-    return Outcome(TEXT_ALONE if hasattr(model.config, "vision_config") and not family.encoders else EQUAL)
+    return Outcome(EQUAL)
 
 
 def sweep(model_types):
@@ -92,7 +93,7 @@ def tables(outcomes):
         for model_type in sorted(model_types & outcomes.keys()):
             by_verdict[outcomes[model_type].verdict].append(f"`{model_type}`")
         lines += ["", f"## {title}", "", "| Outcome | Count | `model_type` |", "|---|---|---|"]
-        for verdict in filter(by_verdict.get, (EQUAL, TEXT_ALONE, REFUSED, NOT_BUILT, WRONG)):
+        for verdict in filter(by_verdict.get, (EQUAL, REFUSED, NOT_BUILT, WRONG)):
             lines.append(f"| {verdict} | {len(by_verdict[verdict])} | {', '.join(by_verdict[verdict])} |")
     return "\n".join(lines) + "\n"
 

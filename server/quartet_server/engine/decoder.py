@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,19 @@ from quartet_server.engine.kvcache.spec import CacheShape
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.transfer import upload
-from quartet_server.wire.messages import TranscriptionOptions
+from quartet_server.wire.messages import TranscriptionOptions, TwoWay
+
+
+class TwoWayRows(NamedTuple):
+    """The last rows of an image, all of which are in the step and see all of that image's tokens."""
+
+    sequence: int
+    """The index of its sequence in the batch."""
+    first_row: int
+    rows: int
+    length: int
+    """The length of the sequence up to the image's end."""
+    layers: TwoWay
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,7 @@ class Step:
     """The same rows over each further page table, in a model whose layers need several."""
     state_pages: Sequence[Sequence[int]] = ()
     """The pages of each sequence's recurrent state."""
+    two_way: Sequence[TwoWayRows] = ()
     long_rows: Tensor | None = None
     """Under LongRoPE, whether each row's sequence is long enough for the long factors."""
 

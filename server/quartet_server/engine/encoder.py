@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quartet_server.distributed.group import GroupMember, TensorParallelGroup, broadcast_to_followers
 from quartet_server.media.preparation import KeepGoing, Preparation
-from quartet_server.wire.messages import Encode
+from quartet_server.wire.messages import Encode, TwoWay
 
 Tile = dict[str, Tensor]
 """An encoder's unit of work, several of which make a batch: a part of an image, a whole image, or a window of sound."""
@@ -24,6 +24,7 @@ class EmbeddingTiles:
     """The height and width that those rows form, for a model whose positions have such axes."""
     batch_slots: int = 1
     """How many of a batch's slots each tile takes. A tile that takes them all runs alone."""
+    two_way: TwoWay | None = None
 
 
 @dataclass(frozen=True)

@@ -272,5 +272,8 @@ class EncoderRunner(BatchingRunner[StartEncode, _Batch, None]):
 
 
 def _prepared_event(key: str, inputs: EncoderInputs) -> Prepared:
-    media = [MediaRef(f"{key}-{index}", unit.rows, inputs.token, unit.grid) for index, unit in enumerate(inputs.units)]
+    media = [
+        MediaRef(f"{key}-{index}", unit.rows, inputs.token, unit.grid, two_way=unit.two_way)
+        for index, unit in enumerate(inputs.units)
+    ]
     return Prepared(media, inputs.placeholder, inputs.seconds, list(inputs.spans), inputs.rest)

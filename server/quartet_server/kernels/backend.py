@@ -42,7 +42,7 @@ class Attention:
     scale: float
     causal: bool = True
     window: int | None = None
-    """How many tokens a row sees, its own included."""
+    """How far back a row sees, its own token included."""
     softcap: float | None = None
     """A score becomes `softcap * tanh(score / softcap)`."""
     chunk: int | None = None

@@ -36,7 +36,7 @@ class TorchPool:
         output = torch.empty_like(queries)
         for span, start, table in zip(batch.spans, batch.starts.tolist(), tables, strict=False):
             # What lies before the first visible token may be another request's leftovers, and is not read.
-            first = attention.first_visible(span.length - span.rows) if attention.causal else 0
+            first = attention.first_visible(max(0, span.length - span.rows))
             first_page, offset = divmod(first, self.page_size)
             pages = table[first_page : len(span.pages)]
             visible = slice(offset, offset + span.length - first)
@@ -65,15 +65,15 @@ class TorchPool:
 
 def _mask(attention: Attention, first: int, length: int, rows: int, device: torch.device) -> Tensor | None:
     """Says which of the tokens from `first` up to `length` each of the last `rows` sees. None means all of them."""
-    if not attention.causal or rows == 1:
+    if rows == 1 or not (attention.causal or attention.window or attention.chunk):
         return None
     tokens = torch.arange(first, length, device=device)
     positions = tokens[-rows:, None]
-    visible = tokens <= positions
+    visible = (tokens <= positions) | (not attention.causal)
     if attention.window:
         visible &= tokens > positions - attention.window
     if attention.chunk:
-        visible &= tokens // attention.chunk == positions // attention.chunk
+        visible &= tokens >= positions - positions % attention.chunk
     return visible
 
 

@@ -32,6 +32,8 @@ from quartet_server.wire.errors import ServingError
 
 MediaKind = Literal["image", "audio"]
 FinishReason = Literal["stop", "length"]
+TwoWay = Literal["all", "windowed"]
+"""The layers in which the tokens of an image also see those of its tokens that follow them."""
 
 ENCODER_STAGES: dict[MediaKind, Role] = {"image": Role.VISUAL, "audio": Role.AUDIO}
 """The stage that encodes each kind of media."""
@@ -83,6 +85,7 @@ class MediaRef(Struct, frozen=True):
     """The height and width that the rows form, for a model whose positions have those axes."""
     pod: str = ""
     """The `host:port` of the encoder that holds it. The gateway fills it in."""
+    two_way: TwoWay | None = None
 
 
 class Generation(Struct, frozen=True):

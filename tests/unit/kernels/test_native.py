@@ -25,6 +25,7 @@ ATTENTIONS = [
     pytest.param(Attention(0.2, causal=False), id="unmasked"),
     pytest.param(Attention(0.2, window=37), id="window"),
     pytest.param(Attention(0.5, softcap=3.0), id="softcap"),
+    pytest.param(Attention(0.2, causal=False, window=37), id="two ways, with a window"),
     pytest.param(Attention(0.2, chunk=37), id="chunks"),
     pytest.param(Attention(0.2, window=37, sinks=torch.linspace(3, -1, 64)), id="sinks"),
 ]

@@ -8,9 +8,11 @@ import torch
 import transformers
 
 from quartet_server.kernels.choice import select_backend
+from quartet_server.models.cards import end_tokens
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
 from tests.support.engine import largest_error, load_decoder, save_tiny, tiny_config, torch_backend
+from tests.support.zoo import IDS, save_text
 
 
 @pytest.fixture
@@ -95,3 +97,18 @@ def test_a_fine_tune_has_its_own_fingerprint(tmp_path, model):
     assert Checkpoint(tmp_path).fingerprint() == before
     edit_weights(tmp_path, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].mul_(1.01))
     assert Checkpoint(tmp_path).fingerprint() != before
+
+
+def test_an_answer_ends_at_the_tokenizers_end_token_too(tmp_path):
+    save_text(tmp_path, "llama", eos_token_id=7)
+    assert end_tokens(Checkpoint(tmp_path)) == {7}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, eos_token="<|im_end|>")
+    tokenizer.save_pretrained(tmp_path)
+    assert end_tokens(Checkpoint(tmp_path)) == {7, IDS["<|im_end|>"]}
+
+
+def test_weights_with_an_adapter_beside_them_are_refused(tmp_path):
+    save_text(tmp_path, "llama")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(LoadError, match="merge_and_unload"):
+        Checkpoint(tmp_path)

@@ -43,7 +43,7 @@ def test_a_16_bit_checkpoint_is_summed_in_float32(tmp_path, name, dtype, backend
     assert largest_error(load_decoder(tmp_path, backend), model, lengths=[40]) < TOLERANCE
 
 
-def test_gemma3_with_a_vision_tower_is_served_for_text_without_it(tmp_path, backend):
+def test_gemma3s_decoder_does_not_hold_its_vision_tower(tmp_path, backend):
     vision = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 2}
     _, changes = GENERIC["gemma3"]
     text = {**TINY, **changes}

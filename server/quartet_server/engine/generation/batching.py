@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quartet_server.engine.decoder import Step
+from quartet_server.engine.decoder import Step, TwoWayRows
 from quartet_server.engine.generation.scheduler import Chunk
 from quartet_server.engine.generation.sequence import Sequence
 from quartet_server.kernels.batch import Batch, Span
@@ -54,7 +54,8 @@ class BatchBuilder:
         keep: list[int] = []
         embedded_rows: list[int] = []
         embeddings: list[Tensor] = []
-        for sequence, rows in chunks:
+        two_way: list[TwoWayRows] = []
+        for index, (sequence, rows) in enumerate(chunks):
             start = sequence.computed
             end = start + rows
             offset = len(ids) - start  # from a token's index in its sequence to its row in the step
@@ -67,6 +68,10 @@ class BatchBuilder:
                 if start <= token_index < end:
                     embedded_rows.append(offset + token_index)
                     embeddings.append(embedding[None])
+            for run, layers in sequence.two_way_runs:
+                if start < run.stop <= end:
+                    first = max(start, run.start)
+                    two_way.append(TwoWayRows(index, offset + first, run.stop - first, run.stop, layers))
             ids += sequence.tokens[start:end] + sequence.draft_tokens
             if rows >= sequence.pending:  # logits are wanted after its last token, and after each draft token
                 keep += range(len(ids) - len(sequence.draft_tokens) - 1, len(ids))
@@ -81,6 +86,7 @@ class BatchBuilder:
             media=(torch.tensor(embedded_rows), torch.cat(embeddings)) if embedded_rows else None,
             cross_attention=self.cross_attention(chunks) if self.cross_attention_tokens else None,
             further_batches=further_batches,
+            two_way=two_way,
             state_pages=[self.state_pages(sequence) for sequence, _ in chunks] if self.layout.state_pages else (),
             long_rows=_long_rows(chunks) if self.has_long_rope else None,
         )

@@ -29,6 +29,7 @@ from quartet_server.engine.generation.prompt_lookup import NgramProposer
 from quartet_server.engine.generation.sampler import Sampler
 from quartet_server.engine.generation.scheduler import Chunk, Scheduler, SchedulerConfig
 from quartet_server.engine.generation.sequence import Sequence
+from quartet_server.engine.kvcache.spec import MOST_TWO_WAY_ROWS
 from quartet_server.engine.kvcache.transfer import BadHandoffError
 from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.engine.oom import is_out_of_memory, out_of_memory
@@ -182,6 +183,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
             raise ServingError(400, "A generation needs a prompt, and room for one token.")
         if min(tokens) < 0 or max(tokens) >= self._decoder.vocabulary:
             raise ServingError(400, "The prompt holds a token that the model has no embedding for.")
+        if any(len(run) > MOST_TWO_WAY_ROWS for run, _ in sequence.two_way_runs):
+            raise ServingError(400, f"An image of this model may have at most {MOST_TWO_WAY_ROWS} tokens.")
         window_rows = [ref.rows for ref in sequence.generation.media if ref.token is None]
         expected_rows = [self._decoder.cross_attention_tokens] if self._decoder.cross_attention_tokens else []
         if window_rows != expected_rows:

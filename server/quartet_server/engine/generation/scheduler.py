@@ -366,11 +366,10 @@ def _decode_chunks(sequences: list[Sequence], count: int) -> list[Chunk]:
 
 
 def _prompt_chunks(sequences: list[Sequence], rows: int, most_rows: int) -> list[Chunk]:
-    """Gives rows to one claimant's prompts, oldest first. No chunk has over `most_rows`, or passes a checkpoint."""
+    """Gives rows to one claimant's prompts, oldest first. A two-way image can make a chunk longer than it may be."""
     chunks = []
     for sequence in sequences:
-        if sequence.pending > 1 and rows:
-            end = sequence.checkpoints[0] if sequence.checkpoints else len(sequence.tokens)
-            chunks.append(Chunk(sequence, min(end - sequence.computed, rows, most_rows)))
+        if sequence.pending > 1 and rows > 0:
+            chunks.append(Chunk(sequence, sequence.chunk_rows(min(rows, most_rows))))
             rows -= chunks[-1].rows
     return chunks

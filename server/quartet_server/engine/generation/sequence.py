@@ -73,6 +73,13 @@ class Sequence:
         self.tokens = self.generation.prompt + self.generation.generated
         self.media_rows = media_rows(self.generation)
         """For each media, the indices of the tokens that its embedding replaces."""
+        self.two_way_runs = [
+            (run, ref.two_way)
+            for ref, rows in zip(self.generation.media, self.media_rows, strict=True)
+            if ref.two_way
+            for run in _runs(rows)
+        ]
+        """Each run of an image's tokens that attend both ways, with the layers in which they do."""
         self._media_starts = media_starts(self.generation, self.media_rows)
         if self.generation.speech:  # like an image, a voice gives the same tokens other KV
             self._media_starts[0] = self.generation.speech.voice
@@ -116,6 +123,17 @@ class Sequence:
         """Returns the indices of the media that are cross-attended to, or that reach past the computed tokens."""
         return [index for index, rows in enumerate(self.media_rows) if not rows or rows[-1] >= self.computed]
 
+    def chunk_rows(self, most_rows: int) -> int:
+        """Returns how many of its pending tokens to compute next, which is at most `most_rows` if that can be.
+
+        A chunk ends at a checkpoint. It never ends inside a two-way run, whose rows need each other's KV.
+        """
+        end = min(self.computed + most_rows, self.checkpoints[0] if self.checkpoints else len(self.tokens))
+        for run, _ in self.two_way_runs:
+            if run.start < end < run.stop:
+                end = run.stop
+        return end - self.computed
+
     def digests(self, page_size: int) -> list[bytes]:
         """Returns the prefix digest of each whole page. Frames of speech have none: an id does not say what one is."""
         tokens = self.generation.prompt if self.generation.speech else self.tokens
@@ -131,3 +149,9 @@ class Sequence:
         in_table = np.minimum(indices, self.prompt_length)
         positions: npt.NDArray[np.int64] = self._grid_positions[:, in_table] + (indices - in_table)
         return positions
+
+
+def _runs(indices: list[int]) -> list[range]:
+    """Splits rising indices into their runs of neighbours."""
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+    return [range(run[0], run[-1] + 1) for run in runs if len(run)]

@@ -61,6 +61,7 @@ class Snapshots:
             # Where its prompt parts from the cached ones, the next prompt is likely to part too.
             parting = self._shared_pages(digests) * self.page_size
             lengths = {end, parting, *range(0, end, CHECKPOINT_TOKENS)}
+            lengths -= {length for length in lengths for run, _ in sequence.two_way_runs if length in run}
             sequence.checkpoints = sorted(length for length in lengths if length > sequence.computed)
 
     def is_due(self, sequence: Sequence) -> bool:

@@ -17,6 +17,9 @@ STATE_DTYPE = torch.float32
 LEAST_RING_ROWS = 1024
 """A ring has room for one step's rows beside its window. That room is a whole step, or at least this many rows."""
 
+MOST_TWO_WAY_ROWS = 1120
+"""The most tokens of an image that attend both ways. It is Gemma 4's largest size."""
+
 
 @dataclass(frozen=True)
 class KvKind:
@@ -36,6 +39,8 @@ class CacheShape:
     kinds: tuple[KvKind, ...]
     state_size: int = 0
     """How many numbers its recurrent and convolution layers keep. Every rank holds them all."""
+    takes_images: bool = False
+    """Whether a step may have to take a whole image of one sequence, because its tokens attend both ways."""
 
     @classmethod
     def of(cls, shape: KvShape, window: int | None = None) -> "CacheShape":
@@ -107,7 +112,8 @@ class KvSpec:
     def layout(self) -> PageLayout:
         window = max((kind.window or 0 for kind in self.shape.kinds), default=0)
         grows = any(not kind.window for kind in self.shape.kinds)
-        ring_tokens = window + self.most_rows + max(WINDOW_ALIGNMENT, self.page_size)
+        most_rows = self.most_rows + self.shape.takes_images * MOST_TWO_WAY_ROWS
+        ring_tokens = window + most_rows + max(WINDOW_ALIGNMENT, self.page_size)
         return PageLayout(
             grows=grows,
             state_pages=math.ceil(self.shape.state_size * STATE_DTYPE.itemsize / self.page_bytes),

@@ -1,5 +1,6 @@
 """Fills a model's skeleton with one rank's weights, one tensor at a time."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -57,10 +58,11 @@ class Assembly:
         self._matrices: dict[tuple[str, bool], Matrix] = {}
         """The matrices so far, by their weight's identity and whether they have a bias."""
 
-    def run(self) -> None:
+    def run(self, *, is_tower: bool = False) -> None:
+        """A tower has neither an output head nor a table of tokens."""
         model = self._model
-        head = model.get_output_embeddings()
-        vocabulary = model.get_input_embeddings().num_embeddings
+        head = None if is_tower else model.get_output_embeddings()
+        vocabulary = math.inf if is_tower else model.get_input_embeddings().num_embeddings
         for name, module in list(model.named_modules()):
             if is_experts(module):
                 self._group_experts(name, module)

@@ -1,10 +1,12 @@
 """The generic decoder, and its description as a model's part."""
 
+import inspect
 import threading
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quartet_server.engine.decoder import Decoder, Step
@@ -17,8 +19,8 @@ from quartet_server.models.generic import probe
 from quartet_server.models.generic.assembly import Assembly
 from quartet_server.models.generic.paged import PagedPass
 from quartet_server.models.generic.recurrent import run_by_sequence
-from quartet_server.models.generic.skeleton import build_skeleton, remove_modules, towers_of
-from quartet_server.models.generic.stored import StoredTensors, covering_prefixes
+from quartet_server.models.generic.skeleton import build_skeleton, language_model_of, remove_modules, towers_of
+from quartet_server.models.generic.stored import StoredTensors
 from quartet_server.models.long_rope import rotate_by_length
 from quartet_server.models.sharding import tensor_parallel_sizes
 from quartet_server.models.weights import Weights
@@ -64,10 +66,7 @@ def _tensors_used(checkpoint: Checkpoint) -> tuple[tuple[str, ...], list[str]]:
     model = build_skeleton(checkpoint.config)
     tensors = StoredTensors(checkpoint, model)
     remove_modules(model, towers_of(model))
-    used = tensors.stored_names(model.state_dict())
-    unused = [name for name in checkpoint.names("") if name not in used]
-    # A prefix must cover both the name of a quantised weight, and those of its stored tensors.
-    prefixes = covering_prefixes([*used, *(part for name in used for part in checkpoint.stored_names(name))], unused)
+    prefixes = tensors.prefixes_of(model.state_dict())
     unexpected = tensors.unexpected_names()
     if not unexpected:
         return prefixes, []
@@ -82,6 +81,13 @@ def _tensor_parallel_sizes(config: Any, trace: probe.Trace) -> list[int]:
     return sorted(size for size in sizes if size <= (trace.fewest_experts or size))
 
 
+def _deepstack_features(config: Any, language_model: Any) -> int:
+    """Counts the further features that come with each row of an image, and are added to the first layers' outputs."""
+    if "deepstack_visual_embeds" not in inspect.signature(language_model.forward).parameters:
+        return 0
+    return len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ()))
+
+
 class GenericDecoder(Decoder):
     """This rank's shard of any of transformers' causal language models."""
 
@@ -91,7 +97,9 @@ class GenericDecoder(Decoder):
         model = build_skeleton(config)
         tensors = StoredTensors(weights.checkpoint, model)
         remove_modules(model, towers_of(model))
-        self.vocabulary, self.media_width = model.get_input_embeddings().weight.shape
+        self.vocabulary, self._width = model.get_input_embeddings().weight.shape
+        self._language_model = model.get_submodule(language_model_of(model) or "")
+        self.media_width = self._width * (1 + _deepstack_features(config, self._language_model))
         Assembly(model, tensors, weights.sharder, trace.layout).run()
         for name, mixer in trace.mixers.items():
             run_by_sequence(model.get_submodule(name), mixer, weights.backend.dtype)
@@ -109,8 +117,19 @@ class GenericDecoder(Decoder):
         with ExitStack() as hooks:
             for rotary in self._long_ropes:
                 hooks.enter_context(rotary.register_forward_hook(partial(self._rotate, step)))
+            if step.media is not None:
+                insert = partial(self._insert_media, *step.media)
+                hooks.enter_context(self._language_model.register_forward_pre_hook(insert, with_kwargs=True))
             paged_pass = PagedPass(step, cache, self._calls, self._tp_group)
             return probe.run_model(self._model, step.ids, step.positions, step.keep, paged_pass)
+
+    def _insert_media(self, rows: Tensor, embeddings: Tensor, _: Any, __: object, given: dict[str, Any]) -> None:
+        """Puts an encoder's embeddings into what the model gives its language model."""
+        hidden = given["inputs_embeds"]
+        hidden[0, rows], *deepstack = embeddings.split(self._width, dim=1)
+        if deepstack:
+            given["visual_pos_masks"] = torch.zeros_like(hidden[..., 0], dtype=torch.bool).index_fill_(1, rows, True)
+            given["deepstack_visual_embeds"] = deepstack
 
     def _rotate(self, step: Step, rotary: Any, arguments: tuple[Tensor, ...], _: object) -> tuple[Tensor, ...]:
         return rotate_by_length(rotary.forward, arguments[0], step, self.short_context)

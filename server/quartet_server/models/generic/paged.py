@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.decoder import Step
 from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.kernels.backend import Attention
-from quartet_server.kernels.batch import Batch
+from quartet_server.kernels.batch import Batch, Span
 from quartet_server.models.errors import LoadError
 from quartet_server.models.generic.latent import LatentProjection
 
@@ -91,6 +92,7 @@ class PagedPass(ModelPass):
         super().__init__(step.batch, step.ids.device, tp_group)
         self._cache = cache
         self._batches = (step.batch, *step.further_batches)
+        self._two_way = step.two_way
         self._state_pages = step.state_pages
         self._calls: Iterator[AttentionCall] = iter(calls)
 
@@ -102,7 +104,14 @@ class PagedPass(ModelPass):
         if call.writes:
             stored_values = _by_row(values, 0 if pool.shape.latent else head_size)
             pool.write(layer, batch, _by_row(keys, head_size), stored_values)
-        return pool.attend(layer, batch, _by_row(queries, head_size), attention)[..., : values.shape[3]]
+        queries = _by_row(queries, head_size)
+        attended = pool.attend(layer, batch, queries, attention)
+        for image in self._two_way:  # these rows attend again, to all up to their image's end
+            if image.layers == "all" or attention.window:
+                rows = slice(image.first_row, image.first_row + image.rows)
+                alone = Batch([Span(batch.spans[image.sequence].pages, image.rows, image.length)], batch.page_size)
+                attended[rows] = pool.attend(layer, alone, queries[rows], replace(attention, causal=False))
+        return attended[..., : values.shape[3]]
 
     def read_state(self, sequence: int, start: int, into: Tensor) -> None:
         self._cache.read_state(self._state_pages[sequence], start, into)

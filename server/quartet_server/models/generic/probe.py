@@ -361,4 +361,5 @@ def _with_cache(trace: Trace, whole: Trace, config: Any, ranks: int) -> Trace:
     if trace.mixers != whole.mixers:
         raise ValueError("A rank has only a part of the recurrent state.")
     state_size = sum(tensor.size for mixer in trace.mixers.values() for tensor in mixer.tensors)
-    return replace(trace, cache_shape=CacheShape(kinds, state_size), calls=calls)
+    takes_images = getattr(config, "vision_config", None) is not None
+    return replace(trace, cache_shape=CacheShape(kinds, state_size, takes_images), calls=calls)

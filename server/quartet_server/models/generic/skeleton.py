@@ -11,15 +11,18 @@ from quartet_server.models.errors import LoadError
 from quartet_server.models.generic.paged import PAGED_ATTENTION
 
 
-def build_skeleton(config: Any) -> Any:
-    """Returns the model with its weights on the meta device. The buffers that it computes itself are real."""
+def build_skeleton(config: Any, *, paged: bool = True) -> Any:
+    """Returns the model with its weights on the meta device. The buffers that it computes itself are real.
+
+    Unless it is `paged`, all of it has transformers' own attention and masks.
+    """
     config = copy.deepcopy(config)
     try:
-        model = _build(config)
+        model = _build(config, paged)
     except ImportError:  # a tower needs a package that the image lacks, and the language model does not
         if config.get_text_config() is config:
             raise
-        model = _build(config.get_text_config())
+        model = _build(config.get_text_config(), paged)
     for name, buffer in model.named_non_persistent_buffers():
         path, _, buffer_name = name.rpartition(".")
         setattr(model.get_submodule(path), buffer_name, torch.empty_like(buffer, device="cpu"))
@@ -32,12 +35,13 @@ def build_skeleton(config: Any) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _build(config: Any) -> Any:
+def _build(config: Any, paged: bool) -> Any:
     text_config = config.get_text_config()
-    config._attn_implementation = PAGED_ATTENTION
-    for name in config.sub_configs:
-        if config is not text_config and getattr(config, name) not in (None, text_config):
-            getattr(config, name)._attn_implementation = "eager"
+    config._attn_implementation = PAGED_ATTENTION if paged else None
+    for name in config.sub_configs if paged and config is not text_config else ():
+        sub_config = getattr(config, name)
+        if sub_config is not None and sub_config is not text_config:
+            sub_config._attn_implementation = "eager"
     with torch.device("meta"):
         return _model_class(config)(config)
 
@@ -49,21 +53,26 @@ def _model_class(config: Any) -> Any:
     raise LoadError(f"transformers has no model that generates text from a {type(config).__name__}.")
 
 
-def towers_of(model: Any) -> list[str]:
-    """Returns the names of the modules that only media need: those beside the language model and its output head."""
+def language_model_of(model: Any) -> str | None:
+    """Returns the name of the language model in a model that has towers, and otherwise None."""
     text_config = model.config.get_text_config()
     if text_config is model.config:
-        return []
+        return None
+    for name, module in model.named_modules():
+        if isinstance(module, transformers.PreTrainedModel) and module.config is text_config:
+            return str(name)
+    raise LoadError(f"{type(model).__name__} is not supported: it has no language model of its own.")
+
+
+def text_modules_of(model: Any) -> list[str]:
+    """Returns the names of the language model and of its output head, in a model that has towers."""
     head = model.get_output_embeddings()
-    language_models = [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, transformers.PreTrainedModel) and module.config is text_config
-    ]
-    if not language_models:
-        raise LoadError(f"{type(model).__name__} is not supported: it has no language model of its own.")
-    needed = [language_models[0], *(name for name, module in model.named_modules() if module is head)]
-    return _beside(model, "", needed)
+    return [str(language_model_of(model)), *(name for name, module in model.named_modules() if module is head)]
+
+
+def towers_of(model: Any) -> list[str]:
+    """Returns the names of the modules that only media need."""
+    return _beside(model, "", text_modules_of(model)) if language_model_of(model) else []
 
 
 def _beside(module: nn.Module, prefix: str, needed: list[str]) -> list[str]:

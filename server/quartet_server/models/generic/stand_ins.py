@@ -73,7 +73,7 @@ class StandInMatrix(Matrix):
         return (inputs.sum(-1, keepdim=True) * 0 + NUMBER).repeat_interleave(self.outputs, dim=-1)
 
     def rows(self, ids: Tensor) -> Tensor:
-        return torch.where(ids == SPOILT_TOKEN, torch.nan, NUMBER)[:, None].repeat(1, self.inputs)
+        return torch.where(ids == SPOILT_TOKEN, torch.nan, NUMBER)[:, None].expand(-1, self.inputs).contiguous()
 
 
 class StandInMatrices(MatrixGroup):

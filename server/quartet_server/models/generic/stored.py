@@ -56,9 +56,13 @@ class StoredTensors:
         self._unplaced: list[str] = []
         self._find_sources()
 
-    def stored_names(self, names: Iterable[str]) -> set[str]:
-        """Returns the stored tensors that these tensors of the model are made from. Raises if one has none."""
-        return {stored for name in names for stored in self._source(name).names}
+    def prefixes_of(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Returns the prefixes of just what these tensors of the model are made from. Raises if one is not stored."""
+        checkpoint = self._checkpoint
+        used = {stored for name in names for stored in self._source(name).names}
+        unused = [name for name in checkpoint.names("") if name not in used]
+        # They must cover both the name of a quantised weight, and those of its stored tensors.
+        return _covering_prefixes([*used, *(part for name in used for part in checkpoint.stored_names(name))], unused)
 
     def unexpected_names(self) -> list[str]:
         """Returns the stored tensors that the model has no place for, but for those that transformers knows of."""
@@ -185,7 +189,7 @@ def _check_shape(name: str, tensor: Weight, shape: tuple[int, ...]) -> None:
         raise LoadError(f"{name} is {tuple(tensor.shape)}, but config.json makes it {tuple(shape)}.")
 
 
-def covering_prefixes(wanted: Iterable[str], others: Iterable[str]) -> tuple[str, ...]:
+def _covering_prefixes(wanted: Iterable[str], others: Iterable[str]) -> tuple[str, ...]:
     """Returns the shortest prefixes under which all the wanted names lie, and none of the others."""
 
     def prefixes_of(name: str) -> list[str]:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quartet_server.wire.engine_events import Admitted, Handoff
-from quartet_server.wire.messages import Sampling
+from quartet_server.wire.messages import Generation, Sampling
 from tests.support.engine import Engine, generation, random_prompt, reference_answer
 from tests.support.scheduling import CHEAP_ROWS, Harness
 
@@ -188,3 +188,17 @@ def test_a_prefill_pod_makes_room_without_its_decode_pods_noticing(reference, de
     decode.run()
     for request_id, request in enumerate(requests):
         assert decode.answer(request_id) == reference_answer(reference, request.prompt)
+
+
+def test_many_choices_take_short_steps_while_another_requests_first_token_is_on_its_way():
+    harness = Harness(1000, 1)
+    for request_id in range(20):
+        harness.add(request_id, 1, 20, claimant="many")
+    harness.step()
+    assert len(harness.step()) == 20
+    harness.generator.start(99, Generation("m", "f", [5] * 10, 5), Handoff.RECEIVE)
+    harness.generator.admit()
+    harness._unanswered_events.clear()
+    assert len(harness.step()) == CHEAP_ROWS
+    harness.generator.cancel(99)
+    assert len(harness.step()) == 20

@@ -222,3 +222,12 @@ class TestTranscription:
         for tested_card, language in [(card, "german"), (english_only, "de")]:
             with pytest.raises(ServingError, match="ISO 639-1"):
                 transcription_prompt(model, tested_card, language, "")
+
+
+@pytest.mark.parametrize("content", ["'user:' + message.content", "'user:' ~ message.content"])
+def test_a_vision_model_whose_template_joins_strings_gets_its_content_as_one(tokenizer, content):
+    template = "{% for message in messages %}{{ " + content + " }}{% endfor %}"
+    model = model_of(tokenizer, chat_template=template, image_token="<|im_start|>")
+    assert tokenizer.decode(prompt(model, [user(text("Hi"))])) == "user:Hi"
+    ids = prompt(model, [user(IMAGE, text("Hi"))], image_placeholders=["<|im_start|>" * 2])
+    assert tokenizer.decode(ids) == "user:<|im_start|><|im_start|>\nHi"

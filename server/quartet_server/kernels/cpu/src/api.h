@@ -105,7 +105,7 @@ typedef struct {
 typedef struct {
   int32_t heads;  // query heads
   int32_t causal;
-  int32_t window;  // how many tokens a row sees, or 0 for no limit
+  int32_t window;  // how far back a row sees, or 0 for no limit
   int32_t chunk;   // A row sees only its own run of this many tokens. 0 is for no limit.
   float scale;
   float softcap;       // or 0 for none

@@ -150,9 +150,10 @@ void run_task(const LayerPages<T>& kv, const Batch& batch, const Attention& atte
   int skipped_tokens = 0;
   for (int i = 0; i < task.rows; ++i) {
     const int query = (task.first_row + i) / group;
-    const int end = attention.causal ? earlier_tokens + query + 1 : length;
-    const int begin = std::max(attention.window ? std::max(0, end - attention.window) : 0,
-                               attention.chunk ? (end - 1) / attention.chunk * attention.chunk : 0);
+    const int position = std::max(0, earlier_tokens + query);  // in cross-attention, rows may outnumber tokens
+    const int end = attention.causal ? position + 1 : length;
+    const int begin = std::max(attention.window ? std::max(0, position + 1 - attention.window) : 0,
+                               attention.chunk ? position / attention.chunk * attention.chunk : 0);
     const int head = task.kv_head * group + (task.first_row + i) % group;
     if (i == 0) skipped_tokens = begin / kPanel * kPanel;
     rows[i] = {size_t(start + query), head, begin - skipped_tokens, end - skipped_tokens,
