@@ -123,7 +123,7 @@ def _multiply_in_groups(choose: Choices, backend: NativeBackend, build: str) -> 
         codes=torch.randint(256, (outputs, inputs), dtype=torch.uint8),
         groups=torch.tensor([choose.index(groups) for _ in range(8)], dtype=torch.int32).repeat(40)[:inputs],
         scales=choose.tensor(outputs, groups, dtype=choose.of(_DTYPES)),
-        zeros=choose.of((0, choose.tensor(outputs, groups, dtype=torch.uint8))),
+        zeros=choose.tensor(outputs, groups, dtype=torch.uint8) if choose.of((False, True)) else 0,
         factors=choose.tensor(outputs),
     )
     rows = choose.size(30) * choose.of((1, 1, 40))

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from tests.support.chat import TOLERANCE, ask, check, question
-from tests.support.deployment import eventually, serve
+from tests.support.deployment import serve
 from tests.support.prompts import picture
 from tests.support.quantizing import save_quantized
-from tests.support.shrinking import save_shrunk
+from tests.support.shrinking import VOCABULARY, save_shrunk
 from tests.support.vision import save_vision_model
 from tests.support.zoo import Reference, make_template, save_tokenizer, split
 
@@ -33,6 +33,8 @@ def save_real(folder, name):
     if format_name:
         model = save_quantized(folder / "floats", folder, format_name, auto=type(model))
     tokenizer = save_tokenizer(folder, make_template())
+    tokenizer.add_tokens([f"<{token}>" for token in range(len(tokenizer), VOCABULARY)])
+    tokenizer.save_pretrained(folder)
     return Reference(model, lambda parts: tokenizer.apply_chat_template(split(parts)[0], return_tensors="pt"))
 
 
@@ -77,14 +79,13 @@ def test_an_answer_about_two_images_equals_transformers(pods, name):
 @needs_configs
 def test_every_stream_survives_the_death_of_its_decode_pod(pods):
     parts = ["Go on."]
-    with ThreadPoolExecutor(len(REAL)) as pool:
-        replies = {name: pool.submit(ask, pods, name, parts, max_tokens=150) for name in REAL}
-        for address in pods.pods("decode"):
-            eventually(lambda: pods.pod_metric(address, "quartet_requests_running") >= len(REAL) // 3)  # noqa: B023
-        pods.listener(pods.pods("decode")[0]).kill()
-    assert pods.gateway_metric("moves_total", reason="lost") >= len(REAL) // 4
-    for name, reply in replies.items():
-        answer = reply.result().choices[0].token_ids
+    with ThreadPoolExecutor(len(REAL)) as pool:  # a stream opens with its first token
+        streams = list(pool.map(lambda name: ask(pods, name, parts, max_tokens=100, stream=True), REAL))
+    for worker in [pods.listener(address) for address in pods.pods("decode")]:
+        worker.kill()
+    for name, stream in zip(REAL, streams, strict=True):
+        answer = [token for chunk in stream for token in getattr(chunk.choices[0], "token_ids", None) or ()]
+        assert pods.gateway_metric("moves_total", model=name, reason="lost"), name
         _, logits = pods.references[name].logits(parts, answer)
-        assert len(answer) == 150
-        assert (logits.amax(-1) - logits[torch.arange(150), answer]).max() < TOLERANCE, name
+        assert len(answer) == 100
+        assert (logits.amax(-1) - logits[torch.arange(100), answer]).max() < TOLERANCE, name

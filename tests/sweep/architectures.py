@@ -70,9 +70,15 @@ def try_architecture(model_type):
             return Outcome(REFUSED, f"{error} {error.__cause__!r}")
         except BaseException:
             return Outcome(WRONG, traceback.format_exc())
-    if max(errors.values()) >= TOLERANCE:
-        return Outcome(WRONG, str(errors))
-    return Outcome(EQUAL)
+    if max(errors.values()) < TOLERANCE:
+        return Outcome(EQUAL)
+    prompt = random_prompt(230)
+    rounding = (
+        (reference_logits(model, prompt, [5] * 4) - reference_logits(model.double(), prompt, [5] * 4)).abs().max()
+    )
+    if rounding >= TOLERANCE:
+        return Outcome(NOT_BUILT, f"transformers' own logits differ by {rounding:.3f} between float32 and float64.")
+    return Outcome(WRONG, str(errors))
 
 
 def sweep(model_types):

@@ -1,10 +1,12 @@
 """Images on the general path: the encoder and the decoder together, against transformers' whole model."""
 
 import io
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from msgspec.structs import replace
 from PIL import Image
 
@@ -13,10 +15,12 @@ from quartet_server.engine.kvcache.transfer import pack_embedding
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.registry import family_of
 from quartet_server.wire.messages import Encode, MediaRef
-from tests.support.engine import Engine, generation, load_decoder
+from tests.support.engine import Engine, generation, largest_error, load_decoder
 from tests.support.families import load_encoder
 from tests.support.paths import POOL_TOKENS, TOLERANCE, native_backend
+from tests.support.shrinking import save_shrunk
 from tests.support.vision import VISION_FAMILIES, save_vision_model
+from tests.unit.models.test_generic import change_tensors
 
 QUICK = ("gemma3", "qwen3_vl_moe")
 
@@ -75,3 +79,21 @@ def test_a_vision_model_without_a_processor_is_served_for_text_and_says_so(tmp_p
     family = family_of(Checkpoint(tmp_path))
     assert not family.encoders
     assert family.decoder.notes == ["It takes no images, since no processor for images can be built from its files."]
+
+
+@pytest.mark.long
+@pytest.mark.skipif(bool(find_spec("timm")), reason="With timm, the tower can be built.")
+def test_gemma_3n_whose_tower_needs_timm_is_served_for_text_and_says_so(tmp_path):
+    model = save_shrunk(tmp_path, transformers.Gemma3nTextConfig())
+    architectures = ["Gemma3nForConditionalGeneration"]
+    transformers.Gemma3nConfig(text_config=model.config.to_dict(), architectures=architectures).save_pretrained(
+        tmp_path
+    )
+
+    def move_into_the_whole_model(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.", "model.language_model.", 1)] = tensors.pop(name)
+
+    change_tensors(tmp_path, move_into_the_whole_model)
+    assert "needs timm" in family_of(Checkpoint(tmp_path)).decoder.notes[0]
+    assert largest_error(load_decoder(tmp_path, native_backend()), model, lengths=[70]) < TOLERANCE

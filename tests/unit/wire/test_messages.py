@@ -10,7 +10,12 @@ from quartet_server.wire import messages
 
 RELEASED = json.loads(Path(__file__).with_name("released_messages.json").read_text())
 """The layout of every message in release fd18eaa. Change it only together with `WIRE_VERSION`."""
-ADDED_FIELDS = {(messages.Read, "resumed"), (messages.ScoringCard, "width")}
+ADDED_FIELDS = {
+    (messages.Read, "resumed"),
+    (messages.ScoringCard, "width"),
+    (messages.KvChunk, "tokens"),
+    (messages.MediaRef, "two_way"),
+}
 """A pod of the release passes over these and never sends them, so each must have a default."""
 
 
