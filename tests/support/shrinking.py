@@ -24,6 +24,8 @@ _SIZES = {
     r"qk_head_dim": HEAD_SIZE + 8,
     r"mamba_n_heads|mamba_num_heads|n_mamba_heads": 8,
     r".*head_dim|mamba_d_head|mamba_headdim|kv_channels|query_pre_attn_scalar": HEAD_SIZE,
+    r"index_topk|indexer_budget": 32,
+    r"index_n_heads|indexer_n_heads": 32,  # so many that no two tokens both score zero, and tie
     r"mamba_d_ssm": 2 * WIDTH,
     r".*lora_rank|adapter_rank": 24,
     r"mamba_d_state|ssm_state_size|state_size|mamba_dt_rank|time_step_rank": 8,

@@ -28,6 +28,13 @@ class KvShape:
     head_size: int
     latent: bool = False
     """Whether the keys serve as the values too, and so are stored once, as in multi-head latent attention."""
+    sparse: bool = False
+    """Whether each row attends only to some tokens that are selected for it."""
+
+    @property
+    def needs_torch(self) -> bool:
+        """Whether only plain torch attends to it. Our kernels select no tokens, and would need a latent twice."""
+        return self.latent or self.sparse
 
     @property
     def size(self) -> int:
@@ -49,6 +56,8 @@ class Attention:
     """The sequence is cut into runs of this many tokens, and a row sees only its own run."""
     sinks: Tensor | None = None
     """One more score for each query head, in float32. It takes its share of the softmax, and has no value."""
+    selected: Tensor | None = None
+    """For a sparse shape, the tokens that each row sees, as [rows, count]. A negative entry stands for none."""
 
     def first_visible(self, position: int) -> int:
         """Returns the first token that the row at this position sees."""

@@ -1,5 +1,7 @@
 """The paged KV cache and its attention, in plain torch."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -45,8 +47,16 @@ class TorchPool:
             rows = slice(start, start + span.rows)
             by_head = (tensor.transpose(0, 1) for tensor in (queries[rows], keys, values))
             mask = _mask(attention, first, span.length, span.rows, self._device)
+            if attention.selected is not None:
+                mask = _selection_mask(attention.selected[rows], span.length)
             output[rows] = _attend(*by_head, mask=mask, attention=attention).transpose(0, 1)
         return output
+
+    def read_keys(self, layer: int, table: Sequence[int], start: int, end: int) -> Tensor:
+        """Returns the keys of some of one sequence's tokens, as [tokens, heads, head size]."""
+        first_page, offset = divmod(start, self.page_size)
+        pages = list(table[first_page : (end - 1) // self.page_size + 1])
+        return self._keys[layer, pages].flatten(0, 1)[offset : offset + end - start]
 
     def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
         pages, offsets = self._places(batch)
@@ -75,6 +85,12 @@ def _mask(attention: Attention, first: int, length: int, rows: int, device: torc
     if attention.chunk:
         visible &= tokens >= positions - positions % attention.chunk
     return visible
+
+
+def _selection_mask(selected: Tensor, length: int) -> Tensor:
+    """Turns the tokens that each row sees into a mask. The entries that stand for none go to a spare column."""
+    mask = selected.new_zeros(len(selected), length + 1, dtype=torch.bool)
+    return mask.scatter_(1, selected.long().where(selected >= 0, length), True)[:, :length]
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, *, mask: Tensor | None, attention: Attention) -> Tensor:

@@ -17,7 +17,7 @@ import torch
 from quartet_server.contract.report import WIRE_VERSION
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import Dtype, StageSettings, WorkerModel, WorkerSettings
-from quartet_server.engine.kvcache.spec import KvSpec
+from quartet_server.engine.kvcache.spec import STATE_DTYPE, KvSpec
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import select_backend
 from quartet_server.kernels.int8 import BYTES_PER_WEIGHT, Int8, matches
@@ -39,6 +39,7 @@ UNLIMITED_CONTEXT = 2**31
 # What a pass holds at once, by which its working memory is estimated.
 LIVE_VALUES = 24  # in a layer, for each value of its input
 LIVE_LOGITS = 4  # copies of a decoder's logits, in float32
+LIVE_STATES = 8  # for a recurrent layer's scan, in units of one sequence's whole state
 LIVE_MASKS = 2  # attention masks of a scorer, each of its longest input squared
 
 LOADING_OVERHEAD_BYTES = 32 << 20  # a tokenizer, and modules that are imported late
@@ -220,6 +221,7 @@ class LoadPlan:
         size = (LIVE_VALUES * rows * part.width + mask_values) * backend.dtype.itemsize
         if isinstance(part, DecoderPart):
             size += LIVE_LOGITS * planned.max_batch * part.vocabulary * torch.float32.itemsize
+            size += LIVE_STATES * part.cache_shape(1).state_size * STATE_DTYPE.itemsize
         return size if self._on_gpu else size * self._settings.data_parallel
 
     def _kv_profile(self, planned: PlannedPart) -> KvProfile:

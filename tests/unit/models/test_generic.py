@@ -15,8 +15,8 @@ from quartet_server.models.generic.experts import GroupedExperts
 from quartet_server.models.registry import family_of
 from quartet_server.rank.plan import LoadPlan
 from quartet_server.wire.page_layout import PageLayout
-from tests.support.engine import load_decoder, torch_backend
-from tests.support.paths import TOLERANCE, errors_by_path, native_backend
+from tests.support.engine import Engine, generation, load_decoder, random_prompt, reference_logits, torch_backend
+from tests.support.paths import POOL_TOKENS, TOLERANCE, errors_by_path, native_backend
 from tests.support.shrinking import HEAD_SIZE, save_shrunk
 from tests.support.thread_ranks import sharded_engine
 
@@ -71,6 +71,8 @@ MECHANISMS = {
     "sliding windows": ("gemma3_text", {}, overwrite_the_window),
     "shared KV of two shapes": ("gemma4_text", {"num_kv_shared_layers": 2}, share_no_kv),
     "latent attention": ("deepseek_v3", {}, rescale_the_latent),
+    "sparse attention": ("deepseek_v32", {}, changing_attention(selected=None)),
+    "sparse attention over groups": ("qwen4_text", {}, changing_attention(selected=None)),
     "delta rule": ("qwen3_5_text", {}, forget_the_state),
     "Mamba 2": ("nemotron_h", {}, forget_the_state),
     "Mamba, token by token": ("jamba", {}, forget_the_state),
@@ -102,6 +104,19 @@ def test_logits_equal_transformers_on_the_torch_path(tmp_path, name):
     model = save(tmp_path, model_type, **changes)
     errors = errors_by_path(tmp_path, model, lambda: torch_backend(page_size=16, step_tokens=50))
     assert max(errors.values()) < TOLERANCE, errors
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", MECHANISMS)
+def test_it_also_runs_in_bfloat16_as_on_a_gpu(tmp_path, name):
+    model_type, changes, _ = MECHANISMS[name]
+    model = save(tmp_path, model_type, **changes)
+    engine = Engine(load_decoder(tmp_path, torch_backend(64, dtype=torch.bfloat16)), POOL_TOKENS, torch.bfloat16)
+    prompt = random_prompt(10)
+    engine.start(0, generation(prompt))
+    engine.run()
+    errors = torch.stack(engine.logits[0]) - reference_logits(model, prompt, engine.answer(0))
+    assert errors.abs().median() < 0.1
 
 
 def test_latent_attention_keeps_only_the_latent(tmp_path):
@@ -154,7 +169,7 @@ def test_a_missing_expert_is_named_and_a_tensor_too_many_is_noted(tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "words"),
-    [("recurrent_gemma", "not supported"), ("bloom", "not supported"), ("deepseek_v32", "kind of attention or cache")],
+    [("recurrent_gemma", "not supported"), ("bloom", "not supported"), ("minimax", "kind of attention or cache")],
 )
 def test_a_model_that_would_answer_wrongly_is_refused(tmp_path, model_type, words):
     save(tmp_path, model_type)

@@ -29,6 +29,7 @@ class KvCache:
     """The pools all lie over the same pages. What a page holds depends on the page table that names it."""
 
     def __init__(self, backend: Backend, spec: KvSpec, pages: int) -> None:
+        self.backend = backend
         self.spec = spec
         used_by_table: Counter[int] = Counter()
         columns = []

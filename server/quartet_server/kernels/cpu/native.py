@@ -60,7 +60,7 @@ class NativeBackend:
         return _NativeLlamaLayers(self._kernels, layers)
 
     def page_bytes(self, shape: KvShape, dtype: torch.dtype) -> int:
-        if shape.latent:
+        if shape.needs_torch:
             return self.page_size * shape.size * dtype.itemsize
         return panel_page_bytes(self._kernels, shape, dtype)
 
@@ -70,7 +70,7 @@ class NativeBackend:
     def pool(self, shape: KvShape, pages: int, dtype: torch.dtype, memory: Tensor | None = None) -> KvPool:
         if memory is None:
             memory = self.page_memory(pages, self.page_bytes(shape, dtype))
-        if shape.latent:  # the kernel reads keys and values in different layouts, and would need the latent twice
+        if shape.needs_torch:
             return TorchPool(shape, self.page_size, dtype, memory)
         return PanelPool(self._kernels, shape, dtype, memory)
 

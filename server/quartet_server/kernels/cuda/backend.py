@@ -44,7 +44,7 @@ class CudaBackend(TorchBackend):
         return _CudaLlamaLayers([_CudaLlamaLayer(self, read(index)) for index in range(count)])
 
     def pool_in(self, memory: Tensor, shape: KvShape, dtype: torch.dtype) -> KvPool:
-        if shape.latent:  # a block of such wide heads does not fit in shared memory
+        if shape.needs_torch:
             return TorchPool(shape, self.page_size, dtype, memory)
         return _CudaPool(shape, self.page_size, dtype, memory)
 

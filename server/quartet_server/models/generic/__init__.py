@@ -7,7 +7,8 @@ Nothing here goes by a list of families. A model is found out by running it:
 3. `probe` does that with stand-ins for the weights, and runs a few tokens. The `Trace` says what each layer keeps and
    what the model holds, or else why it cannot be served. No weight is needed so far.
 4. `decoder` assembles it again from the checkpoint, whose tensors `stored` finds. Each step is one call of the model
-   on all sequences' rows, in which `paged` answers its attention, and `recurrent` runs its mixers.
+   on all sequences' rows, in which `paged` answers its attention, `recurrent` runs its mixers, and
+   `sparse` its indexers.
 
 `vision` and `processing` do as much for a model's images.
 """

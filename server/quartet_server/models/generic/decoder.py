@@ -20,6 +20,7 @@ from quartet_server.models.generic.assembly import Assembly
 from quartet_server.models.generic.paged import PagedPass
 from quartet_server.models.generic.recurrent import run_by_sequence
 from quartet_server.models.generic.skeleton import build_skeleton, language_model_of, remove_modules, towers_of
+from quartet_server.models.generic.sparse import index_by_sequence
 from quartet_server.models.generic.stored import StoredTensors
 from quartet_server.models.long_rope import rotate_by_length
 from quartet_server.models.sharding import tensor_parallel_sizes
@@ -77,7 +78,8 @@ def _tensors_used(checkpoint: Checkpoint) -> tuple[tuple[str, ...], list[str]]:
 def _tensor_parallel_sizes(config: Any, trace: probe.Trace) -> list[int]:
     if not (trace.seen and (config.base_model_tp_plan or trace.fewest_experts)):
         return [1]
-    sizes = set.intersection(*(set(tensor_parallel_sizes(seen.query_heads, seen.shape.heads)) for seen in trace.seen))
+    heads = {(seen.query_heads, seen.shape.heads) for seen in trace.seen if seen.query_heads}
+    sizes = set.intersection(*(set(tensor_parallel_sizes(*counts)) for counts in heads))
     return sorted(size for size in sizes if size <= (trace.fewest_experts or size))
 
 
@@ -103,6 +105,8 @@ class GenericDecoder(Decoder):
         Assembly(model, tensors, weights.sharder, trace.layout).run()
         for name, mixer in trace.mixers.items():
             run_by_sequence(model.get_submodule(name), mixer, weights.backend.dtype)
+        for name, indexer in trace.indexers.items():
+            index_by_sequence(model.get_submodule(name), indexer)
         self.backend = weights.backend
         self.cache_shape = trace.cache_shape
         self.context = context_of(config.get_text_config())

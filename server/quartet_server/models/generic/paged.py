@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from quartet_server.engine.decoder import Step
 from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.kernels.backend import Attention
 from quartet_server.kernels.batch import Batch, Span
+from quartet_server.kernels.torch_pool import TorchPool
 from quartet_server.models.errors import LoadError
 from quartet_server.models.generic.latent import LatentProjection
 
@@ -41,6 +42,16 @@ class AttentionCall(NamedTuple):
     """Whether the KV is its own. If not, it shares an earlier layer's."""
 
 
+class IndexLayer(Protocol):
+    """What one of a sparse model's indexers keeps: a vector for each token."""
+
+    def write(self, span: Span, vectors: Tensor) -> None:
+        """Stores those of the span's rows."""
+
+    def read(self, span: Span, start: int, end: int) -> Tensor:
+        """Returns those of some of its sequence's tokens."""
+
+
 class ModelPass(transformers.Cache, ABC):  # type: ignore[misc]
     """One forward pass. The model takes it for its cache, and also hands it to attention as `quartet_pass`."""
 
@@ -53,6 +64,10 @@ class ModelPass(transformers.Cache, ABC):  # type: ignore[misc]
     @abstractmethod
     def attend(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         """Stores a layer's KV and attends to it. It takes [1, heads, rows, size], and returns [rows, heads, size]."""
+
+    @abstractmethod
+    def next_index_layer(self, width: int) -> IndexLayer:
+        """Returns the cache of the indexer that is about to run. It counts as one call of attention."""
 
     @abstractmethod
     def read_state(self, sequence: int, start: int, into: Tensor) -> None:
@@ -91,6 +106,7 @@ class PagedPass(ModelPass):
     ) -> None:
         super().__init__(step.batch, step.ids.device, tp_group)
         self._cache = cache
+        self._dtype = cache.backend.dtype
         self._batches = (step.batch, *step.further_batches)
         self._two_way = step.two_way
         self._state_pages = step.state_pages
@@ -113,11 +129,30 @@ class PagedPass(ModelPass):
                 attended[rows] = pool.attend(layer, alone, queries[rows], replace(attention, causal=False))
         return attended[..., : values.shape[3]]
 
+    def next_index_layer(self, width: int) -> IndexLayer:
+        call = next(self._calls)
+        pool, layer, _ = self._cache.places[call.kind][call.layer]
+        assert isinstance(pool, TorchPool)
+        return _PagedIndexLayer(pool, layer, self._dtype)
+
     def read_state(self, sequence: int, start: int, into: Tensor) -> None:
         self._cache.read_state(self._state_pages[sequence], start, into)
 
     def write_state(self, sequence: int, start: int, vector: Tensor) -> None:
         self._cache.write_state(self._state_pages[sequence], start, vector)
+
+
+class _PagedIndexLayer(NamedTuple):
+    pool: TorchPool
+    layer: int
+    dtype: torch.dtype
+
+    def write(self, span: Span, vectors: Tensor) -> None:
+        keys = vectors[:, None]
+        self.pool.write(self.layer, Batch([span], self.pool.page_size), keys, keys[..., :0])
+
+    def read(self, span: Span, start: int, end: int) -> Tensor:
+        return self.pool.read_keys(self.layer, span.pages, start, end)[:, 0].to(self.dtype)
 
 
 def _by_row(heads: Tensor, size: int) -> Tensor:
@@ -133,15 +168,18 @@ def _paged_attention(
 ) -> tuple[Tensor, None]:
     """Implements transformers' attention interface: [1, heads, rows, head size] in, [1, rows, heads, head size] out."""
     model_pass = options.get("quartet_pass")
-    mask = LocalMask() if attention_mask is None else attention_mask
-    is_biased = options.get("position_bias") is not None
-    if not isinstance(model_pass, ModelPass) or not isinstance(mask, LocalMask) or is_biased:
+    indices = options.get("indices")  # with these, the mask only says the same again
+    mask = LocalMask() if attention_mask is None or indices is not None else attention_mask
+    is_unknown = options.get("position_bias") is not None or options.get("block_indices") is not None
+    if not isinstance(model_pass, ModelPass) or not isinstance(mask, LocalMask) or is_unknown:
         raise LoadError(f"{type(module).__name__} needs a kind of attention that is not supported.")
     sinks = options.get("s_aux")
     if sinks is not None:
         sinks = (sinks if len(sinks) == query.shape[1] else sinks[model_pass.tp_group.cut(len(sinks))]).float()
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    attention = Attention(scale, window=mask.window, softcap=options.get("softcap"), chunk=mask.chunk, sinks=sinks)
+    selected = None if indices is None else indices[0]
+    softcap = options.get("softcap")
+    attention = Attention(scale, window=mask.window, softcap=softcap, chunk=mask.chunk, sinks=sinks, selected=selected)
     latent = latent_projection_of(module)
     if latent is None:
         return model_pass.attend(module, query, key, value, attention)[None], None

@@ -23,9 +23,9 @@ class PixtralProcessor:
         return ["image_processor", "tokenizer"]
 
     def __call__(self, text: list[str], images: list[Image.Image], **options: Any) -> dict[str, Any]:
-        """Takes one image, and a text that is just its token."""
+        """Takes one image, and a text that has its token."""
         side = self.patch_size * self.spatial_merge_size
         pixels = self.image_processor(images, patch_size=side, return_tensors="pt")
         rows, columns = (pixels["image_sizes"][0] // side).tolist()
         placeholder = self.image_break_token.join([self.image_token * columns] * rows) + self.image_end_token
-        return {**self.tokenizer([placeholder], **options), **pixels}
+        return {**self.tokenizer([text[0].replace(self.image_token, placeholder)], **options), **pixels}

@@ -20,9 +20,10 @@ from quartet_server.models.errors import LoadError
 from quartet_server.models.family import HeldTensor
 from quartet_server.models.generic import stand_ins
 from quartet_server.models.generic.assembly import Assembly, Layout
-from quartet_server.models.generic.paged import AttentionCall, ModelPass, latent_projection_of
+from quartet_server.models.generic.paged import AttentionCall, IndexLayer, ModelPass, latent_projection_of
 from quartet_server.models.generic.recurrent import Mixer, StateTensor, run_by_sequence
 from quartet_server.models.generic.skeleton import build_skeleton, remove_modules, towers_of
+from quartet_server.models.generic.sparse import Indexer, index_by_sequence
 from quartet_server.models.generic.tp_plan import Cut, block_of, gathering, plan_cuts
 from quartet_server.models.sharding import Sharder
 
@@ -37,7 +38,7 @@ _MOST_STATES = 8  # of each kind, in one layer
 
 @dataclass(frozen=True)
 class SeenAttention:
-    """One call of attention, as one rank made it."""
+    """One call of attention, as one rank made it. An indexer's is one with no query heads."""
 
     module: str
     query_heads: int
@@ -54,6 +55,7 @@ class Trace:
     layout: Layout
     seen: Sequence[SeenAttention]
     mixers: dict[str, Mixer]
+    indexers: dict[str, Indexer]
     held: Sequence[HeldTensor]
     """The first rank's weights."""
     fewest_experts: int | None
@@ -102,7 +104,7 @@ def trace_whole(config: Any) -> Trace:
 
 def trace_sharded(config: Any, whole: Trace, ranks: int) -> Trace:
     """Traces a model that `trace_whole` has accepted. What cannot be cut as the plan says is gathered instead."""
-    kv_heads = {seen.module: seen.shape.heads for seen in whole.seen}
+    kv_heads = {seen.module: seen.shape.heads for seen in whole.seen if seen.query_heads}
     model = _text_skeleton(config)
     planned = Layout(plan_cuts(model, kv_heads), kv_heads, whole.layout.unpacked)
     mixing = _blocks_that_mix_shards(model, planned, ranks)
@@ -170,6 +172,8 @@ def _trace(model: Any, layout: Layout, ranks: int) -> Trace:
         raise LoadError(f"{type(model).__name__} is not supported: it computes its attention in a way of its own.")
     for name, mixer in mixers.items():
         run_by_sequence(model.get_submodule(name), mixer, torch.float32)
+    for name, indexer in first_pass.indexers.items():
+        index_by_sequence(model.get_submodule(name), indexer)
     mixers = _check_batching(model, tp_group, mixers, len(first_pass.seen))
 
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -179,6 +183,7 @@ def _trace(model: Any, layout: Layout, ranks: int) -> Trace:
         layout=replace(layout, unpacked={*layout.unpacked, *read_directly}),
         seen=first_pass.seen,
         mixers=mixers,
+        indexers=first_pass.indexers,
         held=_held_tensors(model),
         fewest_experts=min((group.count for group in groups), default=None),
     )
@@ -231,6 +236,10 @@ class _ProbePass(ModelPass):
         by_head = queries[0].sum(2) + by_kv_head.repeat_interleave(queries.shape[1] // keys.shape[1], dim=0)
         return (by_head.T * 0 + stand_ins.NUMBER)[..., None].repeat(1, 1, values.shape[3])
 
+    def next_index_layer(self, width: int) -> IndexLayer:
+        self.calls += 1
+        return stand_ins.StandInIndexLayer(width)
+
     def read_state(self, sequence: int, start: int, into: Tensor) -> None:
         into.fill_(sequence if start in self.recurrent_starts else 0)
 
@@ -245,8 +254,9 @@ class _FirstPass(_ProbePass):
         super().__init__(model, tp_group, [Span((), _FIRST_ROWS, _FIRST_ROWS)])
         self.seen: list[SeenAttention] = []
         self.updates = 0
+        self.indexers: dict[str, Indexer] = {}
         self._names = {module: name for name, module in model.named_modules()}
-        self._kv: list[tuple[Tensor, Tensor]] = []
+        self._kv: list[tuple[Tensor, Tensor | None]] = []
         self._running: list[tuple[str, bool]] = []
         """The modules that have been entered, each with whether it was given this pass and [1, rows, ...]."""
         self._state_layers: dict[int, Any] = {}
@@ -282,10 +292,25 @@ class _FirstPass(_ProbePass):
         self._kv.append((keys, values))
         owner = next(index for index, kv in enumerate(self._kv) if kv[0] is keys and kv[1] is values)
         is_latent = latent_projection_of(module) is not None
-        shape = KvShape(1, keys.shape[1], max(keys.shape[3], values.shape[3]), is_latent)
+        shape = KvShape(
+            1, keys.shape[1], max(keys.shape[3], values.shape[3]), is_latent, attention.selected is not None
+        )
         window = attention.window or attention.chunk
         self.seen.append(SeenAttention(self._names[module], queries.shape[1], shape, window, owner))
         return super().attend(module, queries, keys, values, attention)
+
+    def get_compression_tail(self, layer_idx: int) -> None:
+        return None
+
+    def update_compressed_states(
+        self, keys: Tensor, *_: object, group_size: int = 1, tail: Tensor | None = None, groups: Tensor | None = None
+    ) -> Tensor:
+        name = self._innermost_with_rows()
+        indexer = Indexer(group_size, keys.shape[2], 0 if tail is None else tail.shape[2])
+        self.indexers[name] = indexer
+        self.seen.append(SeenAttention(name, 0, KvShape(1, 1, indexer.width, latent=True), None, len(self.seen)))
+        self._kv.append((keys, None))
+        return keys
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> None:
         return None
@@ -302,8 +327,11 @@ class _FirstPass(_ProbePass):
         return self._state_layer(layer_idx, state_idx, False).update_recurrent_state(states, state_idx, **options)
 
     def _state_layer(self, layer: int, index: int, is_convolution: bool) -> Any:
-        self._states[layer, index, is_convolution] = next(name for name, has_rows in self._running[::-1] if has_rows)
+        self._states[layer, index, is_convolution] = self._innermost_with_rows()
         return self._state_layers.setdefault(layer, LinearAttentionLayer(_MOST_STATES))
+
+    def _innermost_with_rows(self) -> str:
+        return next(name for name, has_rows in reversed(self._running) if has_rows)
 
     def _enter(self, name: str, _: nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
         values = (*arguments, *keywords.values())

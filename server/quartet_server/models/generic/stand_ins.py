@@ -4,13 +4,14 @@ Every number is the same, but a NaN in a row of the input still reaches that row
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.kernels.backend import Matrix, MatrixGroup, Projection
+from quartet_server.kernels.batch import Span
 from quartet_server.kernels.quantized import dense
 from quartet_server.kernels.reference import TorchBackend
 
@@ -89,6 +90,16 @@ class StandInMatrices(MatrixGroup):
     def forward(self, inputs: Tensor, ends: Tensor) -> Tensor:
         output: Tensor = self.matrix(inputs)
         return output
+
+
+class StandInIndexLayer(NamedTuple):
+    width: int
+
+    def write(self, span: Span, vectors: Tensor) -> None:
+        pass
+
+    def read(self, span: Span, start: int, end: int) -> Tensor:
+        return _constant((end - start, self.width))
 
 
 class StandInBackend(TorchBackend):

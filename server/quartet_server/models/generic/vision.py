@@ -47,11 +47,11 @@ _MOST_TILES = 13
 """One that cuts an image into tiles is taken to make at most this many times what it makes of a small image."""
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-# What a language model may be given. The decoder makes the first of these as the model would, from the tokens alone.
 _KNOWN_ARGUMENTS = {
-    *(*_TOKEN_INPUTS, "per_layer_inputs", "cache", "use_cache", "labels", "logits_to_keep", "kwargs"),
+    *("input_ids", "attention_mask", "per_layer_inputs", "cache", "use_cache", "labels", "logits_to_keep", "kwargs"),
     *("inputs_embeds", "position_ids", "visual_pos_masks", "deepstack_visual_embeds"),
 }
+"""What a language model may take. The decoder gives it each of these as the whole model would."""
 
 
 def vision_part(checkpoint: Checkpoint) -> tuple[Part[Encoder], int]:
@@ -105,7 +105,7 @@ class GenericVisionEncoder:
         self._merge_size = getattr(checkpoint.config.vision_config, "spatial_merge_size", 1)
         small, large = (self._inputs(Image.new("RGB", (side, side))) for side in (_SAMPLE_SIDE, 2 * _SAMPLE_SIDE))
         self._sample_bytes = [sum(tensor.nbytes for tensor in inputs.values()) for inputs in (small, large)]
-        self._two_way = self._find_two_way_layers(small)
+        self._two_way = self._find_two_way_layers()
 
     def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
         max_pixels = request.max_pixels or None
@@ -122,10 +122,10 @@ class GenericVisionEncoder:
             made = max(made, large * math.prod(size) // (2 * _SAMPLE_SIDE) ** 2)
         return _BYTES_PER_PIXEL * math.prod(size) + _OUTPUT_COPIES * made
 
-    def _inputs(self, image: Image.Image) -> Tile:
+    def _inputs(self, image: Image.Image, text: str = "") -> Tile:
         processor = self._processor
         options = {"add_special_tokens": False, "padding": False, "return_tensors": "pt"}
-        inputs = processor(text=[processor.image_token], images=[image], **options)
+        inputs = processor(text=[processor.image_token + text], images=[image], **options)
         return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
 
     def _process(self, planes: Planes) -> EncoderInputs:
@@ -180,14 +180,18 @@ class GenericVisionEncoder:
             return given
         raise LoadError(f"{type(self._model).__name__} does not call its language model.")
 
-    def _find_two_way_layers(self, sample: Tile) -> TwoWay | None:
+    def _find_two_way_layers(self) -> TwoWay | None:
         """Tells, from the masks that the model makes for an image's tokens, which layers let them see each other."""
+        sample = self._inputs(Image.new("RGB", (_SAMPLE_SIDE, _SAMPLE_SIDE)), " and a few words")
         tokens = {name: sample[name] for name in _TOKEN_INPUTS if name in sample}
         ids = tokens["input_ids"]
         given = self._given_to_language_model({**tokens, "position_ids": torch.arange(ids.shape[1])[None]})
         masks = given.get("attention_mask")
         first = int((ids[0] == self._image_token).nonzero()[0])
         by_type = masks if isinstance(masks, dict) else {"full_attention": masks}
+        last = ids.shape[1] - 1
+        if any(_sees(mask, last - 1, last) for mask in by_type.values()):
+            raise LoadError(f"{type(self._model).__name__} is not supported: the text of its prompt attends both ways.")
         two_way_types = {name for name, mask in by_type.items() if _sees(mask, first, first + 1)}
         if not two_way_types:
             return None
