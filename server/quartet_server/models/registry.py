@@ -24,6 +24,7 @@ from quartet_server.contract.settings import Task
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
 from quartet_server.models.families.piper import PiperCheckpoint, find_voice
+from quartet_server.models.families.sentence_files import read_json
 from quartet_server.models.family import Family
 
 # The module in `families/` for each `model_type`. It is imported only when needed, as each costs a pod time and memory.
@@ -61,6 +62,8 @@ def family_of(checkpoint: Checkpoint, task: Task | None = None) -> Family:
     task = task or native_task
     if model_type == "GLiClass":
         return _adapter("gliclass")(checkpoint)
+    if task == "rerank" and _scores_by_logits(checkpoint):
+        return _adapter("causal_reranker")(checkpoint)
     if task in ("rerank", "classify"):
         return _adapter("classifier")(checkpoint, task)
     if task == "embed":
@@ -87,6 +90,8 @@ def _native_task(checkpoint: Checkpoint) -> Task:
         return "classify"
     if architecture.endswith("ForSequenceClassification"):
         return "rerank" if config.num_labels == 1 else "classify"
+    if _scores_by_logits(checkpoint):
+        return "rerank"
     if config.model_type in _ADAPTERS:
         return _TASKS.get(_ADAPTERS[config.model_type], "chat")
     is_sentence_transformer = (checkpoint.folder / "modules.json").is_file()
@@ -97,6 +102,11 @@ def _native_task(checkpoint: Checkpoint) -> Task:
         return "chat"
     supported = f"text decoders, embedding models, sequence classifiers, GLiClass, {', '.join(_ADAPTERS)}"
     raise LoadError(f"{architecture} is not supported. Quartet serves {supported}.")
+
+
+def _scores_by_logits(checkpoint: Checkpoint) -> bool:
+    """Tells whether sentence-transformers has saved a language model as a reranker."""
+    return any(entry["type"].endswith(".LogitScore") for entry in read_json(checkpoint.folder / "modules.json"))
 
 
 def _adapter(name: str) -> Callable[..., Family]:

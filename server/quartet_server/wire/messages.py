@@ -296,6 +296,14 @@ class SpeechCard(Struct, frozen=True):
     talker: TalkerCard | None = None
 
 
+class Frame(Struct, frozen=True):
+    """What a chat template writes before, between and after the texts of one input."""
+
+    pieces: list[str]
+    strips: bool = False
+    """The template takes the white space off both ends of a text."""
+
+
 class ScoringCard(Struct, frozen=True):
     """How to prepare the inputs, and read the outputs, of a model that embeds, reranks or classifies."""
 
@@ -310,6 +318,8 @@ class ScoringCard(Struct, frozen=True):
     labels_first: bool = False
     width: int = 1024
     """About how many numbers the model gives for one input."""
+    frame: Frame | None = None
+    """What goes around an input in place of the tokenizer's own special tokens."""
 
 
 class Card(Struct, frozen=True, tag=True):

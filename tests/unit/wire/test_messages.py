@@ -13,6 +13,7 @@ RELEASED = json.loads(Path(__file__).with_name("released_messages.json").read_te
 ADDED_FIELDS = {
     (messages.Read, "resumed"),
     (messages.ScoringCard, "width"),
+    (messages.ScoringCard, "frame"),
     (messages.KvChunk, "tokens"),
     (messages.MediaRef, "two_way"),
 }

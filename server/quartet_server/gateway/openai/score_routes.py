@@ -58,7 +58,7 @@ class _ScoringHandler(Generic[Body]):
 def _add_embedding_inputs(request: EmbeddingRequest, inputs: ScoringInputs) -> None:
     card = inputs.card
     for number, text in enumerate(request.input):
-        text = (card.prefix + text).strip()
+        text = text if card.frame else (card.prefix + text).strip()
         inputs.add(number, text.lower() if card.lower_case else text)
 
 

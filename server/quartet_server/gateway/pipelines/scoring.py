@@ -18,7 +18,7 @@ from quartet_server.gateway.routing.stages import request_stages
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.gateway.text.token_cost import ID_BYTES, LONG_CHARACTERS, measured_size, presumed_size
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Score, ScoringCard
+from quartet_server.wire.messages import Frame, Score, ScoringCard
 
 _MAX_CHARACTERS_PER_TOKEN = 64  # more than any text has, so that a huge one need not be tokenised whole
 _INPUT_CHARACTERS = 64  # an input costs as much as this much text does, however short it is
@@ -67,12 +67,19 @@ class ScoringInputs:
 
     def add(self, number: int, text: str) -> None:
         """Adds a text as an input."""
+        if self.card.frame:
+            self._add_framed(number, self.card.frame, [text])
+            return
         encoding = self._encoding(number, text)
         self._add_encodings(number, [encoding], [len(encoding)])
 
     def add_pairs(self, first: str, seconds: Sequence[tuple[int, str]]) -> None:
         """Adds an input for each numbered text of `seconds`, paired with `first`, which is tokenised only once."""
         self.pairs = True
+        if self.card.frame:
+            for number, second in seconds:
+                self._add_framed(number, self.card.frame, [first, second])
+            return
         context = self.model.card.context
         shared = self._encoding(seconds[0][0], first)
         shared_length = len(shared)
@@ -111,6 +118,21 @@ class ScoringInputs:
                 raise ServingError(400, message, param="labels")
             text_end = ids.index(encoding.ids[0]) + len(encoding) - (0 if labels_first else label_tokens)
             del ids[text_end - excess : text_end]
+        self._append(ids, [0] * len(ids))
+
+    def _add_framed(self, number: int, frame: Frame, texts: list[str]) -> None:
+        """Adds texts as a chat template shows them. An input that is too long keeps what the template ends with."""
+        if len(frame.pieces) != len(texts) + 1:
+            raise ServingError(400, f'The chat template of model "{self.model.name}" cannot show these texts.')
+        tokenizer = self.model.tokenizer
+        bounded = [self._bounded(number, text.strip() if frame.strips else text) for text in texts]
+        shown = "".join(piece + tokenizer.quote(text) for piece, text in zip(frame.pieces, [*bounded, ""], strict=True))
+        ids = tokenizer.encode(shown)
+        context = self.model.card.context
+        if len(ids) > context:
+            self._refuse_unless_truncating(number, str(len(ids)))
+            ending = tokenizer.encode(frame.pieces[-1])[-context:]
+            ids = ids[: context - len(ending)] + ending
         self._append(ids, [0] * len(ids))
 
     def _encoding(self, number: int, text: str) -> Any:

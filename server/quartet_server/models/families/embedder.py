@@ -1,6 +1,5 @@
 """Embedding models, with the modules that their sentence-transformers files list, or else with mean pooling."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,13 @@ from quartet_server.kernels.backend import Projection, tensor_bytes
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
 from quartet_server.models.families.scorers import ScorerBackbone, scoring_family
+from quartet_server.models.families.sentence_files import (
+    Module,
+    default_prompt,
+    modules_after_transformer,
+    read_json,
+    transformer_settings,
+)
 from quartet_server.models.family import Family
 from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import ScoringCard
@@ -43,30 +49,9 @@ _POOLING_MODES = {
 _ACTIVATIONS = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU": nn.GELU, "Sigmoid": nn.Sigmoid}
 
 
-class _Module(NamedTuple):
-    """An entry of sentence-transformers' modules.json."""
-
-    kind: str
-    folder: Path
-
-
-def _read_json(file: Path) -> Any:
-    return json.loads(file.read_bytes()) if file.is_file() else {}
-
-
-def _modules_after_transformer(folder: Path) -> list[_Module]:
-    """Lists the modules that follow the transformer, and refuses any that is unknown or is outside the folder."""
-    entries = _read_json(folder / "modules.json")
-    modules = [_Module(entry["type"].rpartition(".")[2], folder / entry["path"]) for entry in entries][1:]
-    for kind, path in modules:
-        if kind not in ("Pooling", "Dense", "Normalize") or folder not in path.parents or ".." in path.parts:
-            raise LoadError(f"The sentence-transformers module {kind} in {path.name} is not supported.")
-    return modules
-
-
 def _pooling_modes(folder: Path) -> list[str]:
     """Returns the modes of the Pooling module in this folder. Their results are concatenated."""
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     modes = config.get("pooling_mode")
     if not modes:
         modes = [mode for mode, pooling in _POOLING_MODES.items() if config.get(f"pooling_mode_{pooling.legacy_flag}")]
@@ -79,7 +64,7 @@ def _pooling_modes(folder: Path) -> list[str]:
 class EmbeddingModel(ScorerBackbone):
     """A transformer, its pooling, and any Dense and Normalize modules after that. An input's score is its embedding."""
 
-    def __init__(self, modules: list[_Module], weights: Weights) -> None:
+    def __init__(self, modules: list[Module], weights: Weights) -> None:
         config = weights.checkpoint.config
 
         def build() -> Any:
@@ -110,7 +95,7 @@ class EmbeddingModel(ScorerBackbone):
         return torch.cat([_POOLING_MODES[mode].pool(hidden) for mode in self._modes])
 
     def _load_dense(self, folder: Path) -> Callable[[Tensor], Tensor]:
-        activation_name = _read_json(folder / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
+        activation_name = read_json(folder / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
         if activation_name not in _ACTIVATIONS or not (folder / "model.safetensors").is_file():
             raise LoadError(f"{folder.name} needs its weights in safetensors, and one of {', '.join(_ACTIVATIONS)}.")
         tensors = safetensors.torch.load_file(folder / "model.safetensors")
@@ -121,23 +106,17 @@ class EmbeddingModel(ScorerBackbone):
         return lambda pooled: activation(matrix(pooled.to(dtype))).float()
 
 
-def _default_prompt(folder: Path, modules: list[_Module]) -> str:
-    """Returns the text that sentence-transformers puts before every input."""
-    settings = _read_json(folder / "config_sentence_transformers.json")
-    prompt: str = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"), "")
-    if prompt and any(not _read_json(module.folder / "config.json").get("include_prompt", True) for module in modules):
-        raise LoadError("A pooling that leaves out the default prompt is not supported.")
-    return prompt
-
-
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     if config.is_encoder_decoder:
         raise LoadError(f"Embedding with {config.model_type}, which has an encoder and a decoder, is not supported.")
-    modules = _modules_after_transformer(checkpoint.folder)
-    text_settings = _read_json(checkpoint.folder / "sentence_bert_config.json")
+    modules = modules_after_transformer(checkpoint.folder, "Pooling", "Dense", "Normalize")
+    text_settings = transformer_settings(checkpoint.folder)
+    prompt = default_prompt(checkpoint.folder)
+    if prompt and any(not read_json(module.folder / "config.json").get("include_prompt", True) for module in modules):
+        raise LoadError("A pooling that leaves out the default prompt is not supported.")
     card = ScoringCard(
-        prefix=_default_prompt(checkpoint.folder, modules),
+        prefix=prompt,
         lower_case=text_settings.get("do_lower_case", False),
         normalized=bool(modules) and modules[-1].kind == "Normalize",
     )

@@ -12,6 +12,7 @@ from quartet_server.engine.pooling_runner import Scorer
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.families.sentence_files import frame_of
 from quartet_server.models.family import Family, Part
 from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import Card, ScoringCard
@@ -60,6 +61,9 @@ def scoring_family(
         tokenizer = load_tokenizer(checkpoint)
         context = min(context, max_tokens or min(positions, tokenizer.model_max_length))
         sized = replace(scoring, width=len(scoring.labels) or config.hidden_size)
+        frame = frame_of(checkpoint.folder, tokenizer, ("query", "document") if task == "rerank" else ("user",))
+        if frame:  # which holds the default prompt
+            sized = replace(sized, frame=frame, prefix="")
         return Card(fingerprint, task, context, tokenizer.backend_tokenizer.to_str(), scoring=sized)
 
     scorer = Part(
