@@ -46,6 +46,7 @@ def test_a_rate_sends_its_requests_and_a_limit_that_none_keeps_gives_no_goodput(
     assert measures["good_requests_per_second"] == 0
 
 
+@pytest.mark.long
 def test_one_encoder_is_loaded_alone(split, bench):
     options = ["--requests=1", "--audio", REPOSITORY / "examples/question.mp3"]
     with split.growth("decode", "steps") as decode, split.growth("audio", "encoded_items") as audio:

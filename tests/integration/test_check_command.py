@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.mirror import Mirror
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def mirror():
@@ -35,7 +37,6 @@ def test_it_gives_each_roles_sizes_and_fetches_no_weights(zoo, mirror, tmp_path)
     assert not list(tmp_path.rglob("snapshots/*/*.safetensors"))
 
 
-@pytest.mark.long
 def test_it_says_why_a_model_is_not_served_or_not_found(zoo, mirror, tmp_path):
     assert zoo["llama"]
     mirror.publish("org/tiny", zoo.root / "llama", **{"adapter_config.json": b"{}"})

@@ -34,6 +34,7 @@ def states(pods):
     return {model.id: model.state for model in pods.client.models.list()}
 
 
+@pytest.mark.long
 def test_ten_rounds_of_load_and_unload_leave_the_process_as_the_first_did(pods):
     sizes = []
     answers = set()

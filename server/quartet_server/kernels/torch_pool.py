@@ -56,7 +56,8 @@ class TorchPool:
         """Returns the keys of some of one sequence's tokens, as [tokens, heads, head size]."""
         first_page, offset = divmod(start, self.page_size)
         pages = list(table[first_page : (end - 1) // self.page_size + 1])
-        return self._keys[layer, pages].flatten(0, 1)[offset : offset + end - start]
+        keys: Tensor = self._keys[layer, pages].flatten(0, 1)
+        return keys[offset : offset + end - start]
 
     def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
         pages, offsets = self._places(batch)

@@ -4,10 +4,8 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,37 +14,26 @@ from torch import Tensor
 
 from quartet_server.kernels.backend import Projection
 from quartet_server.kernels.quantized import QuantizedWeight, Weight, code_bits
-from quartet_server.models.errors import DamagedCheckpointError, LoadError
-from quartet_server.models.failures import NEEDS_REMOTE_CODE
+from quartet_server.models.checkpoint_files import (
+    Entry,
+    check_readable,
+    list_files,
+    missing_file,
+    read_config,
+    read_entries,
+    read_sample,
+)
+from quartet_server.models.errors import LoadError
 from quartet_server.models.quantization.formats import read_weight
 from quartet_server.models.quantization.layers import QuantizedLayers
 from quartet_server.models.quantization.settings import QuantizationSettings, read_settings
-from quartet_server.storage.outlines import outline_path, read_outline
 from quartet_server.storage.safetensors_format import (
-    INDEX_FILE,
-    LENGTH_BYTES,
-    SINGLE_FILE,
-    DamagedFileError,
     StoredTensor,
-    header_length,
-    parse_header,
-    parse_index,
 )
 
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _OTHER_DTYPES = {"F64": torch.float64, "I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 _QUANTIZED_DTYPES = {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
-_READ_BY_TRANSFORMERS = ("*config.json", "tokenizer.*", "chat_template.*", "vocab.*", "merges.txt", "*_tokens*.json")
-
-
-@dataclass(frozen=True)
-class _Entry:
-    """A tensor, and the file that it is stored in."""
-
-    file: Path
-    stored: StoredTensor
-    sample: bytes | None = None
-    """The tensor's sample, if only the file's outline is here."""
 
 
 class QuantizedSizes(NamedTuple):
@@ -79,7 +66,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        _check_readable(folder)
+        check_readable(folder)
         if not (folder / "config.json").is_file():
             raise LoadError(f"There is no config.json in {folder}.")
         if (folder / "adapter_config.json").is_file():  # transformers would apply it, and we would not
@@ -87,10 +74,10 @@ class Checkpoint:
                 "There is a PEFT adapter (adapter_config.json) beside the weights, and Quartet applies none. Merge it "
                 "into the weights with peft's merge_and_unload, or remove it to serve the base model."
             )
-        self.config = _read_config(folder)
+        self.config = read_config(folder)
         self.quantization = read_settings(self.config, folder)
-        tensors_by_file = _list_files(folder)
-        entries_by_file = {file: _read_entries(file) for file in tensors_by_file}
+        tensors_by_file = list_files(folder)
+        entries_by_file = {file: read_entries(file) for file in tensors_by_file}
         self._described = {name: entry for entries in entries_by_file.values() for name, entry in entries.items()}
         self._undescribed_files = [file for file, entries in entries_by_file.items() if not entries]
         indexed_only = [name for file in self._undescribed_files for name in tensors_by_file[file]]
@@ -106,9 +93,9 @@ class Checkpoint:
             self._weight_names = dict.fromkeys([*layers.plain_names, *layers.parts])
 
     @property
-    def _entries(self) -> dict[str, _Entry]:
+    def _entries(self) -> dict[str, Entry]:
         for file in self._undescribed_files:
-            raise _missing(file)
+            raise missing_file(file)
         return self._described
 
     def is_fetched(self, *prefixes: str) -> bool:
@@ -229,7 +216,7 @@ class Checkpoint:
             raise LoadError(f"The checkpoint has no tensor {name}.")
         file = self._entries[name].file
         if self._entries[name].sample is not None:
-            raise _missing(file)
+            raise missing_file(file)
         entry = self._entries[name].stored
         dtype = _dtype_of(name, entry, further_dtypes)
         # safetensors' own reader would parse the header again for each tensor, or keep all that was read mapped.
@@ -268,7 +255,7 @@ class Checkpoint:
         for file in sorted(file for pattern in patterns for file in self.folder.glob(pattern)):
             digest.update(file.read_bytes())
         for name, entry in sorted(self._entries.items()):
-            sample = _read_sample(entry) if entry.sample is None else entry.sample
+            sample = read_sample(entry) if entry.sample is None else entry.sample
             digest.update(f"{name}:{entry.stored.size}".encode() + sample)
         return digest.hexdigest()
 
@@ -278,83 +265,3 @@ def _dtype_of(name: str, tensor: StoredTensor, further_dtypes: Mapping[str, torc
     if dtype is None or math.prod(tensor.shape) * dtype.itemsize != tensor.size:
         raise LoadError(f"{name} is {tensor.dtype} in {tensor.size} bytes, which cannot be read.")
     return dtype
-
-
-def _check_readable(folder: Path) -> None:
-    """Raises the `PermissionError` that transformers would reword, or take for a file that is not there."""
-    for file in folder.iterdir() if folder.is_dir() else ():
-        if any(map(file.match, _READ_BY_TRANSFORMERS)) and file.is_file():
-            file.open("rb").close()
-
-
-def _read_config(folder: Path) -> Any:
-    try:
-        values, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-    except (OSError, TypeError) as error:  # transformers raises the first for a file that is not JSON
-        raise DamagedCheckpointError(f"{folder / 'config.json'} is damaged: it is not a JSON object.") from error
-    model_type = values.get("model_type")
-    if model_type == "GLiClass":  # transformers does not know it
-        return SimpleNamespace(**values)
-    if not isinstance(model_type, str):
-        raise LoadError("Its config.json has no model_type, so it is not a checkpoint in transformers' format.")
-    if model_type not in transformers.CONFIG_MAPPING:
-        if "auto_map" in values:
-            raise LoadError(NEEDS_REMOTE_CODE)
-        raise LoadError(
-            f'The family "{model_type}" is not supported: the image has transformers {transformers.__version__}, which '
-            "does not know it. Use a model of a supported family, or a later release of Quartet."
-        )
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-
-
-def _list_files(folder: Path) -> dict[Path, list[str]]:
-    """Returns the files of the weights, each with the tensors that the index puts there."""
-    single_file = folder / SINGLE_FILE
-    index = folder / INDEX_FILE
-    if single_file.is_file() or read_outline(single_file):
-        return {single_file: []}
-    if not index.is_file():
-        if outline_path(single_file) is None:
-            raise LoadError(f"There is no {SINGLE_FILE} in {folder}. Other formats are not loaded.")
-        return {single_file: []}
-    try:
-        shard_by_tensor = parse_index(index.read_bytes())
-    except DamagedFileError as error:
-        raise DamagedCheckpointError(f"{index} is damaged: {error}. Copy the model again.") from error
-    tensors_by_file: dict[Path, list[str]] = {folder / shard: [] for shard in sorted(set(shard_by_tensor.values()))}
-    for tensor, shard in shard_by_tensor.items():
-        tensors_by_file[folder / shard].append(tensor)
-    return tensors_by_file
-
-
-def _read_entries(file: Path) -> dict[str, _Entry]:
-    """Lists the tensors of a safetensors file. One in the hub's cache that is yet to be fetched has none."""
-    try:
-        if file.is_file():
-            return {name: _Entry(file, stored) for name, stored in _read_header(file).items()}
-        outline = read_outline(file)
-        if outline:
-            tensors = parse_header(outline.header, outline.file_size)
-            return {name: _Entry(file, stored, outline.samples[name]) for name, stored in tensors.items()}
-    except DamagedFileError as error:
-        message = f"{file} is damaged, or was not fully copied: {error}. Is it a Git LFS pointer?"
-        raise DamagedCheckpointError(message) from error
-    if outline_path(file) is None:
-        raise _missing(file)
-    return {}
-
-
-def _read_header(file: Path) -> dict[str, StoredTensor]:
-    size = file.stat().st_size
-    with file.open("rb") as stream:
-        return parse_header(stream.read(header_length(stream.read(LENGTH_BYTES), size)), size)
-
-
-def _read_sample(entry: _Entry) -> bytes:
-    with entry.file.open("rb", buffering=0) as stream:
-        stream.seek(entry.stored.sample.start)
-        return stream.read(len(entry.stored.sample))
-
-
-def _missing(file: Path) -> DamagedCheckpointError:
-    return DamagedCheckpointError(f"{file}, which holds some of the weights, is missing. Copy the model again.")

@@ -17,7 +17,7 @@ from quartet_server.models.configs import context_of, short_context_of
 from quartet_server.models.family import DecoderPart
 from quartet_server.models.generic import probe
 from quartet_server.models.generic.assembly import Assembly
-from quartet_server.models.generic.paged import PagedPass
+from quartet_server.models.generic.paged import PagedPass, run_model
 from quartet_server.models.generic.recurrent import run_by_sequence
 from quartet_server.models.generic.skeleton import build_skeleton, language_model_of, remove_modules, towers_of
 from quartet_server.models.generic.sparse import index_by_sequence
@@ -125,7 +125,7 @@ class GenericDecoder(Decoder):
                 insert = partial(self._insert_media, *step.media)
                 hooks.enter_context(self._language_model.register_forward_pre_hook(insert, with_kwargs=True))
             paged_pass = PagedPass(step, cache, self._calls, self._tp_group)
-            return probe.run_model(self._model, step.ids, step.positions, step.keep, paged_pass)
+            return run_model(self._model, step.ids, step.positions, step.keep, paged_pass)
 
     def _insert_media(self, rows: Tensor, embeddings: Tensor, _: Any, __: object, given: dict[str, Any]) -> None:
         """Puts an encoder's embeddings into what the model gives its language model."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from quartet_server.distributed.group import TensorParallelGroup
@@ -140,6 +140,28 @@ class PagedPass(ModelPass):
 
     def write_state(self, sequence: int, start: int, vector: Tensor) -> None:
         self._cache.write_state(self._state_pages[sequence], start, vector)
+
+
+def run_model(model: Any, ids: Tensor, positions: Tensor, keep: Tensor, model_pass: ModelPass) -> Tensor:
+    """Returns the logits of the rows in `keep`, as [kept rows, vocabulary]."""
+
+    def only_kept_rows(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        """Not every model obeys `logits_to_keep`."""
+        (hidden,) = arguments
+        return hidden if hidden.shape[1] == len(keep) else hidden[:, keep]
+
+    with model.get_output_embeddings().register_forward_pre_hook(only_kept_rows):
+        output = model(
+            input_ids=ids[None],
+            attention_mask=torch.ones_like(ids)[None],
+            position_ids=positions[..., None, :],
+            cache=model_pass,
+            use_cache=True,
+            logits_to_keep=keep,
+            quartet_pass=model_pass,
+        )
+    logits: Tensor = output.logits[0]
+    return logits
 
 
 class _PagedIndexLayer(NamedTuple):

@@ -4,9 +4,12 @@ from itertools import combinations
 from typing import NamedTuple
 
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quartet_server.engine.kvcache.spec import CacheShape, KvKind, KvSpec
+from quartet_server.kernels.backend import KvShape
 from tests.support.scheduling import Harness
 
 
@@ -121,3 +124,41 @@ def test_requests_that_share_a_prefix_are_charged_for_it_once():
     for request_id in range(1, 8):
         harness.add(request_id, 601, 8, token=7)
     assert len(harness.admit()) == 7
+
+
+_FULL = KvKind(KvShape(1, 1, 2))
+_WINDOWED = KvKind(KvShape(3, 1, 2), window=9)
+BOUNDED_CACHES = [
+    CacheShape((_FULL, _WINDOWED)),
+    CacheShape((_WINDOWED,)),
+    CacheShape((_FULL,), state_size=70),
+    CacheShape((), state_size=5),
+    CacheShape((_FULL, _WINDOWED), state_size=70),
+]
+
+
+@settings(max_examples=25)
+@given(
+    cache_shape=st.sampled_from(BOUNDED_CACHES),
+    requests=st.lists(st.tuples(st.integers(1, 130), st.integers(1, 30), st.integers(0, 1)), min_size=1, max_size=6),
+    spare_pages=st.integers(0, 80),
+)
+def test_no_page_that_a_sequence_overwrites_is_ever_anothers_and_all_finish(cache_shape, requests, spare_pages):
+    layout = KvSpec(cache_shape, torch.float32, 8, 1, step_tokens=16).layout
+    harness = Harness(layout.pages(160 // 8) + spare_pages, 8, 16, cache_shape=cache_shape, segment_tokens=8)
+    harness.generator.observe([1] * 30)  # so that the forecast is too low
+    allocator = harness.scheduler.allocator
+    for request_id, (prompt_length, answer_length, token) in enumerate(requests):
+        harness.add(request_id, prompt_length, answer_length, token)
+    for _ in range(5000):
+        if len(harness.finished) == len(requests):
+            break
+        harness.step()
+        running = harness.scheduler.running.values()
+        private = [page for sequence in running for page in sequence.private_pages]
+        shared = {page for sequence in running for page in sequence.pages}
+        assert len(set(private)) == len(private)
+        assert set(private).isdisjoint(shared | allocator._digest_by_page.keys())
+        assert allocator.used == len(private) + len(shared)
+    assert len(harness.finished) == len(requests)
+    assert allocator.used == 0
