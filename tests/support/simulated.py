@@ -172,9 +172,9 @@ class SimulatedPod:
         self.models = self.residency.models
         self._jobs = itertools.count()
 
-    def hold(self, name, *, admitted_elsewhere=False):
-        """Holds a model. A `admitted_elsewhere` request is one that another pod has admitted."""
-        return self.residency.hold(self.models[name], admitted_elsewhere=admitted_elsewhere)
+    def hold(self, name, **options):
+        """Holds a model, with the options of the controller's `hold`."""
+        return self.residency.hold(self.models[name], **options)
 
     async def use(self, name, seconds=0.1):
         """Makes one request, which holds the model for this long."""

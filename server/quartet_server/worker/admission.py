@@ -104,6 +104,7 @@ class AdmissionControl:
         also_runs: Collection[Role] = (),
         resumed: bool = False,
         admitted_elsewhere: bool = False,
+        admitted_here: bool = False,
         on_load: Callable[[], object] | None = None,
     ) -> AsyncIterator[AdmittedRequest]:
         """Queues a request until its model can answer, and opens a job for it. Leaving the block frees both.
@@ -117,7 +118,9 @@ class AdmissionControl:
         max_waiting = None if resumed else self.stage_settings(stage).max_waiting
         with self._queues.place(model, stage, claim.claimant, max_waiting) as place:
             while True:
-                hold = self.residency.hold(model, admitted_elsewhere=admitted_elsewhere, on_load=on_load)
+                hold = self.residency.hold(
+                    model, admitted_elsewhere=admitted_elsewhere, admitted_here=admitted_here, on_load=on_load
+                )
                 async with hold, AsyncExitStack() as trial:
                     replica = self._choose_replica(model, prefix_hashes)
                     deadline = None if resumed else asyncio.get_running_loop().time() + MAX_QUEUE_SECONDS

@@ -19,6 +19,8 @@ MOST_HELD_SHARE = 0.2
 ENTRY_BYTES = 1024
 """What a file counts for besides its embeddings, so that files with none, such as silence, are bounded too."""
 
+FRESH_SECONDS = 1
+
 EncodeFile = Callable[["CachedFile"], Awaitable[None]]
 """Runs the encoder on a file: it resolves the file's `prepared`, and then fills its `embeddings`."""
 
@@ -32,6 +34,12 @@ class CachedFile:
         self.holders = 0
         self.prepared: asyncio.Future[Prepared] = asyncio.get_running_loop().create_future()
         self.encoding = asyncio.ensure_future(encode(self))
+        self.is_fresh = True
+        """Whether it is being encoded, or was a moment ago."""
+        self.encoding.add_done_callback(lambda task: task.get_loop().call_later(FRESH_SECONDS, self._go_stale))
+
+    def _go_stale(self) -> None:
+        self.is_fresh = False
 
     @property
     def size(self) -> int:
@@ -85,6 +93,11 @@ class EmbeddingCache:
         file_key = key.rpartition("-")[0]
         file = self._held.get(file_key) or self._idle.get(file_key)
         return file.embeddings.get(key) if file else None
+
+    def is_fresh(self, key: str) -> bool:
+        """Tells whether a request holds this embedding's file, and that is being encoded or was a moment ago."""
+        file = self._held.get(key.rpartition("-")[0])
+        return file is not None and file.is_fresh
 
     def require_room(self, besides: CachedFile | None = None) -> None:
         """Raises if the held files take too much memory. The file `besides` does not count against itself."""

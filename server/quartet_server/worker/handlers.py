@@ -208,8 +208,8 @@ class Handlers:
         model = self._admission.find_model(generation.model, stage, generation.fingerprint)
         # A paused generation gets no affinity, since the replica that has its prefix is the one that was full.
         was_paused_here = generation.paused and stage is Role.DECODE
-        # An encoder has admitted one with media. If a drain held it up, one request would need its model loaded twice.
         has_begun = generation.resumed or stage is Role.PREFILL or bool(generation.media)
+        is_fresh = any(cache.is_fresh(ref.key) for cache in self.caches.values() for ref in generation.media)
         return self._admission.admit(
             model,
             stage,
@@ -218,6 +218,7 @@ class Handlers:
             also_runs=() if prefill_pod else [Role.PREFILL],
             resumed=generation.resumed,
             admitted_elsewhere=has_begun,
+            admitted_here=is_fresh and not generation.resumed,
             on_load=partial(self._warm_prefill_pod, model, prefill_pod),
         )
 

@@ -101,3 +101,16 @@ async def test_held_embeddings_are_never_dropped_and_past_their_bound_new_files_
         with pytest.raises(ServingError, match="memory is full"):
             await files.use("b")
     assert await files.use("b") == "b"
+
+
+async def test_a_file_is_fresh_until_a_moment_after_it_is_encoded_however_long_it_is_held(monkeypatch):
+    monkeypatch.setattr("quartet_server.worker.embedding_cache.FRESH_SECONDS", 0)
+    files = Files(idle_files=1)
+    files.may_finish.clear()
+    with files.hold("a") as file:
+        await asyncio.sleep(0.01)
+        assert files.cache.is_fresh("a-0")
+        files.may_finish.set()
+        await file.wait_until_encoded()
+        await asyncio.sleep(0.01)
+        assert not files.cache.is_fresh("a-0")

@@ -82,14 +82,20 @@ class ResidencyController:
 
     @contextlib.asynccontextmanager
     async def hold(
-        self, model: ModelEntry, *, admitted_elsewhere: bool = False, on_load: Callable[[], object] | None = None
+        self,
+        model: ModelEntry,
+        *,
+        admitted_elsewhere: bool = False,
+        admitted_here: bool = False,
+        on_load: Callable[[], object] | None = None,
     ) -> AsyncIterator[None]:
         """Waits until the model can answer, and keeps it so until the block is left.
 
         A request that another pod has admitted may have set out before this model began to drain, so it is let in for
-        a moment longer. `on_load` is called if the request has to wait for the weights to load.
+        a moment longer. One whose media this pod is encoding is let in all the same, or it would need the model loaded
+        twice. `on_load` is called if the request has to wait for the weights to load.
         """
-        if model.can_answer(self._ranks) and self._admits(model, admitted_elsewhere):
+        if model.can_answer(self._ranks) and (admitted_here or self._admits(model, admitted_elsewhere)):
             model.take_hold()
         else:
             await self._wait_for_hold(model, on_load)

@@ -330,6 +330,12 @@ async def test_a_request_admitted_elsewhere_passes_a_model_that_has_just_begun_t
         assert states(pod) == {"a": "draining", "b": "reloading"}
         async with asyncio.timeout(0.01), pod.hold("a", admitted_elsewhere=True):
             pass
+        await asyncio.sleep(2)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.01), pod.hold("a", admitted_elsewhere=True):
+                pass
+        async with asyncio.timeout(0.01), pod.hold("a", admitted_here=True):  # its media is still being encoded
+            pass
         waiting.cancel()  # and with nobody waiting, it stops draining
         await asyncio.sleep(0.1)
         assert states(pod) == {"a": "ready", "b": "evicted"}
