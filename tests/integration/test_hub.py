@@ -56,7 +56,7 @@ def test_a_pod_serves_through_a_silent_mirror_429s_a_stall_and_its_own_death(zoo
     original = zoo.root / "llama"
     mirror.publish("org/cached", original)
     download.fetch(HubSource(repo="org/cached"), Hub(mirror.url, cache, offline=False))
-    quantised = json.loads((original / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    quantised = json.loads((original / "config.json").read_text()) | {"quantization_config": {"quant_method": "hqq"}}
     mirror.publish("org/quantised", original, **{"config.json": json.dumps(quantised).encode()})
     mirror.requests.clear()
     stall = Fault("stall", "org/tiny/cdn", after=30_000, times=1)
