@@ -61,7 +61,7 @@ class InMemory(Checkpoint):
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def weight(self, name: str, index: int | None = None) -> Tensor:
         return self._tensors[name]
 
 
