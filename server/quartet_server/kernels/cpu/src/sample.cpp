@@ -68,7 +68,7 @@ int sample(const float* logits, int vocabulary, const SamplingParams& params) {
   if (!std::isfinite(top)) return kNoToken;
   const float temperature = params.temperature;
   const auto greedy = [&] { return std::find(logits, logits + vocabulary, top) - logits; };
-  if (!temperature) return greedy();
+  if (!(temperature > 0)) return greedy();
 
   // The weights are padded with zeros to a whole number of runs.
   static thread_local Scratch scratch;
@@ -92,7 +92,7 @@ int sample(const float* logits, int vocabulary, const SamplingParams& params) {
     const float run_weight = kept_in_run(weights + first, threshold, false);
     if (remaining < run_weight) {
       int token = 0;
-      for (i = first; i < first + kRun && remaining >= 0; ++i)
+      for (i = first; i < std::min(first + kRun, vocabulary) && remaining >= 0; ++i)
         if (weights[i] > 0 && weights[i] >= threshold) {
           token = i;
           remaining -= weights[i];
