@@ -12,18 +12,16 @@ A text decoder, an embedding model or a sequence classifier that transformers kn
 
 import importlib
 from collections.abc import Callable
-from pathlib import Path
 
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
     MODEL_MAPPING_NAMES,
 )
 
 from quartet_server.contract.settings import Task
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
-from quartet_server.models.families.piper import PiperCheckpoint, find_voice
 from quartet_server.models.families.sentence_files import read_json
 from quartet_server.models.family import Family
 
@@ -45,12 +43,6 @@ _ADAPTERS = {
 }
 # The task of each of those adapters that does not chat.
 _TASKS: dict[str, Task] = {"whisper": "transcribe", "piper": "speak", "pocket": "speak"}
-
-
-def open_checkpoint(path: Path) -> Checkpoint:
-    """Opens a transformers folder or a Piper voice, without reading any weights."""
-    voice = find_voice(path)
-    return PiperCheckpoint(voice) if voice else Checkpoint(path)
 
 
 def family_of(checkpoint: Checkpoint, task: Task | None = None) -> Family:
@@ -98,7 +90,7 @@ def _native_task(checkpoint: Checkpoint) -> Task:
     is_backbone = architecture.endswith("ForMaskedLM") or architecture == MODEL_MAPPING_NAMES.get(config.model_type)
     if is_sentence_transformer or (is_backbone and hasattr(config, "vocab_size")):
         return "embed"
-    if architecture in (causal_lm, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)):
+    if architecture in (causal_lm, MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)):
         return "chat"
     supported = f"text decoders, embedding models, sequence classifiers, GLiClass, {', '.join(_ADAPTERS)}"
     raise LoadError(f"{architecture} is not supported. Quartet serves {supported}.")

@@ -25,7 +25,8 @@ from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import DamagedCheckpointError, LoadError
 from quartet_server.models.failures import explain
 from quartet_server.models.family import DECODER, SCORER, VOCODER, DecoderPart, HeldTensor, Part
-from quartet_server.models.registry import family_of, open_checkpoint
+from quartet_server.models.opening import open_checkpoint
+from quartet_server.models.registry import family_of
 from quartet_server.rank.judging import judge, weights_needed
 from quartet_server.runtime import resources
 from quartet_server.wire.messages import Card

@@ -7,12 +7,10 @@ would not reproduce, the image is refused.
 
 import inspect
 import math
-from functools import partial
-from typing import Any, NoReturn
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from quartet_server.engine.encoder import EmbeddingTiles, Encoder, EncoderInputs, Tile
 from quartet_server.engine.generation.mrope import grid_positions
@@ -25,12 +23,10 @@ from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
 from quartet_server.models.families.image_towers import plan_image_inputs
 from quartet_server.models.family import Part
-from quartet_server.models.generic import stand_ins
-from quartet_server.models.generic.assembly import Assembly, Layout
 from quartet_server.models.generic.processing import load_processor
 from quartet_server.models.generic.skeleton import build_skeleton, language_model_of, remove_modules, text_modules_of
 from quartet_server.models.generic.stored import StoredTensors
-from quartet_server.models.sharding import Sharder
+from quartet_server.models.generic.towers import audio_modules, given_to_language_model, load_towers
 from quartet_server.models.weights import Weights
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Encode, MediaRef, TwoWay
@@ -68,7 +64,7 @@ def vision_part(checkpoint: Checkpoint) -> tuple[Part[Encoder], int]:
         raise LoadError("its language model takes images in a way that Quartet lacks")
     processor = load_processor(checkpoint)
     tensors = StoredTensors(checkpoint, model)
-    remove_modules(model, [*text_modules_of(model)[::-1], *_audio_modules(model)])
+    remove_modules(model, [*text_modules_of(model)[::-1], *audio_modules(model)])
     try:
         prefixes = tensors.prefixes_of(model.state_dict()) if checkpoint.knows_names else ("",)
     except LoadError as error:
@@ -79,18 +75,6 @@ def vision_part(checkpoint: Checkpoint) -> tuple[Part[Encoder], int]:
     return part, processor.tokenizer.convert_tokens_to_ids(processor.image_token)
 
 
-def _audio_modules(model: Any) -> list[str]:
-    return [f"{model.base_model_prefix}.{name}" for name, _ in model.base_model.named_children() if "audio" in name]
-
-
-class _ReachedError(Exception):
-    """Ends a forward pass at the language model. Its argument is what that was given."""
-
-
-def _stop(_: nn.Module, __: object, arguments: dict[str, Any]) -> NoReturn:
-    raise _ReachedError(arguments)
-
-
 class GenericVisionEncoder:
     """A model without its language model's layers. A tile is all that the processor makes of one image."""
 
@@ -99,7 +83,7 @@ class GenericVisionEncoder:
         self._backend = weights.backend
         self._image_token = checkpoint.config.image_token_id
         self._processor = load_processor(checkpoint)
-        self._model = _load_towers(weights)
+        self._model = load_towers(weights)
         self.weight_bytes = tensor_bytes(self._model)
         self._has_grid = hasattr(self._model.base_model, "get_rope_index")
         self._merge_size = getattr(checkpoint.config.vision_config, "spatial_merge_size", 1)
@@ -149,7 +133,7 @@ class GenericVisionEncoder:
 
     def _encode(self, tile: Tile) -> Tensor:
         """Returns [rows, width * (1 + deepstack)]: Qwen3-VL's deepstack features extend each row."""
-        given = self._given_to_language_model(tile)
+        given = given_to_language_model(self._model, tile, self._backend)
         rows = (tile["input_ids"][0] == self._image_token).nonzero()[:, 0].tolist()
         if given.get("inputs_embeds") is None or not self._has_our_positions(given.get("position_ids"), tile, rows):
             raise ServingError(400, "The model places an image in its prompt in a way that Quartet lacks.")
@@ -167,25 +151,13 @@ class GenericVisionEncoder:
         expected = torch.arange(length)[None] if ours is None else torch.from_numpy(ours[:, :length])
         return torch.equal(positions.reshape(-1, length)[-len(expected) :].cpu().long(), expected)
 
-    def _given_to_language_model(self, inputs: Tile) -> dict[str, Any]:
-        backend = self._backend
-        placed = {
-            name: tensor.to(backend.device, backend.dtype if tensor.is_floating_point() else None)
-            for name, tensor in inputs.items()
-        }
-        try:
-            self._model(**placed, use_cache=False)
-        except _ReachedError as reached:
-            given: dict[str, Any] = reached.args[0]
-            return given
-        raise LoadError(f"{type(self._model).__name__} does not call its language model.")
-
     def _find_two_way_layers(self) -> TwoWay | None:
         """Tells, from the masks that the model makes for an image's tokens, which layers let them see each other."""
         sample = self._inputs(Image.new("RGB", (_SAMPLE_SIDE, _SAMPLE_SIDE)), " and a few words")
         tokens = {name: sample[name] for name in _TOKEN_INPUTS if name in sample}
         ids = tokens["input_ids"]
-        given = self._given_to_language_model({**tokens, "position_ids": torch.arange(ids.shape[1])[None]})
+        tokens["position_ids"] = torch.arange(ids.shape[1])[None]
+        given = given_to_language_model(self._model, tokens, self._backend)
         masks = given.get("attention_mask")
         first = int((ids[0] == self._image_token).nonzero()[0])
         by_type = masks if isinstance(masks, dict) else {"full_attention": masks}
@@ -204,26 +176,3 @@ def _sees(mask: Tensor | None, position: int, token: int) -> bool:
         return False
     entry = mask[0, 0, position, token]
     return bool(entry if mask.dtype == torch.bool else entry == 0)
-
-
-def _load_towers(weights: Weights) -> Any:
-    """Returns the model with its towers' weights. Its language model has stand-ins, and stops any pass."""
-    model = build_skeleton(weights.checkpoint.config, paged=False)
-    tensors = StoredTensors(weights.checkpoint, model)
-    name, *heads = text_modules_of(model)
-    language_model = model.get_submodule(name)
-    remove_modules(model, [*heads, name, *_audio_modules(model)])
-    Assembly(model, tensors, weights.sharder, Layout()).run(is_tower=True)
-
-    layers = [path for path, module in language_model.named_modules() if isinstance(module, nn.ModuleList)]
-    remove_modules(language_model, [path for path in layers if not any(map(partial(_is_inside, path), layers))])
-    alone = Sharder(stand_ins.StandInBackend(), stand_ins.StandInGroup(1))
-    Assembly(language_model, stand_ins.StandInTensors(language_model), alone, Layout()).run()
-    language_model.register_forward_pre_hook(_stop, with_kwargs=True)
-    parent, _, attribute = name.rpartition(".")
-    model.get_submodule(parent).__dict__[attribute] = language_model  # not as a child, so that it is not counted
-    return model
-
-
-def _is_inside(path: str, outer: str) -> bool:
-    return path.startswith(f"{outer}.")
