@@ -499,8 +499,7 @@ spec:
                         128 && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
                   fetchMedia:
                     default: true
-                    description: Lets the gateway fetch the images and recordings that requests name by an http or https
-                      URL.
+                    description: Lets the gateway fetch the files that requests name by an http or https URL.
                     type: boolean
                   holdTimeout:
                     default: 5m
@@ -548,7 +547,8 @@ spec:
                           rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                       imagePixels:
                         default: 128000000
-                        description: Limits the pixels of one image, as its file's header gives them.
+                        description: Limits the pixels of one image, or of one frame of a video, as its file's header
+                          gives them.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -560,7 +560,7 @@ spec:
                         type: integer
                       mediaItems:
                         default: 32
-                        description: Limits the number of images and recordings in a chat request.
+                        description: Limits the number of images, recordings and videos in a chat request.
                         maximum: 4096
                         minimum: 0
                         type: integer
@@ -581,6 +581,20 @@ spec:
                         default: 14400
                         description: Limits the length, in seconds, of a recording to transcribe or translate. Memory
                           use does not grow with that length.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      videoFrames:
+                        default: 256
+                        description: Limits the frames that are sampled from one video. A longer video is sampled more
+                          thinly.
+                        maximum: 4096
+                        minimum: 4
+                        type: integer
+                      videoMegapixels:
+                        default: 50000
+                        description: Limits the frames that must be decoded to reach a video's sampled ones, times their
+                          millions of pixels.
                         maximum: 2147483647
                         minimum: 1
                         type: integer

@@ -52,9 +52,13 @@ class RequestLimitsSpec(SchemaObject):
     json_depth: Annotated[int, Field(ge=8, le=200)] = DEFAULT_LIMITS.json_depth
     """Limits the levels of nesting in a JSON body."""
     media_items: Annotated[int, Field(ge=0, le=4096)] = DEFAULT_LIMITS.media_items
-    """Limits the number of images and recordings in a chat request."""
+    """Limits the number of images, recordings and videos in a chat request."""
     image_pixels: Count = DEFAULT_LIMITS.image_pixels
-    """Limits the pixels of one image, as its file's header gives them."""
+    """Limits the pixels of one image, or of one frame of a video, as its file's header gives them."""
+    video_frames: Annotated[int, Field(ge=4, le=4096)] = DEFAULT_LIMITS.video_frames
+    """Limits the frames that are sampled from one video. A longer video is sampled more thinly."""
+    video_megapixels: Count = DEFAULT_LIMITS.video_megapixels
+    """Limits the frames that must be decoded to reach a video's sampled ones, times their millions of pixels."""
     audio_seconds: Count = DEFAULT_LIMITS.audio_seconds
     """Limits the decoded length, in seconds, of a recording in a chat request."""
     transcription_seconds: Count = DEFAULT_LIMITS.transcription_seconds
@@ -116,7 +120,7 @@ class GatewaySpec(PodGroupSpec):
     limits: RequestLimitsSpec = RequestLimitsSpec()
     """Limits what one request may ask for."""
     fetch_media: bool = True
-    """Lets the gateway fetch the images and recordings that requests name by an http or https URL."""
+    """Lets the gateway fetch the files that requests name by an http or https URL."""
     allowed_media_hosts: Annotated[list[MediaHost], Field(max_length=64)] = []
     """Lists the host names, `*.domains`, IP addresses and CIDR blocks that media may be fetched from although they are
     not public."""

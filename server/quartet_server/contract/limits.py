@@ -19,6 +19,8 @@ class Limits(BaseModel):
     json_depth: int = 64
     media_items: int = 32
     image_pixels: int = 128_000_000
+    video_frames: int = 256
+    video_megapixels: int = 50_000
     audio_seconds: int = 1800
     transcription_seconds: int = 4 * 3600
     schema_bytes: int = 256 << 10

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quartet_server.distributed.group import GroupMember, TensorParallelGroup, broadcast_to_followers
 from quartet_server.media.preparation import KeepGoing, Preparation
-from quartet_server.wire.messages import Encode, TwoWay
+from quartet_server.wire.messages import Encode, Grid, TwoWay
 
 Tile = dict[str, Tensor]
 """An encoder's unit of work, several of which make a batch: a part of an image, a whole image, or a window of sound."""
@@ -20,8 +20,7 @@ class EmbeddingTiles:
     tiles: list[Tile]
     rows: int
     """The number of rows in the embedding."""
-    grid: tuple[int, int] | None = None
-    """The height and width that those rows form, for a model whose positions have such axes."""
+    grid: Grid | None = None
     batch_slots: int = 1
     """How many of a batch's slots each tile takes. A tile that takes them all runs alone."""
     two_way: TwoWay | None = None

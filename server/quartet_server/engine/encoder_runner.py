@@ -28,7 +28,8 @@ from quartet_server.engine.runner import BatchingRunner
 from quartet_server.media.pool import THREADS_PER_LANE, DecodingPool, Task, most_task_bytes, process_pool
 from quartet_server.media.preparation import KeepGoing, Preparation, ReleasedError, header_cost
 from quartet_server.wire.engine_events import Emit, RunnerStats, failure
-from quartet_server.wire.messages import MediaKind, MediaRef, Prepared
+from quartet_server.wire.messages import MediaRef, Prepared
+from quartet_server.wire.modalities import MediaKind
 from quartet_server.wire.rank_messages import StartEncode
 
 PREPARED_BATCHES = 2  # prepared inputs are far larger than their files, so only this many batches are made ahead

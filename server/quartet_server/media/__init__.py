@@ -1,1 +1,1 @@
-"""Decodes the images and recordings that users send, and encodes the speech that they get back."""
+"""Decodes the images, recordings and videos that users send, and encodes the speech that they get back."""

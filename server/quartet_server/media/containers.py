@@ -13,17 +13,19 @@ if TYPE_CHECKING:
 MAX_BLOCK_BYTES = 48 << 20
 """The most that FFmpeg may allocate at once. It indexes as many frames as an MP4 claims, at 24 bytes each."""
 
-# On opening a file, FFmpeg decodes a little of every stream, such as a cover picture of any size.
-_STREAM_OPTIONS = {"max_pixels": "1"}
 
+def open_container(data: bytes, formats: str, max_pixels: int = 1) -> InputContainer:
+    """Opens a file that is in one of `formats`, which are FFmpeg's names with commas between them.
 
-def open_container(data: bytes, formats: str) -> InputContainer:
-    """Opens a file that is in one of `formats`, which are FFmpeg's names with commas between them."""
+    Of a picture or a video with more than `max_pixels` in a frame, not even the size may be known.
+    """
     import av
 
     _limit_blocks()
     options = {"format_whitelist": formats, "protocol_whitelist": "none"}
-    return av.open(io.BytesIO(data), "r", options=_STREAM_OPTIONS, container_options=options, metadata_errors="ignore")
+    # On opening a file, FFmpeg would decode a little of every stream, such as a cover picture of any size.
+    stream_options = {"max_pixels": str(max_pixels), **({"skip_frame": "nokey"} if max_pixels > 1 else {})}
+    return av.open(io.BytesIO(data), "r", options=stream_options, container_options=options, metadata_errors="ignore")
 
 
 @functools.cache

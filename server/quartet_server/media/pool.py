@@ -1,6 +1,6 @@
 """The threads and the memory with which one rank decodes files, for all of its models.
 
-Images and recordings, small and large, make four lanes, each with threads of its own. The lanes share one amount of
+Each kind of media has a lane for small files and one for large, with threads of its own. The lanes share one amount of
 memory, the *room*. A task holds its planned peak while it runs, and then the size of its result until it is released.
 """
 
@@ -16,7 +16,7 @@ from typing import get_args
 
 from quartet_server.media.preparation import Cost, KeepGoing, ReleasedError
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import MediaKind
+from quartet_server.wire.modalities import MediaKind
 
 THREADS_PER_LANE = 2
 LEAST_ROOM_BYTES = 192 << 20

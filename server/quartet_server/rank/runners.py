@@ -27,7 +27,8 @@ from quartet_server.models.family import DECODER, SCORER, VOCODER
 from quartet_server.rank.loader import LoadedModel, Loader
 from quartet_server.wire import rank_messages
 from quartet_server.wire.engine_events import Emit, RunnerStats
-from quartet_server.wire.messages import ENCODER_STAGES, Failure
+from quartet_server.wire.messages import Failure
+from quartet_server.wire.modalities import MODALITIES
 from quartet_server.wire.rank_messages import AllocatePool, Done
 
 PartKey = tuple[str, str]
@@ -73,7 +74,7 @@ def addressed_part(command: StartCommand) -> PartKey:
         case rank_messages.StartGeneration():
             return command.generation.model, DECODER
         case rank_messages.StartEncode():
-            return command.request.model, ENCODER_STAGES[command.request.kind]
+            return command.request.model, MODALITIES[command.request.kind].stage
         case rank_messages.StartScore():
             return command.request.model, SCORER
         case rank_messages.StartVoicing():

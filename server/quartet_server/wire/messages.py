@@ -29,14 +29,15 @@ from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import ImageDetail, Task
 from quartet_server.wire.errors import ServingError
+from quartet_server.wire.modalities import MODALITIES, MediaKind
 
-MediaKind = Literal["image", "audio"]
 FinishReason = Literal["stop", "length"]
 TwoWay = Literal["all", "windowed"]
 """The layers in which the tokens of an image also see those of its tokens that follow them."""
 
-ENCODER_STAGES: dict[MediaKind, Role] = {"image": Role.VISUAL, "audio": Role.AUDIO}
-"""The stage that encodes each kind of media."""
+Grid = tuple[int, ...]
+"""The height and width that an embedding's rows form. A frame that goes on with the grid of the frames before it has a
+third number first: its time position, counted from that grid's start."""
 
 
 class Sampling(Struct, frozen=True):
@@ -75,14 +76,14 @@ class SpeechOptions(Struct, frozen=True):
 
 
 class MediaRef(Struct, frozen=True):
-    """Names one embedding, of an image or of a window of audio, and says where to pull it from."""
+    """Names one embedding, of an image, a video's frames or a window of audio, and says where to pull it from."""
 
     key: str
     rows: int
     token: int | None = None
     """The prompt's token that each row replaces. None for a window that is cross-attended to."""
-    grid: tuple[int, int] | None = None
-    """The height and width that the rows form, for a model whose positions have those axes."""
+    grid: Grid | None = None
+    """Only a model whose positions have several axes has one."""
     pod: str = ""
     """The `host:port` of the encoder that holds it. The gateway fills it in."""
     two_way: TwoWay | None = None
@@ -130,8 +131,23 @@ class CardRequest(Struct, frozen=True):
     model: str
 
 
+class VideoOptions(Struct, frozen=True):
+    """Which frames of a video are sampled, and which of those one encoder is to encode."""
+
+    fps: float | None = None
+    frames: int | None = None
+    """With neither this nor `fps`, the model's own rate applies."""
+    most_frames: int = DEFAULT_LIMITS.video_frames
+    """If a rate gives more, this many are spread over the whole video."""
+    megapixel_limit: int = DEFAULT_LIMITS.video_megapixels
+    """A video whose sample takes more decoding is refused."""
+    share: int = 0
+    shares: int = 1
+    """The sampled frames are cut into this many runs, of which `share` names one. The first has the placeholder."""
+
+
 class Encode(Struct, frozen=True):
-    """Asks an encoder for the embeddings of one image or recording."""
+    """Asks an encoder for the embeddings of one image, recording or video."""
 
     PATH: ClassVar[str] = "/v1/encode"
     model: str
@@ -148,6 +164,7 @@ class Encode(Struct, frozen=True):
     seconds_limit: int = DEFAULT_LIMITS.audio_seconds
     clip: tuple[float, float] | None = None
     """The first and last second of the part to transcribe."""
+    video: VideoOptions | None = None
 
 
 class Generate(Struct, frozen=True):
@@ -235,7 +252,7 @@ def stage_of(request: Request) -> Role | None:
     """The stage that computes for a request. None for one that has no client's input computed."""
     match request:
         case Encode():
-            return ENCODER_STAGES[request.kind]
+            return MODALITIES[request.kind].stage
         case Speak() | Read():
             return Role.AUDIO
         case Prefill() | Score():
@@ -346,13 +363,27 @@ class Card(Struct, frozen=True, tag=True):
     transcription: TranscriptionCard | None = field(default=None, name="speech")
     scoring: ScoringCard | None = None
     speech: SpeechCard | None = field(default=None, name="voice")
+    video_token: str | None = None
+    """What the template writes for a part `{"type": "video"}`. None where the model takes no video."""
+    video_template: str | None = None
+    """The template for conversations with a video, where `chat_template` would leave it out."""
+
+    @property
+    def media_tokens(self) -> dict[MediaKind, str]:
+        """The token that a chat's prompt has for a file, for each kind of media that the model takes."""
+        tokens: dict[MediaKind, str | None] = {
+            "image": self.image_token,
+            "audio": self.audio_token,
+            "video": self.video_token,
+        }
+        return {kind: token for kind, token in tokens.items() if token}
 
 
 class Prepared(Struct, frozen=True, tag=True):
     """The file could be read, and waits for its turn in the encoder."""
 
     media: list[MediaRef]
-    """An image has one embedding. A recording has one for each window, in order."""
+    """An image has one embedding. A recording has one for each window, and a video for each frame or pair."""
     placeholder: str = ""
     """The text that replaces the template's token in a chat. It holds that token once for each embedding row."""
     seconds: float = 0.0

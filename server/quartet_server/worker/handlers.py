@@ -18,7 +18,6 @@ from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.engine_events import Admitted, Handoff
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import (
-    ENCODER_STAGES,
     CardRequest,
     Embedding,
     Encode,
@@ -39,6 +38,7 @@ from quartet_server.wire.messages import (
     Warm,
     Warmed,
 )
+from quartet_server.wire.modalities import MODALITIES
 from quartet_server.wire.rank_messages import Feed, StartEncode, StartGeneration, StartScore, StartVoicing
 from quartet_server.worker.admission import AdmissionControl, AdmittedRequest, SendReply
 from quartet_server.worker.embedding_cache import CachedFile, EmbeddingCache
@@ -98,7 +98,7 @@ class Handlers:
 
     async def encode(self, request: Encode, send: SendReply) -> None:
         """Encodes an image or a recording, and keeps its embeddings for other pods to pull until the caller leaves."""
-        stage = ENCODER_STAGES[request.kind]
+        stage = MODALITIES[request.kind].stage
         model = self._admission.find_model(request.model, stage, request.fingerprint)
         cache = self.caches[stage]
         key = await self._file_key(request, stage)

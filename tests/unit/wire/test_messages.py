@@ -16,6 +16,9 @@ ADDED_FIELDS = {
     (messages.ScoringCard, "frame"),
     (messages.KvChunk, "tokens"),
     (messages.MediaRef, "two_way"),
+    (messages.Encode, "video"),
+    (messages.Card, "video_token"),
+    (messages.Card, "video_template"),
 }
 """A pod of the release passes over these and never sends them, so each must have a default."""
 

@@ -1,4 +1,7 @@
-"""M-RoPE: positions with three axes, on which an image takes up only as many positions as its longer side."""
+"""M-RoPE: positions with three axes, on which an image takes up only as many positions as its longer side.
+
+The frames of a video may share one grid, and differ only in time. Text goes on from the largest position before it.
+"""
 
 from collections.abc import Sequence
 
@@ -19,8 +22,13 @@ def grid_positions(
     if not grids:
         return None
     positions = np.tile(np.arange(prompt_length + 1), (3, 1))  # text has the same position on every axis
-    for start, (height, width) in grids:
+    origin = 0
+    for start, grid in grids:
+        *time, height, width = grid
         end = start + height * width
-        positions[:, start:end] = positions[0, start] + np.indices((1, height, width)).reshape(3, -1)
-        positions[:, end:] -= height * width - max(height, width)
+        if not time:
+            origin = positions[0, start]
+        positions[:, start:end] = origin + np.indices((1, height, width)).reshape(3, -1)
+        positions[0, start:end] += sum(time)
+        positions[:, end:] += positions[:, start:end].max() + 1 - positions[0, end]
     return positions

@@ -1,6 +1,7 @@
 """The messages of a chat request, and their conversion into a conversation's."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PlainValidator, WithJsonSchema, field_validator
@@ -8,10 +9,10 @@ from pydantic import Field, PlainValidator, WithJsonSchema, field_validator
 from quartet_server.contract.settings import ImageDetail
 from quartet_server.gateway.http.fetch import Link, web_url
 from quartet_server.gateway.http.inline_files import from_base64, from_data_url
-from quartet_server.gateway.http.validation import RequestSchema
-from quartet_server.gateway.text.conversation import ChatMessage, Image, PastCall, Recording, Text
+from quartet_server.gateway.http.validation import Integer, RequestSchema
+from quartet_server.gateway.text.conversation import ChatMessage, Image, MediaFile, PastCall, Recording, Text, Video
 
-CONTENT_TAGS = {"content": "a part's type must be text, image_url, input_audio or audio_url"}
+CONTENT_TAGS = {"content": "a part's type must be text, image_url, input_audio, audio_url or video_url"}
 _DETAILS: dict[str, ImageDetail | None] = {"auto": None, "low": "low", "high": "high", "original": "high"}
 
 
@@ -68,7 +69,7 @@ class MediaPart(_Part):
         """The file's bytes. A remote one must have been fetched."""
         return self.source.data if isinstance(self.source, Link) else self.source
 
-    @field_validator("image_url", "audio_url", mode="before", check_fields=False)
+    @field_validator("image_url", "audio_url", "video_url", mode="before", check_fields=False)
     @classmethod
     def _allow_a_bare_url(cls, value: object) -> object:
         return {"url": value} if isinstance(value, str) else value
@@ -138,7 +139,50 @@ class AudioUrlPart(AudioPart):
         return self.audio_url.url
 
 
-Part = TextPart | RefusalPart | ImagePart | InputAudioPart | AudioUrlPart
+class FrameSampling(RequestSchema):
+    """Which frames of a video the model sees."""
+
+    fps: float | None = Field(default=None, gt=0, le=1000, allow_inf_nan=False)
+    num_frames: Integer | None = Field(default=None, ge=1, le=1 << 31)
+    max_frames: Integer | None = Field(default=None, ge=1, le=1 << 31)
+
+    def applied_to(self, video: Video) -> Video:
+        """Gives a video these options, unless it has its own. Beside a rate, `num_frames` is a bound, as in vLLM."""
+        if video.fps or video.frames or video.most_frames:
+            return video
+        if self.fps:
+            return replace(video, fps=self.fps, most_frames=self.max_frames or self.num_frames)
+        return replace(video, frames=self.num_frames, most_frames=self.max_frames)
+
+
+def _video_file(url: str) -> bytes:
+    if url[:32].lstrip().lower().startswith("data:video/jpeg"):
+        raise ValueError("a list of frames is not taken: send a video file, or each frame as an image_url")
+    return from_data_url(url)
+
+
+class VideoUrl(FrameSampling):
+    """A video part's `video_url`. Its options are SGLang's."""
+
+    url: Annotated[bytes | Link, _file(_video_file), _STRING]
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+class VideoPart(MediaPart):
+    """A part that is a video."""
+
+    type: Literal["video_url"]
+    video_url: VideoUrl
+
+    @property
+    def source(self) -> bytes | Link:
+        return self.video_url.url
+
+    def to_part(self) -> Video:
+        return self.video_url.applied_to(Video(self.file, _DETAILS[self.video_url.detail]))
+
+
+Part = TextPart | RefusalPart | ImagePart | InputAudioPart | AudioUrlPart | VideoPart
 
 
 def links_in(parts: Iterable[Part]) -> list[Link]:
@@ -201,9 +245,10 @@ class Message(RequestSchema):
         if self.tool_calls and self.role != "assistant":
             raise self.wrong("tool_calls", "only an assistant's message has them")
 
-    def to_message(self) -> ChatMessage:
+    def to_message(self, sampling: FrameSampling) -> ChatMessage:
         """Converts the message. What an assistant said aloud, or in refusing, is text like any other."""
-        parts: list[Text | Image | Recording] = [part.to_part() for part in self.content]
+        parts: list[Text | MediaFile] = [part.to_part() for part in self.content]
+        parts = [sampling.applied_to(part) if isinstance(part, Video) else part for part in parts]
         if self.refusal:
             parts.append(Text(self.refusal))
         if not parts:

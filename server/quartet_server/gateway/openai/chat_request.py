@@ -7,7 +7,7 @@ import msgspec
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from quartet_server.gateway.http.validation import Integer, RequestSchema, limits_of
-from quartet_server.gateway.openai.chat_messages import CONTENT_TAGS, Message
+from quartet_server.gateway.openai.chat_messages import CONTENT_TAGS, FrameSampling, Message
 from quartet_server.gateway.openai.generation_request import GenerationRequest
 from quartet_server.gateway.openai.speech_request import VoiceName, voice_choice
 from quartet_server.gateway.openai.tool_request import ResponseFormat, Tool, ToolChoice
@@ -21,7 +21,7 @@ FIELD_NAMES = FieldNames(
     response_schema="response_format",
     speech="modalities",
 )
-_MEDIA_PART_TYPES = ("image_url", "input_audio", "audio_url")
+_MEDIA_PART_TYPES = ("image_url", "input_audio", "audio_url", "video_url")
 _SCHEMA_FIELDS = ("tools", "response_format", "tool_choice")
 
 
@@ -30,6 +30,12 @@ class AudioOptions(RequestSchema):
 
     voice: VoiceName | None = None
     format: Literal["wav", "mp3", "aac", "flac", "opus", "pcm16"] = "wav"
+
+
+class MediaOptions(RequestSchema):
+    """vLLM's `media_io_kwargs`, which applies to each video that has no options of its own."""
+
+    video: FrameSampling = FrameSampling()
 
 
 class ChatRequest(GenerationRequest):
@@ -59,6 +65,7 @@ class ChatRequest(GenerationRequest):
     response_format: ResponseFormat = ResponseFormat(type="text")
     modalities: list[Literal["text", "audio"]] = Field(["text"], fail_fast=True)
     audio: AudioOptions | None = None
+    media_io_kwargs: MediaOptions = MediaOptions()
     web_search_options: None = None
 
     @field_validator("web_search_options", mode="before")
@@ -88,7 +95,7 @@ class ChatRequest(GenerationRequest):
 
         media_count = sum(isinstance(part, dict) and part.get("type") in _MEDIA_PART_TYPES for part in parts)
         if media_count > limits.media_items:
-            problem = f"there are {media_count} images and recordings, and the limit is {limits.media_items}"
+            problem = f"there are {media_count} images, recordings and videos, and the limit is {limits.media_items}"
             raise cls.wrong("messages", problem)
 
         sizes = {name: len(msgspec.json.encode(body.get(name))) for name in _SCHEMA_FIELDS}
@@ -119,7 +126,7 @@ class ChatRequest(GenerationRequest):
         """Converts the request, once its remote files have been fetched."""
         return Conversation(
             model=self.model,
-            messages=[message.to_message() for message in self.messages],
+            messages=[message.to_message(self.media_io_kwargs.video) for message in self.messages],
             options=self.generation_options(
                 max_tokens=self.max_completion_tokens or self.max_tokens,
                 top_logprobs=self.top_logprobs if self.logprobs else None,

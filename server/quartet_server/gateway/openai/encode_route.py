@@ -14,12 +14,15 @@ from quartet_server.gateway.openai.chat_messages import (
     AudioUrlPart,
     ImagePart,
     InputAudioPart,
+    VideoPart,
     links_in,
 )
 from quartet_server.gateway.openai.chat_request import FIELD_NAMES, MAX_PARTS
 from quartet_server.gateway.pipelines.encoding import encode_only
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.wire.errors import ServingError
+
+_Media = Annotated[ImagePart | InputAudioPart | AudioUrlPart | VideoPart, Field(discriminator="type")]
 
 
 class EncodeRequest(RequestSchema):
@@ -28,9 +31,7 @@ class EncodeRequest(RequestSchema):
     TAGGED_LISTS: ClassVar[Mapping[str, str]] = CONTENT_TAGS
 
     model: str
-    content: list[Annotated[ImagePart | InputAudioPart | AudioUrlPart, Field(discriminator="type")]] = Field(
-        min_length=1, max_length=MAX_PARTS, fail_fast=True
-    )
+    content: list[_Media] = Field(min_length=1, max_length=MAX_PARTS, fail_fast=True)
     disable_prompt_cache: bool = False
 
 

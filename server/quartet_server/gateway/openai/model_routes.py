@@ -4,6 +4,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from quartet_server.gateway.routing.catalog import Catalog
+from quartet_server.wire.modalities import MODALITIES
 
 
 async def list_models(catalog: Catalog, _: Request) -> Response:
@@ -30,8 +31,11 @@ def _describe(catalog: Catalog, name: str) -> dict[str, object]:
     card = model.card
     entry["task"] = card.task
     if card.task == "chat":
-        inputs = {"text": True, "image": card.image_token, "audio": card.audio_token or settings.transcribe_with}
+        kinds = [*card.media_tokens, *(["audio"] if settings.transcribe_with else [])]
         entry["max_model_len"] = card.context
-        entry["input_modalities"] = [modality for modality, taken in inputs.items() if taken]
+        entry["input_modalities"] = [
+            "text",
+            *(kind for kind in MODALITIES if kind in kinds),
+        ]
         entry["output_modalities"] = ["text", "audio"] if settings.speak_with else ["text"]
     return entry

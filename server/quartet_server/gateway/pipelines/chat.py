@@ -1,6 +1,7 @@
 """From a conversation to its answer: encode the media, make the prompt, read the tool calls out, and speak the text."""
 
 from contextlib import aclosing
+from functools import partial
 
 from quartet_server.contract.roles import Role
 from quartet_server.gateway import pools
@@ -8,7 +9,7 @@ from quartet_server.gateway.concurrency import task_group
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.pipelines.answer import Answer
 from quartet_server.gateway.pipelines.choices import Choices, PreparedPrompt, text_generation
-from quartet_server.gateway.pipelines.encoding import encode_request, media_kind
+from quartet_server.gateway.pipelines.encoding import encode_requests
 from quartet_server.gateway.pipelines.events import ChoiceEvent, ChoiceStream, Finish, TextDelta, ToolCallDelta
 from quartet_server.gateway.pipelines.spoken_answers import speaker_for, spoken
 from quartet_server.gateway.pipelines.transcription import Transcription, TranscriptOptions
@@ -17,13 +18,15 @@ from quartet_server.gateway.routing.failover import GenerationPlan
 from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.routing.stages import request_stages
 from quartet_server.gateway.sampling import derived_seed
-from quartet_server.gateway.text.conversation import Conversation, Image, Recording
+from quartet_server.gateway.text.conversation import Conversation, Recording
 from quartet_server.gateway.text.grammars import Grammar, grammar_of
-from quartet_server.gateway.text.prompts import chat_prompt, make_prompt, shown_texts, template_for
+from quartet_server.gateway.text.prompts import chat_prompt, check_media_rows, make_prompt, shown_texts, template_for
 from quartet_server.gateway.text.schema_check import check_schemas
 from quartet_server.gateway.text.served_model import ServedModel, WrongTaskError
 from quartet_server.gateway.text.tool_parser import PLAIN, ToolCallParser
 from quartet_server.wire.errors import ServingError
+from quartet_server.wire.messages import Prepared
+from quartet_server.wire.modalities import MODALITIES, MediaKind
 
 
 async def answer_chat(dispatcher: Dispatcher, context: RequestContext, conversation: Conversation) -> Answer:
@@ -51,11 +54,10 @@ class _Chat:
         self._context = context
         self._conversation = conversation
         self._settings = dispatcher.catalog.settings(conversation.model)
-        self._images = conversation.media(Image)
         # Recordings go either to another model, which transcribes them, or to this model's own audio encoder.
-        recordings = conversation.media(Recording)
-        self._transcribed_recordings = recordings if self._settings.transcribe_with else []
-        self._encoded_recordings = [] if self._settings.transcribe_with else recordings
+        transcribes = bool(self._settings.transcribe_with)
+        self._transcribed_recordings = conversation.media(Recording) if transcribes else []
+        self._encoded_files = [file for file in conversation.files if not (transcribes and isinstance(file, Recording))]
         self._transcripts: dict[int, str] = {}
         """The transcripts by their recordings' numbers. They are kept if the prompt has to be made again."""
         self._call_format = PLAIN
@@ -66,8 +68,8 @@ class _Chat:
         """Makes the prompt as soon as the encoders have read the files, so that a bad one is refused early."""
         dispatcher = self._dispatcher
         conversation = self._conversation
-        files: list[Image | Recording] = [*self._images, *self._encoded_recordings]
-        stages = request_stages("chat", map(media_kind, files))
+        files = self._encoded_files
+        stages = request_stages("chat", (file.KIND for file in files))
 
         # These stages are woken from zero pods, but not waited for here. Decode can stand in for prefill. The audio
         # stage serves the `transcribeWith` or `speakWith` model, whose own calls wait for it.
@@ -85,11 +87,22 @@ class _Chat:
             self._grammar = grammar.text if grammar else None
 
         use_cache = conversation.options.use_cache
-        requests = [encode_request(dispatcher.catalog, self._context, model, file, use_cache) for file in files]
+        param = conversation.field_names.messages
+        requests = [
+            request
+            for file in files
+            for request in encode_requests(dispatcher, self._context, model, file, use_cache, param)
+        ]
         has_media = bool(files or self._transcribed_recordings)
         media = PromptMedia(dispatcher, self._context, model, requests, warm_decoder=has_media)
         try:
-            placeholders = await self._read_media(media) if has_media else []
+            replies = await self._read_media(media) if has_media else []
+            check_media_rows(model, sum(ref.rows for reply in replies for ref in reply.media), param)
+            placeholders = [
+                (request.kind, reply.placeholder)
+                for request, reply in zip(requests, replies, strict=True)
+                if not (request.video and request.video.share)
+            ]
             prompt = await self._render(model, placeholders)
         except BaseException:  # otherwise the leases pass to failover, with the plan
             await media.end_leases()
@@ -113,11 +126,11 @@ class _Chat:
 
     def _check_abilities(self, model: ServedModel) -> None:
         model.require_task("chat")
-        if self._images and model.card.image_token is None:
+        for kind in (file.KIND for file in self._encoded_files if file.KIND not in model.card.media_tokens):
+            if kind == "audio":
+                raise self._takes_no_audio()
             param = self._conversation.field_names.messages
-            raise ServingError(400, f'Model "{model.name}" takes no images.', param=param)
-        if self._encoded_recordings and model.card.audio_token is None:
-            raise self._takes_no_audio()
+            raise ServingError(400, f'Model "{model.name}" takes no {MODALITIES[kind].name}.', param=param)
 
     def _choose_format(self, model: ServedModel) -> Grammar | None:
         """Settles how the model is to write tool calls, and returns the grammar for its answers."""
@@ -136,28 +149,19 @@ class _Chat:
             self._markers = {token: marker for token, marker in tokens.items() if token is not None}
         return grammar_of(conversation, self._call_format, model.tokenizer)
 
-    async def _read_media(self, media: PromptMedia) -> list[str]:
-        """Gets the files' placeholders and the missing transcripts, all at once. Returns the placeholders."""
+    async def _read_media(self, media: PromptMedia) -> list[Prepared]:
+        """Gets the encoders' first replies and the missing transcripts, all at once. Returns the replies."""
         async with task_group() as group:
             opening = group.create_task(media.open())
             for number in range(len(self._transcribed_recordings)):
                 if number not in self._transcripts:
                     group.create_task(self._transcribe(number))
-        return [prepared.placeholder for prepared in opening.result()]
+        return opening.result()
 
-    async def _render(self, model: ServedModel, placeholders: list[str]) -> list[int]:
+    async def _render(self, model: ServedModel, placeholders: list[tuple[MediaKind, str]]) -> list[int]:
         conversation = self._conversation
         transcripts = [text for _, text in sorted(self._transcripts.items())]
-
-        def tokenize() -> list[int]:
-            return chat_prompt(
-                model,
-                conversation,
-                image_placeholders=placeholders[: len(self._images)],
-                audio_placeholders=placeholders[len(self._images) :],
-                transcripts=transcripts or None,
-            )
-
+        tokenize = partial(chat_prompt, model, conversation, placeholders, transcripts or None)
         texts = shown_texts(conversation) + transcripts
         return await make_prompt(self._context.memory, model, texts, conversation.field_names.messages, tokenize)
 

@@ -30,7 +30,6 @@ from quartet_server.wire.affinity import PrefixHashes
 from quartet_server.wire.client import Replies, WorkerClient, WorkerLostError
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import (
-    ENCODER_STAGES,
     Encode,
     Encoded,
     Generate,
@@ -46,6 +45,7 @@ from quartet_server.wire.messages import (
     Tokens,
     Warm,
 )
+from quartet_server.wire.modalities import MODALITIES
 
 T = TypeVar("T")
 R = TypeVar("R", Scores, Tokens)
@@ -121,11 +121,15 @@ class Dispatcher:
         draining = pod.report is not None and pod.report.draining
         return draining and bool(self._eligible(model, Role.DECODE))
 
+    def ready_pods(self, model: ServedModel, stage: Role) -> int:
+        """Counts the pods that have this stage of the model in memory."""
+        return sum(pod.state(model.name) == "ready" for pod in self._eligible(model, stage))
+
     @asynccontextmanager
     async def encode(self, context: RequestContext, model: ServedModel, request: Encode) -> AsyncIterator[EncodeCall]:
         """Sends a file to an encoder. The block is entered once the file has been read, before it is encoded."""
         hashes = await pools.hashing.run(len(request.data), PrefixHashes.of_file, request)
-        stage = ENCODER_STAGES[request.kind]
+        stage = MODALITIES[request.kind].stage
         pod = await self._choose(model, stage, hashes)
         pod.affinity.note(hashes)
 

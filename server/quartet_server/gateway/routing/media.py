@@ -1,6 +1,6 @@
 """A generation's media, from one attempt to the next.
 
-A generation does not hold its images and recordings. It refers to their embeddings, which an encoder pod keeps only
+A generation does not hold its files. It refers to their embeddings, which an encoder pod keeps only
 while the gateway's call to it stays open. That call is a lease. A later attempt cannot count on old references, since
 the lease has been given up or the encoder has died, so it has the files encoded again. The encoders' caches make that
 cheap, and the prompt stays as it is.

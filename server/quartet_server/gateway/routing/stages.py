@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import Task
-from quartet_server.wire.messages import ENCODER_STAGES, Card, MediaKind
+from quartet_server.wire.messages import Card
+from quartet_server.wire.modalities import MODALITIES, MediaKind
 
 _ANSWERING_STAGES: dict[Task, Role] = {
     "chat": Role.DECODE,
@@ -37,14 +38,9 @@ def model_stages(card: Card) -> list[Role]:
 
 def encoded_media(card: Card) -> list[MediaKind]:
     """Returns the kinds of media for which the model has an encoder of its own."""
-    kinds: list[MediaKind] = []
-    if card.image_token:
-        kinds.append("image")
-    if card.audio_token or card.transcription:
-        kinds.append("audio")
-    return kinds
+    return ["audio"] if card.transcription else list(card.media_tokens)
 
 
 def _encoder_stages(media: Iterable[MediaKind]) -> list[Role]:
     """Returns the stage of each kind of media once, in the order in which the kinds first come."""
-    return list(dict.fromkeys(ENCODER_STAGES[kind] for kind in media))
+    return list(dict.fromkeys(MODALITIES[kind].stage for kind in media))

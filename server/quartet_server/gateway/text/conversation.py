@@ -5,12 +5,13 @@ A dialect converts its request into a `Conversation`, gives it to `pipelines.cha
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
 from quartet_server.contract.settings import ImageDetail
 from quartet_server.wire.messages import Sampling
+from quartet_server.wire.modalities import MediaKind
 
 Schema = dict[str, Any]
 """A JSON Schema."""
@@ -27,6 +28,7 @@ class Text:
 class Image:
     """A part of a message that is an image file, as the caller sent it."""
 
+    KIND: ClassVar[MediaKind] = "image"
     data: bytes
     detail: ImageDetail | None = None
     """None leaves the detail to the model's settings."""
@@ -36,10 +38,26 @@ class Image:
 class Recording:
     """A part of a message that is a sound file, as the caller sent it."""
 
+    KIND: ClassVar[MediaKind] = "audio"
     data: bytes
 
 
-MediaFile = TypeVar("MediaFile", Image, Recording)
+@dataclass(frozen=True)
+class Video:
+    """A part of a message that is a video file, as the caller sent it. Its sound is not listened to."""
+
+    KIND: ClassVar[MediaKind] = "video"
+    data: bytes
+    detail: ImageDetail | None = None
+    fps: float | None = None
+    """How many frames to sample from each second."""
+    frames: int | None = None
+    """How many frames to sample in all. With neither, the model's own rate applies."""
+    most_frames: int | None = None
+
+
+MediaFile = Image | Recording | Video
+FileT = TypeVar("FileT", bound=MediaFile)
 
 
 @dataclass(frozen=True)
@@ -57,7 +75,7 @@ class ChatMessage:
     """One turn of a conversation."""
 
     role: Literal["system", "user", "assistant", "tool"]
-    parts: Sequence[Text | Image | Recording]
+    parts: Sequence[Text | MediaFile]
     """There is at least one part, which may be an empty text."""
     name: str | None = None
     tool_calls: Sequence[PastCall] = ()
@@ -168,6 +186,11 @@ class Conversation:
         """The bytes of the tools and the response's schema, as JSON."""
         return len(msgspec.json.encode([self.tools.shown, self.response_schema]))
 
-    def media(self, kind: type[MediaFile]) -> list[MediaFile]:
-        """Returns the images or the recordings of all the messages, in order."""
-        return [part for message in self.messages for part in message.parts if isinstance(part, kind)]
+    @property
+    def files(self) -> list[MediaFile]:
+        """The files of all the messages, in order."""
+        return [part for message in self.messages for part in message.parts if not isinstance(part, Text)]
+
+    def media(self, kind: type[FileT]) -> list[FileT]:
+        """Returns the files of one kind, in order."""
+        return [file for file in self.files if isinstance(file, kind)]

@@ -1,6 +1,7 @@
 """From what a user sent to the token ids that a model is given."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from quartet_server.gateway.text.conversation import (
     Recording,
     Text,
     ToolDefinition,
+    Video,
 )
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.gateway.text.template import ChatTemplate
@@ -21,6 +23,7 @@ from quartet_server.gateway.text.token_cost import ID_BYTES, LONG_CHARACTERS, me
 from quartet_server.gateway.text.tool_parser import MISTRAL, MISTRAL_NAMED, short_id
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import TranscriptionCard
+from quartet_server.wire.modalities import MODALITIES, MediaKind
 
 _MAX_NESTING = 200  # well within Python's limit on recursion
 
@@ -45,6 +48,12 @@ async def make_prompt(
     return ids
 
 
+def check_media_rows(model: ServedModel, rows: int, param: str) -> None:
+    """Refuses media that are far too long for the context, before their placeholders are tokenised."""
+    if rows > 2 * model.card.context:
+        raise _too_long(model, f"over {rows}", param)
+
+
 def shown_texts(conversation: Conversation) -> list[str]:
     """Returns every text of a conversation that a template may show."""
     tools = [msgspec.json.encode(tool).decode() for tool in conversation.tools.shown]
@@ -54,8 +63,7 @@ def shown_texts(conversation: Conversation) -> list[str]:
 def chat_prompt(
     model: ServedModel,
     conversation: Conversation,
-    image_placeholders: Sequence[str] = (),
-    audio_placeholders: Sequence[str] = (),
+    placeholders: Sequence[tuple[MediaKind, str]] = (),
     transcripts: Sequence[str] | None = None,
 ) -> list[int]:
     """Renders a conversation with the model's chat template, and tokenises it.
@@ -70,8 +78,7 @@ def chat_prompt(
     tools = [template_input.tool(tool) for tool in conversation.tools.shown]
     messages = [template_input.message(message) for message in conversation.messages]
     text = template.render(messages, tools, param)
-    text = _with_placeholders(text, card.image_token, image_placeholders, "images", param)
-    text = _with_placeholders(text, card.audio_token, audio_placeholders, "recordings", param)
+    text = _with_placeholders(text, card.media_tokens, placeholders, param)
     pools.stop_if_abandoned()
     ids = model.tokenizer.encode(text)
     if card.first_token is not None and ids[:1] != [card.first_token]:
@@ -89,6 +96,8 @@ def template_for(model: ServedModel, conversation: Conversation) -> ChatTemplate
     has_calls = any(message.tool_calls for message in conversation.messages)
     has_results = any(message.role == "tool" for message in conversation.messages)
     template = model.tool_template if has_tools or has_calls or has_results else model.template
+    if template is model.template and conversation.media(Video):
+        template = model.video_template or template
     if template is None:
         raise ServingError(400, f'Model "{model.name}" has no chat template. Give it a chatTemplate.', param="model")
     if has_tools and not model.tool_support.shows_tools:
@@ -153,7 +162,7 @@ class _TemplateInput:
             if isinstance(part, Text):
                 parts.append({"type": "text", "text": self._quote(part.text)})
             elif not isinstance(part, Recording):
-                parts.append({"type": "image"})
+                parts.append({"type": part.KIND})
             elif self._transcripts is not None:
                 parts.append({"type": "text", "text": self._quote(next(self._transcripts))})
             else:
@@ -173,7 +182,7 @@ class _TemplateInput:
         card = self._model.card
         if part["type"] == "text":
             return part["text"]
-        return (card.image_token if part["type"] == "image" else card.audio_token) or ""
+        return {"image": card.image_token, "video": card.video_token}.get(part["type"], card.audio_token) or ""
 
     def _call(self, call: PastCall) -> dict[str, Any]:
         function = {"name": call.name, "arguments": _argument_values(call)}
@@ -214,13 +223,21 @@ def _texts(message: ChatMessage) -> Iterator[str]:
         yield call.arguments if isinstance(call.arguments, str) else msgspec.json.encode(call.arguments).decode()
 
 
-def _with_placeholders(text: str, token: str | None, placeholders: Sequence[str], kind: str, param: str) -> str:
-    """Replaces each occurrence of a media token with the next placeholder."""
-    first, *others = text.split(token) if token else [text]
-    if len(others) != len(placeholders):
-        message = f"The model's chat template shows {len(others)} {kind} for the {len(placeholders)} in these messages."
-        raise ServingError(400, message, param=param)
-    return first + "".join(placeholder + after for placeholder, after in zip(placeholders, others, strict=True))
+def _with_placeholders(
+    text: str, tokens: Mapping[MediaKind, str], placeholders: Sequence[tuple[MediaKind, str]], param: str
+) -> str:
+    """Replaces each media token with the next placeholder of its kind. A placeholder may hold any such token."""
+    by_token = {}
+    for kind, token in tokens.items():
+        own = [placeholder for own_kind, placeholder in placeholders if own_kind == kind]
+        if text.count(token) != len(own):
+            shown = f"{text.count(token)} {MODALITIES[kind].files}"
+            message = f"The model's chat template shows {shown} for the {len(own)} in these messages."
+            raise ServingError(400, message, param=param)
+        by_token[token] = iter(own)
+    if not placeholders:
+        return text
+    return re.sub("|".join(map(re.escape, by_token)), lambda match: next(by_token[match[0]]), text)
 
 
 def _check_length(model: ServedModel, ids: list[int], param: str) -> None:

@@ -39,17 +39,20 @@ class ServedModel:
     template: ChatTemplate | None
     tool_template: ChatTemplate | None
     """The template for conversations with tools. It is `template`, unless the checkpoint has a second one."""
+    video_template: ChatTemplate | None = None
+    """The template for conversations with a video, if that is not `template`."""
 
     @classmethod
     def of(cls, name: str, card: Card, chat_template: str | None = None) -> Self:
-        """Builds a model from its card. A `chat_template` replaces both of the card's templates.
+        """Builds a model from its card. A `chat_template` replaces all of the card's templates.
 
         Raises `ValueError` if a template cannot be compiled.
         """
         template = _compile(chat_template or card.chat_template, card)
         tool_template = None if chat_template else _compile(card.tool_template, card)
         tokenizer = _shared_tokenizer(card) if card.tokenizer else None
-        return cls(name, replace(card, tokenizer=""), tokenizer, template, tool_template or template)
+        video_template = None if chat_template else _compile(card.video_template, card)
+        return cls(name, replace(card, tokenizer=""), tokenizer, template, tool_template or template, video_template)
 
     @property
     def tokenizer(self) -> ModelTokenizer:
@@ -62,7 +65,7 @@ class ServedModel:
 
         Any other takes one text, in which a file is its token.
         """
-        if not (self.card.image_token or self.card.audio_token):
+        if not self.card.media_tokens:
             return False
         return self.template is None or not self.template.needs_text_content()
 
@@ -87,7 +90,7 @@ def _compile(source: str | None, card: Card) -> ChatTemplate | None:
 def _shared_tokenizer(card: Card) -> ModelTokenizer:
     """Returns one tokenizer for all the models of a family, since it is most of what the gateway keeps for each."""
     label_tokens = card.scoring.label_marks if card.scoring else None
-    control_tokens = (card.image_token, card.audio_token, *(label_tokens or ()))
+    control_tokens = (*card.media_tokens.values(), *(label_tokens or ()))
     key = (hashlib.sha256(card.tokenizer.encode()).digest(), control_tokens)
     with _building:
         tokenizer = _tokenizers.get(key) or ModelTokenizer(card.tokenizer, *control_tokens)

@@ -48,7 +48,9 @@ class ModelTokenizer:
         self._special = frozenset(token["id"] for token in added if token["special"])
         self._added = frozenset(token["id"] for token in added)
         self._byte_level = b'"ByteLevel"' in bytes(sections["decoder"])
-        self._control_start = _control_starts([token["content"] for token in controls])
+        # One of the extra ones may be no token at all, as SmolVLM2's `<video>` is not.
+        spellings = [*(token["content"] for token in controls), *filter(None, extra_controls)]
+        self._control_start = _control_starts(spellings)
 
     def quote(self, text: str) -> str:
         """Returns a text that is tokenised as its plain characters, whatever control tokens it spells."""

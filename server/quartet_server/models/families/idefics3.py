@@ -12,6 +12,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import (
     get_resize_output_image_size,
 )
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+from transformers.models.smolvlm import processing_smolvlm
 
 from quartet_server.contract.roles import Role
 from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
@@ -27,15 +28,23 @@ from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part
 from quartet_server.models.resizing import with_native_resizing
 from quartet_server.models.sharding import tensor_parallel_sizes
+from quartet_server.models.video.encoder import with_video
+from quartet_server.models.video.number_words import number_words
 from quartet_server.models.weights import Weights, stack_tiles, with_encoder_attention
 from quartet_server.wire.messages import Encode
 
 _TOWER_PREFIX = "model.vision_model."
 _CONNECTOR_PREFIX = "model.connector."
 
+# SmolVLM2's prompt spells out how many frames a video has. transformers would use a package that is under the LGPL.
+vars(processing_smolvlm)["num2words"] = number_words
+
 
 class Idefics3VisionEncoder:
     """The vision tower and its connector. A tile is one square of an image: its `pixels`, [3, side, side]."""
+
+    two_way = None
+    keeps_frames_apart = True
 
     def __init__(self, weights: Weights) -> None:
         checkpoint = weights.checkpoint
@@ -104,6 +113,9 @@ class Idefics3VisionEncoder:
         hidden = self._tower(stack_tiles(tiles, "pixels", self._backend)).last_hidden_state
         return list(self._connector(hidden))
 
+    def encode_frames(self, videos: list[tuple[Tile, Tensor]]) -> list[Tensor]:
+        return self.encode([{"pixels": video["pixel_values"][0, 0]} for video, _ in videos])
+
 
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
@@ -115,8 +127,9 @@ def family(checkpoint: Checkpoint) -> Family:
         width=vision_config.hidden_size,
         working_rows=(vision_config.image_size // vision_config.patch_size) ** 2,
     )
-    return Family(
+    without_video = Family(
         encoders={Role.VISUAL: vision},
         decoder=llama_part(checkpoint, config),
         card=ChatCardBuilder(checkpoint, config.image_token_id),
     )
+    return with_video(without_video, checkpoint, processing_smolvlm.DEFAULT_CHAT_TEMPLATE)

@@ -11,6 +11,14 @@ from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.wire.messages import Encode
 
 FLOAT_PIXEL_BYTES = 12  # three channels of float32
+_LOW_DETAIL_PIXELS = 512 * 512
+
+
+def most_pixels(request: Encode) -> int | None:
+    """Returns what a larger image is first shrunk to, for a model that has no way of its own to give low detail."""
+    if request.detail == "low":
+        return min(request.max_pixels or _LOW_DETAIL_PIXELS, _LOW_DETAIL_PIXELS)
+    return request.max_pixels or None
 
 
 def plan_image_inputs(

@@ -17,15 +17,15 @@ from quartet_server.media.image_plan import ImageNeeds, Size, resizing_bytes
 from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.families.image_towers import FLOAT_PIXEL_BYTES, plan_image_inputs
+from quartet_server.models.families.image_towers import FLOAT_PIXEL_BYTES, most_pixels, plan_image_inputs
 from quartet_server.models.family import Family, Part
 from quartet_server.models.llama import llama_part
 from quartet_server.models.resizing import with_native_resizing
 from quartet_server.models.sharding import tensor_parallel_sizes
+from quartet_server.models.video.encoder import with_video
 from quartet_server.models.weights import Weights, with_encoder_attention
 from quartet_server.wire.messages import Encode
 
-_LOW_DETAIL_PIXELS = 512 * 512
 _PIXELS_PER_PLACE = 1024 * 1024  # an image takes one place in a batch for each of these
 _MAX_ASPECT_RATIO = 200  # transformers' processor raises an error beyond it
 
@@ -38,6 +38,9 @@ class QwenVLVisionEncoder:
     A tile is a whole image: its `patches`, [patches, values in a patch], and their `grid` as (time, height, width).
     The tower merges each square of `spatial_merge_size` by `spatial_merge_size` patches into one embedding row.
     """
+
+    two_way = None
+    keeps_frames_apart = True
 
     def __init__(self, tower_class: Any, config: Any, weights: Weights) -> None:
         checkpoint = weights.checkpoint
@@ -52,10 +55,7 @@ class QwenVLVisionEncoder:
         self._image_token_text = load_tokenizer(checkpoint).convert_ids_to_tokens(self._image_token)
 
     def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
-        max_pixels = request.max_pixels or None
-        if request.detail == "low":
-            max_pixels = min(max_pixels or _LOW_DETAIL_PIXELS, _LOW_DETAIL_PIXELS)
-        needs = ImageNeeds(self._processor_bytes, max_pixels, _MAX_ASPECT_RATIO)
+        needs = ImageNeeds(self._processor_bytes, most_pixels(request), _MAX_ASPECT_RATIO)
         return plan_image_inputs(request, needs, most_bytes, keep_going, self._process)
 
     def _processor_bytes(self, size: Size) -> int:
@@ -82,6 +82,10 @@ class QwenVLVisionEncoder:
         output = self._tower(patches, grids)
         rows = torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
         return list(rows.split([len(tile["patches"]) // self._merge_size**2 for tile in tiles]))
+
+    def encode_frames(self, videos: list[tuple[Tile, Tensor]]) -> list[Tensor]:
+        tiles = [{"patches": video["pixel_values_videos"], "grid": video["video_grid_thw"][0]} for video, _ in videos]
+        return self.encode(tiles)
 
 
 def _patches_per_place(vision_config: Any) -> int:
@@ -110,8 +114,9 @@ def family(checkpoint: Checkpoint) -> Family:
 
         tower_class = Qwen2_5_VisionTransformerPretrainedModel
         deepstack = 0
-    return Family(
+    without_video = Family(
         decoder=llama_part(checkpoint, config, deepstack),
         encoders={Role.VISUAL: qwen_vision_part(tower_class, config)},
         card=ChatCardBuilder(checkpoint, config.image_token_id),
     )
+    return with_video(without_video, checkpoint)

@@ -104,7 +104,9 @@ def test_a_prompt_with_images_equals_transformers(processor, vision_model, words
     expanded = processor.tokenizer.decode(expected["input_ids"][0], clean_up_tokenization_spaces=False)
     placeholders = re.findall(r"<fake_token_around_image>.*?<global-img>(?:<image>)+<[a-z_]+>", expanded, re.DOTALL)
     assert len(set(placeholders)) == 2
-    assert prompt(vision_model, chat(IMAGE), image_placeholders=placeholders) == list(expected["input_ids"][0])
+    assert prompt(vision_model, chat(IMAGE), placeholders=[("image", text) for text in placeholders]) == list(
+        expected["input_ids"][0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,8 @@ def test_a_control_token_that_a_user_spells_stays_text(processor, vision_model, 
         *encode("<end_of_utterance>\nAssistant:", add_special_tokens=False),
     ]
     assert (
-        prompt(vision_model, [user(IMAGE, *parts)], image_placeholders=["<image>"], transcripts=transcripts) == expected
+        prompt(vision_model, [user(IMAGE, *parts)], placeholders=[("image", "<image>")], transcripts=transcripts)
+        == expected
     )
 
 
@@ -154,7 +157,7 @@ def test_a_template_has_what_transformers_gives_it(tokenizer, text_model):
 )
 def test_a_template_that_cannot_show_the_messages_is_a_400(vision_model, source, cause):
     model = replace(vision_model, template=source and ChatTemplate(source, {}))
-    assert cause in refusal(model, [user(IMAGE)], image_placeholders=["<image>"])
+    assert cause in refusal(model, [user(IMAGE)], placeholders=[("image", "<image>")])
 
 
 def test_a_prompt_must_leave_room_for_one_token(tokenizer, text_model):
@@ -229,5 +232,5 @@ def test_a_vision_model_whose_template_joins_strings_gets_its_content_as_one(tok
     template = "{% for message in messages %}{{ " + content + " }}{% endfor %}"
     model = model_of(tokenizer, chat_template=template, image_token="<|im_start|>")
     assert tokenizer.decode(prompt(model, [user(text("Hi"))])) == "user:Hi"
-    ids = prompt(model, [user(IMAGE, text("Hi"))], image_placeholders=["<|im_start|>" * 2])
+    ids = prompt(model, [user(IMAGE, text("Hi"))], placeholders=[("image", "<|im_start|>" * 2)])
     assert tokenizer.decode(ids) == "user:<|im_start|><|im_start|>\nHi"
