@@ -47,7 +47,14 @@ def _build(config: Any, paged: bool) -> Any:
 
 
 def _model_class(config: Any) -> Any:
-    for mapping in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+    mappings = [
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    ]
+    if getattr(config, "audio_token_id", None) is not None:  # some decoders that take sound are listed only there
+        mappings.append(transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+    for mapping in mappings:
         if type(config) in mapping:
             return mapping[type(config)]
     raise LoadError(f"transformers has no model that generates text from a {type(config).__name__}.")

@@ -10,7 +10,7 @@ from quartet_server.kernels.backend import Backend
 from quartet_server.models.errors import LoadError
 from quartet_server.models.generic import stand_ins
 from quartet_server.models.generic.assembly import Assembly, Layout
-from quartet_server.models.generic.skeleton import build_skeleton, remove_modules, text_modules_of
+from quartet_server.models.generic.skeleton import build_skeleton, remove_modules, text_modules_of, towers_of
 from quartet_server.models.generic.stored import StoredTensors
 from quartet_server.models.sharding import Sharder
 from quartet_server.models.weights import Weights
@@ -26,7 +26,16 @@ def _stop(_: nn.Module, __: object, arguments: dict[str, Any]) -> NoReturn:
 
 def audio_modules(model: Any) -> list[str]:
     """Returns the names of the modules that only sound needs."""
-    return [f"{model.base_model_prefix}.{name}" for name, _ in model.base_model.named_children() if "audio" in name]
+    config = model.config
+    if getattr(config, "audio_token_id", None) is not None and getattr(config, "image_token_id", None) is None:
+        return towers_of(model)
+    return [name for name in towers_of(model) if "audio" in name]
+
+
+def image_modules(model: Any) -> list[str]:
+    """Returns the names of the modules that neither text nor sound needs."""
+    for_sound = audio_modules(model)
+    return [name for name in towers_of(model) if name not in for_sound]
 
 
 def given_to_language_model(model: Any, inputs: Mapping[str, Tensor], backend: Backend) -> dict[str, Any]:
@@ -43,13 +52,13 @@ def given_to_language_model(model: Any, inputs: Mapping[str, Tensor], backend: B
     raise LoadError(f"{type(model).__name__} does not call its language model.")
 
 
-def load_towers(weights: Weights) -> Any:
-    """Returns the model with its towers' weights. Its language model has stand-ins, and stops any pass."""
+def load_towers(weights: Weights, *, for_sound: bool = False) -> Any:
+    """Returns the model with the weights of one kind of tower. Its language model has stand-ins, and stops any pass."""
     model = build_skeleton(weights.checkpoint.config, paged=False)
     tensors = StoredTensors(weights.checkpoint, model)
     name, *heads = text_modules_of(model)
     language_model = model.get_submodule(name)
-    remove_modules(model, [*heads, name, *audio_modules(model)])
+    remove_modules(model, [*heads, name, *(image_modules if for_sound else audio_modules)(model)])
     Assembly(model, tensors, weights.sharder, Layout()).run(is_tower=True)
 
     layers = [path for path, module in language_model.named_modules() if isinstance(module, nn.ModuleList)]
