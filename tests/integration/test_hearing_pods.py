@@ -36,12 +36,15 @@ def test_an_answer_about_two_recordings_equals_transformers(pods, name):
     parts = ["So on. " * 35, sound(1, 1.36), "and", *images, longer, "Why?"]
     inputs = reference_inputs(processor, parts)
     expected = model.generate(**inputs, max_new_tokens=8, output_logits=True, return_dict_in_generate=True)
-    best = expected.logits[0][0].log_softmax(-1).topk(20).values
+    added = processor.tokenizer.added_tokens_decoder
+    has_entry = [token not in added or not added[token].special for token in expected.sequences[0, -8:].tolist()]
+    best = torch.cat(expected.logits)[has_entry].log_softmax(-1).topk(20).values
     for is_cached in (False, True):
         reply = ask(pods, name, parts, logprobs=True, top_logprobs=20)
         assert reply.prompt_token_ids + reply.choices[0].token_ids == expected.sequences[0].tolist()
         assert bool(reply.usage.prompt_tokens_details.cached_tokens) == is_cached
-        actual = torch.tensor([top.logprob for top in reply.choices[0].logprobs.content[0].top_logprobs])
+        entries = reply.choices[0].logprobs.content
+        actual = torch.tensor([[top.logprob for top in entry.top_logprobs] for entry in entries])
         assert (actual - best).abs().max() < TOLERANCE
 
 

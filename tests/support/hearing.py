@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from tests.support.shrinking import WIDTH, shrink
+from tests.support.shrinking import VOCABULARY, WIDTH, shrink
 from tests.support.zoo import make_template, split
 
 CLASS_NAMES = {
@@ -44,6 +44,7 @@ _OMNI = {
 _GEMMA_TOKENS = {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
 _GEMMA_TOKENS |= {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
 _MUSE_STAGES = {"hidden_sizes": [16] * 4, "depths": [1] * 4}
+_CODEC = {"num_filters": 2, "depths": [1] * 7}
 _WHISPER = ("WhisperFeatureExtractor", {"feature_size": 128})
 
 # For each model type that needs them: its named tokens, what its template shows for a recording, its feature
@@ -89,10 +90,7 @@ SOUND_FAMILIES = {
     },
     "vibevoice_asr": {
         "shown": "<audio> of <|AUDIO_DURATION|> seconds",
-        "config": dict.fromkeys(
-            ("acoustic_tokenizer_encoder_config", "semantic_tokenizer_encoder_config"),
-            {"num_filters": 2, "depths": [1] * 7},
-        ),
+        "config": {"acoustic_tokenizer_encoder_config": _CODEC, "semantic_tokenizer_encoder_config": _CODEC},
     },
 }
 
@@ -114,6 +112,7 @@ def _save_tokenizer(folder, family):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=template, extra_special_tokens=tokens, pad_token="<padding>"
     )
+    tokenizer.add_tokens([f"<{token}>" for token in range(len(tokenizer), VOCABULARY)])
     tokenizer.save_pretrained(folder)
     return tokenizer
 

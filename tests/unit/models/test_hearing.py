@@ -87,8 +87,8 @@ class Served:
                 placeholder, ref, embedding = encode_image(encoder, part)
                 text = text.replace(self.processor.image_token, "{}", 1)
                 placeholders.append(placeholder)
-                refs.append(ref)
-                embeddings.append(embedding)
+                refs.insert(0, ref)  # the gateway lists images before recordings, wherever they are in the prompt
+                embeddings.insert(0, embedding)
         prompt = self.processor.tokenizer(text.format(*placeholders))["input_ids"]
         self._engine.start(request_id, generation(prompt, 3, media=refs))
         self._engine.feed(request_id, [embeddings[index] for index in self._engine.events[request_id][0].wanted])
@@ -131,7 +131,7 @@ def marked(model_types):
 def test_logits_equal_transformers_for_two_recordings(served, model_type, monkeypatch):
     model = served(model_type)
     images = [picture(1, (150, 100))] if "qwen3_omni" in model_type else []
-    parts = ["Here is one,", sound(1, 1.36), "and after some more words", *images, "another:", sound(2, 3.2), "Why?"]
+    parts = ["One:", sound(1, 1.36), "and", *images, "another:", sound(2, 3.2), "Why?"]
     assert model.error(parts) < TOLERANCE
 
     encode = model.encoder.encode

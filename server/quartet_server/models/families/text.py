@@ -46,7 +46,7 @@ def _from(checkpoint: Checkpoint, load: Callable[[Weights], LoadedT]) -> Callabl
 
 
 def _generic_family(checkpoint: Checkpoint) -> Family:
-    from quartet_server.models.generic.audio import audio_part, has_audio_tower
+    from quartet_server.models.generic.audio import MixedMediaDecoder, audio_part, has_audio_tower
     from quartet_server.models.generic.decoder import generic_part
 
     decoder = generic_part(checkpoint)
@@ -64,6 +64,8 @@ def _generic_family(checkpoint: Checkpoint) -> Family:
             encoders[Role.AUDIO], audio_token = audio_part(checkpoint)
         except LoadError as reason:
             notes.append(f"It takes no sound, since {reason}.")
+    if len(encoders) > 1:
+        decoder = replace(decoder, load=MixedMediaDecoder)
     return Family(encoders, replace(decoder, notes=notes), ChatCardBuilder(checkpoint, image_token, audio_token))
 
 
