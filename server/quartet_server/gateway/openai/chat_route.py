@@ -72,7 +72,7 @@ class _ChatShaper(ChoiceShaper):
                 self._calls_sent[index] += 1
             elif isinstance(event, AudioDelta):
                 sound += event.data
-            else:
+            elif isinstance(event, Finish):
                 finish = event
         if self._with_audio:
             sound = self._sendable_audio(index, sound, is_last=finish is not None)

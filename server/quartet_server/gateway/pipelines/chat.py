@@ -14,7 +14,7 @@ from quartet_server.gateway.pipelines.events import ChoiceEvent, ChoiceStream, F
 from quartet_server.gateway.pipelines.spoken_answers import speaker_for, spoken
 from quartet_server.gateway.pipelines.transcription import Transcription, TranscriptOptions
 from quartet_server.gateway.routing.dispatch import Dispatcher
-from quartet_server.gateway.routing.failover import GenerationPlan
+from quartet_server.gateway.routing.failover import GenerationPlan, with_retries
 from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.routing.stages import request_stages
 from quartet_server.gateway.sampling import derived_seed
@@ -44,6 +44,17 @@ async def answer_chat(dispatcher: Dispatcher, context: RequestContext, conversat
             for index, stream in enumerate(streams)
         ]
     return Answer(dispatcher.metrics, context, conversation.model, [choices], streams)
+
+
+async def prompt_of(dispatcher: Dispatcher, context: RequestContext, conversation: Conversation) -> list[int]:
+    """Returns the tokens of a conversation's prompt, those of its media included, and generates nothing."""
+
+    async def attempt() -> list[int]:
+        plan = (await _Chat(dispatcher, context, conversation).prepare(None)).plan
+        await plan.media.end_leases()
+        return plan.generation.prompt
+
+    return await with_retries(dispatcher, conversation.model, attempt)
 
 
 class _Chat:

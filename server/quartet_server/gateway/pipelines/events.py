@@ -24,6 +24,32 @@ class TextDelta:
 
 
 @dataclass(slots=True)
+class ReasoningDelta:
+    """More of the model's thought, which is no part of its answer."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class CallStart:
+    """A tool call has begun. It comes only with `ToolOptions.stream_arguments`.
+
+    `ArgumentsDelta`s follow, and then the `ToolCallDelta` with the same id. If a `Finish` comes in place of that, the
+    call was broken or cut short, and is not to be run.
+    """
+
+    id: str
+    name: str
+
+
+@dataclass(slots=True)
+class ArgumentsDelta:
+    """More of the open call's arguments. Joined, these are the `arguments` of its `ToolCallDelta`."""
+
+    text: str
+
+
+@dataclass(slots=True)
 class ToolCallDelta:
     """A whole tool call."""
 
@@ -47,9 +73,11 @@ class Finish:
     reason: Literal["stop", "length", "tool_calls"]
     speech_capped: bool = False
     """Some of its speech was cut off at the length that the text allows."""
+    stop_string: str | None = None
+    """The request's stop string that ended it."""
 
 
-ChoiceEvent = TextDelta | ToolCallDelta | AudioDelta | Finish
+ChoiceEvent = TextDelta | ReasoningDelta | CallStart | ArgumentsDelta | ToolCallDelta | AudioDelta | Finish
 
 ChoiceStream = AsyncGenerator[list[ChoiceEvent], None]
 """One choice's events, in the batches that `ChoiceEvents` describes. Closing it ends its work in every pod."""
@@ -61,7 +89,7 @@ class ChoiceEvents:
 
     index: int
     events: list[ChoiceEvent]
-    """A `TextDelta`, if there is one, comes first, and a `Finish` last."""
+    """They are in the order in which they were written, with any `Finish` last. A `TextDelta` may have no text."""
 
 
 @dataclass(frozen=True)
@@ -71,3 +99,5 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0
+    """Those of the completion's tokens that are thought."""

@@ -2,7 +2,14 @@
 
 from array import array
 
-from quartet_server.gateway.pipelines.events import AudioDelta, ChoiceEvent, Finish, TextDelta, ToolCallDelta
+from quartet_server.gateway.pipelines.events import (
+    AudioDelta,
+    ChoiceEvent,
+    Finish,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallDelta,
+)
 from quartet_server.gateway.text.logprobs import PackedLogprobs
 
 _CALL_BYTES = 256
@@ -20,11 +27,16 @@ class WholeChoice:
         self.calls: list[ToolCallDelta] = []
         self.sound = bytearray()
         self._text = bytearray()
+        self._reasoning = bytearray()
         self._token_ids = array("i")
 
     @property
     def text(self) -> str:
         return self._text.decode()
+
+    @property
+    def reasoning(self) -> str:
+        return self._reasoning.decode()
 
     @property
     def token_ids(self) -> list[int]:
@@ -44,5 +56,10 @@ class WholeChoice:
         if isinstance(event, AudioDelta):
             self.sound += event.data
             return _SOUND_COPIES * len(event.data)
-        self.finish = event
+        if isinstance(event, ReasoningDelta):
+            text = event.text.encode()
+            self._reasoning += text
+            return len(text)
+        if isinstance(event, Finish):
+            self.finish = event
         return 0

@@ -81,6 +81,8 @@ class ChatMessage:
     tool_calls: Sequence[PastCall] = ()
     tool_call_id: str | None = None
     """The call whose result this message gives."""
+    reasoning: str | None = None
+    """What the assistant thought before this message. The chat template decides whether to show it."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class ToolOptions:
     """The answer must be a call."""
     single_call: bool = False
     """The answer ends with its first call."""
+    stream_arguments: bool = False
+    """A call is announced, and its arguments are given out, while it is being written."""
 
     @property
     def allowed(self) -> list[ToolDefinition]:
@@ -136,6 +140,17 @@ class GenerationOptions:
     def token_limit(self, room: int) -> int:
         """Returns the most tokens that an answer may have, where the context has `room` for this many."""
         return min(self.max_tokens or room, room)
+
+
+@dataclass(frozen=True)
+class ReasoningOptions:
+    """How much a model that thinks is to think. None leaves it to the model's chat template."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    """A word such as "low" or "high", for the templates that know one."""
+    budget: int | None = None
+    """The most tokens in a thought. At that many it is closed, and the answer begins."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +195,9 @@ class Conversation:
     response_schema: Schema | None = None
     """The answer must be JSON of this schema. The prompt does not show it."""
     speech: SpeechOutput | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    continues_last_message: bool = False
+    """The last message is the beginning of the answer, and is left open."""
 
     @property
     def schema_size(self) -> int:
