@@ -96,7 +96,7 @@ def test_embeddings_can_be_cut_in_length_and_in_width(pods, minilm):
 
 @pytest.mark.parametrize("name", ["last token", "dense"])
 def test_a_models_own_prompt_pooling_and_layers_are_applied(pods, references, name):
-    texts = [text.strip() for text in TEXTS[:5]]
+    texts = TEXTS[:5]
     np.testing.assert_allclose(embed(pods, name, texts), references[name].encode(texts), atol=1e-3)
 
 

@@ -1,10 +1,25 @@
 """Tiny checkpoints of the models that answer in one pass, with their makers' own classes to compare against."""
 
+from operator import itemgetter
+
+import msgspec
+import numpy as np
 import tokenizers
 import torch
 import transformers
 
-from tests.support.engine import save_tiny
+from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.engine.pooling_runner import PoolingRunner
+from quartet_server.gateway.openai import score_routes
+from quartet_server.gateway.pipelines.scoring import ScoringInputs
+from quartet_server.gateway.text.served_model import ServedModel
+from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.registry import family_of
+from quartet_server.models.sentence.folders import open_sentence_folder
+from quartet_server.models.weights import Weights
+from quartet_server.wire.messages import Card, Scores
+from quartet_server.wire.rank_messages import StartScore
+from tests.support.engine import save_tiny, torch_backend
 
 SPECIAL_TOKENS = ["[PAD]", "[CLS]", "[SEP]", "<<LABEL>>", "<<SEP>>"]
 BACKBONE = {
@@ -19,14 +34,15 @@ BACKBONE = {
 }
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, **options):
     """Saves a tokenizer of single bytes that frames its input as BERT's does."""
     words = [*SPECIAL_TOKENS, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
     backend.add_special_tokens(SPECIAL_TOKENS)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="[PAD]", model_max_length=128)
+    options = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "model_max_length": 128, **options}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options)
     tokenizer.save_pretrained(folder)
     return tokenizer
 
@@ -94,3 +110,43 @@ def save_embedder(folder, model_type, modes, dense):
     model = SentenceTransformer(modules=steps, device="cpu", prompts={"q": "query: "}, default_prompt_name="q")
     model.save(str(folder), create_model_card=False)
     return model
+
+
+class InProcess:
+    """A folder's scorer, with the gateway's routes and the pooling runner around it, and no pod."""
+
+    def __init__(self, folder, task=None, backend=None):
+        self.checkpoint = open_sentence_folder(folder) or Checkpoint(folder)
+        self.family = family_of(self.checkpoint, task)
+        card = self.family.card("f", 2**31)
+        self.model = ServedModel.of("m", msgspec.msgpack.decode(msgspec.msgpack.encode(card), type=Card))
+        part = self.family.scorer
+        backend = backend or torch_backend(step_tokens=512)
+        with torch.inference_mode():
+            self.scorer = part.load(Weights(part.checkpoint or self.checkpoint, backend, TensorParallelGroup()))
+
+    def embed(self, texts, **fields):
+        answer = self._answer(score_routes.embed, input=texts, **fields)
+        return np.array([entry["embedding"] for entry in answer["data"]])
+
+    def rerank(self, query, documents, **fields):
+        results = self._answer(score_routes.rerank, query=query, documents=documents, **fields)["results"]
+        return np.array([result["relevance_score"] for result in sorted(results, key=itemgetter("index"))])
+
+    def classify(self, texts, **fields):
+        return list(self._answer(score_routes.classify, input=texts, **fields)["data"])
+
+    @torch.inference_mode()
+    def _answer(self, route, **fields):
+        request = route.body.parse({"model": "m", "truncate": True, **fields})
+        self.model.require_task(route.task)
+        inputs = ScoringInputs(self.model, request.truncate, route.param, request.prompt_choice)
+        route.add_inputs(request, inputs)
+        events = []
+        runner = PoolingRunner(self.scorer, 8, lambda _, event: events.append(event))
+        runner.submit(StartScore(0, inputs.request()))
+        runner.admit()
+        while runner.step():
+            pass
+        assert isinstance(events[-1], Scores), events[-1]
+        return route.shape(request, inputs.card, [np.frombuffer(row, "<f4").tolist() for row in events[-1].rows])

@@ -31,8 +31,11 @@ class Scorer(Protocol):
     vocabulary: int
     pad_token: int
 
-    def score(self, ids: Tensor, types: Tensor, mask: Tensor) -> list[Tensor]:
-        """Returns one vector for each input. Each argument is [inputs, tokens], padded at the end."""
+    def score(self, ids: Tensor, types: Tensor, mask: Tensor, route: str = "", prompt_tokens: int = 0) -> list[Tensor]:
+        """Returns one vector for each input. Each tensor is [inputs, tokens], padded at the end.
+
+        `route` and `prompt_tokens` are those of a `Score`.
+        """
 
 
 @dataclass(eq=False)
@@ -55,6 +58,11 @@ class _Input(NamedTuple):
     number: int
     """The input's index in its request."""
     length: int
+
+
+def _kind(request: Score) -> tuple[bool, str, int]:
+    """Returns what the inputs of a pass must agree in. BART counts on as many end tokens in each, so pairs go apart."""
+    return request.pairs, request.route, request.prompt_tokens
 
 
 class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
@@ -150,8 +158,7 @@ class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
         real_tokens = 0
         longest = 0
         for candidate in sorted(candidates, key=lambda candidate: abs(candidate.length - leader.length)):
-            # Pairs and single texts never mix, since BART counts on as many end tokens in each input.
-            if candidate.job.request.pairs != leader.job.request.pairs:
+            if _kind(candidate.job.request) != _kind(leader.job.request):
                 continue
             real_tokens += candidate.length
             longest = max(longest, candidate.length)
@@ -167,7 +174,8 @@ class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
         ids = self._pad([entry.job.request.ids[entry.number] for entry in batch], self._scorer.pad_token)
         types = self._pad([entry.job.request.types[entry.number] for entry in batch])
         mask = self._pad([[1] * entry.length for entry in batch])
-        vectors = self._scorer.score(ids, types, mask)
+        request = batch[0].job.request
+        vectors = self._scorer.score(ids, types, mask, request.route, request.prompt_tokens)
         return [vector.float().cpu().numpy().astype("<f4").tobytes() for vector in vectors]
 
     def _pad(self, rows: list[list[int]], value: int = 0) -> Tensor:

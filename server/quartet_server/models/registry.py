@@ -22,8 +22,8 @@ from transformers.models.auto.modeling_auto import (
 from quartet_server.contract.settings import Task
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
-from quartet_server.models.families.sentence_files import read_json
 from quartet_server.models.family import Family
+from quartet_server.models.sentence.pipeline import SETTINGS_FILE, read_object, read_pipelines
 
 # The module in `families/` for each `model_type`. It is imported only when needed, as each costs a pod time and memory.
 _ADAPTERS = {
@@ -49,31 +49,37 @@ def family_of(checkpoint: Checkpoint, task: Task | None = None) -> Family:
     """Describes the checkpoint's model, for `task` or else for the task that it was made for."""
     model_type = checkpoint.config.model_type
     native_task = _native_task(checkpoint)
-    if task is not None and not _can_serve(task, native_task, model_type):
+    if native_task is None and task != "embed":
+        architecture = (checkpoint.config.architectures or [model_type])[0]
+        supported = f"text decoders, embedding models, sequence classifiers, GLiClass, {', '.join(_ADAPTERS)}"
+        raise LoadError(f"{architecture} is not supported. Quartet serves {supported}.")
+    if task and native_task and not _can_serve(task, native_task, checkpoint):
         raise LoadError(f"Its task is set to {task}, but the checkpoint is made to {native_task}.")
-    task = task or native_task
     if model_type == "GLiClass":
         return _adapter("gliclass")(checkpoint)
-    if task == "rerank" and _scores_by_logits(checkpoint):
-        return _adapter("causal_reranker")(checkpoint)
-    if task in ("rerank", "classify"):
-        return _adapter("classifier")(checkpoint, task)
-    if task == "embed":
-        return _adapter("embedder")(checkpoint)
+    if (task or native_task) == "embed":
+        return _adapter("scorers")(checkpoint, "embed")
+    if (task or native_task) in ("rerank", "classify"):
+        return _adapter("scorers")(checkpoint, task)
     return _adapter(_ADAPTERS.get(model_type, "text"))(checkpoint)
 
 
-def _can_serve(task: Task, native_task: Task, model_type: str) -> bool:
-    """Tells whether the weights allow a task: any backbone embeds, and classifiers and rerankers can swap."""
+def _can_serve(task: Task, native_task: Task, checkpoint: Checkpoint) -> bool:
+    """Tells whether the weights allow a task: any backbone embeds, and classifiers and rerankers can swap.
+
+    A language model reranks too.
+    """
     if task == native_task:
         return True
-    if model_type == "GLiClass" or native_task in ("transcribe", "speak"):
+    if checkpoint.config.model_type == "GLiClass" or native_task in ("transcribe", "speak"):
         return False
+    if (task, native_task) == ("rerank", "chat"):
+        return any(name.endswith("ForCausalLM") for name in checkpoint.config.architectures or ())
     return task == "embed" or {task, native_task} == {"rerank", "classify"}
 
 
-def _native_task(checkpoint: Checkpoint) -> Task:
-    """Returns the task that the checkpoint was made for, judged by its config and its files."""
+def _native_task(checkpoint: Checkpoint) -> Task | None:
+    """Returns the task that the checkpoint was made for, judged by its config and its files, if Quartet has it."""
     config = checkpoint.config
     causal_lm = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     architectures = getattr(config, "architectures", None) or [causal_lm or config.model_type]
@@ -82,23 +88,19 @@ def _native_task(checkpoint: Checkpoint) -> Task:
         return "classify"
     if architecture.endswith("ForSequenceClassification"):
         return "rerank" if config.num_labels == 1 else "classify"
-    if _scores_by_logits(checkpoint):
-        return "rerank"
+    if read_pipelines(checkpoint.folder):
+        # The adapter finds out whether a CrossEncoder has several scores, and so classifies.
+        is_cross_encoder = read_object(checkpoint.folder / SETTINGS_FILE).get("model_type") == "CrossEncoder"
+        return "rerank" if is_cross_encoder else "embed"
     if config.model_type in _ADAPTERS:
         return _TASKS.get(_ADAPTERS[config.model_type], "chat")
-    is_sentence_transformer = (checkpoint.folder / "modules.json").is_file()
-    is_backbone = architecture.endswith("ForMaskedLM") or architecture == MODEL_MAPPING_NAMES.get(config.model_type)
-    if is_sentence_transformer or (is_backbone and hasattr(config, "vocab_size")):
+    base_model = MODEL_MAPPING_NAMES.get(config.model_type)
+    is_backbone = architecture.endswith(("ForMaskedLM", "EncoderModel")) or architecture == base_model
+    if is_backbone and hasattr(config, "vocab_size"):
         return "embed"
     if architecture in (causal_lm, MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)):
         return "chat"
-    supported = f"text decoders, embedding models, sequence classifiers, GLiClass, {', '.join(_ADAPTERS)}"
-    raise LoadError(f"{architecture} is not supported. Quartet serves {supported}.")
-
-
-def _scores_by_logits(checkpoint: Checkpoint) -> bool:
-    """Tells whether sentence-transformers has saved a language model as a reranker."""
-    return any(entry["type"].endswith(".LogitScore") for entry in read_json(checkpoint.folder / "modules.json"))
+    return None
 
 
 def _adapter(name: str) -> Callable[..., Family]:

@@ -21,7 +21,7 @@ Pods of two releases serve together during a rollout. So a field that is renamed
 `field(name=...)`, and a class that is renamed keeps its tag. Tests hold both, and hold the table to the routes.
 """
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, field
 
@@ -227,6 +227,10 @@ class Score(Struct, frozen=True):
     types: list[list[int]]
     """Which text of a pair each token is from."""
     pairs: bool = False
+    route: str = ""
+    """Which of the model's pipelines the inputs go through."""
+    prompt_tokens: int = 0
+    """How many tokens at the start of each input the pooling leaves out."""
 
 
 class Warm(Struct, frozen=True):
@@ -313,20 +317,45 @@ class SpeechCard(Struct, frozen=True):
     talker: TalkerCard | None = None
 
 
-class Frame(Struct, frozen=True):
-    """What a chat template writes before, between and after the texts of one input."""
+class InputTemplate(Struct, frozen=True):
+    """The chat template that shows a scorer its texts, as messages."""
 
-    pieces: list[str]
-    strips: bool = False
-    """The template takes the white space off both ends of a text."""
+    source: str
+    variables: dict[str, Any] = {}
+    takes_parts: bool = False
+    """A message's content is a list of parts, and not a text."""
+    keeps_ending: bool = True
+    """An input that is cut still ends with what the template writes after its texts."""
+
+
+class InputForm(Struct, frozen=True):
+    """How one type of input becomes a scorer's tokens."""
+
+    context: int
+    route: str = ""
+    """Which of the model's pipelines it goes through."""
+    special_tokens: bool = True
+    """The tokenizer puts its special tokens around it, unless there is a template."""
+    token_types: bool = True
+    """The model is told which text of a pair each token is from."""
+    cuts_start: bool = False
+    """An input that is too long loses its start, and not its end."""
+    skips_prompt: bool = False
+    """The pooling leaves out the prompt's tokens."""
+    template: InputTemplate | None = None
+
+
+ScoreActivation = Literal["Sigmoid", "Tanh", "ReLU", "Softplus"]
+"""The functions of `torch.nn` that the gateway can apply to a reranker's logit."""
 
 
 class ScoringCard(Struct, frozen=True):
     """How to prepare the inputs, and read the outputs, of a model that embeds, reranks or classifies."""
 
     prefix: str = ""
-    """The text that is put before every text to embed."""
+    """The default prompt."""
     lower_case: bool = False
+    """Only earlier releases set it. Now the tokenizer itself makes a text lower case."""
     normalized: bool = False
     labels: list[str] = []
     multi_label: bool = False
@@ -335,8 +364,11 @@ class ScoringCard(Struct, frozen=True):
     labels_first: bool = False
     width: int = 1024
     """About how many numbers the model gives for one input."""
-    frame: Frame | None = None
-    """What goes around an input in place of the tokenizer's own special tokens."""
+    prompts: dict[str, str] = {}
+    """The model's prompts, by name."""
+    forms: dict[str, InputForm] = {}
+    """By `input_type`, with "" for a request that names none. Without any, all inputs have the plainest form."""
+    activation: ScoreActivation = "Sigmoid"
 
 
 class Card(Struct, frozen=True, tag=True):

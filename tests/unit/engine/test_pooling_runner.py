@@ -28,7 +28,7 @@ class SummingScorer:
     def __init__(self):
         self.batch_shapes = []
 
-    def score(self, ids, types, mask):
+    def score(self, ids, types, mask, route, prompt_tokens):
         self.batch_shapes.append(ids.shape)
         if (ids == CRASHING_TOKEN).any():
             raise IndexError

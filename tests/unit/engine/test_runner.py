@@ -52,7 +52,7 @@ class AnyPart:
     def encode(self, tiles):
         return list(self._outputs(len(tiles))[:, None])
 
-    def score(self, ids, types, mask):
+    def score(self, ids, types, mask, route, prompt_tokens):
         return list(self._outputs(len(ids)))
 
     def read(self, request):

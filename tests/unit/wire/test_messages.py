@@ -13,7 +13,11 @@ RELEASED = json.loads(Path(__file__).with_name("released_messages.json").read_te
 ADDED_FIELDS = {
     (messages.Read, "resumed"),
     (messages.ScoringCard, "width"),
-    (messages.ScoringCard, "frame"),
+    (messages.ScoringCard, "prompts"),
+    (messages.ScoringCard, "forms"),
+    (messages.ScoringCard, "activation"),
+    (messages.Score, "route"),
+    (messages.Score, "prompt_tokens"),
     (messages.KvChunk, "tokens"),
     (messages.MediaRef, "two_way"),
     (messages.Encode, "video"),

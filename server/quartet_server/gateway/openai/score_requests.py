@@ -6,8 +6,10 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from quartet_server.contract.limits import MAX_SCORE_INPUTS
 from quartet_server.gateway.http.validation import Integer, RequestSchema
+from quartet_server.gateway.pipelines.scoring_prompts import PromptChoice
 
 MAX_LABELS = 256
+MAX_PROMPT_CHARACTERS = 10_000
 
 
 def _as_texts(value: object) -> object:
@@ -41,26 +43,55 @@ class ScoreRequest(RequestSchema):
         """What goes with each of the texts to score."""
         return []
 
+    @property
+    def prompt_choice(self) -> PromptChoice:
+        return PromptChoice()
 
-class EmbeddingRequest(ScoreRequest):
+
+class _PromptedRequest(ScoreRequest):
+    """A request that may pick one of the model's prompts, or bring its own."""
+
+    prompt_name: str | None = None
+    prompt: str | None = Field(default=None, max_length=MAX_PROMPT_CHARACTERS)
+
+    @property
+    def prompt_choice(self) -> PromptChoice:
+        return PromptChoice(None, self.prompt_name, self.prompt)
+
+    def check(self) -> None:
+        if self.prompt is not None and self.prompt_name is not None:
+            raise self.wrong("prompt", "cannot be given together with `prompt_name`")
+
+
+class EmbeddingRequest(_PromptedRequest):
     """Texts to embed."""
 
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = Field(default=None, ge=1)
+    input_type: str | None = None
+
+    @property
+    def shared_texts(self) -> list[str]:
+        return [self.prompt] if self.prompt else []
+
+    @property
+    def prompt_choice(self) -> PromptChoice:
+        return PromptChoice(self.input_type, self.prompt_name, self.prompt)
 
 
-class RerankRequest(ScoreRequest):
+class RerankRequest(_PromptedRequest):
     """Documents to rank by their relevance to a query."""
 
     query: str
     documents: Texts
     top_n: Integer | None = Field(default=None, ge=1)
     return_documents: bool = True
+    raw_scores: bool = False
 
     @property
     def shared_texts(self) -> list[str]:
-        return [self.query]
+        return [(self.prompt or "") + self.query]
 
     @field_validator("documents", mode="before")
     @classmethod

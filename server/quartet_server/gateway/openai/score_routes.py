@@ -16,7 +16,7 @@ from quartet_server.gateway.openai.score_requests import ClassifyRequest, Embedd
 from quartet_server.gateway.pipelines.scoring import ScoringInputs, ScoringJob, score
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import ScoringCard
+from quartet_server.wire.messages import ScoreActivation, ScoringCard
 
 Body = TypeVar("Body", bound=ScoreRequest)
 
@@ -49,6 +49,7 @@ class _ScoringHandler(Generic[Body]):
             add_inputs=partial(self.add_inputs, request),
             truncate=request.truncate,
             param=self.param,
+            prompt=request.prompt_choice,
         )
         inputs, rows = await score(dispatcher, exchange.context, job)
         usage = {"prompt_tokens": inputs.token_count, "total_tokens": inputs.token_count}
@@ -56,10 +57,8 @@ class _ScoringHandler(Generic[Body]):
 
 
 def _add_embedding_inputs(request: EmbeddingRequest, inputs: ScoringInputs) -> None:
-    card = inputs.card
     for number, text in enumerate(request.input):
-        text = text if card.frame else (card.prefix + text).strip()
-        inputs.add(number, text.lower() if card.lower_case else text)
+        inputs.add(number, text)
 
 
 def _embeddings(request: EmbeddingRequest, card: ScoringCard, rows: Iterable[Row]) -> dict[str, object]:
@@ -89,13 +88,14 @@ def _add_rerank_inputs(request: RerankRequest, inputs: ScoringInputs) -> None:
     inputs.add_pairs(request.query, list(enumerate(request.documents)))
 
 
-def _ranking(request: RerankRequest, _: ScoringCard, rows: Iterable[Row]) -> dict[str, object]:
+def _ranking(request: RerankRequest, card: ScoringCard, rows: Iterable[Row]) -> dict[str, object]:
     # A model has one logit for relevance, or one against it and one for it.
     logits = [row[0] if len(row) == 1 else row[1] - row[0] for row in rows]
     best_first = sorted(range(len(logits)), key=lambda number: -logits[number])
     results = []
     for number in best_first[: request.top_n]:
-        result: dict[str, object] = {"index": number, "relevance_score": _sigmoid(logits[number])}
+        relevance = logits[number] if request.raw_scores else _ACTIVATIONS[card.activation](logits[number])
+        result: dict[str, object] = {"index": number, "relevance_score": relevance}
         if request.return_documents:
             result["document"] = {"text": request.documents[number]}
         results.append(result)
@@ -164,6 +164,13 @@ def _softmax(logits: Row) -> list[float]:
     total = sum(weights)
     return [weight / total for weight in weights]
 
+
+_ACTIVATIONS: dict[ScoreActivation, Callable[[float], float]] = {
+    "Sigmoid": _sigmoid,
+    "Tanh": math.tanh,
+    "ReLU": lambda logit: max(logit, 0.0),
+    "Softplus": lambda logit: max(logit, 0.0) + math.log1p(math.exp(-abs(logit))),
+}
 
 embed = _ScoringHandler(EmbeddingRequest, "embed", "input", _add_embedding_inputs, _embeddings)
 rerank = _ScoringHandler(RerankRequest, "rerank", "documents", _add_rerank_inputs, _ranking)

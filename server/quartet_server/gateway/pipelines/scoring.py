@@ -4,6 +4,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Encoding
@@ -12,13 +13,14 @@ from quartet_server.contract.limits import MAX_SCORE_INPUTS, MAX_SCORE_TOKENS
 from quartet_server.contract.settings import Task
 from quartet_server.gateway import pools
 from quartet_server.gateway.context import RequestContext
+from quartet_server.gateway.pipelines.scoring_prompts import PromptChoice, Prompting
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.routing.failover import with_retries
 from quartet_server.gateway.routing.stages import request_stages
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.gateway.text.token_cost import ID_BYTES, LONG_CHARACTERS, measured_size, presumed_size
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Frame, Score, ScoringCard
+from quartet_server.wire.messages import InputForm, Score, ScoringCard
 
 _MAX_CHARACTERS_PER_TOKEN = 64  # more than any text has, so that a huge one need not be tokenised whole
 _INPUT_CHARACTERS = 64  # an input costs as much as this much text does, however short it is
@@ -35,11 +37,12 @@ class ScoringJob:
     texts: Sequence[str]
     """The texts of which each makes one input or more."""
     shared_texts: Sequence[str]
-    """What goes with each of those: a query, or labels."""
+    """What goes with each of those: a prompt, a query, or labels."""
     add_inputs: Callable[["ScoringInputs"], None]
     """Makes the inputs of those texts. It is called on a thread."""
     truncate: bool
     param: str
+    prompt: PromptChoice
 
     @property
     def size(self) -> int:
@@ -56,6 +59,7 @@ class ScoringInputs:
     truncate: bool
     """An input that is too long is cut instead of refused."""
     param: str
+    prompt: PromptChoice = field(default_factory=PromptChoice)
     ids: list[list[int]] = field(default_factory=list)
     token_types: list[list[int]] = field(default_factory=list)
     token_count: int = 0
@@ -65,29 +69,57 @@ class ScoringInputs:
     def card(self) -> ScoringCard:
         return self.model.card.scoring or ScoringCard()
 
+    @cached_property
+    def _prompting(self) -> Prompting:
+        return Prompting(self.model, self.prompt, self.param)
+
+    @property
+    def form(self) -> InputForm:
+        return self._prompting.form
+
+    @cached_property
+    def skipped_tokens(self) -> int:
+        """How many tokens the pooling leaves out. They are those of the prompt alone, without its end token."""
+        if not (self.form.skips_prompt and self._prompting.prompt):
+            return 0
+        ids, _ = self._with_special_tokens([self.model.tokenizer.encoding(self._prompting.prompt)])
+        return len(ids) - (bool(ids) and not self.model.tokenizer.has_text(ids[-1]))
+
     def add(self, number: int, text: str) -> None:
         """Adds a text as an input."""
-        if self.card.frame:
-            self._add_framed(number, self.card.frame, [text])
+        if self.form.template:
+            self._add_shown(number, [self._quoted(number, text)])
             return
-        encoding = self._encoding(number, text)
+        encoding = self._encoding(self._prompting.prompt + self._quoted(number, text))
         self._add_encodings(number, [encoding], [len(encoding)])
 
     def add_pairs(self, first: str, seconds: Sequence[tuple[int, str]]) -> None:
         """Adds an input for each numbered text of `seconds`, paired with `first`, which is tokenised only once."""
         self.pairs = True
-        if self.card.frame:
+        first = self._quoted(seconds[0][0], first)
+        if self.form.template:
             for number, second in seconds:
-                self._add_framed(number, self.card.frame, [first, second])
+                self._add_shown(number, [first, self._quoted(number, second)])
             return
-        context = self.model.card.context
-        shared = self._encoding(seconds[0][0], first)
+        shared = self._encoding(self._prompting.prompt + first)
         shared_length = len(shared)
-        _truncate(shared, context)
+        self._truncate(shared, self.form.context)
         for done, (number, second) in enumerate(seconds, 1):
-            own = self._encoding(number, second)
+            own = self._encoding(self._quoted(number, second))
             self._add_encodings(number, [Encoding.merge([shared]), own], [shared_length, len(own)])  # a copy, to be cut
             self.check_room(len(seconds) - done, tokens_each=len(shared))
+
+    def request(self) -> Score:
+        """Returns the call that has a pod score these inputs."""
+        return Score(
+            self.model.name,
+            self.model.card.fingerprint,
+            self.ids,
+            self.token_types,
+            self.pairs,
+            route=self.form.route,
+            prompt_tokens=self.skipped_tokens,
+        )
 
     def check_room(self, inputs: int, tokens_each: int = 0) -> None:
         """Refuses the request if this many more inputs, of at least this length, would take it past the limits."""
@@ -118,58 +150,84 @@ class ScoringInputs:
                 raise ServingError(400, message, param="labels")
             text_end = ids.index(encoding.ids[0]) + len(encoding) - (0 if labels_first else label_tokens)
             del ids[text_end - excess : text_end]
-        self._append(ids, [0] * len(ids))
+        self._append(number, ids, [0] * len(ids))
 
-    def _add_framed(self, number: int, frame: Frame, texts: list[str]) -> None:
-        """Adds texts as a chat template shows them. An input that is too long keeps what the template ends with."""
-        if len(frame.pieces) != len(texts) + 1:
-            raise ServingError(400, f'The chat template of model "{self.model.name}" cannot show these texts.')
-        tokenizer = self.model.tokenizer
-        bounded = [self._bounded(number, text.strip() if frame.strips else text) for text in texts]
-        shown = "".join(piece + tokenizer.quote(text) for piece, text in zip(frame.pieces, [*bounded, ""], strict=True))
-        ids = tokenizer.encode(shown)
-        context = self.model.card.context
-        if len(ids) > context:
+    def _add_shown(self, number: int, texts: list[str]) -> None:
+        """Adds quoted texts as the chat template shows them."""
+        form = self.form
+        assert form.template is not None
+        ending = self._template_ending[-form.context :] if form.template.keeps_ending else []
+        ids = self.model.tokenizer.encode(self._prompting.show(texts))
+        if len(ids) > form.context:
             self._refuse_unless_truncating(number, str(len(ids)))
-            ending = tokenizer.encode(frame.pieces[-1])[-context:]
-            ids = ids[: context - len(ending)] + ending
-        self._append(ids, [0] * len(ids))
+            ids = ids[-form.context :] if form.cuts_start else ids[: form.context - len(ending)] + ending
+        self._append(number, ids, [0] * len(ids))
 
-    def _encoding(self, number: int, text: str) -> Any:
-        return self.model.tokenizer.encoding(self.model.tokenizer.quote(self._bounded(number, text)))
+    @cached_property
+    def _template_ending(self) -> list[int]:
+        return self._prompting.ending(2 if self.pairs else 1)
+
+    def _quoted(self, number: int, text: str) -> str:
+        return self.model.tokenizer.quote(self._bounded(number, text))
+
+    def _encoding(self, quoted: str) -> Any:
+        return self.model.tokenizer.encoding(quoted.lower() if self.card.lower_case else quoted)
 
     def _add_encodings(self, number: int, encodings: list[Any], lengths: list[int]) -> None:
         """Adds one text or a pair. `lengths` are those of the whole texts."""
-        tokenizer = self.model.tokenizer
-        special_tokens = tokenizer.special_token_count(self.pairs)
+        special_tokens = self.model.tokenizer.special_token_count(self.pairs) if self.form.special_tokens else 0
         length = sum(lengths) + special_tokens
-        if length > self.model.card.context:
+        if length > self.form.context:
             self._refuse_unless_truncating(number, str(length))
-            shortest_first = encodings if lengths[0] <= lengths[-1] else encodings[::-1]
-            _truncate_together(shortest_first, room=self.model.card.context - special_tokens)
-        self._append(*tokenizer.add_special_tokens(*encodings))
+            # The shorter text keeps up to half of the room, and the longer has the rest.
+            room = self.form.context - special_tokens
+            for done, encoding in enumerate(encodings if lengths[0] <= lengths[-1] else encodings[::-1]):
+                self._truncate(encoding, room // (len(encodings) - done))
+                room -= len(encoding)
+        self._append(number, *self._with_special_tokens(encodings))
+
+    def _with_special_tokens(self, encodings: list[Any]) -> tuple[list[int], list[int]]:
+        """Returns the ids of one text or two, with any special tokens that go around them, and their types."""
+        if self.form.special_tokens:
+            return self.model.tokenizer.add_special_tokens(*encodings)
+        ids = [token for encoding in encodings for token in encoding.ids]
+        return ids, [place for place, encoding in enumerate(encodings) for _ in range(len(encoding))]
+
+    def _truncate(self, encoding: Any, length: int) -> None:
+        direction = "left" if self.form.cuts_start else "right"
+        # An encoding keeps what its last cut took as overflow, all of which would be paired with the other text's.
+        encoding.truncate(length + 1, direction=direction)
+        encoding.truncate(length, direction=direction)
 
     def _bounded(self, number: int, text: str) -> str:
         """Returns no more of a text than could possibly fit."""
-        context = self.model.card.context
-        start = text[: _MAX_CHARACTERS_PER_TOKEN * context]
-        if len(start) > LONG_CHARACTERS:
-            start = start[: measured_size(self.model.tokenizer, [start], 2 * context, sys.maxsize).characters]
-        if len(start) < len(text):
+        context = self.form.context
+
+        def kept(characters: int) -> str:
+            return text[-characters:] if self.form.cuts_start else text[:characters]
+
+        part = kept(_MAX_CHARACTERS_PER_TOKEN * context)
+        if len(part) > LONG_CHARACTERS:
+            part = kept(measured_size(self.model.tokenizer, [part], 2 * context, sys.maxsize).characters)
+        if len(part) < len(text):
             self._refuse_unless_truncating(number, "far more")
-        return start
+        return part
 
     def _refuse_unless_truncating(self, number: int, tokens: str) -> None:
         if not self.truncate:
             message = (
-                f'Model "{self.model.name}" reads {self.model.card.context} tokens, and item {number} of '
+                f'Model "{self.model.name}" reads {self.form.context} tokens, and item {number} of '
                 f"`{self.param}` makes {tokens}. Shorten it, or set `truncate` to true."
             )
             raise ServingError(400, message, code="context_length_exceeded", param=self.param)
 
-    def _append(self, ids: list[int], token_types: list[int]) -> None:
+    def _append(self, number: int, ids: list[int], token_types: list[int]) -> None:
+        if len(ids) <= self.skipped_tokens:
+            besides = ", besides the prompt's" if self.skipped_tokens else ""
+            message = f"Item {number} of `{self.param}` makes no token{besides}."
+            raise ServingError(400, message, code="invalid_value", param=self.param)
         self.ids.append(ids)
-        self.token_types.append(token_types)
+        self.token_types.append(token_types if self.form.token_types else [0] * len(ids))
         self.token_count += len(ids)
         self.check_room(0)
         pools.stop_if_abandoned()
@@ -184,11 +242,11 @@ async def score(
     async def attempt() -> tuple[ScoringInputs, list[bytes]]:
         model = await dispatcher.catalog.model(job.model, request_stages(job.task))
         model.require_task(job.task)
-        inputs = ScoringInputs(model, job.truncate, job.param)
+        inputs = ScoringInputs(model, job.truncate, job.param, job.prompt)
         # The estimate is generous. It may have a request wait for others, but is no reason to refuse it.
         async with memory.borrowing(min(_tokenizing_bytes(job, model), memory.most // 2), "Tokenising", job.param):
             await pools.scoring.run(job.size, job.add_inputs, inputs)
-        request = Score(model.name, model.card.fingerprint, inputs.ids, inputs.token_types, inputs.pairs)
+        request = inputs.request()
         size = inputs.token_count * _TOKEN_BYTES + len(inputs.ids) * inputs.card.width * _OUTPUT_BYTES
         memory.charge(size, f"Its {len(inputs.ids)} inputs and their results", job.param)
         try:
@@ -207,16 +265,3 @@ def _tokenizing_bytes(job: ScoringJob, model: ServedModel) -> int:
     most_characters = _MAX_CHARACTERS_PER_TOKEN * model.card.context
     longest = [text[:most_characters] for text in (max(job.texts, key=len), *job.shared_texts)]
     return presumed_size(longest).tokenizing_bytes + min(job.size, MAX_SCORE_TOKENS) * _TOKEN_BYTES
-
-
-def _truncate_together(shortest_first: list[Any], room: int) -> None:
-    """Cuts one text or two down to `room` tokens in all. The shorter keeps up to half, and the longer has the rest."""
-    for done, encoding in enumerate(shortest_first):
-        _truncate(encoding, room // (len(shortest_first) - done))
-        room -= len(encoding)
-
-
-def _truncate(encoding: Any, length: int) -> None:
-    # An encoding keeps what its last cut took as overflow, all of which would be paired with the other text's.
-    encoding.truncate(length + 1)
-    encoding.truncate(length)

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from quartet_server.kernels.backend import Matrix, tensor_bytes
+from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
-from quartet_server.models.families.scorers import ScorerBackbone, scoring_family
-from quartet_server.models.family import Family
+from quartet_server.models.family import Family, Part
 from quartet_server.models.weights import Weights
-from quartet_server.wire.messages import ScoringCard
+from quartet_server.wire.messages import Card, ScoringCard
 
 _MAX_TOKENS = 1024  # as in its makers' pipeline
 
@@ -38,11 +38,17 @@ _SCORER_LAYERS = {
 }
 
 
-class GLiClassScorer(ScorerBackbone):
+class GLiClassScorer:
     """An encoder, and a head that compares the pooled text with each label. An input's score has a logit per label."""
 
     def __init__(self, encoder_config: Any, options: dict[str, Any], weights: Weights) -> None:
-        super().__init__(weights, lambda: transformers.AutoModel.from_config(encoder_config), "model.encoder_model.")
+        encoder = weights.load_module(
+            lambda: transformers.AutoModel.from_config(encoder_config), "model.encoder_model."
+        )
+        self.backend = weights.backend
+        self.vocabulary = len(encoder.get_input_embeddings().weight)
+        self.pad_token = getattr(encoder_config, "pad_token_id", None) or 0
+        self._encoder = encoder
         checkpoint = weights.checkpoint
         config = checkpoint.config
 
@@ -61,10 +67,10 @@ class GLiClassScorer(ScorerBackbone):
         self._logit_scale = float(checkpoint.tensor("model.logit_scale")) if options["normalize_features"] else 1.0
         self._label_token = config.class_token_index
         self._text_token = config.text_token_index
-        self.weight_bytes += tensor_bytes(self._text_projector, self._label_projector, *self._scorer_layers)
+        self.weight_bytes = tensor_bytes(encoder, self._text_projector, self._label_projector, *self._scorer_layers)
 
-    def score(self, ids: Tensor, types: Tensor, mask: Tensor) -> list[Tensor]:
-        hidden = self.run(ids, torch.zeros_like(types), mask).last_hidden_state
+    def score(self, ids: Tensor, types: Tensor, mask: Tensor, route: str = "", prompt_tokens: int = 0) -> list[Tensor]:
+        hidden = self._encoder(input_ids=ids, attention_mask=mask).last_hidden_state
         inputs = zip(ids, hidden, mask.sum(1).tolist(), strict=True)
         return [self._label_logits(tokens[:length], rows[:length]) for tokens, rows, length in inputs]
 
@@ -119,10 +125,18 @@ def family(checkpoint: Checkpoint) -> Family:
             raise LoadError(f"GLiClass with {name}: {value} is not supported.")
     encoder_config = transformers.AutoConfig.for_model(**{"model_type": "deberta-v2", **config.encoder_config})
     encoder_config.vocab_size = config.vocab_size
-    card = ScoringCard(
-        multi_label=True, label_marks=("<<LABEL>>", "<<SEP>>"), labels_first=bool(options["prompt_first"])
+    encoder_config.use_cache = False
+    width = encoder_config.hidden_size
+    scoring = ScoringCard(
+        multi_label=True, label_marks=("<<LABEL>>", "<<SEP>>"), labels_first=bool(options["prompt_first"]), width=width
     )
     only_relative_positions = getattr(encoder_config, "position_biased_input", True) is False  # a DeBERTa option
     max_tokens = _MAX_TOKENS if only_relative_positions else min(_MAX_TOKENS, encoder_config.max_position_embeddings)
+
+    def build_card(fingerprint: str, context: int) -> Card:
+        tokenizer = load_tokenizer(checkpoint).backend_tokenizer.to_str()
+        return Card(fingerprint, "classify", min(context, max_tokens), tokenizer, scoring=scoring)
+
     load = partial(GLiClassScorer, encoder_config, options)
-    return scoring_family(checkpoint, encoder_config, "classify", load, card, max_tokens)
+    scorer = Part(prefixes=("",), tensor_parallel_sizes=[1], load=load, width=width, working_rows=max_tokens)
+    return Family(encoders={}, decoder=None, card=build_card, scorer=scorer)
