@@ -45,6 +45,7 @@ _GEMMA_TOKENS = {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<
 _GEMMA_TOKENS |= {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
 _MUSE_STAGES = {"hidden_sizes": [16] * 4, "depths": [1] * 4}
 _CODEC = {"num_filters": 2, "depths": [1] * 7}
+_GRANITE = {"config": {"encoder_config": {"hidden_dim": WIDTH}, "projector_config": {"encoder_hidden_size": WIDTH}}}
 _WHISPER = ("WhisperFeatureExtractor", {"feature_size": 128})
 
 # For each model type that needs them: its named tokens, what its template shows for a recording, its feature
@@ -67,6 +68,8 @@ SOUND_FAMILIES = {
     "audioflamingo3": {"extractor": _WHISPER},
     "musicflamingo": {"extractor": _WHISPER, "tokens": {"audio_token": "<sound>"}},
     "omniasr": {"config": {"audio_config": {"conv_dim": [16] * 7}}},
+    "granite_speech": _GRANITE,
+    "granite_speech_plus": _GRANITE,
     "fun_asr_nano": {"config": {"adaptor_config": {"intermediate_size": WIDTH // 4}}},
     "kyutai_speech_to_text": {"config": {"codec_config": {"upsample_groups": WIDTH, "num_filters": 2}}},
     "muse_spark": {

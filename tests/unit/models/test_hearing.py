@@ -127,7 +127,7 @@ def marked(model_types):
     return [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in model_types]
 
 
-@pytest.mark.parametrize("model_type", marked([*HEARD, *(NEEDS_TORCHAUDIO if find_spec("torchaudio") else ())]))
+@pytest.mark.parametrize("model_type", marked(HEARD))
 def test_logits_equal_transformers_for_two_recordings(served, model_type, monkeypatch):
     model = served(model_type)
     images = [picture(1, (150, 100))] if "qwen3_omni" in model_type else []
@@ -139,7 +139,16 @@ def test_logits_equal_transformers_for_two_recordings(served, model_type, monkey
     assert model.error(parts) > 10 * TOLERANCE
 
 
-@pytest.mark.parametrize("model_type", marked(["qwen3_asr", "qwen3_omni_moe_thinker"]))
+@pytest.mark.long
+@pytest.mark.skipif(not find_spec("torchaudio"), reason="Their feature extractors need torchaudio.")
+@pytest.mark.parametrize("model_type", NEEDS_TORCHAUDIO)
+def test_with_torchaudio_logits_equal_transformers_for_one_recording(served, model_type):
+    """In transformers, the padding of a batch of two recordings reaches these towers' results."""
+    assert served(model_type).error(["One:", sound(1, 3.2), "Why?"]) < TOLERANCE
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model_type", ["qwen3_asr", "qwen3_omni_moe_thinker"])
 def test_a_tower_that_attends_in_blocks_gives_transformers_answer_for_a_long_recording_in_slices(
     served, model_type, monkeypatch
 ):
