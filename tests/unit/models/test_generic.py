@@ -132,6 +132,11 @@ def test_layers_that_share_kv_keep_none(tmp_path):
     assert (full.shape, full.window) == (KvShape(1, 2, 2 * HEAD_SIZE), None)
 
 
+def test_a_model_that_drops_keyword_arguments_on_the_way_to_its_attention_is_served(tmp_path):
+    model = save(tmp_path, "nemotron")
+    assert max(errors_by_path(tmp_path, model).values()) < TOLERANCE
+
+
 def plan_of(folder, ranks=1, **options):
     model = WorkerModel(name="m", source=FolderSource(path=str(folder)), **options)
     settings = WorkerSettings(role="prefill", stages={"prefill": {}}, device="cpu", tensor_parallel=ranks, models=[])

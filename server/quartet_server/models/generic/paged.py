@@ -77,7 +77,8 @@ class ModelPass(transformers.Cache, ABC):  # type: ignore[misc]
     def write_state(self, sequence: int, start: int, vector: Tensor) -> None: ...
 
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
-        """Stores nothing, since `attend` does."""
+        """Stores nothing, since `attend` does. The keys carry the pass, for models that drop keywords on the way."""
+        keys.__dict__["quartet_pass"] = self
         return keys, values
 
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:
@@ -189,7 +190,7 @@ def _paged_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, **options: Any
 ) -> tuple[Tensor, None]:
     """Implements transformers' attention interface: [1, heads, rows, head size] in, [1, rows, heads, head size] out."""
-    model_pass = options.get("quartet_pass")
+    model_pass = options.get("quartet_pass", getattr(key, "quartet_pass", None))
     indices = options.get("indices")  # with these, the mask only says the same again
     mask = LocalMask() if attention_mask is None or indices is not None else attention_mask
     is_unknown = options.get("position_bias") is not None or options.get("block_indices") is not None

@@ -118,7 +118,7 @@ class FirstPass(ProbePass):
 
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         self.updates += 1
-        return keys, values
+        return super().update(keys, values)
 
     def attend(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         self._kv.append((keys, values))
