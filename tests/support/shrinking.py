@@ -17,6 +17,7 @@ _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "dept
 _SIZES = {
     r".*vocab_size(_per_layer_input)?": VOCABULARY,
     r"(out_)?hidden_size|n_embd|d_model|embedding_size|word_embed_proj_dim|lru_width|embed_dim": WIDTH,
+    r"adapter_(in|out)_dim|adapter_input_size|text_hidden_size|projector_hidden_size": WIDTH,
     r"hidden_size_per_layer_input|laurel_rank": 8,
     r"(linear_num_key|linear_num_value|linear_num|.*_attention|num|n)_heads": HEADS,
     r"n_head": HEADS,
@@ -42,18 +43,34 @@ _HALF_MROPE = {"rope_parameters": {**_MROPE["rope_parameters"], "mrope_section":
 _WITH_HEAD_SIZE = {"head_dim": HEAD_SIZE}
 _FOUR_LAYERS = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _ROUTED = {"n_routed_experts": EXPERTS, "num_experts_per_tok": 2, "n_shared_experts": 1, "first_k_dense_replace": 1}
+_INDEXED = {
+    "indexer_n_heads": 32,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": HEAD_SIZE,
+    "indexer_budget": 32,
+    "indexer_compress_ratio": 4,
+}
 # What the rules cannot give: settings that a default config leaves empty, and those that must agree with others.
 _SPECIAL = {
     **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), _WITH_HEAD_SIZE),
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text", "paddleocr_vl_text"), _MROPE),
     **dict.fromkeys(("glm4v_text", "glm_ocr_text"), _MROPE),
     **dict.fromkeys(("deepseek_v2", "dots1"), _ROUTED),
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
+    "deepseek_ocr2_sam_vision_model": {"downsample_channels": [32, WIDTH], "mlp_dim": 48, "output_channels": 16},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"], **_ROUTED},
+    "ernie4_5_vl_moe_text": {"rope_parameters": {**_MROPE["rope_parameters"], "mrope_section": [3, 3, 2]}},
+    "hunyuan_vl_text": _WITH_HEAD_SIZE | _MROPE,
+    "qwen4_exp_text": _INDEXED,
+    "chameleon": {"vocabulary_map": {"<image>": 300}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0}},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, **_FOUR_LAYERS},
     "glm4v_moe_text": _HALF_MROPE,
+    "kolibri1_1": {"index_num_heads": 2, "index_compression": 4, "index_layers": [2], "index_num_local_tokens": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"intermediate_size": 2 * WIDTH},
     "mamba2": {"num_heads": 8},
+    "mllama_vision_model": {"vision_output_dim": 2 * WIDTH},
     "nemotron": {"num_key_value_heads": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 2 * HEAD_SIZE},
@@ -115,9 +132,17 @@ def _shrink_layers(values, tiny):
         if name == "per_layer_config":
             tiny[name] = {kept.index(int(key)): shrink(value[key]) for key in value if int(key) in kept}
             for changes in tiny[name].values():
-                changes |= {"head_dim": 2 * HEAD_SIZE} if "head_dim" in changes else {}
+                if "qk_nope_head_dim" in changes:
+                    changes["head_dim"] = HEAD_SIZE + tiny["qk_rope_head_dim"]
+                elif "head_dim" in changes:
+                    changes["head_dim"] = 2 * HEAD_SIZE
         elif re.fullmatch(r".*(_layers|_layer_ids|_idxs|_indexes|_indices)", name):
             tiny[name] = [kept.index(layer) for layer in value if layer in kept]
+            if value and not tiny[name] and "vision" in values.get("model_type", ""):
+                tiny[name] = [0]  # or a tower would lose its deepstack features, or its global attention
+    if "kv_source_layers" in lists:  # a layer whose source is gone keeps its own KV
+        sources = tiny["kv_source_layers"]
+        tiny["kv_source_layers"] = [kept.index(layer) if layer in kept else own for own, layer in enumerate(sources)]
     if values.get("num_kv_shared_layers"):
         tiny["layer_types"] = ["sliding_attention", "full_attention"] * 2
         if tiny.get("per_layer_config"):
@@ -130,6 +155,7 @@ def _shrink_layers(values, tiny):
 def _shrink_rope(rope, tiny):
     rotated_pairs = int(HEAD_SIZE * rope.get("partial_rotary_factor", tiny.get("partial_rotary_factor") or 1)) // 2
     if "mrope_section" in rope:
+        rotated_pairs = tiny.get("qk_rope_head_dim", 0) // 2 or rotated_pairs
         third = rotated_pairs // 3
         rope["mrope_section"] = [rotated_pairs - 2 * third, third, third]
     for name in {"short_factor", "long_factor"} & rope.keys():

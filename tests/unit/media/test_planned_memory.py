@@ -1,5 +1,6 @@
 """Plans against the kernel's count of the memory that decoding takes, for each format and each family's processor."""
 
+import json
 import struct
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from quartet_server.runtime import heap
 from quartet_server.wire.messages import Encode
 from tests.support.engine import torch_backend
 from tests.support.families import load_encoder
+from tests.support.vision import save_vision_model
 from tests.support.zoo import OTHERS, ZOO
 from tests.unit.media.test_audio import encoded, pcm16, refusal, tone, wav
 from tests.unit.media.test_images import EXIF_ORIENTATION, saved
@@ -112,6 +114,36 @@ def test_an_image_processor_keeps_to_its_plan(name, tmp_path):
     shapes = [((2000, 2000), "high"), ((2000, 2000), "low"), ((30, 5000), "high")]
     for size, detail in shapes + [((100_000, 3), "high")] * (family == "idefics3"):
         request = Encode("m", "f", "image", saved(picture(size=size), "PNG", compress_level=1), detail)
+        assert_keeps_to_its_plan(lambda request=request: encoder.plan(request, ROOMY, never_stop))
+
+
+# Real checkpoints' settings, for each way in which a processor on the generic path sizes an image.
+GENERIC_PROCESSORS = {
+    "gemma3": {"size": {"height": 896, "width": 896}},
+    "gemma4": {"max_soft_tokens": 1120},
+    "internvl": {"size": {"height": 448, "width": 448}},
+    "llava_next": {
+        "size": {"shortest_edge": 336},
+        "crop_size": {"height": 336, "width": 336},
+        "image_grid_pinpoints": [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]],
+    },
+    "granite_docling": {"size": {"height": 512, "width": 512}},
+    "mistral3": {"size": {"longest_edge": 1540}},
+    "qwen2_vl": {"size": {"shortest_edge": 3136, "longest_edge": 12_845_056}},
+    "video_llava": {"size": {"shortest_edge": 224}, "crop_size": {"height": 224, "width": 224}},
+    "ovis2_5": {"size": {"shortest_edge": 448 * 448, "longest_edge": 1344 * 1792}},
+}
+
+
+@pytest.mark.parametrize("name", GENERIC_PROCESSORS)
+def test_a_processor_on_the_generic_path_keeps_to_its_plan(name, tmp_path):
+    save_vision_model(tmp_path, name)
+    file = tmp_path / "preprocessor_config.json"
+    settings = {key: value for key, value in json.loads(file.read_text()).items() if not key.endswith("_pixels")}
+    file.write_text(json.dumps(settings | GENERIC_PROCESSORS[name]))
+    encoder = load_encoder(tmp_path, Role.VISUAL, torch_backend())
+    for size in ((2000, 2000), (1800, 1350), (30, 5000), (500, 160), (20, 20)):
+        request = Encode("m", "f", "image", saved(picture(size=size), "PNG", compress_level=1), "high")
         assert_keeps_to_its_plan(lambda request=request: encoder.plan(request, ROOMY, never_stop))
 
 

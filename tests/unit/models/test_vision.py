@@ -1,76 +1,99 @@
 """Images on the general path: the encoder and the decoder together, against transformers' whole model."""
 
-import io
 from importlib.util import find_spec
 
-import numpy as np
 import pytest
-import torch
 import transformers
 from msgspec.structs import replace
-from PIL import Image
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.kvcache.transfer import pack_embedding
 from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.generic import decoder, image_trial, vision
 from quartet_server.models.registry import family_of
-from quartet_server.wire.messages import Encode, MediaRef
-from tests.support.engine import Engine, generation, largest_error, load_decoder
+from quartet_server.wire.errors import ServingError
+from tests.support.engine import largest_error, load_decoder
 from tests.support.families import load_encoder
-from tests.support.paths import POOL_TOKENS, TOLERANCE, native_backend
+from tests.support.image_paths import ImageAnswers, ImageQuestion, encode
+from tests.support.paths import TOLERANCE, native_backend
 from tests.support.shrinking import save_shrunk
 from tests.support.vision import VISION_FAMILIES, save_vision_model
 from tests.unit.models.test_generic import change_tensors
 
 QUICK = ("gemma3", "qwen3_vl_moe")
-
-
-def noise(width, height):
-    return Image.fromarray(np.random.default_rng(width).integers(256, size=(height, width, 3), dtype=np.uint8))
-
-
-@torch.inference_mode()
-def encode(encoder, image):
-    """Returns an image's placeholder, reference and embedding."""
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    inputs = encoder.plan(Encode("m", "f", "image", file.getvalue()), 1 << 30, lambda: None).run(lambda: None)
-    (unit,) = inputs.units
-    ref = MediaRef(str(image.size), unit.rows, inputs.token, unit.grid, two_way=unit.two_way)
-    return inputs.placeholder, ref, pack_embedding(*encoder.encode(unit.tiles))
+PIXTRAL = VISION_FAMILIES["mistral3"] | {
+    "like": "mistral3",
+    "processor": {"patch_size": 28},
+    "config": {"vision_config": {"model_type": "pixtral", "patch_size": 28}, "vision_feature_select_strategy": "full"},
+}
 
 
 @pytest.mark.parametrize(
     "model_type", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in VISION_FAMILIES]
 )
 def test_logits_equal_transformers_for_two_images(tmp_path, model_type):
-    model, processor = save_vision_model(tmp_path, model_type)
-    images = [noise(150, 100), noise(90, 170)]
-    encoder = load_encoder(tmp_path, Role.VISUAL, native_backend())
-    placeholders, refs, embeddings = zip(*(encode(encoder, image) for image in images), strict=True)
-    text = "Here is one, {}, and after some more words another: {}. Why?"
-    inputs = processor(
-        text=[text.format(*[processor.image_token] * 2)], images=images, padding=False, return_tensors="pt"
-    )
-    prompt = processor.tokenizer(text.format(*placeholders))["input_ids"]
-    assert prompt == inputs["input_ids"][0].tolist()
-    expected = model.generate(**inputs, max_new_tokens=3, output_logits=True, return_dict_in_generate=True).logits
-
-    engine = Engine(load_decoder(tmp_path, native_backend()), POOL_TOKENS)
-
-    def error(request_id, media):
-        engine.start(request_id, generation(prompt, 3, media=media))
-        engine.feed(request_id, [embeddings[index] for index in engine.events[request_id][0].wanted])
-        engine.run()
-        return (torch.stack(engine.logits[request_id]) - torch.cat(expected)).abs().max()
-
-    assert error(0, list(refs)) < TOLERANCE
-    assert error(1, list(refs)) < TOLERANCE
-    assert engine.events[1][0].cached
+    question = ImageQuestion(*save_vision_model(tmp_path, model_type))
+    answers = ImageAnswers(tmp_path, question)
+    refs = answers.refs
+    assert answers.prompt == question.prompt
+    assert answers.error(0) < TOLERANCE
+    assert answers.error(1) < TOLERANCE
+    assert answers.engine.events[1][0].cached
     assert bool(refs[0].two_way) == model_type.startswith("gemma")
     assert bool(refs[0].grid) == model_type.startswith("qwen")
     if refs[0].two_way or refs[0].grid:
-        assert error(2, [replace(ref, key="other", two_way=None, grid=None) for ref in refs]) > 10 * TOLERANCE
+        plain = [replace(ref, key="other", two_way=None, grid=None) for ref in refs]
+        assert answers.error(2, plain) > 10 * TOLERANCE
+
+
+@pytest.mark.long
+def test_ernies_image_tokens_go_to_their_own_experts(tmp_path, monkeypatch):
+    question = ImageQuestion(*save_vision_model(tmp_path, "ernie4_5_vl_moe"))
+    assert ImageAnswers(tmp_path, question).error(0) < TOLERANCE
+    monkeypatch.setattr(decoder, "_tokens_for_media_experts", lambda *_: [])
+    assert ImageAnswers(tmp_path, question).error(0) > 10 * TOLERANCE
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model_type", ["ovis2", "ovis2_5"])
+def test_the_tower_also_embeds_the_marks_around_an_image_or_else_it_is_refused(tmp_path, monkeypatch, model_type):
+    question = ImageQuestion(*save_vision_model(tmp_path, model_type))
+    assert ImageAnswers(tmp_path, question).error(0) < TOLERANCE
+    monkeypatch.setattr(vision, "_marker_tokens", lambda _: [])
+    encoder = load_encoder(tmp_path, Role.VISUAL, native_backend())
+    with pytest.raises(ServingError, match="places this image"):
+        encode(encoder, question.images[0])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "changes", [{"config": {"text_config": {"model_type": "gemma"}}}, PIXTRAL], ids=["decoder", "tower"]
+)
+def test_a_llava_that_the_adapter_cannot_run_takes_the_generic_path(tmp_path, changes):
+    question = ImageQuestion(*save_vision_model(tmp_path, "llava", **changes))
+    assert family_of(Checkpoint(tmp_path)).encoders[Role.VISUAL].load is vision.GenericVisionEncoder
+    assert ImageAnswers(tmp_path, question).error(0) < TOLERANCE
+
+
+@pytest.mark.long
+def test_a_model_whose_processor_treats_several_images_otherwise_is_served_for_text_and_says_so(tmp_path):
+    save_vision_model(tmp_path, "llava_onevision")
+    family = family_of(Checkpoint(tmp_path))
+    assert not family.encoders
+    assert "depend on the rest of the prompt" in family.decoder.notes[0]
+
+
+def test_a_model_whose_images_have_other_positions_is_served_for_text_and_says_so(tmp_path, monkeypatch):
+    save_vision_model(tmp_path, "qwen2_vl")
+    grid_of = image_trial.grid_of
+    monkeypatch.setattr(image_trial, "grid_of", lambda *arguments: grid_of(*arguments)[::-1])
+    family = family_of(Checkpoint(tmp_path))
+    assert not family.encoders
+    assert "neither plain nor Qwen's M-RoPE" in family.decoder.notes[0]
+
+
+def test_a_model_that_takes_images_without_a_tower_is_served_for_text_and_says_so(tmp_path):
+    save_shrunk(tmp_path, transformers.FuyuConfig())
+    assert "It takes no images" in family_of(Checkpoint(tmp_path)).decoder.notes[0]
 
 
 def test_a_vision_model_without_a_processor_is_served_for_text_and_says_so(tmp_path):

@@ -1,4 +1,7 @@
-"""LLaVA: a CLIP or SigLIP tower over one square, in front of a Llama-shaped decoder."""
+"""LLaVA: a CLIP or SigLIP tower over one square, in front of a Llama-shaped decoder.
+
+With any other tower or decoder, it takes the generic path.
+"""
 
 import math
 
@@ -15,18 +18,19 @@ from quartet_server.media.image_plan import ImageNeeds, Size, resizing_bytes
 from quartet_server.media.preparation import KeepGoing, Preparation
 from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
-from quartet_server.models.errors import LoadError
+from quartet_server.models.families import text
 from quartet_server.models.families.image_towers import FLOAT_PIXEL_BYTES, plan_image_inputs
 from quartet_server.models.family import Family, Part
-from quartet_server.models.llama import llama_part
+from quartet_server.models.llama import is_llama_shaped, llama_part
 from quartet_server.models.resizing import with_native_resizing
 from quartet_server.models.sharding import tensor_parallel_sizes
 from quartet_server.models.weights import Weights, stack_tiles, with_encoder_attention
 from quartet_server.wire.messages import Encode
 
 _TOWER_PREFIXES = [f"{outer}vision_tower.{inner}" for outer in ("", "model.") for inner in ("vision_model.", "")]
+_TOWER_MODULES = ("embeddings.", "pre_layrnorm.", "encoder.", "post_layernorm.")  # all but SigLIP's head
 _PROJECTOR_PREFIXES = ["multi_modal_projector.", "model.multi_modal_projector."]
-# The towers that are supported, and how many class tokens each puts before the patches.
+# The towers that this adapter runs, and how many class tokens each puts before the patches.
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 _MAX_ASPECT_RATIO = 200  # the processor scales the short side up, which makes a thin image huge
 
@@ -88,11 +92,11 @@ class LlavaVisionEncoder:
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     vision_config = config.vision_config
-    if vision_config.model_type not in _CLASS_TOKENS:
-        raise LoadError(f"LLaVA with a {vision_config.model_type} tower is not supported.")
+    if vision_config.model_type not in _CLASS_TOKENS or not is_llama_shaped(config.text_config):
+        return text.family(checkpoint)
     patches = (vision_config.image_size // vision_config.patch_size) ** 2
     vision = Part(
-        prefixes=(*_TOWER_PREFIXES, *_PROJECTOR_PREFIXES),
+        prefixes=(*(tower + name for tower in _TOWER_PREFIXES for name in _TOWER_MODULES), *_PROJECTOR_PREFIXES),
         tensor_parallel_sizes=tensor_parallel_sizes(vision_config.num_attention_heads),
         load=LlavaVisionEncoder,
         width=vision_config.hidden_size,

@@ -8,11 +8,10 @@ from typing import TypeVar
 import transformers
 
 from quartet_server.contract.roles import Role
-from quartet_server.engine.encoder import Encoder
 from quartet_server.models.cards import ChatCardBuilder
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
-from quartet_server.models.family import Family, Part
+from quartet_server.models.family import Family
 from quartet_server.models.llama import is_llama_shaped, llama_part
 from quartet_server.models.weights import Weights
 
@@ -48,15 +47,16 @@ def _from(checkpoint: Checkpoint, load: Callable[[Weights], LoadedT]) -> Callabl
 def _generic_family(checkpoint: Checkpoint) -> Family:
     from quartet_server.models.generic.audio import MixedMediaDecoder, audio_part, has_audio_tower
     from quartet_server.models.generic.decoder import generic_part
+    from quartet_server.models.generic.vision import is_made_for_images, vision_part
 
     decoder = generic_part(checkpoint)
     notes = list(decoder.notes)
     encoders = {}
     image_token = None
     audio_token = None
-    if getattr(checkpoint.config, "vision_config", None) is not None:
+    if is_made_for_images(checkpoint.config):
         try:
-            encoders[Role.VISUAL], image_token = _vision_part(checkpoint)
+            encoders[Role.VISUAL], image_token = vision_part(checkpoint)
         except LoadError as reason:
             notes.append(f"It takes no images, since {reason}.")
     if has_audio_tower(checkpoint.config):
@@ -67,19 +67,3 @@ def _generic_family(checkpoint: Checkpoint) -> Family:
     if len(encoders) > 1:
         decoder = replace(decoder, load=MixedMediaDecoder)
     return Family(encoders, replace(decoder, notes=notes), ChatCardBuilder(checkpoint, image_token, audio_token))
-
-
-def _vision_part(checkpoint: Checkpoint) -> tuple[Part[Encoder], int]:
-    from quartet_server.models.generic.vision import vision_part
-
-    config = checkpoint.config
-    if config.model_type != "qwen3_omni_moe_thinker":
-        return vision_part(checkpoint)
-
-    # This model gives an image its grid of positions only between the tokens that its template puts around it, which
-    # the general path leaves out. Its tower is Qwen3-VL's.
-    from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeVisionEncoder
-
-    from quartet_server.models.families.qwen_vl import qwen_vision_part
-
-    return qwen_vision_part(Qwen3OmniMoeVisionEncoder, config), config.image_token_id

@@ -10,5 +10,6 @@ Nothing here goes by a list of families. A model is found out by running it:
    on all sequences' rows, in which `paged` answers its attention, `recurrent` runs its mixers, and
    `sparse` its indexers.
 
-`vision` and `processing` do as much for a model's images, and `audio` and `audio_processing` for its sound.
+`vision`, `processing` and `image_trial` do as much for a model's images, and `audio` and `audio_processing` for its
+sound.
 """

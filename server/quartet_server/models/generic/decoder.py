@@ -90,6 +90,13 @@ def _deepstack_features(config: Any, language_model: Any) -> int:
     return len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ()))
 
 
+def _tokens_for_media_experts(config: Any, language_model: Any) -> list[int]:
+    """Returns the tokens that go to experts of their own, as those of images and videos do in ERNIE 4.5 VL."""
+    if "moe_mm_token_type_ids" not in inspect.signature(language_model.forward).parameters:
+        return []
+    return [getattr(config, f"{kind}{edge}_token_id") for kind in ("image", "video") for edge in ("", "_start", "_end")]
+
+
 class GenericDecoder(Decoder):
     """This rank's shard of any of transformers' causal language models."""
 
@@ -102,6 +109,7 @@ class GenericDecoder(Decoder):
         self.vocabulary, self._width = model.get_input_embeddings().weight.shape
         self._language_model = model.get_submodule(language_model_of(model) or "")
         self.media_width = self._width * (1 + _deepstack_features(config, self._language_model))
+        self._media_expert_tokens = _tokens_for_media_experts(config, self._language_model)
         Assembly(model, tensors, weights.sharder, trace.layout).run()
         for name, mixer in trace.mixers.items():
             run_by_sequence(model.get_submodule(name), mixer, weights.backend.dtype)
@@ -124,6 +132,9 @@ class GenericDecoder(Decoder):
             if step.media is not None:
                 insert = partial(self._insert_media, *step.media)
                 hooks.enter_context(self._language_model.register_forward_pre_hook(insert, with_kwargs=True))
+            if self._media_expert_tokens:
+                route = partial(self._route_media, step.ids)
+                hooks.enter_context(self._language_model.register_forward_pre_hook(route, with_kwargs=True))
             paged_pass = PagedPass(step, cache, self._calls, self._tp_group)
             return run_model(self._model, step.ids, step.positions, step.keep, paged_pass)
 
@@ -134,6 +145,9 @@ class GenericDecoder(Decoder):
         if deepstack:
             given["visual_pos_masks"] = torch.zeros_like(hidden[..., 0], dtype=torch.bool).index_fill_(1, rows, True)
             given["deepstack_visual_embeds"] = deepstack
+
+    def _route_media(self, ids: Tensor, _: Any, __: object, given: dict[str, Any]) -> None:
+        given["moe_mm_token_type_ids"] = torch.isin(ids, ids.new_tensor(self._media_expert_tokens))[None]
 
     def _rotate(self, step: Step, rotary: Any, arguments: tuple[Tensor, ...], _: object) -> tuple[Tensor, ...]:
         return rotate_by_length(rotary.forward, arguments[0], step, self.short_context)

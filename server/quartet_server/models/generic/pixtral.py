@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image
-
 
 @dataclass
 class PixtralProcessor:
@@ -22,10 +20,11 @@ class PixtralProcessor:
     def get_attributes() -> list[str]:
         return ["image_processor", "tokenizer"]
 
-    def __call__(self, text: list[str], images: list[Image.Image], **options: Any) -> dict[str, Any]:
-        """Takes one image, and a text that has its token."""
+    def __call__(self, text: list[str], images: Any, **options: Any) -> dict[str, Any]:
+        """Takes one text, which has a token for each image."""
         side = self.patch_size * self.spatial_merge_size
         pixels = self.image_processor(images, patch_size=side, return_tensors="pt")
-        rows, columns = (pixels["image_sizes"][0] // side).tolist()
-        placeholder = self.image_break_token.join([self.image_token * columns] * rows) + self.image_end_token
-        return {**self.tokenizer([text[0].replace(self.image_token, placeholder)], **options), **pixels}
+        prompt, *texts_after = text[0].split(self.image_token)
+        for (rows, columns), after in zip((pixels["image_sizes"] // side).tolist(), texts_after, strict=True):
+            prompt += self.image_break_token.join([self.image_token * columns] * rows) + self.image_end_token + after
+        return {**self.tokenizer([prompt], **options), **pixels}

@@ -153,7 +153,8 @@ def _weight_was_used(module: nn.Module) -> bool:
 
 def _held_tensors(model: nn.Module) -> list[HeldTensor]:
     held = [HeldTensor(name, tensor.numel(), False) for name, tensor in model.named_parameters()]
-    held += [HeldTensor(name, tensor.numel(), False) for name, tensor in model.named_buffers()]
+    # A buffer of booleans, such as GPTBigCode's mask of the whole context, is counted as so many bytes of float32.
+    held += [HeldTensor(name, tensor.nbytes // torch.float32.itemsize, False) for name, tensor in model.named_buffers()]
     for module in model.modules():
         if isinstance(module, stand_ins.StandInMatrix):
             held.append(HeldTensor(module.names[0], module.outputs * module.inputs, True))

@@ -60,7 +60,21 @@ def load_towers(weights: Weights, *, for_sound: bool = False) -> Any:
     language_model = model.get_submodule(name)
     remove_modules(model, [*heads, name, *(image_modules if for_sound else audio_modules)(model)])
     Assembly(model, tensors, weights.sharder, Layout()).run(is_tower=True)
+    _put_stand_in(model, name, language_model)
+    return model
 
+
+def stand_in_model(config: Any) -> Any:
+    """Returns a model like that of `load_towers`, but with no weights at all. It runs only if it is given no media."""
+    model = build_skeleton(config, paged=False)
+    name, *_ = text_modules_of(model)
+    language_model = model.get_submodule(name)
+    remove_modules(model, [name])
+    _put_stand_in(model, name, language_model)
+    return model
+
+
+def _put_stand_in(model: Any, name: str, language_model: Any) -> None:
     layers = [path for path, module in language_model.named_modules() if isinstance(module, nn.ModuleList)]
     remove_modules(language_model, [path for path in layers if not any(map(partial(_is_inside, path), layers))])
     alone = Sharder(stand_ins.StandInBackend(), stand_ins.StandInGroup(1))
@@ -68,7 +82,6 @@ def load_towers(weights: Weights, *, for_sound: bool = False) -> Any:
     language_model.register_forward_pre_hook(_stop, with_kwargs=True)
     parent, _, attribute = name.rpartition(".")
     model.get_submodule(parent).__dict__[attribute] = language_model  # not as a child, so that it is not counted
-    return model
 
 
 def _is_inside(path: str, outer: str) -> bool:
