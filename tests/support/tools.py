@@ -24,10 +24,42 @@ def _template(calls):
 
 
 TEMPLATES = {
-    "hermes": _template("{% for c in calls %}<tool_call>\n{{ c | tojson }}\n</tool_call>{% endfor %}"),
+    "hermes": _template(
+        "{% for c in calls %}<tool_call>\n{{ c | tojson }}\n</tool_call>{{ '' if loop.last else '\\n' }}{% endfor %}"
+    ),
     "mistral": _template("[TOOL_CALLS] {{ calls | tojson }}"),
     "mistral named": _template(
         "{% for c in calls %}[TOOL_CALLS]{{ c.name }}[ARGS]{{ c.arguments | tojson }}{% endfor %}"
     ),
     "llama": _template("{% for c in calls %}{{ {'name': c.name, 'parameters': c.arguments} | tojson }}{% endfor %}"),
 }
+
+
+def _listed(call, argument):
+    """Returns a template whose calls list their arguments. The fragments have `c`, and `key` and `value`."""
+    arguments = "{% for key, value in c.arguments.items() %}" + argument + "{% endfor %}"
+    return _template("{% for c in calls %}" + call.replace("...", arguments) + "{% endfor %}")
+
+
+_BARE = "{{ value if value is string else value | tojson }}"
+# No model has these very forms, so reading them shows that a form is learnt, and not looked up.
+MADE_UP = {
+    "wrapped": _template(
+        "<|acts|>{% for c in calls %}<|act|>{{ c.name }}#{{ loop.index }}<|with|>{{ c.arguments | tojson }}"
+        "{% endfor %}<|done|>"
+    ),
+    "tagged": _listed("<run tool='{{ c.name }}'>\n...</run>\n", "<set {{ key }}>\n" + _BARE + "\n</set>\n"),
+    "python": _listed(
+        "<|do|>{{ c.name }}(...)<|did|>", "{{ key }}={{ value | tojson }}{{ '' if loop.last else ', ' }}"
+    ),
+}
+THINKING = (
+    TEMPLATES["hermes"]
+    .replace(
+        "{{ m.content }}",
+        "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content }}",
+    )
+    .removesuffix("\n")
+    + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% elif starts_thinking %}<think>\n{% endif %}"
+)
+"""A template in which the model opens its own thought, or with `starts_thinking` finds it open."""

@@ -89,7 +89,7 @@ def test_logits_equal_transformers_for_a_video_in_three_shares(tmp_path, model_t
     served = ServedModel.of("m", family_of(Checkpoint(tmp_path)).card("f", 4096))
     messages = [{"role": "user", "content": [video_part(b"file"), "Why?"]}]
     conversation = ChatRequest.parse({"model": "m", "messages": messages}).to_conversation()
-    prompt = chat_prompt(served, conversation, [("video", placeholder)])
+    prompt = chat_prompt(served, conversation, [("video", placeholder)]).ids
     assert prompt == record["prompt"]
     engine = Engine(load_decoder(tmp_path, native_backend()), POOL_TOKENS)
 

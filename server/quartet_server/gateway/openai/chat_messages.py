@@ -227,6 +227,8 @@ class Message(RequestSchema):
     content: list[Annotated[Part, Field(discriminator="type")]] = Field(default=[], fail_fast=True)
     name: str | None = None
     refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
     audio: SpokenAnswer | None = None
@@ -260,4 +262,5 @@ class Message(RequestSchema):
             name=self.name,
             tool_calls=[PastCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls],
             tool_call_id=self.tool_call_id,
+            reasoning=self.reasoning_content or self.reasoning,
         )

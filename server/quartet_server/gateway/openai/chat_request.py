@@ -1,6 +1,7 @@
 """The body of `POST /v1/chat/completions`, and its conversion into a `Conversation`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, NoReturn
 
 import msgspec
@@ -10,8 +11,14 @@ from quartet_server.gateway.http.validation import Integer, RequestSchema, limit
 from quartet_server.gateway.openai.chat_messages import CONTENT_TAGS, FrameSampling, Message
 from quartet_server.gateway.openai.generation_request import GenerationRequest
 from quartet_server.gateway.openai.speech_request import VoiceName, voice_choice
-from quartet_server.gateway.openai.tool_request import ResponseFormat, Tool, ToolChoice
-from quartet_server.gateway.text.conversation import Conversation, FieldNames, SpeechOutput, ToolOptions
+from quartet_server.gateway.openai.tool_request import ResponseFormat, StructuredOutputs, Tool, ToolChoice
+from quartet_server.gateway.text.conversation import (
+    Conversation,
+    FieldNames,
+    ReasoningOptions,
+    SpeechOutput,
+    ToolOptions,
+)
 
 MAX_PARTS = 4096
 FIELD_NAMES = FieldNames(
@@ -22,7 +29,8 @@ FIELD_NAMES = FieldNames(
     speech="modalities",
 )
 _MEDIA_PART_TYPES = ("image_url", "input_audio", "audio_url", "video_url")
-_SCHEMA_FIELDS = ("tools", "response_format", "tool_choice")
+_SCHEMA_FIELDS = ("tools", "response_format", "tool_choice", "structured_outputs", "chat_template_kwargs")
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
 
 
 class AudioOptions(RequestSchema):
@@ -48,7 +56,6 @@ class ChatRequest(GenerationRequest):
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "functions": (),
         "function_call": ("none", "auto"),
-        "reasoning_effort": ("none",),
         "verbosity": ("medium",),
         "moderation": (),
     }
@@ -66,6 +73,13 @@ class ChatRequest(GenerationRequest):
     modalities: list[Literal["text", "audio"]] = Field(["text"], fail_fast=True)
     audio: AudioOptions | None = None
     media_io_kwargs: MediaOptions = MediaOptions()
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    thinking_token_budget: Integer | None = Field(default=None, ge=0)
+    include_reasoning: bool = True
+    chat_template_kwargs: dict[str, Any] = Field({})
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    structured_outputs: StructuredOutputs | None = None
     web_search_options: None = None
 
     @field_validator("web_search_options", mode="before")
@@ -107,13 +121,20 @@ class ChatRequest(GenerationRequest):
 
     def check(self) -> None:
         names = {tool.function.name for tool in self.tools}
+        has_format = self.response_format.answer_schema is not None
+        if has_format and self.structured_outputs:
+            raise self.wrong("structured_outputs", "it cannot go with a `response_format`")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise self.wrong("continue_final_message", "it cannot go with `add_generation_prompt`")
+        for name in _OWN_VARIABLES & self.chat_template_kwargs.keys():
+            raise self.wrong("chat_template_kwargs", f"`{name}` cannot be set there")
         if self.top_logprobs and not self.logprobs:
             raise self.wrong("top_logprobs", "it needs `logprobs` to be true")
         if len(names) < len(self.tools):
             raise self.wrong("tools", "two have the same name")
         if not names.issuperset(self.tool_choice.allowed_names or ()) or (self.tool_choice.forces_call and not names):
             raise self.wrong("tool_choice", "it asks for a tool that is not in `tools`")
-        if self.ignore_eos and (self._tool_options().allowed or self.response_format.answer_schema is not None):
+        if self.ignore_eos and (self._tool_options().allowed or has_format or self.structured_outputs):
             raise self.wrong("ignore_eos", "it cannot go with `tools` or a `response_format`")
         if self.audio and not self.wants_audio:
             raise self.wrong("audio", 'it needs "audio" in `modalities`')
@@ -124,6 +145,7 @@ class ChatRequest(GenerationRequest):
 
     def to_conversation(self) -> Conversation:
         """Converts the request, once its remote files have been fetched."""
+        structured = self.structured_outputs
         return Conversation(
             model=self.model,
             messages=[message.to_message(self.media_io_kwargs.video) for message in self.messages],
@@ -131,11 +153,24 @@ class ChatRequest(GenerationRequest):
                 max_tokens=self.max_completion_tokens or self.max_tokens,
                 top_logprobs=self.top_logprobs if self.logprobs else None,
             ),
-            field_names=FIELD_NAMES,
+            field_names=replace(FIELD_NAMES, response_schema="structured_outputs") if structured else FIELD_NAMES,
             tools=self._tool_options(),
-            response_schema=self.response_format.answer_schema,
+            response_schema=structured.answer_schema if structured else self.response_format.answer_schema,
             speech=self._speech_output() if self.wants_audio else None,
+            reasoning=self._reasoning_options(),
+            continues_last_message=self.continue_final_message,
+            opens_answer=self.add_generation_prompt is not False,
+            template_variables=self.chat_template_kwargs,
+            pattern=structured.pattern if structured else None,
         )
+
+    def _reasoning_options(self) -> ReasoningOptions:
+        """The template's own switch counts before the effort, as in vLLM. A budget of nothing switches thinking off."""
+        enabled = self.chat_template_kwargs.get("enable_thinking")
+        if not isinstance(enabled, bool):
+            enabled = None if self.reasoning_effort is None else self.reasoning_effort != "none"
+        effort = None if self.reasoning_effort == "none" else self.reasoning_effort
+        return ReasoningOptions(self.thinking_token_budget != 0 and enabled, effort, self.thinking_token_budget)
 
     def _tool_options(self) -> ToolOptions:
         return ToolOptions(

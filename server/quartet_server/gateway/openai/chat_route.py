@@ -4,13 +4,21 @@ import base64
 import time
 import uuid
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.openai.chat_messages import links_in
 from quartet_server.gateway.openai.chat_request import FIELD_NAMES, ChatRequest
 from quartet_server.gateway.openai.streaming import ChoiceShaper, Json, logprob_entry, send_answer
 from quartet_server.gateway.pipelines.chat import answer_chat
-from quartet_server.gateway.pipelines.events import AudioDelta, ChoiceEvent, Finish, TextDelta, ToolCallDelta
+from quartet_server.gateway.pipelines.events import (
+    AudioDelta,
+    ChoiceEvent,
+    Finish,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallDelta,
+)
 from quartet_server.gateway.pipelines.whole_choice import WholeChoice
 from quartet_server.gateway.routing.dispatch import Dispatcher
 
@@ -37,12 +45,15 @@ class _ChatShaper(ChoiceShaper):
         super().__init__(request.return_token_ids)
         self._with_logprobs = request.logprobs
         self._with_audio = request.wants_audio
+        self._with_reasoning = request.include_reasoning
         self._calls_sent: Counter[int] = Counter()
         self._unsent_audio: defaultdict[int, bytes] = defaultdict(bytes)
 
     def whole(self, index: int, choice: WholeChoice) -> Json:
         text = choice.text
         message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if choice.reasoning and self._with_reasoning:
+            message |= _reasoning(choice.reasoning)
         if choice.calls:
             message |= {"content": text or None, "tool_calls": [_tool_call(call) for call in choice.calls]}
         if self._with_audio:
@@ -64,9 +75,11 @@ class _ChatShaper(ChoiceShaper):
         delta: Json = {}
         for event in events:
             if isinstance(event, TextDelta):
-                text = event
+                text = event if text is _NO_TEXT else replace(text, text=text.text + event.text)
                 if text.text or text.logprobs or (self._return_token_ids and text.token_ids):
                     delta["content"] = text.text
+            elif isinstance(event, ReasoningDelta) and self._with_reasoning:
+                delta |= _reasoning(delta.get("reasoning", "") + event.text)
             elif isinstance(event, ToolCallDelta):
                 delta.setdefault("tool_calls", []).append({"index": self._calls_sent[index], **_tool_call(event)})
                 self._calls_sent[index] += 1
@@ -105,6 +118,11 @@ class _ChatShaper(ChoiceShaper):
         if self._with_logprobs:
             logprobs = {"content": map(logprob_entry, text.logprobs), "refusal": None}
         return self._choice(index, {key: content, "logprobs": logprobs}, text.token_ids, finish)
+
+
+def _reasoning(text: str) -> Json:
+    """Clients know one name or the other."""
+    return {"reasoning_content": text, "reasoning": text}
 
 
 def _tool_call(call: ToolCallDelta) -> Json:

@@ -44,6 +44,7 @@ class GenerationRequest(RequestSchema):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     disable_prompt_cache: bool = False
     return_token_ids: bool = False
     return_timings: bool = False
@@ -78,6 +79,7 @@ class GenerationRequest(RequestSchema):
             top_logprobs=top_logprobs,
             use_cache=not self.disable_prompt_cache,
             streamed=self.stream,
+            keep_special_tokens=not self.skip_special_tokens,
         )
 
     @property

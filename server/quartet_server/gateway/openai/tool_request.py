@@ -2,10 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, Json
 
 from quartet_server.gateway.http.validation import RequestSchema
-from quartet_server.gateway.text.conversation import Schema, ToolDefinition
+from quartet_server.gateway.text.conversation import Schema, TextPattern, ToolDefinition
+
+MAX_GRAMMAR_CHARACTERS = 32_768
 
 
 class Function(RequestSchema):
@@ -87,3 +89,32 @@ class ResponseFormat(RequestSchema):
     def answer_schema(self) -> Schema | None:
         """The schema that the answer must match, or None for free text."""
         return None if self.type == "text" else (self.json_schema or JsonSchema()).schema_
+
+
+class StructuredOutputs(RequestSchema):
+    """vLLM's `structured_outputs`, which has one of these."""
+
+    HARMLESS = frozenset({"disable_any_whitespace", "disable_fallback"})
+
+    json_: Schema | Json[Schema] | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    grammar: str | None = Field(None, max_length=MAX_GRAMMAR_CHARACTERS)
+
+    def check(self) -> None:
+        given = [self.json_, self.json_object or None, self.regex, self.choice, self.grammar]
+        if sum(value is not None for value in given) != 1:
+            raise self.wrong("json", "exactly one of `json`, `json_object`, `regex`, `choice` and `grammar` is needed")
+
+    @property
+    def answer_schema(self) -> Schema | None:
+        return {"type": "object"} if self.json_object else self.json_
+
+    @property
+    def pattern(self) -> TextPattern | None:
+        if self.choice:
+            return TextPattern("choice", self.choice)
+        if self.regex is not None:
+            return TextPattern("regex", [self.regex])
+        return None if self.grammar is None else TextPattern("grammar", [self.grammar])

@@ -75,4 +75,5 @@ class Answer:
             prompt_tokens=sum(len(choices.prompt) for choices in prompts),
             completion_tokens=sum(choices.completion_tokens for choices in prompts),
             cached_tokens=sum(choices.cached_tokens for choices in prompts),
+            reasoning_tokens=sum(choices.reasoning_tokens for choices in prompts),
         )

@@ -1,6 +1,6 @@
 """From a conversation to its answer: encode the media, make the prompt, read the tool calls out, and speak the text."""
 
-from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 from quartet_server.contract.roles import Role
@@ -9,8 +9,8 @@ from quartet_server.gateway.concurrency import task_group
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.pipelines.answer import Answer
 from quartet_server.gateway.pipelines.choices import Choices, PreparedPrompt, text_generation
+from quartet_server.gateway.pipelines.decoding import Decoding
 from quartet_server.gateway.pipelines.encoding import encode_requests
-from quartet_server.gateway.pipelines.events import ChoiceEvent, ChoiceStream, Finish, TextDelta, ToolCallDelta
 from quartet_server.gateway.pipelines.spoken_answers import speaker_for, spoken
 from quartet_server.gateway.pipelines.transcription import Transcription, TranscriptOptions
 from quartet_server.gateway.routing.dispatch import Dispatcher
@@ -19,11 +19,18 @@ from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.routing.stages import request_stages
 from quartet_server.gateway.sampling import derived_seed
 from quartet_server.gateway.text.conversation import Conversation, Recording
+from quartet_server.gateway.text.forms.description import PLAIN_CALLS, AnswerForm
 from quartet_server.gateway.text.grammars import Grammar, grammar_of
-from quartet_server.gateway.text.prompts import chat_prompt, check_media_rows, make_prompt, shown_texts, template_for
+from quartet_server.gateway.text.prompts import (
+    ChatPrompt,
+    chat_prompt,
+    check_media_rows,
+    make_prompt,
+    shown_texts,
+    template_for,
+)
 from quartet_server.gateway.text.schema_check import check_schemas
 from quartet_server.gateway.text.served_model import ServedModel, WrongTaskError
-from quartet_server.gateway.text.tool_parser import PLAIN, ToolCallParser
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Prepared
 from quartet_server.wire.modalities import MODALITIES, MediaKind
@@ -35,8 +42,6 @@ async def answer_chat(dispatcher: Dispatcher, context: RequestContext, conversat
     chat = _Chat(dispatcher, context, conversation)
     choices = Choices(dispatcher, context, conversation.model, options, chat)
     streams = [choices.stream(index) for index in range(options.choices)]
-    if conversation.tools.shown:
-        streams = [chat.with_tool_calls(stream) for stream in streams]
     if conversation.speech:
         speaker = await speaker_for(dispatcher, context, conversation, conversation.speech.voice)
         streams = [
@@ -58,7 +63,7 @@ async def prompt_of(dispatcher: Dispatcher, context: RequestContext, conversatio
 
 
 class _Chat:
-    """Makes a conversation's prompt, and reads tool calls out of its answers in the format of that prompt's model."""
+    """Makes a conversation's prompt and grammar, and says how its answers are to be read."""
 
     def __init__(self, dispatcher: Dispatcher, context: RequestContext, conversation: Conversation) -> None:
         self._dispatcher = dispatcher
@@ -71,9 +76,6 @@ class _Chat:
         self._encoded_files = [file for file in conversation.files if not (transcribes and isinstance(file, Recording))]
         self._transcripts: dict[int, str] = {}
         """The transcripts by their recordings' numbers. They are kept if the prompt has to be made again."""
-        self._call_format = PLAIN
-        self._markers: dict[int, str] = {}
-        self._grammar: str | None = None
 
     async def prepare(self, model: ServedModel | None) -> PreparedPrompt:
         """Makes the prompt as soon as the encoders have read the files, so that a bad one is refused early."""
@@ -91,11 +93,12 @@ class _Chat:
 
         model = model or await dispatcher.catalog.model(conversation.model, stages)
         self._check_abilities(model)
-        if conversation.tools.shown or conversation.response_schema is not None:
-            grammar = await pools.grammars.run(conversation.schema_size, self._choose_format, model)
-            if grammar:
-                await check_schemas(grammar, self._context.memory)
-            self._grammar = grammar.text if grammar else None
+        if conversation.tools.shown or conversation.response_schema is not None or conversation.pattern:
+            form, grammar = await pools.grammars.run(conversation.schema_size, self._choose_form, model)
+        else:
+            form, grammar = model.form, None
+        if grammar:
+            await check_schemas(grammar, self._context.memory)
 
         use_cache = conversation.options.use_cache
         param = conversation.field_names.messages
@@ -118,22 +121,12 @@ class _Chat:
         except BaseException:  # otherwise the leases pass to failover, with the plan
             await media.end_leases()
             raise
-        generation = text_generation(model, prompt, conversation.options, self._grammar)
-        return PreparedPrompt(GenerationPlan(model, generation, media, chosen_for=stages, wake=wake), self._markers)
-
-    async def with_tool_calls(self, stream: ChoiceStream) -> ChoiceStream:
-        """Takes the tool calls out of a choice's text, and yields them as events of their own."""
-        tools = self._conversation.tools
-        parser = None
-        async with aclosing(stream):
-            async for events in stream:
-                # The format is known only once the prompt has been made.
-                parser = parser or ToolCallParser(self._call_format, [tool.name for tool in tools.allowed])
-                events = _parse_calls(parser, events, tools.single_call)
-                if isinstance(events[-1], Finish):
-                    break
-                yield events
-        yield events
+        thought = form.thought if prompt.may_think else None
+        grammar_text = grammar.text(thought, prompt.is_thinking) if grammar else None
+        generation = text_generation(model, prompt.ids, conversation.options, grammar_text)
+        is_continued = conversation.continues_last_message
+        decoding = Decoding(form, conversation.tools, prompt.is_thinking, conversation.reasoning.budget, is_continued)
+        return PreparedPrompt(GenerationPlan(model, generation, media, chosen_for=stages, wake=wake), decoding)
 
     def _check_abilities(self, model: ServedModel) -> None:
         model.require_task("chat")
@@ -143,22 +136,21 @@ class _Chat:
             param = self._conversation.field_names.messages
             raise ServingError(400, f'Model "{model.name}" takes no {MODALITIES[kind].name}.', param=param)
 
-    def _choose_format(self, model: ServedModel) -> Grammar | None:
-        """Settles how the model is to write tool calls, and returns the grammar for its answers."""
+    def _choose_form(self, model: ServedModel) -> tuple[AnswerForm, Grammar | None]:
+        """Settles how the model is to write its answers, and returns that with their grammar."""
         conversation = self._conversation
         template_for(model, conversation)  # what the template cannot show is refused before any media is encoded
-        if conversation.tools.shown:
-            if model.tool_support.call_format is None and not conversation.tools.required:
+        form = model.form
+        if conversation.tools.shown and form.calls is None:
+            if not conversation.tools.required:
                 names = conversation.field_names
                 message = (
                     f'The tool calls of model "{model.name}" cannot be read. Force one with `{names.tool_choice}`, or '
-                    "give it a chatTemplate that writes them as Qwen, Llama 3 or Mistral do."
+                    "give it a chatTemplate that writes their arguments as JSON, in tags or as Python does."
                 )
                 raise ServingError(400, message, code="unsupported_parameter", param=names.tools)
-            self._call_format = model.tool_support.call_format or PLAIN
-            tokens = {model.tokenizer.added_token(marker): marker for marker in self._call_format.markers}
-            self._markers = {token: marker for token, marker in tokens.items() if token is not None}
-        return grammar_of(conversation, self._call_format, model.tokenizer)
+            form = replace(form, calls=PLAIN_CALLS)
+        return form, grammar_of(conversation, form, model.tokenizer)
 
     async def _read_media(self, media: PromptMedia) -> list[Prepared]:
         """Gets the encoders' first replies and the missing transcripts, all at once. Returns the replies."""
@@ -169,7 +161,7 @@ class _Chat:
                     group.create_task(self._transcribe(number))
         return opening.result()
 
-    async def _render(self, model: ServedModel, placeholders: list[tuple[MediaKind, str]]) -> list[int]:
+    async def _render(self, model: ServedModel, placeholders: list[tuple[MediaKind, str]]) -> ChatPrompt:
         conversation = self._conversation
         transcripts = [text for _, text in sorted(self._transcripts.items())]
         tokenize = partial(chat_prompt, model, conversation, placeholders, transcripts or None)
@@ -191,20 +183,3 @@ class _Chat:
     def _takes_no_audio(self) -> ServingError:
         message = f'Model "{self._settings.name}" takes no audio. Set its transcribeWith to the name of a speech model.'
         return ServingError(400, message, param=self._conversation.field_names.messages)
-
-
-def _parse_calls(parser: ToolCallParser, events: list[ChoiceEvent], single_call: bool) -> list[ChoiceEvent]:
-    """Returns one decode step's events, with the calls that the step completes in place of their text."""
-    delta = events[0]
-    assert isinstance(delta, TextDelta)
-    delta.text, calls = parser.push(delta.text)
-    if single_call and calls:
-        return [delta, ToolCallDelta(*calls[0]), Finish("tool_calls")]
-    last = events[-1]
-    if isinstance(last, Finish):
-        delta.text += parser.rest()
-        if parser.call_count and last.reason == "stop":
-            last.reason = "tool_calls"
-    if not calls:
-        return events
-    return [delta, *(ToolCallDelta(*call) for call in calls), *events[1:]]

@@ -2,22 +2,22 @@
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from quartet_server.gateway.context import RequestContext
-from quartet_server.gateway.pipelines.events import ChoiceStream, Finish, TextDelta
+from quartet_server.gateway.pipelines.decoding import ChoiceDecoder, Decoding
+from quartet_server.gateway.pipelines.events import ChoiceEvent, ChoiceStream, Finish
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.routing.failover import Failover, GenerationPlan, ModelReplacedError
 from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.sampling import derived_seed
 from quartet_server.gateway.text.conversation import GenerationOptions
-from quartet_server.gateway.text.detokenizer import AnswerText
-from quartet_server.gateway.text.logprobs import LogprobBuffer, PackedLogprobs
+from quartet_server.gateway.text.logprobs import PackedLogprobs
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Generation, Tokens
@@ -25,16 +25,16 @@ from quartet_server.wire.messages import Generation, Tokens
 _SENT_ID_BYTES = 8  # a prompt's token in a call's body, and in the connection's buffer
 _FREE_ANSWER_BYTES = 16 << 10  # of what every open request is charged, this much is for its answer
 
+_Started = tuple[GenerationPlan[PromptMedia], Tokens, AsyncGenerator[Tokens, None]]
+"""What was sent for a choice, its first tokens, and the stream of the others."""
+
 
 @dataclass(frozen=True)
 class PreparedPrompt:
     """A prompt that is ready to be sent, and how to decode its answers."""
 
     plan: GenerationPlan[PromptMedia]
-    markers: Mapping[int, str] = field(default_factory=dict)
-    """The special tokens whose text is wanted in an answer."""
-    continued: bool = False
-    """An answer is decoded as what follows the prompt's text, and not as the beginning of a text."""
+    decoding: Decoding
 
 
 class PromptSource(Protocol):
@@ -81,6 +81,7 @@ class Choices:
     ) -> None:
         self.cached_tokens = 0
         self.completion_tokens = 0
+        self.reasoning_tokens = 0
         self._dispatcher = dispatcher
         self._context = context
         self._model_name = model_name
@@ -105,40 +106,46 @@ class Choices:
             self._prepaid_bytes = 0
 
     async def stream(self, index: int) -> ChoiceStream:
-        """Yields a `TextDelta` for each of the choice's decode steps, with a `Finish` after the last."""
-        length = 0
+        """Yields the events of each of the choice's decode steps, with a `Finish` after the last."""
+        failover = Failover(self._dispatcher, self._context, self._model_name)
         try:
-            tokens, replies = await (self._start_first() if index == 0 else self._start_other(index))
-            async with aclosing(replies):
+            plan, tokens, replies = await (self._start_other(failover, index) if index else self._start_first(failover))
+            async with AsyncExitStack() as calls:
+                calls.push_async_callback(replies.aclose)
                 await self._stop_sharing_with(index)
-                decoder = _ChoiceDecoder(self._prepared, self._options.stop)
+                decoder = ChoiceDecoder(plan.model.tokenizer, plan.generation, self._options, self._prepared.decoding)
                 while True:
-                    delta = decoder.push(tokens)
-                    length += len(delta.token_ids)
-                    self.completion_tokens += len(delta.token_ids)
-                    reason = "stop" if decoder.text.stopped else tokens.finish
-                    if reason:
+                    events = self._decode(decoder, tokens)
+                    if isinstance(events[-1], Finish):
                         break
-                    if not decoder.text.holding:
-                        delta.logprobs = decoder.logprobs.take()
-                    yield [delta]
-                    tokens = await anext(replies)
+                    yield events
+                    closer = decoder.due_closer()
+                    if closer:  # the thought has used its budget, so the answer goes on as if the model had closed it
+                        await replies.aclose()
+                        replies = failover.stream_from(plan, [*decoder.token_ids, *closer])
+                        calls.push_async_callback(replies.aclose)
+                    tokens = Tokens(closer) if closer else await anext(replies)
         finally:
             await self._stop_sharing_with(index)
         # The last events come after the call is closed, so that a slow client cannot keep a stopped answer running.
-        if decoder.text.stopped:
-            self._dispatcher.note_stopped(self._model_name, length)
-        delta.text += decoder.text.rest()
-        delta.logprobs = decoder.logprobs.take(cut_bytes=len(decoder.text.cut.encode()))
-        yield [delta, Finish(reason)]
+        if not tokens.finish or events[-1].stop_string:
+            self._dispatcher.note_stopped(self._model_name, len(decoder.token_ids))
+        yield events
 
-    async def _start_first(self) -> tuple[Tokens, AsyncGenerator[Tokens, None]]:
-        """Makes the prompt and sends it. Returns the first tokens, and the stream of the others.
+    def _decode(self, decoder: ChoiceDecoder, tokens: Tokens) -> list[ChoiceEvent]:
+        self.completion_tokens -= len(decoder.token_ids)
+        self.reasoning_tokens -= decoder.reasoning_tokens
+        events = decoder.push(tokens)
+        self.completion_tokens += len(decoder.token_ids)
+        self.reasoning_tokens += decoder.reasoning_tokens
+        return events
+
+    async def _start_first(self, failover: Failover) -> _Started:
+        """Makes the prompt and sends it.
 
         The loop comes round again only if the prompt could not be made, as when an encoder is lost before it has given
         its placeholder, or if a rollout has replaced the model. Failover deals with all else.
         """
-        failover = Failover(self._dispatcher, self._context, self._model_name)
         model = None
         while True:
             try:
@@ -160,7 +167,7 @@ class Choices:
             plan.media.keep_leases_on = None
             self.cached_tokens = tokens.cached
             self._first_has_begun.set()
-            return tokens, replies
+            return plan, tokens, replies
 
     async def _reserve(self, plan: GenerationPlan[PromptMedia]) -> None:
         """Charges what the choices are known to need, so that a request for too much is refused before any is sent."""
@@ -181,9 +188,8 @@ class Choices:
             await plan.media.end_leases()
             raise
 
-    async def _start_other(self, index: int) -> tuple[Tokens, AsyncGenerator[Tokens, None]]:
+    async def _start_other(self, failover: Failover, index: int) -> _Started:
         """Sends the first choice's generation again with another seed, once that choice has begun."""
-        failover = Failover(self._dispatcher, self._context, self._model_name)
         await self._first_has_begun.wait()
         first = self._prepared.plan
         sampling = replace(first.generation.sampling, seed=derived_seed(first.generation.sampling.seed, index))
@@ -191,32 +197,10 @@ class Choices:
             first, generation=replace(first.generation, sampling=sampling), media=first.media.borrow(), chosen_for=None
         )
         replies = failover.stream(plan)
-        return await anext(replies), replies
+        return plan, await anext(replies), replies
 
     async def _stop_sharing_with(self, index: int) -> None:
         """Notes that a choice no longer needs the shared media, and ends the leases once none does."""
         self._not_begun.discard(index)
         if not self._not_begun:
             await self._shared_leases.aclose()
-
-
-class _ChoiceDecoder:
-    """One choice's text and log-probabilities, as its tokens arrive."""
-
-    def __init__(self, prepared: PreparedPrompt, stops: Sequence[str]) -> None:
-        tokenizer = prepared.plan.model.tokenizer
-        prompt = prepared.plan.generation.prompt if prepared.continued else []
-        self.text = AnswerText(tokenizer, stops, prepared.markers, prompt)
-        self.logprobs = LogprobBuffer(tokenizer, begins_text=not prompt)
-
-    def push(self, tokens: Tokens) -> TextDelta:
-        """Decodes a step's tokens, up to any that completes a stop string. Their log-probabilities stay buffered."""
-        delta = TextDelta("", [], [])
-        for position, token in enumerate(tokens.ids):
-            delta.text += self.text.push(token)
-            delta.token_ids.append(token)
-            if tokens.logprobs:
-                self.logprobs.push(token, tokens.logprobs[position])
-            if self.text.stopped:
-                break
-        return delta

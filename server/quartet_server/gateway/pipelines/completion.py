@@ -9,6 +9,7 @@ from quartet_server.gateway import pools
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.pipelines.answer import Answer
 from quartet_server.gateway.pipelines.choices import Choices, PreparedPrompt, text_generation
+from quartet_server.gateway.pipelines.decoding import Decoding
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.routing.failover import GenerationPlan
 from quartet_server.gateway.routing.media import PromptMedia
@@ -76,4 +77,4 @@ class _RawPrompt:
             ids = await self.completion.tokenize(self.context, model, self.number)
         generation = text_generation(model, ids, self.completion.options)
         no_media = PromptMedia(self.dispatcher, self.context, model)
-        return PreparedPrompt(GenerationPlan(model, generation, no_media, chosen_for=[]), continued=True)
+        return PreparedPrompt(GenerationPlan(model, generation, no_media, chosen_for=[]), Decoding(continued=True))

@@ -42,7 +42,7 @@ async def spoken(written: ChoiceStream, speaker: Speaker, output: SpeechOutput, 
         splitter = SentenceSplitter()
         async with aclosing(written):
             async for events in written:
-                complete = splitter.push(events[0].text) if isinstance(events[0], TextDelta) else []
+                complete = splitter.push("".join(event.text for event in events if isinstance(event, TextDelta)))
                 if isinstance(events[-1], Finish):
                     finish = events[-1]
                     events.pop()

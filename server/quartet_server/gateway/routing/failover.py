@@ -140,6 +140,11 @@ class Failover:
             except ServingError as error:
                 await self.recover(error)
 
+    def stream_from(self, plan: GenerationPlan[GenerationMedia], generated: list[int]) -> AsyncGenerator[Tokens, None]:
+        """Goes on as if these were the tokens so far. The earlier stream must have been closed."""
+        self._progress.generated = generated
+        return self.stream(plan)
+
     async def recover(self, error: ServingError) -> None:
         """Returns when it is time for another attempt, or raises if the error is final.
 

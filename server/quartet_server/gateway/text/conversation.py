@@ -3,8 +3,8 @@
 A dialect converts its request into a `Conversation`, gives it to `pipelines.chat`, and shapes the events that come out.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -136,6 +136,8 @@ class GenerationOptions:
     """The request may read and fill the prefix cache and the encoders' caches."""
     streamed: bool = True
     """The answers are sent as they come, and not kept until the last has ended."""
+    keep_special_tokens: bool = False
+    """Special tokens are spelt out in the answer's text."""
 
     def token_limit(self, room: int) -> int:
         """Returns the most tokens that an answer may have, where the context has `room` for this many."""
@@ -151,6 +153,14 @@ class ReasoningOptions:
     """A word such as "low" or "high", for the templates that know one."""
     budget: int | None = None
     """The most tokens in a thought. At that many it is closed, and the answer begins."""
+
+
+@dataclass(frozen=True)
+class TextPattern:
+    """What the whole answer must be: a match of a regular expression, one of some texts, or a text of a grammar."""
+
+    kind: Literal["regex", "choice", "grammar"]
+    texts: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -198,11 +208,16 @@ class Conversation:
     reasoning: ReasoningOptions = ReasoningOptions()
     continues_last_message: bool = False
     """The last message is the beginning of the answer, and is left open."""
+    opens_answer: bool = True
+    """The prompt ends with what the template writes before an answer."""
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    pattern: TextPattern | None = None
+    """It stands in place of a `response_schema`."""
 
     @property
     def schema_size(self) -> int:
         """The bytes of the tools and the response's schema, as JSON."""
-        return len(msgspec.json.encode([self.tools.shown, self.response_schema]))
+        return len(msgspec.json.encode([self.tools.shown, self.response_schema, self.pattern]))
 
     @property
     def files(self) -> list[MediaFile]:

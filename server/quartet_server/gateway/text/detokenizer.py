@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from quartet_server.gateway.text.forms.thoughts import ThoughtReader
 from quartet_server.gateway.text.tokenizer import ModelTokenizer
 
 _CHARACTER_TOKENS = 4  # enough for the bytes of any character
@@ -47,7 +48,10 @@ class Detokenizer:
 
 
 class AnswerText:
-    """An answer's text up to its first stop string. The answer ends at the token that completes the stop string."""
+    """An answer's text up to its first stop string. The answer ends at the token that completes the stop string.
+
+    If it is given a `thought` reader, that has the text first, and only what follows the thought is the answer's.
+    """
 
     def __init__(
         self,
@@ -55,30 +59,40 @@ class AnswerText:
         stops: Sequence[str],
         markers: Mapping[int, str] = {},
         prompt: Sequence[int] = (),
+        thought: ThoughtReader | None = None,
     ) -> None:
+        self._thought = thought
         self._detokenizer = Detokenizer(tokenizer, markers, prompt)
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         """Settled text that may be the beginning of a stop string."""
         self.stopped = False
+        self.stop_string: str | None = None
         self.cut = ""
         """The stop string, and what followed it in its last token."""
 
     @property
     def holding(self) -> bool:
         """Some of the tokens' text has not been given out yet."""
-        return bool(self._held or self._detokenizer.unsettled)
+        return bool(self._held or self._detokenizer.unsettled or (self._thought and not self._thought.is_over))
 
     def push(self, token: int) -> str:
         """Returns the text that can now be sent. Push no more once `stopped`."""
         settled = self._detokenizer.push(token)
+        if self._thought:
+            settled = self._thought.push(settled)
+            if not self._thought.is_over:
+                return ""
+        return self._before_stop(settled, self._detokenizer.unsettled)
+
+    def _before_stop(self, settled: str, unsettled: str) -> str:
         if not self._stops:
             return settled
         settled = self._held + settled
-        whole = settled + self._detokenizer.unsettled
-        stop_starts = [whole.index(stop) for stop in self._stops if stop in whole]
+        whole = settled + unsettled
+        stop_starts = [(whole.index(stop), stop) for stop in self._stops if stop in whole]
         if stop_starts:
-            end = min(stop_starts)
+            end, self.stop_string = min(stop_starts)
             self.stopped = True
             self.cut = whole[end:]
             return whole[:end]
@@ -88,7 +102,12 @@ class AnswerText:
 
     def rest(self) -> str:
         """Returns what was held back, once the last token has been pushed."""
-        return "" if self.stopped else self._held + self._detokenizer.unsettled
+        if self.stopped:
+            return ""
+        if self._thought and not self._thought.is_over:
+            text = self._before_stop(self._thought.push(self._detokenizer.unsettled, is_last=True), "")
+            return text if self.stopped else text + self._held
+        return self._held + self._detokenizer.unsettled
 
     def _safe_length(self, text: str) -> int:
         """Returns how much of the text comes before any ending that may begin a stop string."""

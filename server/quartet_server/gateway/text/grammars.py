@@ -1,140 +1,80 @@
-"""The grammar, in llguidance's Lark, that holds an answer to its conversation's tools and response schema."""
+"""The grammar, in llguidance's Lark, that holds an answer to its conversation's tools and format."""
 
-import json
+import re
 from dataclasses import dataclass
 
-from quartet_server.gateway.text.conversation import Conversation, Schema, ToolDefinition
-from quartet_server.gateway.text.schema_depth import reference_depth
+from llguidance.gbnf_to_lark import any_to_lark
+
+from quartet_server.gateway.text.conversation import Conversation, TextPattern
+from quartet_server.gateway.text.forms.call_grammar import CallGrammar
+from quartet_server.gateway.text.forms.description import AnswerForm, ThoughtForm
+from quartet_server.gateway.text.forms.lark import LarkWriter, cannot_enforce, json_rule, literal
+from quartet_server.gateway.text.forms.phrases import stripped, text_of
 from quartet_server.gateway.text.tokenizer import ModelTokenizer
-from quartet_server.gateway.text.tool_parser import HERMES, CallFormat
-from quartet_server.wire.errors import ServingError
 
-MAX_REFERENCE_DEPTH = 256
-
-# With free white space, a model that would rather write something else can put that off for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_NO_ARGUMENTS: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
+_ESCAPES = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n"}
+_GAP = r"/\s{0,4}/"
 
 
 @dataclass(frozen=True)
 class Grammar:
     """A grammar that has not been compiled yet. `schema_check` finds out whether it can be."""
 
-    text: str
+    answer: str
+    """The expression for what follows any thought."""
+    lark: LarkWriter
     json_rules: dict[str, list[str]]
-    """The parts of the text that hold the caller's schemas, by the field that they came in."""
+    """The parts that hold the caller's schemas or patterns, by the field that they came in."""
+
+    def text(self, thought: ThoughtForm | None = None, is_thinking: bool = False) -> str:
+        """Returns the whole grammar. Given the form of a `thought`, the model is free to finish one, or to have one."""
+        lark = self.lark
+        start = lark.rule(self.answer)
+        if thought:
+            rest = f"{lark.through(text_of(stripped(thought.closer)))} {_GAP}"
+            opener = lark.text(text_of(thought.opener))
+            start = f"{rest} {start}" if is_thinking else f"({opener} {rest})? {start}"
+        return "\n".join([f"start: {start}", *lark.rules])
 
 
-def cannot_enforce(param: str, cause: str) -> ServingError:
-    return ServingError(400, f"`{param}`: a schema cannot be enforced: {cause}", code="invalid_schema", param=param)
-
-
-def grammar_of(conversation: Conversation, call_format: CallFormat, tokenizer: ModelTokenizer) -> Grammar | None:
+def grammar_of(conversation: Conversation, form: AnswerForm, tokenizer: ModelTokenizer) -> Grammar | None:
     """Returns None where the model may write what it likes, so that its answer is the one that transformers gives."""
-    tools = conversation.tools.allowed
-    schema = conversation.response_schema
-    call_required = conversation.tools.required
-    allows_free_text = schema is None and not call_required
-    if allows_free_text and not any(tool.strict for tool in tools):
+    tools = conversation.tools
+    names = conversation.field_names
+    allowed = tools.allowed
+    has_format = conversation.response_schema is not None or conversation.pattern is not None
+    limits_calls = any(tool.strict for tool in allowed) or 0 < len(allowed) < len(tools.definitions)
+    if not (has_format or tools.required or limits_calls):
         return None
+    lark = LarkWriter(tokenizer)
     alternatives = []
-    rules = []
     json_rules = {}
-    if schema is not None:
-        answer = _json_rule(schema, conversation.field_names.response_schema, strict=True)
-        json_rules[conversation.field_names.response_schema] = [answer]
-        rules.append(f"answer: {answer}")
-        if not call_required:
-            alternatives.append("answer")
-    if tools:
-        call_grammar = _CallGrammar(call_format, tokenizer, conversation.field_names.tools)
-        rules += call_grammar.call_rules(tools, conversation.tools.single_call)
-        json_rules[conversation.field_names.tools] = call_grammar.json_rules
-        if allows_free_text:
-            alternatives.append("free")
-            rules += call_grammar.free_text_rules()
+    if has_format:
+        if conversation.pattern:
+            answer = _pattern_rule(conversation.pattern, names.response_schema)
         else:
-            alternatives.append("opener calls")
-    return Grammar("\n".join([f"start: {' | '.join(alternatives)}", *rules]), json_rules)
-
-
-class _CallGrammar:
-    """Writes the rules for tool calls in one family's format."""
-
-    def __init__(self, call_format: CallFormat, tokenizer: ModelTokenizer, param: str) -> None:
-        self._format = call_format
-        self._tokenizer = tokenizer
-        self._param = param
-        self.json_rules: list[str] = []
-        """The rule for the arguments of each tool that `call_rules` was given."""
-
-    def call_rules(self, tools: list[ToolDefinition], single_call: bool) -> list[str]:
-        """Defines `opener`, and `calls`, which is all that follows the first opener."""
-        opener = _literal("") if self._format.bare else self._marker(self._format.opener)
-        first_call, next_call = self._call_sequence()
-        further_calls = "" if single_call else f"({next_call})*"
-        ending = _literal("]") if self._format.listed else ""
-        return [
-            f"opener: {opener}",
-            f"calls: {first_call} {further_calls} {ending}",
-            f"call: {' | '.join(f'call{number}' for number in range(len(tools)))}",
-            *(rule for number, tool in enumerate(tools) for rule in self._tool_rules(number, tool)),
-        ]
-
-    def free_text_rules(self) -> list[str]:
-        """Defines `free`, which is any text, except that one that opens a call has to go on with it."""
-        if self._format.bare:
-            return [r"free: /\s*[^{\s](?s:.*)/ | calls"]
-        opener = _literal(self._format.opener)
-        plain = f"PLAIN: /(?s:.+)/ & ~(/(?s:.*)/ {opener} /(?s:.*)/)"
-        if self._marker(self._format.opener) != opener:  # the opener is a token of its own
-            return ["free: PLAIN | PLAIN? opener calls", plain]
-        return ["free: PLAIN | opened calls", f"opened[lazy]: /(?s:.*)/ {opener}", plain]
-
-    def _call_sequence(self) -> tuple[str, str]:
-        """Returns the expressions for the first call and for each one after it."""
-        if self._format is HERMES:
-            first_call = rf'"\n" call "\n" {self._marker(self._format.closer)}'
-            return first_call, rf'"\n" opener {first_call}'
-        if self._format.listed:
-            return '" "? "[" call', '", " call'
-        if self._format.bare:
-            return "call", '"; " call'
-        return "call", "opener call"
-
-    def _tool_rules(self, number: int, tool: ToolDefinition) -> list[str]:
-        arguments = f"arguments{number}"
-        if self._format.named:
-            call = f"{_literal(tool.name)} {self._marker('[ARGS]')} {arguments}"
+            answer = json_rule(conversation.response_schema or {}, names.response_schema, strict=True)
+        json_rules[names.response_schema] = [answer]
+        if not tools.required:
+            alternatives.append(f"{lark.phrase(form.text_opener)} {lark.rule(answer)} {lark.phrase(form.text_closer)}")
+    if allowed and form.calls:
+        calls = CallGrammar(form.calls, lark, allowed, names.tools)
+        json_rules[names.tools] = calls.json_rules
+        if has_format or tools.required:
+            alternatives.append(calls.calls(tools.single_call))
         else:
-            head = f'{{"name": "{tool.name}", "{self._format.arguments_key}": '
-            call = f'{_literal(head)} {arguments} "}}"'
-        json_rule = _json_rule(_arguments_schema(tool), self._param, tool.strict)
-        self.json_rules.append(json_rule)
-        return [f"{arguments}: {json_rule}", f"call{number}: {call}"]
-
-    def _marker(self, text: str) -> str:
-        """Returns a marker's token if the tokenizer has one for it, and otherwise its text."""
-        token = self._tokenizer.added_token(text)
-        return _literal(text) if token is None else f"<[{token}]>"
+            alternatives.append(calls.text_or_calls(tools.single_call, form.text_opener))
+    return Grammar(" | ".join(alternatives), lark, json_rules)
 
 
-def _arguments_schema(tool: ToolDefinition) -> Schema:
-    if not tool.parameters:
-        return _NO_ARGUMENTS
-    # A function takes the arguments that it names, though a schema allows others unless it says not.
-    closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
-    return {"type": "object", **closed, **tool.parameters}
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _json_rule(schema: Schema, param: str, strict: bool) -> str:
-    """Returns the rule for JSON of a schema. Unless `strict`, keywords that cannot be enforced are passed over."""
-    depth = reference_depth(schema)
-    if depth > MAX_REFERENCE_DEPTH:
-        raise cannot_enforce(param, f"it is {depth} `$ref`s deep, and the limit is {MAX_REFERENCE_DEPTH}.")
-    options = {**_SPACING, "lenient": not strict, "coerce_one_of": not strict}
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+def _pattern_rule(pattern: TextPattern, param: str) -> str:
+    if pattern.kind == "choice":
+        return " | ".join(map(literal, pattern.texts))
+    (source,) = pattern.texts
+    if pattern.kind == "regex":
+        escaped = re.sub(r"(?s)\\.|[/\n\r]", lambda found: _ESCAPES.get(found[0], found[0]), source)
+        return f"/{escaped}/"
+    try:
+        return f"%lark {{\n{any_to_lark(source)}\n}}"
+    except Exception as error:  # the converter raises plain `Exception`s
+        raise cannot_enforce(param, f"it is neither Lark nor GBNF: {str(error)[:200]}") from error

@@ -62,6 +62,10 @@ class LogprobBuffer:
             self._pending.append((self._tokenizer.token_bytes(token, first=self._begins_text), logprobs))
             self._begins_text = False
 
+    def discard(self) -> None:
+        """Drops all that are pending, since their text is no part of the answer."""
+        self._pending = []
+
     def take(self, cut_bytes: int = 0) -> list[TokenLogprob]:
         """Returns all that are pending, less the last `cut_bytes` of their text, which a stop string has removed."""
         room = sum(len(data) for data, _ in self._pending) - cut_bytes

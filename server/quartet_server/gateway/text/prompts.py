@@ -1,8 +1,10 @@
 """From what a user sent to the token ids that a model is given."""
 
 import re
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -11,26 +13,36 @@ from quartet_server.gateway.memory import MemoryAccount
 from quartet_server.gateway.text.conversation import (
     ChatMessage,
     Conversation,
-    PastCall,
-    Recording,
     Text,
-    ToolDefinition,
     Video,
 )
+from quartet_server.gateway.text.forms.phrases import text_of
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.gateway.text.template import ChatTemplate
+from quartet_server.gateway.text.template_input import TemplateInput
 from quartet_server.gateway.text.token_cost import ID_BYTES, LONG_CHARACTERS, measured_size, presumed_size
-from quartet_server.gateway.text.tool_parser import MISTRAL, MISTRAL_NAMED, short_id
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import TranscriptionCard
 from quartet_server.wire.modalities import MODALITIES, MediaKind
 
-_MAX_NESTING = 200  # well within Python's limit on recursion
+_END_MARK = f"{secrets.token_hex(12)} "
+
+
+class ChatPrompt(NamedTuple):
+    """A conversation's tokens, and where they leave the model."""
+
+    ids: list[int]
+    is_thinking: bool = False
+    may_think: bool = False
+    """It is thinking, or may begin its answer with a thought."""
+
+
+PromptT = TypeVar("PromptT", list[int], ChatPrompt)
 
 
 async def make_prompt(
-    memory: MemoryAccount, model: ServedModel, texts: Sequence[str], param: str, tokenize: Callable[[], list[int]]
-) -> list[int]:
+    memory: MemoryAccount, model: ServedModel, texts: Sequence[str], param: str, tokenize: Callable[[], PromptT]
+) -> PromptT:
     """Calls `tokenize`, which makes a prompt of `texts`, on a thread and within the request's memory.
 
     A long text is counted in slices first, so that one that is far too long is refused from its beginning alone.
@@ -43,9 +55,11 @@ async def make_prompt(
         if size.tokens > most_tokens:
             raise _too_long(model, f"about {size.tokens * characters // size.characters}", param)
     async with memory.borrowing(size.tokenizing_bytes, "Tokenising the prompt", param):
-        ids = await pools.prompts.run(characters, tokenize)
-    memory.charge(len(ids) * ID_BYTES, "The prompt's tokens", param)
-    return ids
+        prompt = await pools.prompts.run(characters, tokenize)
+    memory.charge(
+        len(prompt.ids if isinstance(prompt, ChatPrompt) else prompt) * ID_BYTES, "The prompt's tokens", param
+    )
+    return prompt
 
 
 def check_media_rows(model: ServedModel, rows: int, param: str) -> None:
@@ -57,6 +71,7 @@ def check_media_rows(model: ServedModel, rows: int, param: str) -> None:
 def shown_texts(conversation: Conversation) -> list[str]:
     """Returns every text of a conversation that a template may show."""
     tools = [msgspec.json.encode(tool).decode() for tool in conversation.tools.shown]
+    tools += [msgspec.json.encode(conversation.template_variables).decode()] * bool(conversation.template_variables)
     return tools + [text for message in conversation.messages for text in _texts(message)]
 
 
@@ -65,7 +80,7 @@ def chat_prompt(
     conversation: Conversation,
     placeholders: Sequence[tuple[MediaKind, str]] = (),
     transcripts: Sequence[str] | None = None,
-) -> list[int]:
+) -> ChatPrompt:
     """Renders a conversation with the model's chat template, and tokenises it.
 
     The template writes one token for each file, which is then replaced with the placeholder that the file's encoder
@@ -73,18 +88,53 @@ def chat_prompt(
     """
     card = model.card
     param = conversation.field_names.messages
-    template = template_for(model, conversation)
-    template_input = _TemplateInput(model, transcripts, param)
-    tools = [template_input.tool(tool) for tool in conversation.tools.shown]
-    messages = [template_input.message(message) for message in conversation.messages]
-    text = template.render(messages, tools, param)
+    text = _rendered(model, conversation, transcripts)
     text = _with_placeholders(text, card.media_tokens, placeholders, param)
     pools.stop_if_abandoned()
     ids = model.tokenizer.encode(text)
     if card.first_token is not None and ids[:1] != [card.first_token]:
         ids.insert(0, card.first_token)
     _check_length(model, ids, param)
-    return ids
+    thought = model.form.thought
+    if thought is None:
+        return ChatPrompt(ids)
+    is_thinking = thought.is_open_after(text, conversation.continues_last_message)
+    has_answered = conversation.continues_last_message or thought.is_closed_after(text)
+    may_think = is_thinking or not (has_answered or conversation.reasoning.enabled is False)
+    return ChatPrompt(ids, is_thinking, may_think)
+
+
+def _rendered(model: ServedModel, conversation: Conversation, transcripts: Sequence[str] | None) -> str:
+    param = conversation.field_names.messages
+    template = template_for(model, conversation)
+    is_continued = conversation.continues_last_message
+    if is_continued:
+        *earlier, last = conversation.messages
+        if not isinstance(last.parts[-1], Text):
+            raise ServingError(
+                400, "The last message cannot be continued, since it does not end with text.", param=param
+            )
+        last = replace(last, parts=[*last.parts[:-1], Text(last.parts[-1].text + _END_MARK)])
+        conversation = replace(conversation, messages=[*earlier, last])
+    given = TemplateInput(model, conversation, transcripts)
+    opens_answer = conversation.opens_answer and not is_continued
+    text = template.render(given.messages(), given.tools(), param, given.variables(), opens_answer)
+    if is_continued:
+        return _up_to_end_mark(text, param)
+    thought = model.form.thought
+    if thought and conversation.reasoning.enabled is False and thought.is_open_after(text):
+        return text + text_of(thought.closer)  # the template has no switch
+    return text
+
+
+def _up_to_end_mark(text: str, param: str) -> str:
+    """Cuts a prompt where its last message ends. As in transformers, a template that trims messages trims that too."""
+    before, mark, rest = text.rpartition(_END_MARK.strip())
+    if not mark:
+        raise ServingError(
+            400, "The chat template does not show the last message, so it cannot be continued.", param=param
+        )
+    return before if rest.startswith(" ") else before.rstrip()
 
 
 def template_for(model: ServedModel, conversation: Conversation) -> ChatTemplate:
@@ -92,6 +142,7 @@ def template_for(model: ServedModel, conversation: Conversation) -> ChatTemplate
 
     The check is needed because most templates that know nothing of tools leave them out without a word.
     """
+    form = model.form
     has_tools = bool(conversation.tools.shown)
     has_calls = any(message.tool_calls for message in conversation.messages)
     has_results = any(message.role == "tool" for message in conversation.messages)
@@ -100,9 +151,9 @@ def template_for(model: ServedModel, conversation: Conversation) -> ChatTemplate
         template = model.video_template or template
     if template is None:
         raise ServingError(400, f'Model "{model.name}" has no chat template. Give it a chatTemplate.', param="model")
-    if has_tools and not model.tool_support.shows_tools:
+    if has_tools and not (form.shows_tools or form.calls):
         raise _cannot_show(model, "tools", conversation.field_names.tools)
-    if (has_calls and not model.tool_support.shows_calls) or (has_results and not model.tool_support.shows_results):
+    if not form.calls and ((has_calls and not form.shows_calls) or (has_results and not form.shows_results)):
         raise _cannot_show(model, "tool calls and their results", conversation.field_names.messages)
     return template
 
@@ -141,82 +192,10 @@ def _language_token(model: ServedModel, card: TranscriptionCard, language: str) 
     return card.languages.get(code)
 
 
-class _TemplateInput:
-    """Puts messages and tools in the form that transformers gives a chat template, with every text quoted."""
-
-    def __init__(self, model: ServedModel, transcripts: Sequence[str] | None, param: str) -> None:
-        self._model = model
-        self._quote = model.tokenizer.quote
-        self._transcripts = None if transcripts is None else iter(transcripts)
-        self._param = param
-
-    def tool(self, tool: ToolDefinition) -> Any:
-        fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-        function = {key: value for key, value in fields.items() if value is not None}
-        return self._quoted({"type": "function", "function": function}, depth=1)
-
-    def message(self, message: ChatMessage) -> dict[str, Any]:
-        """Converts one message. Messages must come in order, since each recording takes the next transcript."""
-        parts = []
-        for part in message.parts:
-            if isinstance(part, Text):
-                parts.append({"type": "text", "text": self._quote(part.text)})
-            elif not isinstance(part, Recording):
-                parts.append({"type": part.KIND})
-            elif self._transcripts is not None:
-                parts.append({"type": "text", "text": self._quote(next(self._transcripts))})
-            else:
-                parts.append({"type": self._model.card.audio_part})
-        optional = {
-            "name": message.name,
-            "tool_calls": [self._call(call) for call in message.tool_calls],
-            "tool_call_id": message.tool_call_id and self._call_id(message.tool_call_id),
-        }
-        return {
-            "role": message.role,
-            "content": parts if self._model.takes_parts else "\n".join(map(self._as_text, parts)),
-            **self._quoted({key: value for key, value in optional.items() if value}),
-        }
-
-    def _as_text(self, part: dict[str, str]) -> str:
-        card = self._model.card
-        if part["type"] == "text":
-            return part["text"]
-        return {"image": card.image_token, "video": card.video_token}.get(part["type"], card.audio_token) or ""
-
-    def _call(self, call: PastCall) -> dict[str, Any]:
-        function = {"name": call.name, "arguments": _argument_values(call)}
-        return {"id": self._call_id(call.id), "type": "function", "function": function}
-
-    def _call_id(self, call_id: str) -> str:
-        return short_id(call_id) if self._model.tool_support.call_format in (MISTRAL, MISTRAL_NAMED) else call_id
-
-    def _quoted(self, value: Any, depth: int = 0) -> Any:
-        """Returns a JSON value with every text in it quoted."""
-        if depth > _MAX_NESTING:
-            message = f"A tool call's arguments are nested more than {_MAX_NESTING} levels deep."
-            raise ServingError(400, message, param=self._param)
-        if isinstance(value, dict):
-            return {self._quote(key): self._quoted(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._quoted(item, depth + 1) for item in value]
-        return self._quote(value) if isinstance(value, str) else value
-
-
-def _argument_values(call: PastCall) -> object:
-    """Returns the object that templates take. What a model once wrote wrongly is shown as the text that it was."""
-    if not isinstance(call.arguments, str):
-        return call.arguments
-    try:
-        return msgspec.json.decode(call.arguments or "{}")
-    except (ValueError, RecursionError):
-        return call.arguments
-
-
 def _texts(message: ChatMessage) -> Iterator[str]:
     """Yields every text of a message that a template may show."""
     yield from (part.text for part in message.parts if isinstance(part, Text))
-    yield from filter(None, (message.name, message.tool_call_id))
+    yield from filter(None, (message.name, message.tool_call_id, message.reasoning))
     for call in message.tool_calls:
         yield call.id
         yield call.name

@@ -8,7 +8,8 @@ from contextlib import closing, suppress
 
 from quartet_server.gateway import pools
 from quartet_server.gateway.memory import MemoryAccount
-from quartet_server.gateway.text.grammars import Grammar, cannot_enforce
+from quartet_server.gateway.text.forms.lark import cannot_enforce
+from quartet_server.gateway.text.grammars import Grammar
 from quartet_server.runtime.sandbox import Allowance, ForkServer, NoSandboxError, Sandbox, SandboxDiedError
 from quartet_server.wire.errors import ServingError
 

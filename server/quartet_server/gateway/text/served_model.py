@@ -2,8 +2,7 @@
 
 import hashlib
 import threading
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Self
 from weakref import WeakValueDictionary
 
@@ -11,9 +10,10 @@ import jinja2
 from msgspec.structs import replace
 
 from quartet_server.contract.settings import Task
+from quartet_server.gateway.text.forms.description import AnswerForm
+from quartet_server.gateway.text.forms.learning import learn_form
 from quartet_server.gateway.text.template import ChatTemplate
 from quartet_server.gateway.text.tokenizer import ModelTokenizer
-from quartet_server.gateway.text.tool_detection import ToolSupport
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Card
 
@@ -41,6 +41,13 @@ class ServedModel:
     """The template for conversations with tools. It is `template`, unless the checkpoint has a second one."""
     video_template: ChatTemplate | None = None
     """The template for conversations with a video, if that is not `template`."""
+    takes_parts: bool = False
+    """The template takes a message's content as a list of parts, as most multimodal models' do.
+
+    Any other takes one text, in which a file is its token.
+    """
+    form: AnswerForm = field(default_factory=AnswerForm)
+    """How the model writes its answers."""
 
     @classmethod
     def of(cls, name: str, card: Card, chat_template: str | None = None) -> Self:
@@ -52,28 +59,18 @@ class ServedModel:
         tool_template = None if chat_template else _compile(card.tool_template, card)
         tokenizer = _shared_tokenizer(card) if card.tokenizer else None
         video_template = None if chat_template else _compile(card.video_template, card)
-        return cls(name, replace(card, tokenizer=""), tokenizer, template, tool_template or template, video_template)
+        tool_template = tool_template or template
+        takes_parts = bool(card.media_tokens) and not (template and template.needs_text_content())
+        form = AnswerForm()
+        if card.task == "chat" and tool_template and tokenizer:
+            form = learn_form(tool_template, takes_parts, tokenizer.added_token("</think>") is not None)
+        card = replace(card, tokenizer="")
+        return cls(name, card, tokenizer, template, tool_template, video_template, takes_parts, form)
 
     @property
     def tokenizer(self) -> ModelTokenizer:
         assert self._tokenizer is not None, "A Piper voice has none."
         return self._tokenizer
-
-    @cached_property
-    def takes_parts(self) -> bool:
-        """Whether the template takes a message's content as a list of parts, as most multimodal models' do.
-
-        Any other takes one text, in which a file is its token.
-        """
-        if not self.card.media_tokens:
-            return False
-        return self.template is None or not self.template.needs_text_content()
-
-    @cached_property
-    def tool_support(self) -> ToolSupport:
-        if self.tool_template is None:
-            return ToolSupport(shows_tools=False, shows_calls=False, shows_results=False, call_format=None)
-        return ToolSupport.of(self.tool_template, self.takes_parts)
 
     def require_task(self, task: Task) -> None:
         if self.card.task != task:

@@ -21,16 +21,23 @@ class ChatTemplate:
 
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         """Raises `jinja2.TemplateSyntaxError`."""
+        self.source = source
         self._template = _environment.from_string(source)
         self._variables = variables
 
     def render(
-        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[object] = (), param: str = "messages"
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[object] = (),
+        param: str = "messages",
+        variables: Mapping[str, Any] = {},
+        opens_answer: bool = True,
     ) -> str:
         """Returns the text up to where the assistant's answer begins. A failure is a 400 that names `param`."""
+        given = {"documents": None, **variables, **self._variables}
         try:
             return self._template.render(
-                self._variables, messages=messages, tools=tools or None, documents=None, add_generation_prompt=True
+                given, messages=messages, tools=tools or None, add_generation_prompt=opens_answer
             )
         except Exception as error:  # a template is a program, and most fail by accident on what they do not expect
             message = f"The model's chat template cannot show these messages: {error}"

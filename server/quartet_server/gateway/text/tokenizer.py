@@ -7,7 +7,8 @@ second step takes the guard out again. The whole prompt is therefore tokenised a
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -47,6 +48,8 @@ class ModelTokenizer:
         self._tokenizer = Tokenizer.from_buffer(msgspec.json.encode(sections))
         self._special = frozenset(token["id"] for token in added if token["special"])
         self._added = frozenset(token["id"] for token in added)
+        self._added_by_text = {token["content"]: token["id"] for token in added if token["content"].strip()}
+        self._special_texts = {token["id"]: token["content"] for token in added if token["special"]}
         self._byte_level = b'"ByteLevel"' in bytes(sections["decoder"])
         # One of the extra ones may be no token at all, as SmolVLM2's `<video>` is not.
         spellings = [*(token["content"] for token in controls), *filter(None, extra_controls)]
@@ -107,6 +110,23 @@ class ModelTokenizer:
         """Returns the id of the added token that has this text, if there is one."""
         token: int | None = self._tokenizer.token_to_id(text)
         return token if token in self._added else None
+
+    def split_at_added(self, text: str) -> list[str | int]:
+        """Cuts a template's own text at the added tokens in it, each of which becomes its id."""
+        pieces = self._added_token.split(text)
+        return [self._added_by_text[piece] if place % 2 else piece for place, piece in enumerate(pieces) if piece]
+
+    @cached_property
+    def _added_token(self) -> re.Pattern[str]:
+        longest_first = sorted(self._added_by_text, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def special_tokens(self, texts: Iterable[str] | None = None) -> dict[int, str]:
+        """Returns the special tokens that these texts spell, or all of them, each with its text."""
+        if texts is None:
+            return self._special_texts
+        ids = (piece for text in texts for piece in self.split_at_added(text) if isinstance(piece, int))
+        return {token: self._special_texts[token] for token in ids if token in self._special}
 
     def is_raw_byte(self, token: int) -> bool:
         """Says whether the token is one of the bytes that SentencePiece falls back to, such as `<0xE6>`."""

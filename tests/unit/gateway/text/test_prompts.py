@@ -32,7 +32,7 @@ def prompt(model, messages, budget=None, **media):
     conversation = ChatRequest.parse({"model": "m", "messages": messages}).to_conversation()
     memory = MemoryAccount(budget or MemoryBudget(512 << 20))
     tokenize = partial(chat_prompt, model, conversation, **media)
-    return asyncio.run(make_prompt(memory, model, shown_texts(conversation), "messages", tokenize))
+    return asyncio.run(make_prompt(memory, model, shown_texts(conversation), "messages", tokenize)).ids
 
 
 def model_of(tokenizer, **fields):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quartet_server.gateway.text import schema_check
-from quartet_server.gateway.text.grammars import MAX_REFERENCE_DEPTH
+from quartet_server.gateway.text.forms.lark import MAX_REFERENCE_DEPTH
 from quartet_server.gateway.text.schema_depth import reference_depth
 from quartet_server.runtime.sandbox import Sandbox
 from quartet_server.wire.messages import Card

@@ -5,11 +5,8 @@ from contextlib import asynccontextmanager
 
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from quartet_server.gateway.text.tool_parser import FORMATS, ToolCallParser
 from quartet_server.wire.messages import Card
 from tests.support.tools import TEMPLATES, TOOLS
 from tests.unit.gateway.client_calls import ask
@@ -27,17 +24,18 @@ WRITTEN = {
     "mistral named": f"[TOOL_CALLS]get_weather[ARGS]{WEATHER}[TOOL_CALLS]get_time[ARGS]{{}}",
     "llama": f'{{"name": "get_weather", "parameters": {WEATHER}}}; {{"name": "get_time", "parameters": {{}}}}',
 }
+MARKERS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>"]
 CALLS = [("get_weather", json.loads(WEATHER)), ("get_time", {})]
 
 
 @asynccontextmanager
-async def writing(family, text, special=False):
-    """Serves a model that always answers `text`. With `special`, its markers are special tokens, and not spelt."""
+async def writing(family, text, special=False, context=2000, **card):
+    """Serves a model that always answers `text`. With `special`, its markers, or these, are special tokens."""
     worker = Worker()
     tokenizer = byte_level()
     if special:
-        tokenizer.add_special_tokens(["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"])
-    worker.cards["org/chat"] = Card("f", "chat", 2000, tokenizer.to_str(), TEMPLATES.get(family, family))
+        tokenizer.add_special_tokens(MARKERS if special is True else special)
+    worker.cards["org/chat"] = Card("f", "chat", context, tokenizer.to_str(), TEMPLATES.get(family, family), **card)
     worker.answer = tokenizer.encode(text).ids
     worker.tokenizer = tokenizer
     async with gateway_before(worker) as gateway:
@@ -134,31 +132,3 @@ async def test_a_schema_that_cannot_be_enforced_is_a_400(schema):
     async with writing("hermes", "[]") as (gateway, _):
         with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
             await ask(gateway, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
-
-
-FRAGMENTS = [
-    *WRITTEN.values(),
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
-    "{",
-    "}",
-    " ",
-    "\n",
-    ";",
-    "a",
-    "<",
-    "[1]",
-]
-
-
-@given(st.sampled_from(FORMATS), st.lists(st.sampled_from(FRAGMENTS), max_size=6), st.integers(1, 9))
-def test_the_calls_and_the_text_do_not_depend_on_where_tokens_end(call_format, fragments, size):
-    def read(deltas):
-        parser = ToolCallParser(call_format, ["get_weather", "get_time"])
-        results = [parser.push(delta) for delta in deltas]
-        plain = "".join(text for text, _ in results) + parser.rest()
-        return plain, [(call.name, call.arguments) for _, calls in results for call in calls]
-
-    text = "".join(fragments)
-    assert read([text[start : start + size] for start in range(0, len(text), size)]) == read([text])
