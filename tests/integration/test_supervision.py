@@ -1,5 +1,6 @@
 """A worker and its ranks, as processes."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -47,6 +48,13 @@ def start_worker(tmp_path):
             process.wait()
 
 
+def is_rank(process):
+    """A worker that starts also has short-lived children, which its libraries run."""
+    with contextlib.suppress(psutil.Error):
+        return "quartet_server.rank" in process.cmdline()
+    return False
+
+
 def last_words(process):
     """Waits for the process to end, and returns the last line of its standard error and its exit code."""
     _, errors = process.communicate(timeout=120)
@@ -64,7 +72,7 @@ def test_a_pod_ends_when_restarting_its_ranks_does_not_help(start_worker):
     worker = start_worker()
     killed = []
     for _ in range(group.MOST_FAILURES):
-        rank = eventually(lambda: [child for child in worker.children() if child not in killed])[0]
+        rank = eventually(lambda: [child for child in worker.children() if child not in killed and is_rank(child)])[0]
         killed.append(rank)
         rank.kill()
     line, code = last_words(worker)
