@@ -87,7 +87,7 @@ class CallGrammar:
         """Returns the expression for all that follows a key. Only a string may be other than JSON."""
         lark = self._lark
         types = allowed_types(schema, root) or {"string", "object", "array", "number", "boolean", "null"}
-        whole = {**{key: root[key] for key in ("$defs", "definitions") if key in root}, **schema}
+        whole = {key: value for key, value in root.items() if key in ("$defs", "definitions")} | dict(schema)
         after_value = lark.phrase(form.after_value)
         has_json_strings = form.quote in ("'", '"')
         alternatives = []

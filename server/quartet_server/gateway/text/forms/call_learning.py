@@ -73,6 +73,8 @@ def learn_calls(
         calls = CallForm(("<|python_tag|>",), calls.call, (";", " "), calls.closer, False, False)
     if isinstance(calls.call, JsonArguments) and _CHANNEL in calls.call.after_name:
         calls = replace(calls, other_head=_CHANNEL_HEAD)
+    if isinstance(calls.call, ListedArguments) and "<![CDATA[" in written((NAMES[0], {KEYS[0]: "<\n"})):
+        calls = replace(calls, call=replace(calls.call, has_cdata=True))
     trial = [(NAMES[0], _TRIAL), (NAMES[1], {})][: 2 if NAMES[1] in two else 1]
     return calls if read_back(replace(form, calls=calls), written(*trial), trial) == trial else None
 

@@ -57,6 +57,8 @@ class ListedArguments:
     separator: Phrase
     quote: str | None
     """What stands around a string. With None a string is bare, and only the schema tells "7" from 7."""
+    has_cdata: bool = False
+    """A bare string that holds markup or line breaks is wrapped as in XML."""
 
 
 @dataclass(frozen=True)

@@ -224,6 +224,8 @@ class AnswerReader:
         """Reads a value that has no quotes. Of the white space around it, only the template's own is taken off."""
         yield from self._cursor.match(_own_space(form.before_value["string"][-1:]))
         end = _own_space(form.after_value[:1]) + pattern_of(form.after_value).removeprefix(SPACE) + follower
+        if form.has_cdata and (yield from self._cursor.match(r"<!\[CDATA\[")):
+            end = r"\]\]>" + end
         pieces: list[str] = []
         is_string = types == {"string"}
         give: Callable[[str], None] = pieces.append
