@@ -25,7 +25,9 @@ def family(checkpoint: Checkpoint) -> Family:
         return Family(encoders={}, decoder=llama_part(checkpoint, checkpoint.config), card=ChatCardBuilder(checkpoint))
     if isinstance(getattr(checkpoint.config, "thinker_config", None), transformers.PreTrainedConfig):
         return _thinker_family(checkpoint)
-    return _generic_family(checkpoint)
+    from quartet_server.models.generic.frames import with_generic_video
+
+    return with_generic_video(_generic_family(checkpoint), checkpoint)
 
 
 def _thinker_family(checkpoint: Checkpoint) -> Family:
@@ -45,7 +47,7 @@ def _from(checkpoint: Checkpoint, load: Callable[[Weights], LoadedT]) -> Callabl
 
 
 def _generic_family(checkpoint: Checkpoint) -> Family:
-    from quartet_server.models.generic.audio import MixedMediaDecoder, audio_part, has_audio_tower
+    from quartet_server.models.generic.audio import audio_part, has_audio_tower
     from quartet_server.models.generic.decoder import generic_part
     from quartet_server.models.generic.vision import is_made_for_images, vision_part
 
@@ -64,6 +66,4 @@ def _generic_family(checkpoint: Checkpoint) -> Family:
             encoders[Role.AUDIO], audio_token = audio_part(checkpoint)
         except LoadError as reason:
             notes.append(f"It takes no sound, since {reason}.")
-    if len(encoders) > 1:
-        decoder = replace(decoder, load=MixedMediaDecoder)
     return Family(encoders, replace(decoder, notes=notes), ChatCardBuilder(checkpoint, image_token, audio_token))

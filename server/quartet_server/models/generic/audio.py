@@ -4,7 +4,6 @@ The decoder runs the model on a prompt's tokens alone, and then puts the recordi
 recording must change nothing else of what the language model is given, which is checked as the tower loads.
 """
 
-import dataclasses
 import inspect
 from typing import Any
 
@@ -14,9 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
-from quartet_server.engine.decoder import Step
 from quartet_server.engine.encoder import Encoder, EncoderInputs, Tile
-from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.kernels.backend import tensor_bytes
 from quartet_server.media.audio_plan import AudioNeeds, plan_audio
 from quartet_server.media.preparation import KeepGoing, Preparation
@@ -24,7 +21,6 @@ from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
 from quartet_server.models.family import Part
 from quartet_server.models.generic.audio_processing import TOKEN_INPUTS, AudioProcessor
-from quartet_server.models.generic.decoder import GenericDecoder
 from quartet_server.models.generic.skeleton import build_skeleton, language_model_of, remove_modules, text_modules_of
 from quartet_server.models.generic.stored import StoredTensors
 from quartet_server.models.generic.towers import given_to_language_model, image_modules, load_towers
@@ -116,16 +112,6 @@ class GenericAudioEncoder:
         if not (has_own_rows and _is_plain(heard) and _equal(heard, unheard)):
             name = type(self._model).__name__
             raise LoadError(f"{name} is not supported: its language model takes sound in a way that Quartet lacks.")
-
-
-class MixedMediaDecoder(GenericDecoder):
-    """A step lists its images' rows before its recordings', and transformers adds deepstack features in row order."""
-
-    def forward(self, step: Step, cache: KvCache) -> Tensor:
-        if step.media is not None:
-            rows, order = step.media[0].sort()
-            step = dataclasses.replace(step, media=(rows, step.media[1][order]))
-        return super().forward(step, cache)
 
 
 def _is_plain(given: dict[str, Any]) -> bool:

@@ -141,7 +141,9 @@ class GenericDecoder(Decoder):
     def _insert_media(self, rows: Tensor, embeddings: Tensor, _: Any, __: object, given: dict[str, Any]) -> None:
         """Puts an encoder's embeddings into what the model gives its language model."""
         hidden = given["inputs_embeds"]
-        hidden[0, rows], *deepstack = embeddings.split(self._width, dim=1)
+        # A step lists its images' rows before its recordings', and transformers adds deepstack features in row order.
+        rows, order = rows.sort()
+        hidden[0, rows], *deepstack = embeddings[order].split(self._width, dim=1)
         if deepstack:
             given["visual_pos_masks"] = torch.zeros_like(hidden[..., 0], dtype=torch.bool).index_fill_(1, rows, True)
             given["deepstack_visual_embeds"] = deepstack
