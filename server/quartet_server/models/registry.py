@@ -16,6 +16,7 @@ from collections.abc import Callable
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     MODEL_MAPPING_NAMES,
 )
 
@@ -98,7 +99,10 @@ def _native_task(checkpoint: Checkpoint) -> Task | None:
     is_backbone = architecture.endswith(("ForMaskedLM", "EncoderModel")) or architecture == base_model
     if is_backbone and hasattr(config, "vocab_size"):
         return "embed"
+    takes_sound = hasattr(config, "audio_token_id")  # transformers lists some such decoders beside T5
     if architecture in (causal_lm, MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)):
+        return "chat"
+    if architecture == MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) and takes_sound:
         return "chat"
     return None
 

@@ -34,7 +34,7 @@ from tests.unit.models.test_vision import encode as encode_image
 
 QUICK = ("qwen3_asr", "qwen3_omni_moe")
 HEARD = [*QUICK, "qwen3_omni_moe_thinker", "gemma4", "gemma4_unified", "glmasr", "moss_transcribe_diarize"]
-HEARD += ["muse_spark", "nemo_speechlm", "omniasr"]
+HEARD += ["muse_spark", "nemo_speechlm", "omniasr", "audioflamingo3", "musicflamingo"]
 NEEDS_TORCHAUDIO = {
     "fun_asr_nano": "FunAsrNanoFeatureExtractor",
     "granite_speech": "GraniteSpeechFeatureExtractor",
