@@ -12,7 +12,17 @@ from tests.support.sentence_models import EMBEDDERS, RERANKERS
 
 pytestmark = pytest.mark.long
 
-EMBEDDER_NAMES = ["prompted", "templated", "every_head", "routed_heads", "gte", "t5"]
+EMBEDDER_NAMES = [
+    "prompted",
+    "templated",
+    "every_head",
+    "routed_backbones",
+    "early_layout",
+    "model2vec",
+    "routed_heads",
+    "gte",
+    "t5",
+]
 TEXTS = ["Cats purr.", "  Tax LAW is long. ", "Words " * 30]
 
 

@@ -13,9 +13,8 @@ from quartet_server.engine.pooling_runner import PoolingRunner
 from quartet_server.gateway.openai import score_routes
 from quartet_server.gateway.pipelines.scoring import ScoringInputs
 from quartet_server.gateway.text.served_model import ServedModel
-from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.opening import open_checkpoint
 from quartet_server.models.registry import family_of
-from quartet_server.models.sentence.folders import open_sentence_folder
 from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import Card, Scores
 from quartet_server.wire.rank_messages import StartScore
@@ -116,7 +115,7 @@ class InProcess:
     """A folder's scorer, with the gateway's routes and the pooling runner around it, and no pod."""
 
     def __init__(self, folder, task=None, backend=None):
-        self.checkpoint = open_sentence_folder(folder) or Checkpoint(folder)
+        self.checkpoint = open_checkpoint(folder)
         self.family = family_of(self.checkpoint, task)
         card = self.family.card("f", 2**31)
         self.model = ServedModel.of("m", msgspec.msgpack.decode(msgspec.msgpack.encode(card), type=Card))

@@ -4,6 +4,7 @@
 The adapters are put together from the other modules:
 
 - `llama` and `generic` are the two text decoders: our own fused one, and transformers' on paged attention.
+- `sentence` runs the modules of embedding models, rerankers and classifiers.
 - `weights` loads transformers' modules onto a backend, and `sharding` splits them for tensor parallelism.
 - `configs` reads a decoder's dimensions, and `long_rope` rotates each sequence by its own length.
 - `cards` gives the gateway a model's tokenizer and chat template.

@@ -7,9 +7,9 @@ from quartet_server.storage.errors import SourceError
 from quartet_server.storage.safetensors_format import INDEX_FILE, SINGLE_FILE
 
 _SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja")
-# sentence-transformers numbers its modules' folders, and a talker may have voices and a vocoder. Other subfolders hold
-# the same weights for other runtimes.
-_USED_FOLDERS = re.compile(r"([0-9]|vo)[^/]*/")
+# sentence-transformers numbers its modules' folders, a Router's as in query_0_Dense, and a talker may have voices and a
+# vocoder. Other subfolders hold the same weights for other runtimes.
+_USED_FOLDERS = re.compile(r"([0-9]|vo|[^/]+_[0-9]+_[A-Z])[^/]*/")
 _ANY_INDEX = re.compile(r".*\.index\.(\w+\.)?json")
 
 

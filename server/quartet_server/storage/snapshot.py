@@ -116,7 +116,7 @@ class Snapshot:
     def needed_shards(self, prefixes: Collection[str]) -> list[str]:
         """Returns the weights' files that hold a tensor under any of the prefixes."""
         shards = self._shards()
-        if not shards and not self._has_voice():
+        if not shards and not self._has_small_weights():
             raise SourceError(f"there is no {SINGLE_FILE} in it. Other formats are not loaded.", "final")
         absent = next((shard for shard in shards if shard not in self._files), None)
         if absent:
@@ -166,6 +166,11 @@ class Snapshot:
     def _has_voice(self) -> bool:
         return any(name.endswith(".onnx") for name in self._small_files())
 
+    def _has_small_weights(self) -> bool:
+        """Tells whether all the weights may be among the small files, as those of modules in subfolders are."""
+        in_subfolders = any("/" in name and name.endswith(".safetensors") for name in self._small_files())
+        return self._has_voice() or ("modules.json" in self._files and in_subfolders)
+
     def _shards(self) -> list[str]:
         """The files of the checkpoint's weights. As in transformers, a single file goes before an index."""
         if self._has_voice():
@@ -192,7 +197,7 @@ class Snapshot:
     def _is_whole(self) -> bool:
         """Tells whether every shard is here, or else its outline."""
         try:
-            has_weights = self._has_small_files() and (self._has_voice() or bool(self._shards()))
+            has_weights = self._has_small_files() and (self._has_small_weights() or bool(self._shards()))
             return has_weights and all(map(self._is_described, self._shards()))
         except SourceError:
             return False
