@@ -1,6 +1,6 @@
 """Every kernel in plain torch. It runs on any device, and is what the native kernels are tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,15 +11,13 @@ from quartet_server.kernels.backend import (
     KvPool,
     KvShape,
     LlamaLayers,
-    LlamaPass,
     LlamaWeights,
     Matrix,
     MatrixGroup,
     Norm,
     Projection,
-    tensor_bytes,
 )
-from quartet_server.kernels.batch import Batch
+from quartet_server.kernels.decoder_layer import DecoderLayers, llama_layer
 from quartet_server.kernels.graphs import Graphs
 from quartet_server.kernels.int8 import Int8, dequantise, quantise
 from quartet_server.kernels.quantized import QuantizedWeight, code_bits, dense, split_nibbles
@@ -78,7 +76,22 @@ class TorchBackend:
         return _SeparateMatrices([self.matrix(read(index)) for index in range(count)], len(first.weight))
 
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> LlamaLayers:
-        return _TorchLlamaLayers([_TorchLlamaLayer(self, read(index)) for index in range(count)])
+        return DecoderLayers(self, [llama_layer(self, read(index)) for index in range(count)])
+
+    def add_and_norm(self, hidden: Tensor, addition: Tensor | None, norm: Norm) -> Tensor:
+        return norm(hidden if addition is None else hidden.add_(addition))
+
+    def rotate(self, qkv: Tensor, heads: int, rotary: tuple[Tensor, Tensor], norms: Sequence[Norm]) -> None:
+        cos, sin = (factors[:, None] for factors in rotary)
+        kv_heads = (qkv.shape[1] - heads) // 2
+        for index, part in enumerate(qkv.split([heads, kv_heads, kv_heads], dim=1)[:2]):
+            normed = norms[index](part) if norms else part
+            low, high = normed.chunk(2, dim=-1)
+            part.copy_(normed * cos + torch.cat([-high, low], dim=-1) * sin)
+
+    def gate(self, gates_and_values: Tensor) -> Tensor:
+        gates, values = gates_and_values.chunk(2, dim=1)
+        return functional.silu(gates) * values
 
     def page_bytes(self, shape: KvShape, dtype: torch.dtype) -> int:
         return self.page_size * shape.size * dtype.itemsize
@@ -219,65 +232,3 @@ class _SeparateMatrices(MatrixGroup):
                 output[start:end] = matrix(inputs[start:end])
             start = end
         return output
-
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Applies the rotary embedding to [rows, heads, head size]."""
-    low, high = heads.chunk(2, dim=-1)
-    return heads * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None]
-
-
-class _TorchLlamaLayer:
-    """One decoder layer. Each half returns what is to be added to the hidden states."""
-
-    def __init__(self, backend: TorchBackend, weights: LlamaWeights) -> None:
-        def norm(weight: Tensor) -> Norm:
-            return Norm(backend.place(weight), weights.epsilon)
-
-        self._heads = weights.heads
-        self._attention = weights.attention
-        self._attention_norm = norm(weights.attention_norm)
-        self._feed_forward_norm = norm(weights.feed_forward_norm)
-        self._head_norms = [norm(weight) for weight in (weights.query_norm, weights.key_norm) if weight is not None]
-        self._qkv = backend.matrix(weights.qkv)
-        self._out = backend.matrix(weights.out)
-        self._gate = backend.matrix(weights.gate)
-        self._up = backend.matrix(weights.up)
-        self._down = backend.matrix(weights.down)
-        matrices = (self._qkv, self._out, self._gate, self._up, self._down)
-        norms = (self._attention_norm, self._feed_forward_norm, *self._head_norms)
-        self.nbytes = tensor_bytes(*matrices, *(placed.weight for placed in norms))
-
-    def attention(
-        self, hidden: Tensor, rotary: tuple[Tensor, Tensor], pool: KvPool, layer: int, batch: Batch
-    ) -> Tensor:
-        qkv = self._qkv(self._attention_norm(hidden)).unflatten(1, (-1, pool.shape.head_size))
-        queries, keys, values = qkv.split([self._heads, pool.shape.heads, pool.shape.heads], dim=1)
-        if self._head_norms:
-            query_norm, key_norm = self._head_norms
-            queries = query_norm(queries)
-            keys = key_norm(keys)
-        pool.write(layer, batch, _rotate(keys, *rotary), values)
-        attended = pool.attend(layer, batch, _rotate(queries, *rotary), self._attention)
-        output: Tensor = self._out(attended.flatten(1))
-        return output
-
-    def feed_forward(self, hidden: Tensor) -> Tensor:
-        normed = self._feed_forward_norm(hidden)
-        output: Tensor = self._down(functional.silu(self._gate(normed)) * self._up(normed))
-        return output
-
-
-class _TorchLlamaLayers:
-    def __init__(self, layers: list[_TorchLlamaLayer]) -> None:
-        self._layers = layers
-        self.nbytes = sum(layer.nbytes for layer in layers)
-
-    def __call__(self, hidden: Tensor, run: LlamaPass) -> Tensor:
-        all_reduce = run.all_reduce or (lambda part: part)
-        for index, layer in enumerate(self._layers):
-            hidden += all_reduce(layer.attention(hidden, run.rotary, run.pool, index, run.batch))
-            hidden += all_reduce(layer.feed_forward(hidden))
-            if index < len(run.additions):
-                hidden.index_add_(0, *run.additions[index])
-        return hidden[run.keep]

@@ -4,6 +4,8 @@ The kernels round where transformers does. In each, `SIZE` is the length of a ro
 a program takes of it, with the excess masked.
 """
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -93,7 +95,9 @@ def _rotate(
     tl.store(first_half + HALF, high * tl.load(cos + angles, mask, 0) + low * tl.load(sin + angles, mask, 0), mask)
 
 
-def rotate(qkv: Tensor, heads: int, rotary: tuple[Tensor, Tensor], norms: list[Tensor | None], epsilon: float) -> None:
+def rotate(
+    qkv: Tensor, heads: int, rotary: tuple[Tensor, Tensor], norms: Sequence[Tensor | None], epsilon: float
+) -> None:
     """Applies the rotary embedding, in place, to the queries and keys of [rows, all heads, head size].
 
     `norms` holds the weights of the RMS norms that the queries and the keys go through first, or two Nones.
