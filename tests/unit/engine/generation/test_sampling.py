@@ -69,6 +69,13 @@ def test_the_native_kernel_samples_what_torch_samples(build, batch, seed, width,
     )
 
 
+@pytest.mark.parametrize("build", library.available())
+def test_the_native_kernel_is_greedy_where_the_temperature_is_not_a_number(build):
+    logits = random_logits(1, 0, width=37)
+    sampled = sampling_kernels.sample_natively(library.load(build), logits, [SamplingParams(torch.nan)])
+    assert sampled.tolist() == [logits.argmax()]
+
+
 @given(st.lists(any_options, min_size=2, max_size=4), st.integers(0, 1000))
 def test_a_sample_does_not_depend_on_its_batch(batch, seed):
     logits = random_logits(len(batch), seed)
