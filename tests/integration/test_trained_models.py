@@ -1,5 +1,7 @@
 """Trained checkpoints on the paths that tiny ones cover everywhere else: experts, SmolVLM2 and quantised weights."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -14,6 +16,7 @@ from tests.support.deployment import ONE_POD, SMOLLM, serve
 from tests.support.engine import Engine, generation, load_decoder, reference_logits
 from tests.support.prompts import picture
 from tests.support.quantizing import FORMATS, save_quantized
+from tests.support.tools import TOOLS
 from tests.unit.models.test_generic import plan_of
 
 pytestmark = pytest.mark.long
@@ -65,3 +68,16 @@ def test_smolvlm2_gives_transformers_answer_for_an_image(tmp_path):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     expected = model.generate(**inputs, **pixels, max_new_tokens=16, do_sample=False)[0].tolist()
     assert reply.prompt_token_ids + reply.choices[0].token_ids == expected
+
+
+def test_granite_finishes_a_loop_of_call_result_and_answer_on_its_own_template(tmp_path):
+    messages = [{"role": "user", "content": "What is the weather in Paris, in celsius?"}]
+    with serve(tmp_path, {"models": [{"uri": f"hf://{GRANITE}"}], **ONE_POD}) as deployment:
+        options = {"model": GRANITE, "tools": TOOLS, "temperature": 0, "max_tokens": 80}
+        asked = deployment.client.chat.completions.create(messages=messages, **options)
+        (call,) = asked.choices[0].message.tool_calls
+        messages += [asked.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "17 degrees, rain"}]
+        answered = deployment.client.chat.completions.create(messages=messages, **options)
+    assert (call.function.name, json.loads(call.function.arguments)["city"]) == ("get_weather", "Paris")
+    assert "17" in answered.choices[0].message.content
+    assert answered.usage.prompt_tokens_details.cached_tokens > 0.9 * asked.usage.prompt_tokens

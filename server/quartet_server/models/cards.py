@@ -120,6 +120,7 @@ class ChatCardBuilder:
             audio_token=_token_text(tokenizer, self.audio_token),
             audio_part=self.audio_part,
             first_token=first_token,
+            response_template=getattr(tokenizer, "response_template", None),
         )
 
     def _template_of_processor(self, tokenizer_template: Any) -> Any:

@@ -399,6 +399,8 @@ class Card(Struct, frozen=True, tag=True):
     """What the template writes for a part `{"type": "video"}`. None where the model takes no video."""
     video_template: str | None = None
     """The template for conversations with a video, where `chat_template` would leave it out."""
+    response_template: Any = None
+    """How the checkpoint says that its answers are to be read, in transformers' format."""
 
     @property
     def media_tokens(self) -> dict[MediaKind, str]:

@@ -162,7 +162,7 @@ def raw_prompt(model: ServedModel, prompt: str | list[int], allow_special_tokens
     """Returns the ids of a prompt that has no template. A text gets the tokens that the tokenizer puts around one."""
     if isinstance(prompt, str):
         tokenizer = model.tokenizer
-        text = prompt if allow_special_tokens else tokenizer.quote(prompt)
+        text = prompt if allow_special_tokens else tokenizer.quote(prompt, keeps_markers=True)
         prompt, _ = tokenizer.add_special_tokens(tokenizer.encoding(text))
     _check_length(model, prompt, param)
     return prompt

@@ -12,11 +12,18 @@ from msgspec.structs import replace
 from quartet_server.contract.settings import Task
 from quartet_server.gateway.text.forms.description import AnswerForm
 from quartet_server.gateway.text.forms.learning import learn_form
+from quartet_server.gateway.text.forms.phrases import is_marker
 from quartet_server.gateway.text.template import ChatTemplate
-from quartet_server.gateway.text.tokenizer import ModelTokenizer
+from quartet_server.gateway.text.tokenizer import ModelTokenizer, plain_added_tokens
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Card
 
+_USUAL_MARKERS = (
+    "<think>",
+    "</think>",
+    "<tool_response>",
+    "</tool_response>",
+)  # they count though no template has them
 _tokenizers: WeakValueDictionary[object, ModelTokenizer] = WeakValueDictionary()
 _building = threading.Lock()  # one tokenizer at a time, since each takes three times its own size meanwhile
 
@@ -57,13 +64,15 @@ class ServedModel:
         """
         template = _compile(chat_template or card.chat_template, card)
         tool_template = None if chat_template else _compile(card.tool_template, card)
-        tokenizer = _shared_tokenizer(card) if card.tokenizer else None
         video_template = None if chat_template else _compile(card.video_template, card)
         tool_template = tool_template or template
+        tokenizer = _shared_tokenizer(card, template, tool_template) if card.tokenizer else None
         takes_parts = bool(card.media_tokens) and not (template and template.needs_text_content())
         form = AnswerForm()
         if card.task == "chat" and tool_template and tokenizer:
-            form = learn_form(tool_template, takes_parts, tokenizer.added_token("</think>") is not None)
+            has_think_token = tokenizer.added_token("</think>") is not None
+            declared = None if chat_template else card.response_template
+            form = learn_form(tool_template, takes_parts, has_think_token, declared)
         card = replace(card, tokenizer="")
         return cls(name, card, tokenizer, template, tool_template, video_template, takes_parts, form)
 
@@ -84,12 +93,17 @@ def _compile(source: str | None, card: Card) -> ChatTemplate | None:
         raise ValueError(f"Line {error.lineno} of its chatTemplate is wrong: {error.message}") from error
 
 
-def _shared_tokenizer(card: Card) -> ModelTokenizer:
+def _shared_tokenizer(card: Card, *templates: ChatTemplate | None) -> ModelTokenizer:
     """Returns one tokenizer for all the models of a family, since it is most of what the gateway keeps for each."""
     label_tokens = card.scoring.label_marks if card.scoring else None
     control_tokens = (*card.media_tokens.values(), *(label_tokens or ()))
-    key = (hashlib.sha256(card.tokenizer.encode()).digest(), control_tokens)
+    markers: frozenset[str] = frozenset()
+    if card.task == "chat":
+        sources = [template.source for template in templates if template]
+        spelt = " ".join([*sources, str(card.response_template), *_USUAL_MARKERS])
+        markers = frozenset(text for text in plain_added_tokens(card.tokenizer) if is_marker(text) and text in spelt)
+    key = (hashlib.sha256(card.tokenizer.encode()).digest(), control_tokens, markers)
     with _building:
-        tokenizer = _tokenizers.get(key) or ModelTokenizer(card.tokenizer, *control_tokens)
+        tokenizer = _tokenizers.get(key) or ModelTokenizer(card.tokenizer, *control_tokens, markers=markers)
         _tokenizers[key] = tokenizer
     return tokenizer

@@ -68,10 +68,12 @@ class TemplateInput:
         return "\n".join([_TOOLS_INTRODUCTION, *tools, "Write a call so:", self._form.calls.write([_EXAMPLE_CALL])])
 
     def _parts(self, message: ChatMessage) -> list[dict[str, str]]:
+        # A system message may explain the markers, and templates look for a thought in an assistant's text.
+        keeps_markers = message.role not in ("user", "tool")
         parts = []
         for part in message.parts:
             if isinstance(part, Text):
-                parts.append(_text_part(self._quote(part.text)))
+                parts.append(_text_part(self._quote(part.text, keeps_markers)))
             elif not isinstance(part, Recording):
                 parts.append({"type": part.KIND})
             elif self._transcripts is not None:

@@ -7,7 +7,7 @@ second step takes the guard out again. The whole prompt is therefore tokenised a
 
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -29,13 +29,16 @@ _BYTE_OF_LETTER = {
 class ModelTokenizer:
     """A model's tokenizer, with the quoting that keeps users' text apart from control tokens."""
 
-    def __init__(self, definition: str, *extra_controls: str | None) -> None:
-        """`extra_controls` are control tokens, such as an image's, that the definition may not mark as special."""
+    def __init__(self, definition: str, *extra_controls: str | None, markers: Collection[str] = ()) -> None:
+        """`extra_controls` are control tokens, such as an image's, that the definition may not mark as special.
+
+        `markers`, such as `<tool_call>`, are not special either, and a model's own text may hold them.
+        """
         # Raw, because the merges would take several times the tokenizer's own memory as Python objects.
         sections: dict[str, Any] = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
         added = msgspec.json.decode(sections["added_tokens"])
         controls = [token for token in added if token["special"] or token["content"] in extra_controls]
-        for token in controls:
+        for token in [*controls, *(token for token in added if token["content"] in markers)]:
             token["normalized"] = False
         remove_guard = {"type": "Replace", "pattern": {"String": _GUARD}, "content": ""}
         normalizers = filter(None, [remove_guard, msgspec.json.decode(sections["normalizer"])])
@@ -54,10 +57,12 @@ class ModelTokenizer:
         # One of the extra ones may be no token at all, as SmolVLM2's `<video>` is not.
         spellings = [*(token["content"] for token in controls), *filter(None, extra_controls)]
         self._control_start = _control_starts(spellings)
+        self._marker_start = _control_starts([*spellings, *markers]) if markers else self._control_start
 
-    def quote(self, text: str) -> str:
+    def quote(self, text: str, keeps_markers: bool = False) -> str:
         """Returns a text that is tokenised as its plain characters, whatever control tokens it spells."""
-        return self._control_start.sub(lambda start: start[0] + _GUARD, text)
+        starts = self._control_start if keeps_markers else self._marker_start
+        return starts.sub(lambda start: start[0] + _GUARD, text)
 
     def encode(self, text: str) -> list[int]:
         """Returns a text's ids, with no special tokens added around them."""
@@ -131,6 +136,16 @@ class ModelTokenizer:
     def is_raw_byte(self, token: int) -> bool:
         """Says whether the token is one of the bytes that SentencePiece falls back to, such as `<0xE6>`."""
         return _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or "") is not None
+
+
+class _Definition(msgspec.Struct):
+    added_tokens: list[dict[str, Any]]
+
+
+def plain_added_tokens(definition: str) -> list[str]:
+    """Returns the added tokens of a tokenizer that are not marked as special."""
+    added = msgspec.json.decode(definition, type=_Definition).added_tokens
+    return [token["content"] for token in added if not token["special"]]
 
 
 def _control_starts(controls: Sequence[str]) -> re.Pattern[str]:

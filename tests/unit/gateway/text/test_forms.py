@@ -2,7 +2,7 @@
 
 import json
 import random
-from functools import cache
+from functools import cache, partial
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -77,6 +77,12 @@ def read(source, text, sizes=None, stream_arguments=False):
     return plain, [(call.name, json.loads(call.arguments)) for call in calls]
 
 
+def is_allowed(tokenizer, grammar, answer):
+    matcher = LLMatcher(LLTokenizer(tokenizer.to_str(), eos_token=END), grammar, log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.consume_tokens(tokenizer.encode(answer).ids) and matcher.is_accepting()
+
+
 def written(source, calls):
     return recital(source, TOOLS, calls) or pytest.skip("The template writes no calls.")
 
@@ -130,11 +136,7 @@ async def test_a_served_model_finishes_a_loop_and_its_grammar_takes_only_right_c
     assert history.count("Saved.") == len(calls)
     assert "Saves." in history
 
-    def takes(grammar, answer):
-        matcher = LLMatcher(LLTokenizer(worker.tokenizer.to_str(), eos_token=END), grammar, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher.consume_tokens(worker.tokenizer.encode(answer).ids) and matcher.is_accepting()
-
+    takes = partial(is_allowed, worker.tokenizer)
     form = form_of(source).calls
     thought = "Hm.</think>" * text.startswith("Hm.")
     right = thought + form.write(PLAIN).replace("call00000", "a1")
@@ -146,6 +148,21 @@ async def test_a_served_model_finishes_a_loop_and_its_grammar_takes_only_right_c
     for wrong in (right.replace("fast", "never"), right.replace("save_file", "wipe"), right.replace("code", "kode")):
         assert not takes(forced.grammar, wrong)
         assert not takes(free.grammar, wrong)
+
+
+@pytest.mark.parametrize("special", [False, ["<|tool_call|>"]])
+async def test_a_marker_that_a_template_only_names_is_read_and_held_in_either_spelling(special):
+    source = "{% if tools %}Write <|tool_call|> and a list. {{ tools | tojson }}{% endif %}{{ messages[-1].content }}"
+    call = '[{"name": "save_file", "arguments": {"code": "007"}}]'
+    strict = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
+    async with writing(source, f"<tool_call>{call}", special) as (gateway, worker):
+        assert called((await ask(gateway, tools=strict)).choices[0].message) == [("save_file", {"code": "007"})]
+    takes = partial(is_allowed, worker.tokenizer, worker.seen["generate"][0].generation.grammar)
+    assert takes("Hello.")
+    for lead in ("<tool_call>", "<|tool_call|>", "So: <|tool_call|>"):
+        assert takes(lead + call)
+    for lead in ("<tool_call>", "<|tool_call|>", "So: <|tool_call|>", ""):
+        assert not takes(lead + call.replace("code", "kode"))
 
 
 def test_gpt_oss_is_read_where_it_names_the_tool_after_the_channel():

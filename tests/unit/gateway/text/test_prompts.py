@@ -131,6 +131,20 @@ def test_a_control_token_that_a_user_spells_stays_text(processor, vision_model, 
     )
 
 
+def test_a_marker_that_is_not_special_stays_text_in_a_users_message_and_a_result():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.add_tokens(["<｜User｜>", "<table>"])
+    marker, table = tokenizer.convert_tokens_to_ids(["<｜User｜>", "<table>"])
+    source = "{{ tools }}{% for m in messages %}<｜User｜>{{ m.content }}{{ m.tool_calls }}{% endfor %}"
+    model = model_of(tokenizer, chat_template=source)
+    counts = {}
+    for role in ("user", "tool", "system", "assistant"):
+        ids = prompt(model, [{"role": role, "content": "a<｜User｜><table>", "tool_call_id": "1"}])
+        assert tokenizer.decode(ids).endswith("<｜User｜>a<｜User｜><table>")
+        counts[role] = (ids.count(marker), ids.count(table))
+    assert counts == {"user": (1, 1), "tool": (1, 1), "system": (2, 1), "assistant": (2, 1)}
+
+
 def test_a_template_has_what_transformers_gives_it(tokenizer, text_model):
     source = """{{ bos_token }}{% set seen = namespace(count=0) %}
     {% for message in messages %}

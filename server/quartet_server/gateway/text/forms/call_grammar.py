@@ -5,7 +5,7 @@ from typing import Any
 
 from quartet_server.gateway.text.conversation import Schema, ToolDefinition
 from quartet_server.gateway.text.forms.description import CallForm, CallObject, JsonArguments, ListedArguments
-from quartet_server.gateway.text.forms.lark import LarkWriter, cannot_enforce, json_rule, literal
+from quartet_server.gateway.text.forms.lark import ANY_TEXT, LarkWriter, cannot_enforce, json_rule, literal
 from quartet_server.gateway.text.forms.phrases import Phrase, is_marker, stripped, text_of
 from quartet_server.gateway.text.forms.values import allowed_types, resolved
 
@@ -43,7 +43,14 @@ class CallGrammar:
         length = 1 if is_marker(opener[0]) else next(n for n in range(99) if form.trigger in text_of(opener[:n]))
         trigger = text_of(opener[:length])
         rest = self.calls(single, opener[length:] + form.opener[form.opener.index(opener[0]) + len(opener) :])
-        alternatives = [f"{opened_text} {lark.without(trigger)}", f"{lark.through(trigger)} {rest}"]
+        if form.needs_opener:
+            return f"{opened_text} {lark.without(trigger)} | {lark.through(trigger)} {rest}"
+        # The other ways to begin a call must not pass as text, since the reader would take them as calls.
+        starts = [("{",), ("[{",), *filter(None, [form.other_opener[:1]])]
+        lead = lark.not_beginning(*starts, text=ANY_TEXT)
+        alternatives = [lark.without(trigger, lark.not_beginning(*starts)), f"{lark.through(trigger, lead)} {rest}"]
+        if form.other_opener:
+            alternatives.append(self.calls(single, form.other_opener))
         return " | ".join(alternatives)
 
     def _any_call(self, lead: Phrase) -> str:

@@ -1,13 +1,14 @@
-"""Finds the form of a model's tool calls: from the calls that its template writes, or from what it tells the model."""
+"""Finds the form of a model's tool calls: from examples of them, or from what its template tells the model."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from quartet_server.gateway.text.conversation import ToolDefinition, ToolOptions
+from quartet_server.gateway.text.forms.declared import Region
 from quartet_server.gateway.text.forms.description import (
     AnswerForm,
     CallForm,
@@ -62,6 +63,27 @@ def learn_calls(
             lead = lead.rpartition(text_of(end))[2]
         return (lead + name + rest).removesuffix(text_of(turn_end))
 
+    return _learnt_from(written, form)
+
+
+def declared_calls(region: Region | None, form: AnswerForm) -> CallForm | None:
+    """Returns the form of a `response_template`'s calls, or else `form`'s.
+
+    That stays if it reads the declared calls too, since only a chat template shows the white space that a model knows.
+    """
+    if region is None:
+        return form.calls
+    trial = [(NAMES[0], _TRIAL)]
+    try:
+        if form.calls and read_back(form, region.write(*trial), trial) == trial:
+            return form.calls
+        return _learnt_from(region.write, form) or form.calls
+    except (ValueError, TypeError, LookupError):
+        return form.calls
+
+
+def _learnt_from(written: Callable[..., str], form: AnswerForm) -> CallForm | None:
+    """`written` takes example calls, and returns the model's text for them."""
     one = written((NAMES[0], _ARGUMENTS))
     two = written((NAMES[0], _ARGUMENTS), (NAMES[1], _ARGUMENTS))
     other_types = [written((NAMES[0], {KEYS[0]: value})) for value in _OTHER_VALUES]
@@ -160,4 +182,6 @@ def told_calls(prompt: str) -> CallForm | None:
     closer = opener[0].replace("<", "</", 1)
     if closer != opener[0] and closer in prompt:
         return CallForm((opener[0], "\n"), CallObject(), ("\n", closer, "\n", opener[0], "\n"), ("\n", closer))
-    return CallForm((opener[0], "["), CallObject(), (",", " "), ("]",), needs_opener=False)
+    # Granite 3.1 is told `<|tool_call|>`, and writes `<tool_call>`.
+    other = (opener[0].replace("|", ""), "[") if "|" in opener[0] else ()
+    return CallForm((opener[0], "["), CallObject(), (",", " "), ("]",), needs_opener=False, other_opener=other)

@@ -75,6 +75,8 @@ class CallForm:
     writes_opener: bool = True
     other_head: str = ""
     """A pattern, with the group `name`, that models write in place of all that the template has before arguments."""
+    other_opener: Phrase = ()
+    """What a model may begin its answer with in place of `opener`."""
 
     @property
     def trigger(self) -> str:
@@ -85,7 +87,7 @@ class CallForm:
         return first_line if len(first_line) >= 4 and not first_line[0].isalnum() else ""
 
     def phrases(self) -> Iterator[Phrase]:
-        yield from (self.opener, self.between or (), self.closer)
+        yield from (self.opener, self.other_opener, self.between or (), self.closer)
         if not isinstance(self.call, CallObject):
             yield self.call.after_name
         if isinstance(self.call, ListedArguments):

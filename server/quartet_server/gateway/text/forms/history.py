@@ -14,7 +14,7 @@ from quartet_server.gateway.text.forms.description import (
     THOUGHT_OR_TEXT,
 )
 
-_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
 
 
 def assistant_fields(
@@ -31,7 +31,7 @@ def assistant_fields(
         parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
         fields["content"] = [{"type": "thinking", "thinking": thought}, *parts]
     elif thought or NEEDS_THOUGHT in quirks:
-        fields |= dict.fromkeys(_THOUGHT_FIELDS, thought or "")
+        fields |= dict.fromkeys(THOUGHT_FIELDS, thought or "")
     return fields
 
 

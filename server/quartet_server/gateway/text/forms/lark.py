@@ -10,6 +10,7 @@ from quartet_server.wire.errors import ServingError
 
 MAX_REFERENCE_DEPTH = 256
 ANY_TEXT = "/(?s:.*)/"
+SOME_TEXT = "/(?s:.+)/"
 
 # With free white space, a model that would rather write something else can put that off for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -69,14 +70,14 @@ class LarkWriter:
             return f"{self._terminal(f'{text} {literal(first)}')} {rest}"
         return self.rule(f"{text} {literal(first)}", "[lazy]")
 
-    def without(self, marker: str) -> str:
-        """Returns the expression for any text that is not empty, and does not spell this marker."""
-        return self._terminal(f"/(?s:.+)/ & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
+    def without(self, marker: str, text: str = SOME_TEXT) -> str:
+        """Returns the expression for any `text` that does not spell this marker."""
+        return self._terminal(f"{text} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
 
-    def not_beginning(self, *starts: Phrase) -> str:
-        """Returns the expression for any text that is not empty, and begins with none of the phrases."""
+    def not_beginning(self, *starts: Phrase, text: str = SOME_TEXT) -> str:
+        """Returns the expression for any `text` that begins with none of the phrases."""
         refused = " | ".join(literal(text_of(stripped(start))) for start in starts)
-        return self._terminal(rf"/(?s:.+)/ & ~(/\s*/ ({refused}) {ANY_TEXT})")
+        return self._terminal(rf"{text} & ~(/\s*/ ({refused}) {ANY_TEXT})")
 
     def _terminal(self, body: str) -> str:
         return self._names.setdefault((body, ""), f"TEXT{len(self._names)}")

@@ -1,10 +1,11 @@
-"""Learns a model's `AnswerForm` from what its chat template writes."""
+"""Learns a model's `AnswerForm` from what its chat template writes, and its `response_template` declares."""
 
 import re
 from dataclasses import replace
 
 from quartet_server.gateway.text.forms import description
-from quartet_server.gateway.text.forms.call_learning import learn_calls, told_calls
+from quartet_server.gateway.text.forms.call_learning import declared_calls, learn_calls, told_calls
+from quartet_server.gateway.text.forms.declared import ResponseTemplate
 from quartet_server.gateway.text.forms.description import AnswerForm, ThoughtForm
 from quartet_server.gateway.text.forms.examples import ANSWER, KEYS, NAMES, RESULT, THOUGHT, VALUES, Examples
 from quartet_server.gateway.text.forms.phrases import (
@@ -24,8 +25,11 @@ _CALL = [(NAMES[0], {KEYS[0]: VALUES[0]})]
 _THOUGHT_CLOSER = re.compile(r"(?i)</[\w:|]*think[\w:|]*>|\[/think\]|<\|end_thinking\|>")
 
 
-def learn_form(template: ChatTemplate, takes_parts: bool, has_think_token: bool = False) -> AnswerForm:
+def learn_form(
+    template: ChatTemplate, takes_parts: bool, has_think_token: bool = False, response_template: object = None
+) -> AnswerForm:
     """`has_think_token` says that the tokenizer has `</think>`, which some models write though no template shows it."""
+    declared = ResponseTemplate.of(response_template)
     examples = _with_quirks(Examples(template, takes_parts))
     before_answer, _, after_answer = map(phrase, examples.turn(ANSWER).partition(ANSWER))
     call_turn = examples.turn(calls=_CALL)
@@ -39,7 +43,7 @@ def learn_form(template: ChatTemplate, takes_parts: bool, has_think_token: bool 
     if between:
         thought, text_opener = _shown_thought(header, before_thought, between, text_opener, examples.prompt_end())
     else:
-        thought = _named_thought(template.source + "</think>" * has_think_token)
+        thought = declared.thought() or _named_thought(template.source + "</think>" * has_think_token)
         text_opener = after(text_opener, stripped(thought.closer)) if thought else text_opener
     turn_end = common_end(after_answer, phrase(call_turn)) if shows_calls else after_answer
     # A prompt may end with a marker that a turn has only later, as when it repeats instructions after the question.
@@ -58,8 +62,10 @@ def learn_form(template: ChatTemplate, takes_parts: bool, has_think_token: bool 
         quirks=examples.quirks,
     )
     if shows_calls:
-        return replace(form, calls=learn_calls(examples, form, header, prompt_end, turn_end))
-    return replace(form, calls=told_calls(examples.prompt()) if form.shows_tools else None)
+        form = replace(form, calls=learn_calls(examples, form, header, prompt_end, turn_end))
+    elif form.shows_tools:
+        form = replace(form, calls=told_calls(examples.prompt()))
+    return replace(form, calls=declared_calls(declared.calls, form))
 
 
 def _with_quirks(examples: Examples) -> Examples:

@@ -270,6 +270,8 @@ class _Heads:
         is_marked = "(?P<marked>)" if calls.trigger else ""
         first = opener + is_marked + rest
         starts = [first, *([] if calls.needs_opener else [rest]), *filter(None, [calls.other_head])]
+        if calls.other_opener:
+            starts.append(pattern_of(calls.other_opener[:1]) + is_marked + rest)
         return cls("|".join(starts) + groups, first if calls.trigger else _NO_MATCH, again + is_marked + rest + groups)
 
 
