@@ -84,6 +84,7 @@ _SPECIAL = {
     "deepseek_ocr2": {"images": {"size": {"height": 1024, "width": 1024}}},
     "fuyu": {"shown": ""},  # its processor puts the image first
     "got_ocr2": {"images": {"size": {"height": 1024, "width": 1024}}},
+    "granite4_vision": {"processor": {"downsample_rate": "1/2"}},
     "mistral_large4": VISION_FAMILIES["mistral3"],
     "paligemma": {"images": {"image_seq_length": 256}},
     "qwen2_5_omni_thinker": {"like": "qwen2_5_omni", "opens_with": "vision_bos_token"},

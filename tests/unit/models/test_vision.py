@@ -54,6 +54,14 @@ def test_ernies_image_tokens_go_to_their_own_experts(tmp_path, monkeypatch):
 
 
 @pytest.mark.long
+def test_granites_deepstack_features_go_to_the_layers_that_its_config_names(tmp_path, monkeypatch):
+    question = ImageQuestion(*save_vision_model(tmp_path, "granite4_vision"))
+    assert ImageAnswers(tmp_path, question).error(0) < TOLERANCE
+    monkeypatch.setattr(decoder, "_deepstack_layers", lambda *_: [1, 0])
+    assert ImageAnswers(tmp_path, question).error(0) > 10 * TOLERANCE
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("model_type", ["ovis2", "ovis2_5"])
 def test_the_tower_also_embeds_the_marks_around_an_image_or_else_it_is_refused(tmp_path, monkeypatch, model_type):
     question = ImageQuestion(*save_vision_model(tmp_path, model_type))
@@ -71,6 +79,15 @@ def test_the_tower_also_embeds_the_marks_around_an_image_or_else_it_is_refused(t
 def test_a_llava_that_the_adapter_cannot_run_takes_the_generic_path(tmp_path, changes):
     question = ImageQuestion(*save_vision_model(tmp_path, "llava", **changes))
     assert family_of(Checkpoint(tmp_path)).encoders[Role.VISUAL].load is vision.GenericVisionEncoder
+    assert ImageAnswers(tmp_path, question).error(0) < TOLERANCE
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model_type", ["idefics3", "smolvlm"])
+def test_idefics3_runs_a_decoder_that_is_not_llama_shaped_on_the_generic_path(tmp_path, model_type):
+    config = {"text_config": {"model_type": "granite", "embedding_multiplier": 3.0}}
+    question = ImageQuestion(*save_vision_model(tmp_path, model_type, config=config))
+    assert family_of(Checkpoint(tmp_path)).decoder.load is decoder.GenericDecoder
     assert ImageAnswers(tmp_path, question).error(0) < TOLERANCE
 
 

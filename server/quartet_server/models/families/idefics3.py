@@ -1,4 +1,4 @@
-"""Idefics3, SmolVLM and SmolVLM2: a SigLIP tower over square tiles, in front of a Llama."""
+"""Idefics3, SmolVLM and SmolVLM2: a SigLIP tower over square tiles, in front of a Llama or any other decoder."""
 
 import math
 from functools import partial
@@ -24,8 +24,8 @@ from quartet_server.models.blocks import fuse_encoder_layers
 from quartet_server.models.cards import ChatCardBuilder, load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.families.image_towers import FLOAT_PIXEL_BYTES, plan_image_inputs
-from quartet_server.models.family import Family, Part
-from quartet_server.models.llama import llama_part
+from quartet_server.models.family import DecoderPart, Family, Part
+from quartet_server.models.llama import is_llama_shaped, llama_part
 from quartet_server.models.resizing import with_native_resizing
 from quartet_server.models.sharding import tensor_parallel_sizes
 from quartet_server.models.video.encoder import with_video
@@ -117,6 +117,14 @@ class Idefics3VisionEncoder:
         return self.encode([{"pixels": video["pixel_values"][0, 0]} for video, _ in videos])
 
 
+def _decoder_part(checkpoint: Checkpoint) -> DecoderPart:
+    if is_llama_shaped(checkpoint.config.text_config):
+        return llama_part(checkpoint, checkpoint.config)
+    from quartet_server.models.generic.decoder import generic_part  # a pod with only fused models is spared it
+
+    return generic_part(checkpoint)
+
+
 def family(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     vision_config = config.vision_config
@@ -129,7 +137,7 @@ def family(checkpoint: Checkpoint) -> Family:
     )
     without_video = Family(
         encoders={Role.VISUAL: vision},
-        decoder=llama_part(checkpoint, config),
+        decoder=_decoder_part(checkpoint),
         card=ChatCardBuilder(checkpoint, config.image_token_id),
     )
     return with_video(without_video, checkpoint, processing_smolvlm.DEFAULT_CHAT_TEMPLATE)

@@ -90,6 +90,13 @@ def _deepstack_features(config: Any, language_model: Any) -> int:
     return len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ()))
 
 
+def _deepstack_layers(config: Any, language_model: Any) -> list[int]:
+    """Returns the layers that are given further features, if the model names them, as Granite 4 Vision does."""
+    if "deepstack_features" not in inspect.signature(language_model.forward).parameters:
+        return []
+    return sorted({*(layer for _, layer in config.deepstack_layer_map), *config.spatial_target_layers})
+
+
 def _tokens_for_media_experts(config: Any, language_model: Any) -> list[int]:
     """Returns the tokens that go to experts of their own, as those of images and videos do in ERNIE 4.5 VL."""
     if "moe_mm_token_type_ids" not in inspect.signature(language_model.forward).parameters:
@@ -108,7 +115,9 @@ class GenericDecoder(Decoder):
         remove_modules(model, towers_of(model))
         self.vocabulary, self._width = model.get_input_embeddings().weight.shape
         self._language_model = model.get_submodule(language_model_of(model) or "")
-        self.media_width = self._width * (1 + _deepstack_features(config, self._language_model))
+        self._deepstack_layers = _deepstack_layers(config, self._language_model)
+        deepstack = len(self._deepstack_layers) or _deepstack_features(config, self._language_model)
+        self.media_width = self._width * (1 + deepstack)
         self._media_expert_tokens = _tokens_for_media_experts(config, self._language_model)
         Assembly(model, tensors, weights.sharder, trace.layout).run()
         for name, mixer in trace.mixers.items():
@@ -132,6 +141,8 @@ class GenericDecoder(Decoder):
             if step.media is not None:
                 insert = partial(self._insert_media, *step.media)
                 hooks.enter_context(self._language_model.register_forward_pre_hook(insert, with_kwargs=True))
+            if step.media is not None and self._deepstack_layers:
+                hooks.enter_context(self._language_model.register_forward_pre_hook(self._name_layers, with_kwargs=True))
             if self._media_expert_tokens:
                 route = partial(self._route_media, step.ids)
                 hooks.enter_context(self._language_model.register_forward_pre_hook(route, with_kwargs=True))
@@ -147,6 +158,12 @@ class GenericDecoder(Decoder):
         if deepstack:
             given["visual_pos_masks"] = torch.zeros_like(hidden[..., 0], dtype=torch.bool).index_fill_(1, rows, True)
             given["deepstack_visual_embeds"] = deepstack
+
+    def _name_layers(self, _: Any, __: object, given: dict[str, Any]) -> None:
+        """Hands the inserted deepstack features over by their layers."""
+        given["vision_mask"] = given.pop("visual_pos_masks")[..., None]
+        features = given.pop("deepstack_visual_embeds")
+        given["deepstack_features"] = dict(zip(self._deepstack_layers, features, strict=True))
 
     def _route_media(self, ids: Tensor, _: Any, __: object, given: dict[str, Any]) -> None:
         given["moe_mm_token_type_ids"] = torch.isin(ids, ids.new_tensor(self._media_expert_tokens))[None]

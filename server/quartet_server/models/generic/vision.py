@@ -49,6 +49,7 @@ _UNKNOWN_PLACING = "The model places this image in its prompt in a way that Quar
 _KNOWN_ARGUMENTS = {
     *("input_ids", "attention_mask", "per_layer_inputs", "cache", "use_cache", "labels", "logits_to_keep", "kwargs"),
     *("inputs_embeds", "position_ids", "visual_pos_masks", "deepstack_visual_embeds"),
+    *("vision_mask", "deepstack_features"),
     *("ple_input_ids", "moe_mm_token_type_ids"),
 }
 """What a language model may take. The decoder gives it each of these as the whole model would."""
@@ -168,12 +169,13 @@ class GenericVisionEncoder:
         return [self._encode(tile) for tile in tiles]
 
     def _encode(self, tile: Tile) -> Tensor:
-        """Returns [rows, width * (1 + deepstack)]: Qwen3-VL's deepstack features extend each row."""
+        """Returns [rows, width * (1 + deepstack)]: deepstack features extend each row, in their layers' order."""
         given = given_to_language_model(self._model, tile, self._backend)
         hidden = given["inputs_embeds"][0]
         is_row = torch.isin(tile["input_ids"][0], self._row_tokens).to(hidden.device)
         others = hidden[~is_row]
         if (others.amax(1) > others.amin(1)).any():  # all the numbers of a stand-in's embedding are the same
             raise ServingError(400, _UNKNOWN_PLACING)
-        features = [hidden[is_row], *(given.get("deepstack_visual_embeds") or ())]
+        by_layer = given.get("deepstack_features") or dict(enumerate(given.get("deepstack_visual_embeds") or ()))
+        features = [hidden[is_row], *(by_layer[layer] for layer in sorted(by_layer))]
         return torch.cat([feature.to(self._backend.dtype) for feature in features], dim=1)
