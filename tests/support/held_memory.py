@@ -10,9 +10,18 @@ from quartet_server.rank.plan import LoadPlan
 MEMORY_TOLERANCE = 0.1
 
 
+def mispredictions(bytes_by_role):
+    """Keeps the roles whose predicted and held bytes are further apart than is allowed."""
+    return {
+        role: (predicted, held)
+        for role, (predicted, held) in bytes_by_role.items()
+        if abs(predicted - held) > MEMORY_TOLERANCE * held
+    }
+
+
 @torch.inference_mode()
-def mispredictions(folder, roles=("visual", "audio", "prefill")):
-    """Returns the predicted and the held bytes of each role for which they are further apart than is allowed."""
+def predicted_and_held(folder, roles=("visual", "audio", "prefill")):
+    """Returns the predicted and the held bytes of each role that has a part of the model."""
     model = WorkerModel(name="m", source=FolderSource(path=str(folder)))
     found = {}
     for role in roles:
@@ -22,7 +31,6 @@ def mispredictions(folder, roles=("visual", "audio", "prefill")):
             planned.part.load(Weights(planned.checkpoint, planned.backend, TensorParallelGroup())).weight_bytes
             for planned in plan.parts.values()
         )
-        predicted = plan.profile().weight_bytes
-        if abs(predicted - held) > MEMORY_TOLERANCE * held:
-            found[role] = (predicted, held)
+        if plan.parts:
+            found[role] = (plan.profile().weight_bytes, held)
     return found

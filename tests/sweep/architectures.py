@@ -28,7 +28,7 @@ from quartet_server.models.errors import LoadError
 from quartet_server.models.failures import missing_package
 from quartet_server.models.registry import family_of
 from tests.support.engine import random_prompt, reference_logits
-from tests.support.held_memory import mispredictions
+from tests.support.held_memory import mispredictions, predicted_and_held
 from tests.support.image_paths import ImageAnswers, ImageQuestion
 from tests.support.paths import TOLERANCE, errors_by_path
 from tests.support.shrinking import save_shrunk
@@ -60,12 +60,12 @@ class Finding(NamedTuple):
     """All that is found of one architecture."""
 
     text: Outcome
+    weight_bytes: dict[str, tuple[int, int]]
+    """The predicted and the held bytes of each role, if the model is served."""
     with_images: Outcome | None = None
     """It is equal only if the text's is too."""
     needs_package: bool = False
     """Whether its tower or its image processor needs torchvision or timm."""
-    mispredicted: tuple[str, ...] = ()
-    """The roles whose weights take over a tenth more or less memory than is predicted."""
 
     @property
     def overall(self):
@@ -99,12 +99,12 @@ def try_architecture(model_type):
             assert reference_logits(model, random_prompt(70), [0]).isfinite().all()
         except Exception as error:
             failures.append(error)
-            text = Outcome(NOT_BUILT, repr(error))
+            text = (model and try_refusal(folder)) or Outcome(NOT_BUILT, repr(error))
         else:
             text = try_text(folder, model)
-        mispredicted = tuple(mispredictions(folder)) if text.verdict == EQUAL else ()
+        weight_bytes = predicted_and_held(folder) if text.verdict == EQUAL else {}
         if model_type not in IMAGE_TEXT:
-            return Finding(text, mispredicted=mispredicted)
+            return Finding(text, weight_bytes)
         needs_package = any(missing_package(error) in ("torchvision", "timm") for error in failures)
         if text.verdict != EQUAL:
             with_images = text
@@ -112,7 +112,18 @@ def try_architecture(model_type):
             with_images = Outcome(TEXT_ALONE, repr(*failures))
         else:
             with_images = try_images(folder, model, processor, failures)
-        return Finding(text, with_images, needs_package, mispredicted)
+        return Finding(text, weight_bytes, with_images, needs_package)
+
+
+def try_refusal(folder):
+    """A checkpoint that transformers cannot run on text alone has no reference, but a refusal needs none."""
+    try:
+        family_of(Checkpoint(folder))
+    except LoadError as error:
+        return Outcome(REFUSED, f"{error} {error.__cause__!r}")
+    except Exception:
+        return Outcome(WRONG, traceback.format_exc())
+    return None
 
 
 def try_images(folder, model, processor, failures):
@@ -191,7 +202,7 @@ def tables(findings):
         for verdict in filter(by_verdict.get, (EQUAL, TEXT_ALONE, IMAGES_UNTRIED, REFUSED, NOT_BUILT, WRONG)):
             names = by_verdict[verdict]
             lines.append(f"| {verdict} | {len(names)} of {len(outcomes)} | {', '.join(names)} |")
-    missed = [f"`{name}` ({role})" for name in sorted(findings) for role in findings[name].mispredicted]
+    missed = [f"`{name}` ({role})" for name in sorted(findings) for role in mispredictions(findings[name].weight_bytes)]
     claim = "For each model that is served above, each role's weights take within 10% of the memory that is predicted"
     lines += ["", "## Memory", "", f"{claim}, but for: {', '.join(missed)}." if missed else f"{claim}."]
     return "\n".join(lines) + "\n"
@@ -202,8 +213,8 @@ def main():
     findings = {}
     for model_type, finding in sweep(sys.argv[1:] or counted_types()):
         print(f"{model_type}: {finding.overall.verdict}. {finding.overall.detail}", flush=True)
-        for role in finding.mispredicted:
-            print(f"{model_type}: The memory of its weights is mispredicted for {role}.")
+        for role, (predicted, held) in finding.weight_bytes.items():
+            print(f"  {role}: {predicted} bytes of weights are predicted, and {held} are held.")
         findings[model_type] = finding
     if not sys.argv[1:]:
         PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + tables(findings))

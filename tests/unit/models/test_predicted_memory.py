@@ -3,7 +3,7 @@
 import pytest
 
 from quartet_server.rank import plan
-from tests.support.held_memory import mispredictions
+from tests.support.held_memory import mispredictions, predicted_and_held
 from tests.support.zoo import OTHERS, ZOO
 
 pytestmark = pytest.mark.long
@@ -20,7 +20,7 @@ LEFT_OUT = {
 @pytest.mark.parametrize("name", [*ZOO, "whisper", "pocket", "phonon"])
 def test_predicted_weights_are_within_a_tenth_of_those_held(tmp_path, name):
     (ZOO | OTHERS)[name](tmp_path)
-    mispredicted = mispredictions(tmp_path, ("visual", "audio", "decode"))
+    mispredicted = mispredictions(predicted_and_held(tmp_path, ("visual", "audio", "decode")))
     if name in LEFT_OUT:
         role, most_bytes = LEFT_OUT[name]
         predicted, held = mispredicted.pop(role, (0, 0))
@@ -31,4 +31,4 @@ def test_predicted_weights_are_within_a_tenth_of_those_held(tmp_path, name):
 def test_a_prediction_that_leaves_out_the_matrices_is_noticed(tmp_path, monkeypatch):
     ZOO["gemma3"](tmp_path)
     monkeypatch.setattr(plan, "_held_bytes", lambda _, tensor: 0 if tensor.is_matrix else 4 * tensor.size)
-    assert list(mispredictions(tmp_path)) == ["prefill"]
+    assert list(mispredictions(predicted_and_held(tmp_path))) == ["prefill"]
