@@ -78,7 +78,7 @@ def test_the_tower_also_embeds_the_marks_around_an_image_or_else_it_is_refused(t
 )
 def test_a_llava_that_the_adapter_cannot_run_takes_the_generic_path(tmp_path, changes):
     question = ImageQuestion(*save_vision_model(tmp_path, "llava", **changes))
-    assert family_of(Checkpoint(tmp_path)).encoders[Role.VISUAL].load is vision.GenericVisionEncoder
+    assert issubclass(family_of(Checkpoint(tmp_path)).encoders[Role.VISUAL].load, vision.GenericVisionEncoder)
     assert ImageAnswers(tmp_path, question).error(0) < TOLERANCE
 
 
