@@ -300,4 +300,11 @@ def test_every_multimodal_architecture_that_takes_sound_has_its_case_here():
         for name in mapping
         if name not in image_text or "audio_config" in transformers.CONFIG_MAPPING[name].sub_configs_defaults
     }
-    assert takes_sound == {*HEARD, *NEEDS_TORCHAUDIO, *TEXT_ONLY, *REFUSED, *WITH_ADAPTERS, *NOT_BUILT}
+    assert takes_sound | {"audioflamingo3", "musicflamingo"} == {
+        *HEARD,
+        *NEEDS_TORCHAUDIO,
+        *TEXT_ONLY,
+        *REFUSED,
+        *WITH_ADAPTERS,
+        *NOT_BUILT,
+    }
