@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH_INDEX_URL ?=
 CPU_TORCH_INDEX_URL ?= https://download.pytorch.org/whl/cpu
 PORT ?= 8000
-# Further arguments for the pytest of `make test-long` and `make test-triton`.
+# Further arguments for the pytest of `make test-long`, `make test-agents` and `make test-triton`.
 TESTS ?=
 # The targets that `make fuzz` runs, which by default are all, and the time for each.
 FUZZ ?=
@@ -36,7 +36,7 @@ RELEASE := fd18eaa
 # The oldest that the chart's kubeVersion allows.
 OLDEST_KUBERNETES := 1.30
 
-.PHONY: demo test test-long test-clients test-api-server test-triton gpu-bundle test-gpu fuzz lint generate install images image-cuda test-kind
+.PHONY: demo test test-long test-clients test-agents test-api-server test-triton gpu-bundle test-gpu fuzz lint generate install images image-cuda test-kind
 
 demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a question
 	@$(BIN)/python scripts/demo.py --port $(PORT)
@@ -48,7 +48,18 @@ test-long: $(INSTALLED) ## The rest: real weights against transformers, fault ru
 	$(BIN)/pytest -m long --durations=15 $(TESTS)
 
 test-clients: $(INSTALLED) ## The page, other clients and the API's fuzzer. They need chromium and npm.
-	$(BIN)/pytest tests/clients
+	$(BIN)/pytest tests/clients -m 'not long'
+
+test-agents: $(INSTALLED) build/agents/installed ## Agent frameworks and Codex, with their default settings. They need npm.
+	$(BIN)/pytest tests/clients/agents $(TESTS)
+
+# These clients are large and have their own needs, so they stay out of .venv.
+build/agents/installed: tests/clients/agents/requirements.txt tests/clients/agents/package.json
+	$(PYTHON) -m venv build/agents/venv
+	build/agents/venv/bin/pip install --quiet -r tests/clients/agents/requirements.txt
+	cp tests/clients/agents/package.json build/agents
+	npm install --prefix build/agents --no-audit --no-fund --ignore-scripts
+	touch $@
 
 test-api-server: $(INSTALLED) build/oldest-kubernetes/bin/kube-apiserver ## The chart and the CRD, on the oldest Kubernetes
 	PATH="$(CURDIR)/build/oldest-kubernetes/bin:$$PATH" $(BIN)/pytest tests/api_server

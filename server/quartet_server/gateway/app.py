@@ -10,17 +10,20 @@ from starlette.routing import Route
 
 from quartet_server.contract.settings import GatewaySettings
 from quartet_server.gateway import admin, page
+from quartet_server.gateway.anthropic import errors as anthropic_errors
+from quartet_server.gateway.anthropic import routes as anthropic_routes
 from quartet_server.gateway.http.auth import ApiKeyMiddleware
 from quartet_server.gateway.http.exchange import HttpServices
 from quartet_server.gateway.http.fetch import Fetcher
 from quartet_server.gateway.http.limits import RequestLimiter
 from quartet_server.gateway.http.lingering import LingeringMiddleware
-from quartet_server.gateway.http.responses import error_response
+from quartet_server.gateway.http.responses import ErrorBody, error_response
 from quartet_server.gateway.http.routes import HttpRoute
 from quartet_server.gateway.metrics import GatewayMetrics
 from quartet_server.gateway.monitoring import Monitoring
 from quartet_server.gateway.openai import openapi
 from quartet_server.gateway.openai import routes as openai_routes
+from quartet_server.gateway.responses import routes as responses_routes
 from quartet_server.gateway.routing.catalog import Catalog
 from quartet_server.gateway.routing.discovery import PodDirectory
 from quartet_server.gateway.routing.dispatch import Dispatcher
@@ -45,14 +48,14 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
             services = HttpServices(metrics, limiter, Fetcher(settings))
             routes = [
                 *openai_routes.routes(dispatcher, services),
+                *responses_routes.routes(dispatcher, services, openai_routes.error_body),
+                *anthropic_routes.routes(dispatcher, services),
                 *monitoring.routes(),
                 *admin.routes(token, dispatcher.directory, client),
                 *page.routes(),
             ]
             routes.append(openapi.route(routes))
-            app = ApiKeyMiddleware(
-                _router(routes), routes, settings.api_key_folder, token, openai_routes.error_body, metrics
-            )
+            app = ApiKeyMiddleware(_router(routes), routes, settings.api_key_folder, token, _error_body_at, metrics)
 
             async def drain() -> None:
                 monitoring.draining = True
@@ -97,11 +100,17 @@ def _router(routes: Sequence[HttpRoute]) -> FastAPI:
     return app
 
 
+def _error_body_at(path: str) -> ErrorBody:
+    """Returns the shape of errors at a path, which need not be a route's."""
+    return anthropic_errors.error_body if anthropic_routes.owns(path) else openai_routes.error_body
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
-    """Answers an error that no exchange has dealt with, such as an unknown path, in OpenAI's shape."""
+    """Answers an error that no exchange has dealt with, such as an unknown path."""
+    error_body = _error_body_at(request.url.path)
     if not isinstance(error, HTTPException):
-        return error_response(error, openai_routes.error_body)
+        return error_response(error, error_body)
     refusal = ServingError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-    response = error_response(refusal, openai_routes.error_body)
+    response = error_response(refusal, error_body)
     response.headers.update(error.headers or {})
     return response

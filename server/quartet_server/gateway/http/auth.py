@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from starlette.datastructures import Headers
@@ -18,6 +18,7 @@ from quartet_server.runtime.bearer import has_bearer_token
 from quartet_server.wire.errors import ServingError
 
 REREAD_SECONDS = 1
+KEY_HEADER = "x-api-key"  # where Anthropic's clients put a key
 
 
 class ApiKeyMiddleware:
@@ -32,7 +33,7 @@ class ApiKeyMiddleware:
         routes: Sequence[HttpRoute],
         key_folder: str | None,
         token: str,
-        error_body: ErrorBody,
+        error_body_at: Callable[[str], ErrorBody],
         metrics: GatewayMetrics,
     ) -> None:
         self._app = app
@@ -44,7 +45,7 @@ class ApiKeyMiddleware:
                 raise ValueError(f"{route.path} must have the same access as the other routes in its folder.")
         self._key_folder = key_folder
         self._token = token
-        self._error_body = error_body
+        self._error_body_at = error_body_at
         self._environment_keys = os.environ.get(API_KEY_VARIABLE, "").split()
         self._mounted_keys: list[str] = []
         self._read_at = -float("inf")
@@ -54,11 +55,12 @@ class ApiKeyMiddleware:
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        response = error_response(ServingError(401, message, code="invalid_api_key"), self._error_body)
+        refusal = ServingError(401, message, code="invalid_api_key")
+        response = error_response(refusal, self._error_body_at(scope["path"]))
         response.headers["www-authenticate"] = "Bearer"
         headers = Headers(scope=scope)
         response.headers[logs.REQUEST_ID_HEADER] = logs.adopt_request_id(headers)
-        self._record_refusal(scope, had_key="authorization" in headers)
+        self._record_refusal(scope, had_key="authorization" in headers or KEY_HEADER in headers)
         await response(scope, receive, send)
 
     def _record_refusal(self, scope: Scope, had_key: bool) -> None:
@@ -81,7 +83,9 @@ class ApiKeyMiddleware:
         keys = [*self._environment_keys, *self._current_mounted_keys()]
         if access == "key or token":
             keys.append(self._token)
-        return has_bearer_token(Headers(scope=scope), keys)
+        headers = Headers(scope=scope)
+        as_bearer = {"authorization": f"Bearer {headers[KEY_HEADER]}"} if KEY_HEADER in headers else {}
+        return has_bearer_token(headers, keys) or has_bearer_token(as_bearer, keys)
 
     def _current_mounted_keys(self) -> list[str]:
         if self._key_folder and time.monotonic() - self._read_at > REREAD_SECONDS:

@@ -14,7 +14,8 @@ from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.http.body import measure_json, take_form, take_json
 from quartet_server.gateway.http.fetch import Fetcher, Link
 from quartet_server.gateway.http.limits import REQUEST_BYTES, RequestLimiter
-from quartet_server.gateway.http.responses import ErrorBody, error_response
+from quartet_server.gateway.http.responses import ErrorBody, error_response, for_client, sse_event
+from quartet_server.gateway.http.routes import Documentation, HttpRoute
 from quartet_server.gateway.http.validation import RequestSchema
 from quartet_server.gateway.memory import MemoryAccount
 from quartet_server.gateway.metrics import GatewayMetrics
@@ -50,13 +51,18 @@ class HttpServices:
 class Exchange:
     """What a route reads its request from and writes its response to. Pipelines get only its `context`."""
 
-    def __init__(self, request: Request, send: Send, services: HttpServices, memory: MemoryAccount) -> None:
+    def __init__(
+        self, request: Request, send: Send, services: HttpServices, memory: MemoryAccount, error_body: ErrorBody
+    ) -> None:
         self.headers = request.headers
         self.body = bytearray()
         self.context = RequestContext.begin(logs.adopt_request_id(request.headers), services.limiter.limits, memory)
         self.model = ""
         """The label for the metrics. Set it only to a name that the catalog has."""
         self.status = CLIENT_LEFT
+        self.error_events: Callable[[ServingError], bytes] = lambda error: sse_event(error_body(error))
+        """Makes the last events of a stream that fails. A dialect whose events have names sets its own."""
+        self._error_body = error_body
         self._id_header = (logs.REQUEST_ID_HEADER.encode(), self.context.id.encode())
         self._send = send
         self._fetcher = services.fetcher
@@ -135,14 +141,30 @@ class Exchange:
         self.status = status
         await self._send({"type": "http.response.body", "body": data})
 
-    async def fail(self, response: Response) -> None:
-        """Sends an error's response in whatever way is still open."""
+    async def fail(self, error: ServingError) -> None:
+        """Sends an error in whatever way is still open."""
         if self._stream_type == EVENT_STREAM:  # clients take a stream that only closes for one that has finished
-            await self.end_stream(b"data: %b\n\n" % bytes(response.body), response.status_code)
+            await self.end_stream(self.error_events(error), error.status)
         elif self._stream_type:  # a sound file has no place for an error. Left unfinished, the response is one.
-            self.status = response.status_code
+            self.status = error.status
         else:
-            await self.respond(response)
+            await self.respond(error_response(error, self._error_body))
+
+
+def exchange_route(
+    path: str,
+    name: str,
+    documentation: Documentation,
+    services: HttpServices,
+    error_body: ErrorBody,
+    handle: Callable[[Exchange], Awaitable[None]],
+) -> HttpRoute:
+    """Returns a POST route that puts a model to work. `name` is its label in metrics, logs and traces."""
+
+    async def begin_exchange(_: Request) -> Response:
+        return ExchangeResponse(name, services, error_body, handle)
+
+    return HttpRoute(["POST"], path, begin_exchange, documentation=documentation, name=name)
 
 
 class ExchangeResponse(Response):
@@ -165,7 +187,7 @@ class ExchangeResponse(Response):
         request = Request(scope, receive)
         fields: dict[str, Any] = {"route": self._route_name}
         with self._services.limiter.memory.account() as memory:
-            exchange = Exchange(request, send, self._services, memory)
+            exchange = Exchange(request, send, self._services, memory, self._error_body)
             with tracing.serving(self._route_name, request.headers, fields):
                 try:
                     await self._answer(request, exchange, send)
@@ -189,7 +211,7 @@ class ExchangeResponse(Response):
             if not isinstance(error, ServingError):
                 _log.exception("A %s request failed", self._route_name)
             traceback.clear_frames(error.__traceback__)  # they hold the request's files, in a cycle with the error
-            await exchange.fail(error_response(error, self._error_body))
+            await exchange.fail(for_client(error))
 
     def _count(self, exchange: Exchange) -> None:
         metrics = self._services.metrics

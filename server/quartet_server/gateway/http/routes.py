@@ -21,6 +21,8 @@ class Documentation:
 
     body: type[RequestSchema] | None = None
     parameters: Sequence[Mapping[str, object]] = ()
+    error_schema: Mapping[str, object] | None = None
+    """The JSON Schema of its errors, if they do not have OpenAI's shape."""
 
 
 @dataclass(frozen=True)

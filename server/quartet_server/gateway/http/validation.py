@@ -39,6 +39,8 @@ class RequestSchema(BaseModel):
     """The fields that cannot change the answer, and are passed over."""
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """The fields that could change it and are refused, each with the values that ask for nothing and so are not."""
+    PASSES_OVER_UNKNOWN: ClassVar[bool] = False
+    """A field that is named nowhere is taken to be harmless."""
     TAGGED_LISTS: ClassVar[Mapping[str, str]] = {}
     """The lists anywhere in the body whose items are a tagged union, each with what to say of a wrong tag."""
 
@@ -70,6 +72,8 @@ class RequestSchema(BaseModel):
                 continue
             if name in known:
                 kept[name] = item
+            elif cls.PASSES_OVER_UNKNOWN and name not in cls.UNSUPPORTED:
+                continue
             elif item not in ("", [], {}, *cls.UNSUPPORTED.get(name, ())):
                 details = {"name": name[:64], "problem": cls._why_refused(name)}
                 raise PydanticCustomError(_UNSUPPORTED, "{problem}", details)

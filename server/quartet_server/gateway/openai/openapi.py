@@ -16,10 +16,7 @@ _TEXT_OR_NULL = {"type": ["string", "null"]}
 _ERROR_FIELDS = {"message": _TEXT, "type": _TEXT, "param": _TEXT_OR_NULL, "code": _TEXT_OR_NULL}
 _ERROR = {"type": "object", "properties": _ERROR_FIELDS, "required": list(_ERROR_FIELDS)}
 _FAILURE = {"type": "object", "properties": {"error": _ERROR}, "required": ["error"]}
-_RESPONSES = {
-    "200": {"description": "The answer, in OpenAI's shape where OpenAI has the route."},
-    "default": {"description": "An error.", "content": {"application/json": {"schema": _FAILURE}}},
-}
+_ANSWER = {"description": "The answer, in OpenAI's or Anthropic's shape where one of them has the route."}
 
 
 def route(described: Sequence[HttpRoute]) -> HttpRoute:
@@ -49,8 +46,10 @@ def _describe(routes: Sequence[HttpRoute]) -> dict[str, Any]:
             operation = {"requestBody": {"required": True, "content": content}}
         else:
             operation = {"parameters": documentation.parameters}
+        failure = {"application/json": {"schema": documentation.error_schema or _FAILURE}}
+        operation["responses"] = {"200": _ANSWER, "default": {"description": "An error.", "content": failure}}
         path = route.path.replace(":path}", "}")  # Starlette's way to let a parameter hold slashes
-        paths[path] = {method.lower(): {**operation, "responses": _RESPONSES} for method in route.methods}
+        paths[path] = {method.lower(): operation for method in route.methods}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Quartet", "version": version("quartet")},

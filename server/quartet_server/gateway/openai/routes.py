@@ -4,11 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from starlette.requests import Request
-from starlette.responses import Response
-
 from quartet_server.contract.settings import Task
-from quartet_server.gateway.http.exchange import Exchange, ExchangeResponse, HttpServices
+from quartet_server.gateway.http.exchange import Exchange, HttpServices, exchange_route
 from quartet_server.gateway.http.routes import Documentation, HttpRoute
 from quartet_server.gateway.http.validation import RequestSchema
 from quartet_server.gateway.openai.chat_request import ChatRequest
@@ -61,17 +58,9 @@ _CATALOG_ROUTES = [
 
 def routes(dispatcher: Dispatcher, services: HttpServices) -> list[HttpRoute]:
     """Returns the dialect's routes, bound to one gateway."""
-
-    async def begin_exchange(route: _InferenceRoute, _: Request) -> Response:
-        return ExchangeResponse(route.name, services, error_body, partial(route.handle, dispatcher))
-
     posts = [
-        HttpRoute(
-            ["POST"],
-            route.path,
-            partial(begin_exchange, route),
-            documentation=Documentation(route.body),
-            name=route.name,
+        exchange_route(
+            route.path, route.name, Documentation(route.body), services, error_body, partial(route.handle, dispatcher)
         )
         for route in _INFERENCE_ROUTES
     ]

@@ -1,0 +1,1 @@
+"""What the two dialects for agents, Responses and Messages, have in common."""

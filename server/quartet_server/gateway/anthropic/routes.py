@@ -1,0 +1,63 @@
+"""The routes under `/v1/messages`."""
+
+from functools import partial
+from typing import TypeVar
+
+from quartet_server.gateway.agents.sending import send_blocks
+from quartet_server.gateway.anthropic.content import links_in
+from quartet_server.gateway.anthropic.errors import ERROR_SCHEMA, error_body
+from quartet_server.gateway.anthropic.request import FIELD_NAMES, CountTokensRequest, MessagesRequest
+from quartet_server.gateway.anthropic.shaper import MessageShaper
+from quartet_server.gateway.http.exchange import Exchange, HttpServices, exchange_route
+from quartet_server.gateway.http.responses import json_response
+from quartet_server.gateway.http.routes import Documentation, HttpRoute
+from quartet_server.gateway.pipelines.chat import answer_chat, prompt_of
+from quartet_server.gateway.routing.dispatch import Dispatcher
+
+_ROOT = "/v1/messages"
+
+Body = TypeVar("Body", bound=CountTokensRequest)
+
+
+def routes(dispatcher: Dispatcher, services: HttpServices) -> list[HttpRoute]:
+    """Returns the dialect's routes, bound to one gateway."""
+    table = [
+        (_ROOT, "messages", MessagesRequest, _create),
+        (f"{_ROOT}/count_tokens", "count_tokens", CountTokensRequest, _count_tokens),
+    ]
+    return [
+        exchange_route(
+            path,
+            name,
+            Documentation(body, error_schema=ERROR_SCHEMA),
+            services,
+            error_body,
+            partial(handle, dispatcher),
+        )
+        for path, name, body, handle in table
+    ]
+
+
+def owns(path: str) -> bool:
+    """Tells whether a client that asks for this path, which need not exist, reads Anthropic's errors."""
+    return f"{path}/".startswith(f"{_ROOT}/")
+
+
+async def _create(dispatcher: Dispatcher, exchange: Exchange) -> None:
+    request = await _read(dispatcher, exchange, MessagesRequest)
+    answer = await answer_chat(dispatcher, exchange.context, request.to_conversation())
+    shaper = MessageShaper(request.model, shows_thoughts=request.thinking.display != "omitted")
+    await send_blocks(exchange, shaper, answer, request.stream)
+
+
+async def _count_tokens(dispatcher: Dispatcher, exchange: Exchange) -> None:
+    request = await _read(dispatcher, exchange, CountTokensRequest)
+    prompt = await prompt_of(dispatcher, exchange.context, request.to_conversation())
+    await exchange.respond(json_response({"input_tokens": len(prompt)}))
+
+
+async def _read(dispatcher: Dispatcher, exchange: Exchange, schema: type[Body]) -> Body:
+    request = await exchange.read(schema)
+    exchange.model = dispatcher.catalog.settings(request.model).name
+    await exchange.fetch(links_in(request.messages), FIELD_NAMES.messages)
+    return request

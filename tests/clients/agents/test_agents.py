@@ -1,0 +1,116 @@
+"""Agent frameworks and Codex, with their default settings. `make test-agents` installs them in build/agents."""
+
+import asyncio
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.deployment import serve
+from tests.unit.gateway.agents.scripted_agent import MODEL, Agent, call, thought
+from tests.unit.gateway.scripted import gateway_before
+
+pytestmark = pytest.mark.long
+
+HERE = Path(__file__).parent
+INSTALLED = HERE.parents[2] / "build" / "agents"
+PYTHON_LOOP = [INSTALLED / "venv/bin/python", HERE / "loops.py"]
+NODE_LOOP = ["node", INSTALLED / "loops.mjs"]
+LOOPS = {
+    "OpenAI Agents SDK": [*PYTHON_LOOP, "openai_agents"],
+    "Pydantic AI": [*PYTHON_LOOP, "pydantic_ai"],
+    "Pydantic AI over Messages": [*PYTHON_LOOP, "pydantic_ai_anthropic"],
+    "Anthropic SDK": [*PYTHON_LOOP, "anthropic"],
+    "Vercel AI SDK": [*NODE_LOOP, "openai"],
+    "Vercel AI SDK over Messages": [*NODE_LOOP, "anthropic"],
+}
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CODEX_CONFIG = """
+model = "{model}"
+model_provider = "quartet"
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+features.plugins = false
+
+[model_providers.quartet]
+name = "Quartet"
+base_url = "{url}/v1"
+env_key = "OPENAI_API_KEY"
+wire_api = "responses"
+"""
+
+
+@pytest.fixture
+async def run(tmp_path):
+    """Runs a client in an empty home. Whatever it asks of another host goes to a proxy that hangs up."""
+    shutil.copy(HERE / "loops.mjs", INSTALLED)  # Node looks for packages beside a script
+
+    async def run(command, url, model=MODEL):
+        environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(tmp_path),
+            "MODEL": model,
+            "OPENAI_BASE_URL": f"{url}/v1",
+            "ANTHROPIC_BASE_URL": f"{url}/v1" if command[0] == "node" else url,
+            **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "unused"),
+            "OPENAI_AGENTS_DISABLE_TRACING": "1",
+            **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"),
+            "NO_PROXY": "127.0.0.1",
+        }
+        process = await asyncio.create_subprocess_exec(
+            *command, cwd=tmp_path, env=environment, stdin=asyncio.subprocess.DEVNULL, stdout=asyncio.subprocess.PIPE
+        )
+        try:
+            output, _ = await process.communicate()
+        finally:
+            if process.returncode is None:
+                process.terminate()
+        assert process.returncode == 0, output
+        return output.decode().splitlines()[-1]
+
+    async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1") as proxy:
+        yield run
+
+
+@pytest.mark.parametrize("mode", ["whole", "streamed"])
+@pytest.mark.parametrize("client", LOOPS)
+async def test_a_client_finishes_a_loop_with_a_model_that_thinks(run, client, mode):
+    calling = thought("I should look.") + "Looking." + call("get_weather", city="Paris")
+    agent = Agent(calling, thought("Now I know.") + "It is sunny.")
+    async with gateway_before(agent) as gateway:
+        outcome = json.loads(await run([*LOOPS[client], mode], gateway.url))
+    assert outcome == {"cities": ["Paris"], "answer": "It is sunny."}
+    first, second = agent.prompts
+    # By default this one sends only the ids of a thought and of a text.
+    sent_back = call("get_weather", city="Paris") if client == "Vercel AI SDK" else calling
+    assert second.startswith(f"{first}{sent_back}<|end|>\n<|start|>tool\nSunny, 23 degrees.")
+
+
+async def test_codex_completes_a_turn_that_runs_a_command(run, tmp_path):
+    calling = thought("I should read it.") + call("exec_command", cmd="cat note.txt")
+    agent = Agent(calling, "I have read it.")
+    (tmp_path / "note.txt").write_text("The word is marzipan.")
+    (tmp_path / ".codex").mkdir()
+    async with gateway_before(agent) as gateway:
+        (tmp_path / ".codex/config.toml").write_text(CODEX_CONFIG.format(model=MODEL, url=gateway.url))
+        command = [INSTALLED / "node_modules/.bin/codex", "exec", "--skip-git-repo-check", "Read note.txt."]
+        assert await run(command, gateway.url) == "I have read it."
+    first, second = agent.prompts
+    assert second.startswith(first + calling)
+    assert "The word is marzipan." in second
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("granite"), {"models": [{"name": "granite", "uri": f"hf://{GRANITE}"}]}) as pods:
+        yield pods
+
+
+@pytest.mark.parametrize("client", ["OpenAI Agents SDK", "Pydantic AI", "Anthropic SDK", "Vercel AI SDK"])
+async def test_a_client_finishes_a_loop_with_trained_weights(run, granite, client):
+    outcome = json.loads(await run([*LOOPS[client], "streamed"], granite.url, "granite"))
+    assert "Paris" in outcome["cities"][0]
+    assert "23" in outcome["answer"]
