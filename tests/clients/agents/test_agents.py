@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from quartet_server.contract.settings import GatewayModel
 from tests.support.deployment import serve
-from tests.unit.gateway.agents.scripted_agent import MODEL, Agent, call, thought
+from tests.unit.gateway.agents.scripted_agent import Agent, call, thought
 from tests.unit.gateway.scripted import gateway_before
 
 pytestmark = pytest.mark.long
 
+MODEL = "assistant"  # the Agents SDK would take what comes before a slash for a provider
+MODELS = [GatewayModel(name=MODEL)]
 HERE = Path(__file__).parent
 INSTALLED = HERE.parents[2] / "build" / "agents"
 PYTHON_LOOP = [INSTALLED / "venv/bin/python", HERE / "loops.py"]
@@ -79,8 +82,8 @@ async def run(tmp_path):
 @pytest.mark.parametrize("client", LOOPS)
 async def test_a_client_finishes_a_loop_with_a_model_that_thinks(run, client, mode):
     calling = thought("I should look.") + "Looking." + call("get_weather", city="Paris")
-    agent = Agent(calling, thought("Now I know.") + "It is sunny.")
-    async with gateway_before(agent) as gateway:
+    agent = Agent(calling, thought("Now I know.") + "It is sunny.", model=MODEL)
+    async with gateway_before(agent, models=MODELS) as gateway:
         outcome = json.loads(await run([*LOOPS[client], mode], gateway.url))
     assert outcome == {"cities": ["Paris"], "answer": "It is sunny."}
     first, second = agent.prompts
@@ -91,10 +94,10 @@ async def test_a_client_finishes_a_loop_with_a_model_that_thinks(run, client, mo
 
 async def test_codex_completes_a_turn_that_runs_a_command(run, tmp_path):
     calling = thought("I should read it.") + call("exec_command", cmd="cat note.txt")
-    agent = Agent(calling, "I have read it.")
+    agent = Agent(calling, "I have read it.", model=MODEL)
     (tmp_path / "note.txt").write_text("The word is marzipan.")
     (tmp_path / ".codex").mkdir()
-    async with gateway_before(agent) as gateway:
+    async with gateway_before(agent, models=MODELS) as gateway:
         (tmp_path / ".codex/config.toml").write_text(CODEX_CONFIG.format(model=MODEL, url=gateway.url))
         command = [INSTALLED / "node_modules/.bin/codex", "exec", "--skip-git-repo-check", "Read note.txt."]
         assert await run(command, gateway.url) == "I have read it."

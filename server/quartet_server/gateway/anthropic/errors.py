@@ -23,7 +23,9 @@ _ERROR_TYPES = {
 def error_body(error: ServingError) -> dict[str, object]:
     """Returns an error as Anthropic's clients read it."""
     error_type = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    message = error.message
+    fields: dict[str, object] = {"type": error_type, "message": error.message}
     if error.code == "context_length_exceeded":  # there is no field for a code, so clients look for these words
-        message = f"prompt is too long: {message}"
-    return {"type": "error", "error": {"type": error_type, "message": message}}
+        fields["message"] = f"prompt is too long: {error.message}"
+    if error.param == "thread":  # the SDKs' tool runners ask for one by default, and at this code go on without
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}

@@ -25,6 +25,8 @@ FIELD_NAMES = FieldNames(
     messages="messages", tools="tools", tool_choice="tool_choice", response_schema="output_config.format", speech=""
 )
 _REFUSALS = {
+    "thread": "is not supported, since conversations are not stored. Send the whole conversation in `messages`",
+    "compaction": "is not supported. Ask the model for a summary in an ordinary message",
     "container": "is not supported, since nothing is stored and no code is run",
     "mcp_servers": "is not supported. Connect to them in the client, and send their tools in `tools`",
 }

@@ -1,5 +1,6 @@
 """The routes under `/v1/messages`."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
@@ -21,20 +22,13 @@ Body = TypeVar("Body", bound=CountTokensRequest)
 
 def routes(dispatcher: Dispatcher, services: HttpServices) -> list[HttpRoute]:
     """Returns the dialect's routes, bound to one gateway."""
-    table = [
-        (_ROOT, "messages", MessagesRequest, _create),
-        (f"{_ROOT}/count_tokens", "count_tokens", CountTokensRequest, _count_tokens),
-    ]
+
+    def route(path: str, name: str, body: type[Body], handle: Callable[[Exchange], Awaitable[None]]) -> HttpRoute:
+        return exchange_route(path, name, Documentation(body, error_schema=ERROR_SCHEMA), services, error_body, handle)
+
     return [
-        exchange_route(
-            path,
-            name,
-            Documentation(body, error_schema=ERROR_SCHEMA),
-            services,
-            error_body,
-            partial(handle, dispatcher),
-        )
-        for path, name, body, handle in table
+        route(_ROOT, "messages", MessagesRequest, partial(_create, dispatcher)),
+        route(f"{_ROOT}/count_tokens", "count_tokens", CountTokensRequest, partial(_count_tokens, dispatcher)),
     ]
 
 

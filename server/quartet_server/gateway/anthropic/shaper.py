@@ -32,7 +32,7 @@ class MessageShaper(BlockShaper):
     def begin(self, prompt_tokens: int) -> Iterator[Json]:
         """How much of the prompt was cached is told at the end, by usage that replaces this."""
         usage = _usage(Usage(prompt_tokens, completion_tokens=0, cached_tokens=0))
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": message}
 
     def change(self, change: Change) -> Iterator[Json]:

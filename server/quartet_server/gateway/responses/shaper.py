@@ -128,7 +128,7 @@ class ResponseShaper(BlockShaper):
             fields["logprobs"] = []
         return self._item_event(f"{_TEXT_TYPES[block.kind]}.{step}", content_index=0, **fields)
 
-    def _item_event(self, name: str, **fields: object) -> Json:
+    def _item_event(self, name: str, /, **fields: object) -> Json:
         return self._event(f"response.{name}", item_id=self._item["id"], output_index=self._output_index, **fields)
 
     def _event(self, event_type: str, **fields: object) -> Json:

@@ -45,10 +45,11 @@ class Agent(Worker):
     It reports as cached what the prompt has in common with the one before.
     """
 
-    def __init__(self, *answers, context=200_000):
+    def __init__(self, *answers, context=200_000, model=MODEL):
         super().__init__()
         self.answers = answers
-        self.cards[MODEL] = wire.Card("f", "chat", context, TOKENIZER.to_str(), TEMPLATE, image_token="<image>")
+        self.models[model] = self.models[MODEL]
+        self.cards[model] = wire.Card("f", "chat", context, TOKENIZER.to_str(), TEMPLATE, image_token="<image>")
 
     @property
     def generations(self):

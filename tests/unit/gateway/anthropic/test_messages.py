@@ -151,6 +151,20 @@ async def test_each_prompt_of_an_agents_loop_extends_the_last_prompt_and_its_ans
         assert later == earlier + answer + added
 
 
+async def test_the_sdks_tool_runner_goes_on_without_the_stored_thread_that_it_asks_for():
+    @anthropic.beta_async_tool
+    async def weather(city: str) -> str:
+        """Gets the weather."""
+        return f"Sunny in {city}."
+
+    agent = Agent(call("weather", city="Rome"), "It is sunny.")
+    async with serving(agent) as (_, client):
+        message = await client.beta.messages.tool_runner(**BODY | {"tools": [weather]}).until_done()
+    assert message.content[0].text == "It is sunny."
+    assert agent.prompts[1].startswith(agent.prompts[0])
+    assert "Sunny in Rome." in agent.prompts[1]
+
+
 async def test_a_failed_result_a_document_and_a_prefill_reach_the_prompt():
     document = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "It rains."}}
     result = {"type": "tool_result", "tool_use_id": "1", "content": "No such city.", "is_error": True}
@@ -191,6 +205,7 @@ def user(*blocks):
 BROKEN_IMAGE = {"type": "image", "source": {"type": "base64", "data": "?"}}
 REFUSALS = [
     ({"max_tokens": None}, "`max_tokens` is required"),
+    ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "not stored"),
     ({"container": "container_1"}, "nothing is stored"),
     ({"mcp_servers": [{"name": "files"}]}, "`mcp_servers` is not supported"),
     (user(), "none has any content"),
