@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pydantic_core import from_json
+
 from quartet_server.gateway.pipelines.events import (
     ArgumentsDelta,
     CallStart,
@@ -13,6 +15,8 @@ from quartet_server.gateway.pipelines.events import (
     TextDelta,
     ToolCallDelta,
 )
+
+_CHECKS_EACH_DOUBLING = 64  # each check reads all the arguments, so the pieces grow with them to keep the cost linear
 
 
 @dataclass(eq=False)
@@ -64,6 +68,7 @@ class BlockReader:
         self._block: Block | None = None
         self._held = ""
         """What the block has not given out yet. A block is not opened until it gives something out."""
+        self._is_garbled = False
 
     def push(self, event: ChoiceEvent) -> Iterator[Change]:
         match event:
@@ -72,9 +77,7 @@ class BlockReader:
             case CallStart():
                 yield from self._begin(Block("call", event.id, event.name))
             case ArgumentsDelta():
-                # Some clients run any call whose arguments parse. So a brace that may be the last waits for its call.
-                self._held += event.text
-                yield from self._give_out(len(self._held.rstrip("} \t\r\n")))
+                yield from self._write_arguments(event.text)
             case ToolCallDelta():
                 yield from self._complete(event)
             case Finish():
@@ -89,6 +92,24 @@ class BlockReader:
         self._held += text
         if self._block.data or not text.isspace():
             yield from self._give_out(len(self._held))
+
+    def _write_arguments(self, text: str) -> Iterator[Change]:
+        """Until a call is whole, it gives out only what begins valid JSON and does not complete it.
+
+        Some clients run any call whose arguments parse, and Anthropic's SDK raises at those that never could.
+        """
+        assert self._block
+        self._held += text
+        given = self._block.data
+        ready = self._held.rstrip("} \t\r\n")
+        if self._is_garbled or len(ready) * _CHECKS_EACH_DOUBLING < len(given):
+            return
+        try:
+            from_json(given + ready.encode(), allow_partial=True)
+        except ValueError:
+            self._is_garbled = True
+            return
+        yield from self._give_out(len(ready))
 
     def _complete(self, call: ToolCallDelta) -> Iterator[Change]:
         if self._block is None or self._block.call_id != call.id:
@@ -114,6 +135,7 @@ class BlockReader:
     def _begin(self, block: Block) -> Iterator[Change]:
         yield from self._end()
         self._block = block
+        self._is_garbled = False
 
     def _end(self, is_cut: bool = False) -> Iterator[Change]:
         block = self._block

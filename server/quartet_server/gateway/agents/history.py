@@ -46,20 +46,16 @@ class History:
         self._turns.append(_Turn("tool", list(parts), answers_call=call_id))
 
     def messages(self) -> list[ChatMessage]:
-        names: dict[str | None, str] = {}
-        messages = []
-        for turn in self._turns:
-            names |= {call.id: call.name for call in turn.calls}
-            message = ChatMessage(
+        return [
+            ChatMessage(
                 role=turn.role,
                 parts=_joined(turn.parts),
-                name=names.get(turn.answers_call),
                 tool_calls=turn.calls,
                 tool_call_id=turn.answers_call,
                 reasoning=_BREAK.join(turn.thoughts) or None,
             )
-            messages.append(message)
-        return messages
+            for turn in self._turns
+        ]
 
     def _turn_of(self, role: Role) -> _Turn:
         if not self._turns or self._turns[-1].role != role:

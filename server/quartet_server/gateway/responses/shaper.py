@@ -88,11 +88,11 @@ class ResponseShaper(BlockShaper):
         elif block.kind == "text":
             item = {"type": "message", "role": "assistant", "content": []}
         else:
-            offered = self._tools[block.name]
-            item = {"call_id": block.call_id, "name": offered.tool.name}
-            if offered.namespace:
+            offered = self._tools.get(block.name)  # the client is given a made-up tool too, and can tell the model so
+            item = {"call_id": block.call_id, "name": offered.tool.name if offered else block.name}
+            if offered and offered.namespace:
                 item["namespace"] = offered.namespace
-            if isinstance(offered.tool, CustomTool):
+            if offered and isinstance(offered.tool, CustomTool):
                 item |= {"type": "custom_tool_call", "input": ""}
             else:
                 item |= {"type": "function_call", "arguments": ""}

@@ -70,3 +70,8 @@ def test_arguments_are_given_out_as_they_come_but_parse_only_once_the_call_is_wh
 def test_a_call_that_breaks_before_its_arguments_is_not_announced():
     """Clients take empty arguments for an empty object."""
     assert read(CallStart("1", "f"), Finish("length")) == ([], True)
+
+
+def test_arguments_stop_where_they_can_no_longer_become_json():
+    written = map(ArgumentsDelta, '{"a": "one\ntwo"}')
+    assert read(CallStart("1", "f"), *written, Finish("stop")) == ([("call", '{"a": "one', False)], True)

@@ -92,6 +92,13 @@ async def test_namespaces_and_custom_tools_are_functions_to_the_model_and_come_b
     assert agent.prompts[1].startswith(agent.prompts[0] + answer)
 
 
+async def test_a_call_of_a_tool_that_does_not_exist_is_given_to_the_client():
+    async with gateway_before(Agent(call("made_up"))) as gateway:
+        (item,) = (await whole(gateway))["output"]
+    assert item["type"] == "function_call"
+    assert item["name"] == "made_up"
+
+
 @pytest.mark.parametrize(
     ("answer", "body", "details"),
     [
