@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from fuzz.documents import JSON
 from fuzz.refusals import may_be_refused
 from fuzz.targets import Target
+from quartet_server.gateway.anthropic import content
+from quartet_server.gateway.anthropic.request import MessagesRequest
 from quartet_server.gateway.http.body import measure_json, take_json
 from quartet_server.gateway.openai.chat_messages import links_in
 from quartet_server.gateway.openai.chat_request import ChatRequest
@@ -12,6 +14,8 @@ from quartet_server.gateway.openai.completion_route import CompletionRequest
 from quartet_server.gateway.openai.encode_route import EncodeRequest
 from quartet_server.gateway.openai.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest
 from quartet_server.gateway.openai.speech_request import SpeechRequest
+from quartet_server.gateway.responses import items
+from quartet_server.gateway.responses.request import ResponsesRequest
 from quartet_server.gateway.text.schema_depth import reference_depth
 
 
@@ -25,6 +29,14 @@ def check(data: bytes) -> None:
                 schema.parse(values)
         with may_be_refused():
             CompletionRequest.parse(values).to_completion()
+        with may_be_refused():
+            responses = ResponsesRequest.parse(values)
+            if not items.links_in(responses.input):
+                responses.to_conversation()
+        with may_be_refused():
+            messages = MessagesRequest.parse(values)
+            if not list(content.links_in(messages.messages)):
+                messages.to_conversation()
         chat = ChatRequest.parse(values)
         if not links_in(part for message in chat.messages for part in message.content):
             reference_depth(chat.to_conversation().response_schema or {})
@@ -40,11 +52,18 @@ def seeds() -> Iterator[bytes]:
     question = {"role": "user", "content": [{"type": "text", "text": "Hi"}, image, recording]}
     calling = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "4"}]
     sampling = {"temperature": 0.5, "top_p": 0.9, "top_k": 5, "seed": 1, "logit_bias": {"7": -1}, "stop": ["a"], "n": 2}
+    namespace = {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}
+    call_item = {"type": "custom_tool_call", "call_id": "1", "name": "f", "namespace": "n", "input": "a"}
+    output_item = {"type": "custom_tool_call_output", "call_id": "1", "output": [{"type": "input_text", "text": "4"}]}
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "4"}]}
     bodies: list[dict[str, object]] = [
         {"messages": [question], "logprobs": True, "top_logprobs": 2, "max_tokens": 9, **sampling},
         {"messages": calling, "tools": [tool], "tool_choice": tool, "stream": True, "stream_options": {}},
         {"messages": calling, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
         {"messages": calling, "modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}},
+        {"input": [{"role": "user", "content": "Hi"}, call_item, output_item], "tools": [namespace], "reasoning": {}},
+        {"messages": [use, result], "system": "Hi", "tools": [{"name": "f", "input_schema": schema}], "max_tokens": 9},
         {"prompt": [[1, 2], "Hi"], "logprobs": 1, **sampling},
         {"content": [image, recording, link]},
         {"input": ["Hi"], "dimensions": 8, "encoding_format": "base64", "truncate": True},

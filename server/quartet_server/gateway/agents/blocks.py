@@ -1,10 +1,9 @@
 """An answer as a list of blocks, each a thought, a text or a call, which open, grow and close one after another."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
-
-from pydantic_core import from_json
 
 from quartet_server.gateway.pipelines.events import (
     ArgumentsDelta,
@@ -68,7 +67,8 @@ class BlockReader:
         self._block: Block | None = None
         self._held = ""
         """What the block has not given out yet. A block is not opened until it gives something out."""
-        self._is_garbled = False
+        self._checked_length = 0
+        """How long the open call's arguments were when they were last read as JSON."""
 
     def push(self, event: ChoiceEvent) -> Iterator[Change]:
         match event:
@@ -100,16 +100,13 @@ class BlockReader:
         """
         assert self._block
         self._held += text
-        given = self._block.data
+        length = len(self._block.data) + len(self._held)
+        if (length - self._checked_length) * _CHECKS_EACH_DOUBLING < length:
+            return
+        self._checked_length = length
         ready = self._held.rstrip("} \t\r\n")
-        if self._is_garbled or len(ready) * _CHECKS_EACH_DOUBLING < len(given):
-            return
-        try:
-            from_json(given + ready.encode(), allow_partial=True)
-        except ValueError:
-            self._is_garbled = True
-            return
-        yield from self._give_out(len(ready))
+        if _is_unfinished_json(self._block.content + ready):
+            yield from self._give_out(len(ready))
 
     def _complete(self, call: ToolCallDelta) -> Iterator[Change]:
         if self._block is None or self._block.call_id != call.id:
@@ -135,7 +132,7 @@ class BlockReader:
     def _begin(self, block: Block) -> Iterator[Change]:
         yield from self._end()
         self._block = block
-        self._is_garbled = False
+        self._checked_length = 0
 
     def _end(self, is_cut: bool = False) -> Iterator[Change]:
         block = self._block
@@ -145,3 +142,14 @@ class BlockReader:
             self.has_broken_call = True
         elif block and block.data:
             yield Closed(block, is_cut)
+
+
+def _is_unfinished_json(text: str) -> bool:
+    """Tells whether a text is sure to begin valid JSON. One that stops inside `true` or an escape is not sure yet."""
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return error.pos == len(text) or error.msg.startswith("Unterminated string")
+    except (ValueError, RecursionError):  # a number that is too long, or nesting that is too deep
+        pass
+    return False

@@ -72,6 +72,10 @@ def test_a_call_that_breaks_before_its_arguments_is_not_announced():
     assert read(CallStart("1", "f"), Finish("length")) == ([], True)
 
 
-def test_arguments_stop_where_they_can_no_longer_become_json():
-    written = map(ArgumentsDelta, '{"a": "one\ntwo"}')
-    assert read(CallStart("1", "f"), *written, Finish("stop")) == ([("call", '{"a": "one', False)], True)
+@pytest.mark.parametrize(
+    ("valid", "rest"),
+    [('{"a": "one', '\ntwo"}'), ('{"a": [true, -1.5e3, "\\u00e9"]', " oops}"), ('{"a":', " none}"), ('{"a": 1', "} x")],
+)
+def test_arguments_stop_where_they_can_no_longer_become_json(valid, rest):
+    written = map(ArgumentsDelta, valid + rest)
+    assert read(CallStart("1", "f"), *written, Finish("stop")) == ([("call", valid, False)], True)

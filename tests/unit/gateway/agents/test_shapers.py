@@ -34,7 +34,7 @@ _WORDS = st.text('a日🙂"}\n', min_size=1, max_size=5).filter(str.strip)
 
 @st.composite
 def answers(draw):
-    """Returns a thought, a text, the arguments of the whole calls, whether one more broke, and the events of all that."""
+    """Returns a thought, a text, the arguments of the whole calls, whether one more broke, and their events."""
     thought = draw(st.just("") | _WORDS)
     text = draw(st.just("") | _WORDS)
     calls = draw(st.lists(st.dictionaries(_WORDS, _WORDS, max_size=2), max_size=3))
