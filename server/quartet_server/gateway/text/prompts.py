@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -18,6 +19,7 @@ from quartet_server.gateway.text.conversation import (
 )
 from quartet_server.gateway.text.forms.phrases import text_of
 from quartet_server.gateway.text.served_model import ServedModel
+from quartet_server.gateway.text.system_messages import fit_system_messages
 from quartet_server.gateway.text.template import ChatTemplate
 from quartet_server.gateway.text.template_input import TemplateInput
 from quartet_server.gateway.text.token_cost import ID_BYTES, LONG_CHARACTERS, measured_size, presumed_size
@@ -118,7 +120,10 @@ def _rendered(model: ServedModel, conversation: Conversation, transcripts: Seque
         conversation = replace(conversation, messages=[*earlier, last])
     given = TemplateInput(model, conversation, transcripts)
     opens_answer = conversation.opens_answer and not is_continued
-    text = template.render(given.messages(), given.tools(), param, given.variables(), opens_answer)
+    render = partial(
+        template.render, tools=given.tools(), param=param, variables=given.variables(), opens_answer=opens_answer
+    )
+    text = render(fit_system_messages(given.messages(), render))
     if is_continued:
         return _up_to_end_mark(text, param)
     thought = model.form.thought

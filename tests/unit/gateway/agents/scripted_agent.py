@@ -45,11 +45,11 @@ class Agent(Worker):
     It reports as cached what the prompt has in common with the one before.
     """
 
-    def __init__(self, *answers, context=200_000, model=MODEL):
+    def __init__(self, *answers, context=200_000, model=MODEL, template=TEMPLATE):
         super().__init__()
         self.answers = answers
         self.models[model] = self.models[MODEL]
-        self.cards[model] = wire.Card("f", "chat", context, TOKENIZER.to_str(), TEMPLATE, image_token="<image>")
+        self.cards[model] = wire.Card("f", "chat", context, TOKENIZER.to_str(), template, image_token="<image>")
 
     @property
     def generations(self):
