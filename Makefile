@@ -50,8 +50,8 @@ test-long: $(INSTALLED) ## The rest: real weights against transformers, fault ru
 test-clients: $(INSTALLED) ## The page, other clients and the API's fuzzer. They need chromium and npm.
 	$(BIN)/pytest tests/clients -m 'not long'
 
-test-agents: $(INSTALLED) build/agents/installed ## Agent frameworks and Codex, with their default settings. They need npm.
-	$(BIN)/pytest tests/clients/agents $(TESTS)
+test-agents: $(INSTALLED) build/agents/installed ## Agent frameworks and Codex with default settings, and faults. They need npm.
+	$(BIN)/pytest tests/clients -m long $(TESTS)
 
 # These clients are large and have their own needs, so they stay out of .venv.
 build/agents/installed: tests/clients/agents/requirements.txt tests/clients/agents/package.json

@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint test, test-long, test-clients test-triton test-gpu DEVICE=cpu, test-kind]
+        targets: [lint test, test-long, test-agents, test-clients test-triton test-gpu DEVICE=cpu, test-kind]
     env:
       TORCH_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
