@@ -1,4 +1,4 @@
-"""Measures perplexity at 16 bits and in int8, on Python's language reference, which every Python carries."""
+"""Measures perplexity at 16 bits, in int8 and in int4, on Python's language reference, which every Python carries."""
 
 import argparse
 import math
@@ -14,7 +14,9 @@ from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.choice import select_backend
+from quartet_server.kernels.int4 import Int4
 from quartet_server.kernels.int8 import Int8
+from quartet_server.kernels.rounding import Rounding
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.registry import family_of
@@ -37,10 +39,10 @@ def loss(decoder: Decoder, ids: torch.Tensor) -> float:
     return float(torch.nn.functional.cross_entropy(logits, ids[1:]))
 
 
-def perplexity(checkpoint: Checkpoint, texts: list[torch.Tensor], int8: Int8 | None) -> float:
+def perplexity(checkpoint: Checkpoint, texts: list[torch.Tensor], rounding: Rounding | None) -> float:
     part = family_of(checkpoint).decoder
     assert part is not None
-    backend = select_backend(torch.device("cpu"), None, checkpoint.dtype, int8)
+    backend = select_backend(torch.device("cpu"), None, checkpoint.dtype, rounding)
     decoder = part.load(Weights(checkpoint, backend, TensorParallelGroup()))
     return math.exp(sum(loss(decoder, ids) for ids in texts) / len(texts))
 
@@ -54,9 +56,10 @@ def main() -> None:
     encoded = (tokenizer.encode(" ".join(text.split()[: 2 * TOKENS_A_TEXT])) for text in topics.values())
     texts = [torch.tensor(ids[:TOKENS_A_TEXT]) for ids in encoded if len(ids) >= TOKENS_A_TEXT][:TEXTS]
     plain = perplexity(checkpoint, texts, None)
-    quantized = perplexity(checkpoint, texts, Int8())
-    change = quantized / plain - 1
-    print(f"{len(texts) * TOKENS_A_TEXT} tokens. 16 bits: {plain:.3f}. int8: {quantized:.3f} ({change:+.2%}).")
+    print(f"{len(texts) * TOKENS_A_TEXT} tokens. 16 bits: {plain:.3f}.")
+    for name, rounding in (("int8", Int8()), ("int4", Int4()), ("int4 but for embed_tokens", Int4(("embed_tokens",)))):
+        quantized = perplexity(checkpoint, texts, rounding)
+        print(f"{name}: {quantized:.3f} ({quantized / plain - 1:+.2%}).")
 
 
 if __name__ == "__main__":

@@ -873,11 +873,13 @@ spec:
                       type: integer
                     quantization:
                       default: none
-                      description: '`int8` quantizes the language model''s weights as they are loaded. The encoders are
-                        quantized separately, by `visual.quantization` and `audio.quantization`.'
+                      description: '`int8` or `int4` quantizes the language model''s weights as they are loaded. A checkpoint
+                        that is already quantized needs neither. The encoders are quantized separately, by `visual.quantization`
+                        and `audio.quantization`.'
                       enum:
                       - none
                       - int8
+                      - int4
                       type: string
                     speakWith:
                       description: Names a text-to-speech model of this list, which speaks this model's answers when a
@@ -922,7 +924,8 @@ spec:
                     uri:
                       description: 'Says where the checkpoint is: `hf://repo[/folder][@revision]` on the Hugging Face
                         hub, `pvc://claim/path` in a PersistentVolumeClaim, or `file:///path` under `quartet serve`. For
-                        a Piper voice, name its folder or its `.onnx` file.'
+                        a model in GGUF, end the path with its `.gguf` file. For a Piper voice, name its folder or its
+                        `.onnx` file.'
                       maxLength: 512
                       type: string
                       x-kubernetes-validations:

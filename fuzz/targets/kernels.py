@@ -7,6 +7,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from random import Random
 from typing import TypeVar, get_args
 from unittest import mock
@@ -31,8 +32,9 @@ from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
 from quartet_server.kernels.cpu.resizing import Interpolation, resize
+from quartet_server.kernels.int4 import Int4
 from quartet_server.kernels.int8 import Int8
-from quartet_server.kernels.quantized import Encoding, QuantizedWeight
+from quartet_server.kernels.quantized import Encoding, JoinedWeight, QuantizedWeight, Weight
 from quartet_server.kernels.sampling import NO_TOKEN, SamplingParams, sample_natively
 
 if "SANITIZED_KERNELS" in os.environ:
@@ -82,7 +84,7 @@ def check(data: bytes) -> None:
     torch.manual_seed(0)
     exercise = choose.of((_multiply, _attend, _run_layers, _sample, _resize, _multiply_in_groups))
     build = choose.of(list(library.available()))
-    backend = NativeBackend(build, int8=choose.of((None, Int8())))
+    backend = NativeBackend(build, rounding=choose.of((None, Int8(), Int4())))
     library.load(build).api.qt_set_threads(choose.of((1, 2, 3)))
     # The sanitizer knows where a block from malloc ends, but not where a part of a mapping does.
     with (
@@ -118,17 +120,29 @@ def _multiply_in_groups(choose: Choices, backend: NativeBackend, build: str) -> 
     outputs = choose.size(100)
     inputs = choose.size(300)
     groups = choose.size(4)
+    blocks = choose.size(3)
+    scale_dtype = choose.of((*_DTYPES, torch.int8))
     weight = QuantizedWeight(
         encoding=choose.of(get_args(Encoding)),
         codes=torch.randint(256, (outputs, inputs), dtype=torch.uint8),
         groups=torch.tensor([choose.index(groups) for _ in range(8)], dtype=torch.int32).repeat(40)[:inputs],
-        scales=choose.tensor(outputs, groups, dtype=choose.of(_DTYPES)),
+        scales=choose.tensor(outputs, groups, dtype=scale_dtype),
         zeros=choose.tensor(outputs, groups, dtype=torch.uint8) if choose.of((False, True)) else 0,
         factors=choose.tensor(outputs),
+        minimums=choose.of((None, choose.tensor(outputs, groups, dtype=scale_dtype))),
     )
+    if choose.of((False, True)):
+        weight = replace(
+            weight,
+            blocks=torch.tensor([choose.index(blocks) for _ in range(choose.near(groups))], dtype=torch.int32),
+            block_scales=choose.tensor(outputs, blocks, dtype=torch.float16),
+            block_minimums=choose.of((None, choose.tensor(outputs, blocks, dtype=torch.float16))),
+        )
     rows = choose.size(30) * choose.of((1, 1, 40))
     ends = torch.tensor([choose.index(rows), choose.near(rows)], dtype=torch.int32)
-    backend.matrix_group(2, lambda _: Projection(weight))(choose.tensor(rows, inputs), ends)
+    weights: list[Weight] = [weight, JoinedWeight((weight, choose.tensor(choose.size(40), inputs)))]
+    stacked = choose.of(weights)
+    backend.matrix_group(2, lambda _: Projection(stacked))(choose.tensor(rows, inputs), ends)
     backend.matrix(Projection(weight)).rows(torch.tensor([choose.index(outputs)]))
 
 

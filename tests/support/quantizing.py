@@ -72,6 +72,16 @@ def _integers(weight, bits, groups):
     return codes, zeros, scales, (codes - zeros[:, groups]) * scales[:, groups]
 
 
+def int4(weight):
+    """Returns the values that `quantization: int4` is documented to give a weight whose inputs fill whole groups."""
+    groups = weight.reshape(*weight.shape[:-1], -1, 32)
+    low = np.minimum(groups.min(-1, keepdims=True), 0)
+    high = np.maximum(groups.max(-1, keepdims=True), 1e-20)
+    scales = torch.tensor((high - low) / 15).bfloat16().float().numpy()
+    zeros = np.clip(np.round(-low / scales), 0, 15)
+    return ((np.clip(np.round(groups / scales) + zeros, 0, 15) - zeros) * scales).reshape(weight.shape)
+
+
 def _awq(weight):
     codes, zeros, scales, values = _integers(weight, 4, np.arange(weight.shape[1]) // 32)
     pack = partial(_words, bits=4, order=[0, 2, 4, 6, 1, 3, 5, 7])

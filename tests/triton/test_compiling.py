@@ -6,6 +6,8 @@ Compiling needs no GPU, but it needs a process without the interpreter, so the t
 import os
 import subprocess
 import sys
+from pathlib import Path
+from typing import get_args
 
 import pytest
 
@@ -13,7 +15,8 @@ import pytest
 @pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.long), 90])
 def test_every_kernel_compiles_and_fits_a_small_gpus_shared_memory(capability, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
-    run = subprocess.run([sys.executable, __file__, str(capability)], env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.triton.test_compiling", str(capability)]
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     compiled = [line.split() for line in run.stdout.splitlines()]
     assert {name for name, _ in compiled} == {
@@ -39,7 +42,8 @@ def compile_what_a_layer_launches(capability):
     from quartet_server.kernels.batch import Batch, Span
     from quartet_server.kernels.cuda.backend import CudaBackend
     from quartet_server.kernels.int8 import Int8
-    from quartet_server.kernels.quantized import QuantizedWeight
+    from quartet_server.kernels.quantized import Encoding
+    from tests.unit.kernels.test_native import quantized_weight
 
     def compile_instead(kernel, *arguments, grid, warmup, **options):
         types = {}
@@ -67,7 +71,7 @@ def compile_what_a_layer_launches(capability):
         (torch.bfloat16, 64, Attention(0.1, chunk=512, sinks=torch.ones(4)), None),
         (torch.float32, 12, Attention(0.1, causal=False), None),
     ]:
-        backend = CudaBackend(torch.device("cpu"), dtype, dtype, page_size=64, step_tokens=100, int8=Int8())
+        backend = CudaBackend(torch.device("cpu"), dtype, dtype, page_size=64, step_tokens=100, rounding=Int8())
         biased = head_norm is not None
         weights = LlamaWeights(
             attention_norm=torch.ones(256),
@@ -90,10 +94,8 @@ def compile_what_a_layer_launches(capability):
             batch = Batch([Span(range(16), rows, 1000)], 64)
             layers(torch.ones(rows, 256, dtype=dtype), LlamaPass((angles, angles), pool, batch, torch.arange(rows)))
     backend = CudaBackend(torch.device("cpu"), torch.bfloat16, torch.bfloat16, page_size=64, step_tokens=100)
-    for encoding, zeros in [("uint4", torch.ones(64, 1).byte()), ("fp4", 0), ("uint8", 128), ("fp8", 0)]:
-        codes = torch.zeros(64, 64).byte()
-        weight = QuantizedWeight(encoding, codes, codes[0].int(), torch.ones(64, 1).half(), zeros, torch.ones(64))
-        backend.matrix(Projection(weight))(torch.ones(1, 64).bfloat16())
+    for encoding in get_args(Encoding):
+        backend.matrix(Projection(quantized_weight(encoding, 64, 64)))(torch.ones(1, 64).bfloat16())
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """The Triton kernels, against plain torch and against transformers."""
 
+from typing import get_args
+
 import pytest
 import torch
 
 from quartet_server.kernels.backend import KvShape, Projection
 from quartet_server.kernels.int8 import Int8
+from quartet_server.kernels.quantized import Encoding
 from tests.support.engine import largest_error, load_decoder, torch_backend
 from tests.support.families import check_whisper, save_family
 from tests.unit.kernels.test_native import (
@@ -42,15 +45,15 @@ def test_paged_attention_equals_torchs(cuda, dtype, heads, kv_heads, size, atten
 
 @pytest.mark.parametrize(("outputs", "inputs", "rows"), [(1, 1, 1), (33, 65, 3), (100, 200, 70)])
 def test_an_int8_product_equals_torchs(cuda, outputs, inputs, rows):
-    backend = cuda(int8=Int8())
-    reference = torch_backend(int8=Int8())
+    backend = cuda(rounding=Int8())
+    reference = torch_backend(rounding=Int8())
     x = torch.randn(2, rows, inputs)
     for bias in (None, torch.randn(outputs)):
         projection = Projection(torch.randn(outputs, inputs) / inputs**0.5, bias)
         assert_close(backend.matrix(projection)(x.to(backend.device)).cpu(), reference.matrix(projection)(x))
 
 
-@pytest.mark.parametrize("encoding", ["uint4", "fp4", "uint8", "fp8"])
+@pytest.mark.parametrize("encoding", get_args(Encoding))
 def test_a_quantised_product_equals_torchs(cuda, encoding):
     backend = cuda()
     projection = Projection(quantized_weight(encoding, 33, 71), torch.randn(33))

@@ -27,12 +27,15 @@ from quartet_operator.plan import worker_groups
 from quartet_operator.spec.manifest import read_manifest
 from quartet_operator.spec.resource import KIND, ModelDeployment, Spec
 from quartet_operator.spec.rules import SpecError
+from quartet_server.contract.settings import Quantization
 
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
 
 # These show that the `server` extra is installed. `av` is left out, since only decoding a file needs it.
 _SERVER_MODULES = ("aiohttp", "fastapi", "torch", "transformers", "uvloop")
+
+_QuantizationOption = Annotated[Quantization, typer.Option(help="Quantize the weights as they are loaded.")]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -53,19 +56,22 @@ def quartet(show_version: Annotated[bool, typer.Option("--version", help="Print 
 def serve(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="Repository ids, folders or URIs, to serve from one worker."),
+        typer.Argument(metavar="[MODEL]...", help="Repository ids, paths or URIs, to serve from one worker."),
     ] = None,
     file: Annotated[
         Path | None, typer.Option("--file", "-f", help="A ModelDeployment, or - for standard input.")
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    quantization: _QuantizationOption = "none",
 ) -> None:
     """Run a ModelDeployment, or some models, as processes on this machine."""
     if bool(models) == bool(file):
         _fail("Name either models, as in `quartet serve HuggingFaceTB/SmolLM2-135M-Instruct`, or a file with -f.")
+    if file and quantization != "none":
+        _fail("With -f, set `quantization` on the models in the file.")
     with _reporting_problems(file):
-        spec = _only_spec(file) if file else adapt.shorthand_spec(models or [])
+        spec = _only_spec(file) if file else adapt.shorthand_spec(models or [], quantization)
         groups = worker_groups(spec, adapt.find_folder)
     if not file:  # with no spec to name a device, the worker takes a GPU if there is one
         groups = {
@@ -87,15 +93,16 @@ def serve(
 
 @app.command()
 def check(
-    model: Annotated[str, typer.Argument(help="A repository id, a folder or a URI.")],
+    model: Annotated[str, typer.Argument(help="A repository id, a folder, a GGUF file or a URI.")],
     device: Annotated[
         Literal["cpu", "cuda"], typer.Option(help="The device to size it for. No GPU is needed.")
     ] = "cpu",
     tensor_parallel: Annotated[int, typer.Option(min=1, help="The number of ranks to size it for.")] = 1,
+    quantization: _QuantizationOption = "none",
 ) -> None:
     """Say whether a model is served, by which roles, and in how much memory, without downloading its weights."""
     with _reporting_problems(None):
-        (group,) = worker_groups(adapt.shorthand_spec([model]), adapt.find_folder).values()
+        (group,) = worker_groups(adapt.shorthand_spec([model], quantization), adapt.find_folder).values()
     _require_server_extra("Checking a model")
     settings = group.settings.model_copy(update={"device": device, "tensor_parallel": tensor_parallel})
     command = [sys.executable, "-m", "quartet_server.rank.check", settings.model_dump_json()]

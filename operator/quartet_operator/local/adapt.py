@@ -9,7 +9,7 @@ from quartet_operator.spec.pod_groups import WorkerSpec
 from quartet_operator.spec.quantity import whole
 from quartet_operator.spec.resource import API_VERSION, KIND, Spec
 from quartet_operator.spec.rules import SpecError
-from quartet_server.contract.settings import CPU_LIMIT_VARIABLE, MEMORY_LIMIT_VARIABLE
+from quartet_server.contract.settings import CPU_LIMIT_VARIABLE, MEMORY_LIMIT_VARIABLE, Quantization
 
 _LIMIT_VARIABLES = {"memory": MEMORY_LIMIT_VARIABLE, "cpu": CPU_LIMIT_VARIABLE}
 
@@ -26,19 +26,22 @@ _CLUSTER_POD_FIELDS = ("podTemplate", "autoscaling", "resources.requests", "reso
 _GATEWAY_CPU_LIMIT = "gateway.resources.limits.cpu"  # only a cgroup enforces it
 
 
-def shorthand_spec(models: list[str]) -> Spec:
-    """The spec for `quartet serve MODEL...`, with one worker. Each model is a URI, a folder or a repository id."""
+def shorthand_spec(models: list[str], quantization: Quantization = "none") -> Spec:
+    """The spec for `quartet serve MODEL...`, with one worker. Each is a URI, a path or a repository id."""
 
     def entry(model: str) -> dict[str, str]:
         if "://" in model:
             return {"uri": model}
+        if model.endswith(".gguf") and (Path(model).is_file() or model.startswith(("/", "."))):
+            # In the hub's cache the file is a link to one that has no such suffix, so it is not resolved itself.
+            return {"name": model, "uri": f"file://{Path(model).parent.resolve() / Path(model).name}"}
         if Path(model).is_file():
             raise SpecError([f"{model} is a file. For a ModelDeployment, use -f; for a checkpoint, name its folder."])
         if Path(model).is_dir() or model.startswith(("/", ".")):
             return {"name": model, "uri": f"file://{Path(model).resolve()}"}
         return {"uri": f"hf://{model}"}
 
-    spec = {"models": [entry(model) for model in models]}
+    spec = {"models": [entry(model) | {"quantization": quantization} for model in models]}
     return validate({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "local"}, "spec": spec}).spec
 
 

@@ -56,8 +56,8 @@ class ModelSpec(SchemaObject):
     `hf://` model is the repository id."""
     uri: ModelUri
     """Says where the checkpoint is: `hf://repo[/folder][@revision]` on the Hugging Face hub, `pvc://claim/path` in a
-    PersistentVolumeClaim, or `file:///path` under `quartet serve`. For a Piper voice, name its folder or its `.onnx`
-    file."""
+    PersistentVolumeClaim, or `file:///path` under `quartet serve`. For a model in GGUF, end the path with its `.gguf`
+    file. For a Piper voice, name its folder or its `.onnx` file."""
     task: Task | None = None
     """Says what the model is for. By default the task is detected from the checkpoint's config."""
     pinned: bool = False
@@ -77,8 +77,9 @@ class ModelSpec(SchemaObject):
     """Sets the data type of the weights. On CUDA, `auto` is the checkpoint's type. On the CPU, `auto` is the narrowest
     type that holds the weights exactly, and sums are always accumulated in float32."""
     quantization: Quantization = "none"
-    """`int8` quantizes the language model's weights as they are loaded. The encoders are quantized separately, by
-    `visual.quantization` and `audio.quantization`."""
+    """`int8` or `int4` quantizes the language model's weights as they are loaded. A checkpoint that is already
+    quantized needs neither. The encoders are quantized separately, by `visual.quantization` and
+    `audio.quantization`."""
     unquantized_layers: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)] = []
     """Lists the layers that are never quantized, such as `lm_head`, `layers.0` or `mlp.*_proj`. An entry matches any
     consecutive dotted parts of a tensor's name, and `*` matches any text."""

@@ -12,7 +12,14 @@ from quartet_operator.spec.base import Count, Device, SchemaObject
 from quartet_operator.spec.duration import Duration
 from quartet_operator.spec.quantity import BytesOrZero, Quantity, amount
 from quartet_operator.spec.rules import Rule
-from quartet_server.contract.settings import MAX_WAITING, SEGMENT_TOKENS, STALL_SECONDS, Admission, Dtype, Quantization
+from quartet_server.contract.settings import (
+    MAX_WAITING,
+    SEGMENT_TOKENS,
+    STALL_SECONDS,
+    Admission,
+    Dtype,
+    EncoderQuantization,
+)
 
 _RESOURCE_NAMES = ["cpu", "memory", "ephemeral-storage"]
 
@@ -170,7 +177,7 @@ class EncoderSpec(WorkerSpec):
 
     dtype: Dtype | None = None
     """Overrides each model's `dtype` for the encoder that runs in this role."""
-    quantization: Quantization = "none"
+    quantization: EncoderQuantization = "none"
     """`int8` quantizes the weights of each model's encoder in this role, as they are loaded."""
     embedding_cache_size: BytesOrZero | None = None
     """Sets the bytes of each pod's embedding cache, which saves encoding an image or a recording that is sent again.

@@ -36,7 +36,8 @@ REFUSED_EXIT_CODE = 78
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 ImageDetail = Literal["low", "high"]
 Task = Literal["chat", "transcribe", "speak", "embed", "rerank", "classify"]
-Quantization = Literal["none", "int8"]
+Quantization = Literal["none", "int8", "int4"]
+EncoderQuantization = Literal["none", "int8"]
 Speculation = Literal["none", "promptLookup"]
 Admission = Literal["forecast", "worstCase"]
 
@@ -98,7 +99,7 @@ class StageSettings(_Settings):
     max_waiting: int = MAX_WAITING
     dtype: Dtype | None = None
     """An encoder's dtype, which overrides the model's."""
-    quantization: Quantization = "none"
+    quantization: EncoderQuantization = "none"
     embedding_cache_bytes: int | None = None
     """Only encoders use this and `quantization`."""
     segment_tokens: int = SEGMENT_TOKENS

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.graphs import Graphs
-from quartet_server.kernels.quantized import Weight, concatenated
+from quartet_server.kernels.quantized import JoinedWeight, Weight, concatenated
 
 Activation = Literal["gelu", "gelu_pytorch_tanh"]
 ACTIVATIONS = get_args(Activation)
@@ -82,6 +82,15 @@ def joined(projections: list[Projection]) -> Projection:
     biases = [projection.bias for projection in projections if projection.bias is not None]
     names = tuple(name for projection in projections for name in projection.names)
     return Projection(concatenated(weights), torch.cat(biases) if biases else None, names)
+
+
+def unjoined(projection: Projection) -> list[Projection]:
+    """Returns a projection for each part of a `JoinedWeight`, or else just the projection."""
+    if not isinstance(projection.weight, JoinedWeight):
+        return [projection]
+    parts = projection.weight.parts
+    biases = [None] * len(parts) if projection.bias is None else projection.bias.split([len(part) for part in parts])
+    return [Projection(part, bias, projection.names) for part, bias in zip(parts, biases, strict=True)]
 
 
 class Norm(NamedTuple):

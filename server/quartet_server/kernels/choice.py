@@ -12,8 +12,8 @@ from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
 from quartet_server.kernels.graphs import Graphs
-from quartet_server.kernels.int8 import Int8
 from quartet_server.kernels.reference import TorchBackend
+from quartet_server.kernels.rounding import Rounding
 
 log = logging.getLogger(__name__)
 
@@ -25,25 +25,31 @@ _CUDA_STEP_TOKENS = 4096
 
 
 def select_backend(
-    device: torch.device, asked: torch.dtype | None, stored: torch.dtype, int8: Int8 | None = None
+    device: torch.device, asked: torch.dtype | None, stored: torch.dtype, rounding: Rounding | None = None
 ) -> Backend:
     """The fastest backend that can run on the device.
 
     `asked` is the user's dtype, if any, and `stored` is the checkpoint's. On the CPU, sums are float32 regardless.
     """
     if device.type == "cuda":
-        return _cuda_backend(device, asked or stored, int8)
+        return _cuda_backend(device, asked or stored, rounding)
     instruction_set = library.best()
     if instruction_set:
-        return NativeBackend(instruction_set, asked, int8)
+        return NativeBackend(instruction_set, asked, rounding)
     return TorchBackend(
-        device, torch.float32, kv_dtype=torch.float16, page_size=16, step_tokens=256, weight_dtype=asked, int8=int8
+        device,
+        torch.float32,
+        kv_dtype=torch.float16,
+        page_size=16,
+        step_tokens=256,
+        weight_dtype=asked,
+        rounding=rounding,
     )
 
 
-def _cuda_backend(device: torch.device, dtype: torch.dtype, int8: Int8 | None) -> Backend:
+def _cuda_backend(device: torch.device, dtype: torch.dtype, rounding: Rounding | None) -> Backend:
     if not _can_use_triton():
-        return TorchBackend(device, dtype, dtype, _CUDA_PAGE_SIZE, _CUDA_STEP_TOKENS, int8=int8)
+        return TorchBackend(device, dtype, dtype, _CUDA_PAGE_SIZE, _CUDA_STEP_TOKENS, rounding=rounding)
     from quartet_server.kernels.cuda.backend import CudaBackend  # here, because it imports Triton
 
     return CudaBackend(
@@ -52,7 +58,7 @@ def _cuda_backend(device: torch.device, dtype: torch.dtype, int8: Int8 | None) -
         kv_dtype=dtype,
         page_size=_CUDA_PAGE_SIZE,
         step_tokens=_CUDA_STEP_TOKENS,
-        int8=int8,
+        rounding=rounding,
         memory_bound_rows=64,
         asynchronous=True,
         graphs=Graphs(device),

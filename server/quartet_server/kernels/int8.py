@@ -1,12 +1,10 @@
 """Weights in int8. Each 64 weights of one output share a bfloat16 scale."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from quartet_server.kernels.rounding import Rounding
 
 GROUP = 64
 """How many weights share a scale. The torch path runs without api.h, so a test holds this equal to its `kGroup`."""
@@ -18,21 +16,10 @@ _LARGEST_LEVEL = 127
 _ROWS_AT_ONCE = 2048  # so that the float32 copy stays small
 
 
-@dataclass(frozen=True)
-class Int8:
-    """Asks a backend to quantise a model's matrices as it loads them."""
+class Int8(Rounding):
+    """Has kernels of its own, which on the CPU round the activations too."""
 
-    unquantized: tuple[str, ...] = ()
-    """The patterns of the layers to leave unquantised."""
-
-    def covers(self, names: Iterable[str]) -> bool:
-        """Whether to quantise the matrix made of these layers. If one of them is unquantised, all of them are."""
-        return not any(matches(pattern, name) for name in names for pattern in self.unquantized)
-
-
-def matches(pattern: str, name: str) -> bool:
-    """Whether the pattern, which may have wildcards, matches any run of the name's dotted parts."""
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+    bytes_per_weight = BYTES_PER_WEIGHT
 
 
 def quantise(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,21 +1,28 @@
-"""A weight that a checkpoint stores quantised, in the one form to which every file format is read."""
+"""A quantised weight, in the one form to which every file format is read."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-Encoding = Literal["uint4", "fp4", "uint8", "fp8"]
-"""What a code stands for: itself, or a float with 1 + 2 + 1 bits (E2M1) or 1 + 4 + 3 bits (E4M3)."""
+Encoding = Literal["uint2", "uint3", "uint4", "uint5", "uint6", "uint8", "fp4", "fp8", "iq4"]
+"""What a code stands for: itself, a float with 1 + 2 + 1 bits (E2M1) or 1 + 4 + 3 bits (E4M3), or one of the sixteen
+unevenly spaced levels of GGUF's IQ4 types. Each name ends with the bits of a code."""
 
-_ROWS_AT_ONCE = 1024  # so that the float32 copies stay small
+ROWS_AT_ONCE = 1024
+"""How many outputs of a weight are converted at one time, so that the copies stay small."""
+
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_BY_GROUP = ("scales", "zeros", "minimums")
+_BY_BLOCK = ("block_scales", "block_minimums")
 
 
 def code_bits(encoding: Encoding) -> int:
-    return 4 if encoding in ("uint4", "fp4") else 8
+    return int(encoding[-1])
 
 
 @cache
@@ -27,14 +34,20 @@ def code_values(encoding: Encoding) -> Tensor:
     if encoding == "fp4":
         magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
         return torch.cat([magnitudes, -magnitudes])
+    if encoding == "iq4":
+        return torch.tensor(_IQ4_LEVELS, dtype=torch.float32)
     return codes.float()
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A weight of [outputs, inputs]. With `g = groups[i]`, its number at [o, i] is
+    """A weight of [outputs, inputs]. With `g = groups[i]` and `b = blocks[g]`, its number at [o, i] is
 
-        (value(codes[o, i]) - zeros[o, g]) * scales[o, g] * factors[o]
+        (value(codes[o, i]) - zeros[o, g]) * scales[o, g] * block_scales[o, b] * factors[o]
+            - minimums[o, g] * block_minimums[o, b]
+
+    Most formats have neither minimums nor blocks. GGUF's K-quants have both: small integers for each group, under
+    floats for each block of groups.
 
     It is cut like a tensor, anywhere, even inside a group. A backend then packs the codes as narrow as they are.
     """
@@ -45,11 +58,19 @@ class QuantizedWeight:
     groups: Tensor
     """[inputs], in int32."""
     scales: Tensor
-    """[outputs, groups], in any float type of 16 or 32 bits."""
+    """[outputs, groups], in int8 or in any float type of 16 or 32 bits."""
     zeros: Tensor | int
-    """[outputs, groups] in bytes, or one number for all."""
+    """[outputs, groups] in bytes, or one number for all. Only codes that stand for themselves have any but 0."""
     factors: Tensor
     """[outputs], in float32."""
+    minimums: Tensor | None = None
+    """[outputs, groups], in the type of the scales."""
+    blocks: Tensor | None = None
+    """[groups], in int32."""
+    block_scales: Tensor | None = None
+    """[outputs, blocks], in float16."""
+    block_minimums: Tensor | None = None
+    """[outputs, blocks], in float16."""
 
     @property
     def shape(self) -> torch.Size:
@@ -58,39 +79,92 @@ class QuantizedWeight:
     def __len__(self) -> int:
         return len(self.codes)
 
+    @property
+    def tables(self) -> dict[str, Tensor]:
+        """Those of its fields that have, for each output, a number for each group or each block."""
+        fields = {name: getattr(self, name) for name in (*_BY_GROUP, *_BY_BLOCK)}
+        return {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+
+    @property
+    def shared_zero(self) -> int:
+        """The zero point of all groups, which is 0 if each has its own."""
+        return self.zeros if isinstance(self.zeros, int) else 0
+
+    @property
+    def packed_bytes(self) -> int:
+        """What it takes in a backend's matrix."""
+        others = [*self.tables.values(), self.groups, self.factors, *([] if self.blocks is None else [self.blocks])]
+        return math.prod(self.shape) * code_bits(self.encoding) // 8 + sum(tensor.nbytes for tensor in others)
+
     def __getitem__(self, index: slice | tuple[slice, slice]) -> "QuantizedWeight":
         outputs, inputs = index if isinstance(index, tuple) else (index, slice(None))
-        used, groups = self.groups[inputs].unique(return_inverse=True)
-        columns = slice(None) if len(used) == self.scales.shape[1] else used
-        return replace(
-            self,
-            codes=self.codes[outputs, inputs],
-            groups=groups.int(),
-            scales=self.scales[outputs][:, columns],
-            zeros=self.zeros if isinstance(self.zeros, int) else self.zeros[outputs][:, columns],
-            factors=self.factors[outputs],
-        )
+        changes: dict[str, Any] = {}
+        used_groups, changes["groups"] = _renumbered(self.groups[inputs])
+        used = dict.fromkeys(_BY_GROUP, used_groups)
+        if self.blocks is not None:
+            used_blocks, changes["blocks"] = _renumbered(self.blocks[used_groups])
+            used |= dict.fromkeys(_BY_BLOCK, used_blocks)
+        for name, table in self.tables.items():
+            changes[name] = table[outputs] if len(used[name]) == table.shape[1] else table[outputs][:, used[name]]
+        return replace(self, codes=self.codes[outputs, inputs], factors=self.factors[outputs], **changes)
 
-    def dequantized(self, dtype: torch.dtype = torch.float32) -> Tensor:
+    def dequantized(self, dtype: torch.dtype = torch.float32, levels: Tensor | None = None) -> Tensor:
+        """`levels` are the encoding's `code_values`, for a caller that has them on the device."""
         weight = torch.empty(self.shape, dtype=dtype, device=self.codes.device)
-        values = code_values(self.encoding).to(weight.device)
-        for start in range(0, len(self), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
+        values = code_values(self.encoding).to(weight.device) if levels is None else levels
+        for start in range(0, len(self), ROWS_AT_ONCE):
+            rows = slice(start, start + ROWS_AT_ONCE)
             zeros = self.zeros if isinstance(self.zeros, int) else self.zeros[rows][:, self.groups]
-            scales = self.scales[rows].float() * self.factors[rows, None]
-            weight[rows] = (values[self.codes[rows].int()] - zeros) * scales[:, self.groups]
+            scales = self._widened(self.scales, self.block_scales, rows) * self.factors[rows, None]
+            numbers = (values[self.codes[rows].int()] - zeros) * scales[:, self.groups]
+            if self.minimums is not None:
+                numbers -= self._widened(self.minimums, self.block_minimums, rows)[:, self.groups]
+            weight[rows] = numbers
         return weight
+
+    def _widened(self, by_group: Tensor, by_block: Tensor | None, rows: slice) -> Tensor:
+        return by_group[rows].float() * (1 if by_block is None else by_block[rows][:, self.blocks])
 
     def is_like(self, other: object) -> bool:
         """Tells whether another weight's outputs can stand beside this one's in one matrix."""
-        if not isinstance(other, QuantizedWeight) or other.encoding != self.encoding:
+        if not isinstance(other, QuantizedWeight) or other._layout() != self._layout():
             return False
-        same_groups = torch.equal(self.groups, other.groups) and self.scales.shape[1] == other.scales.shape[1]
-        shared_zeros = {weight.zeros if isinstance(weight.zeros, int) else None for weight in (self, other)}
-        return same_groups and len(shared_zeros) == 1
+        same_blocks = self.blocks is None or other.blocks is None or torch.equal(self.blocks, other.blocks)
+        return same_blocks and torch.equal(self.groups, other.groups)
+
+    def _layout(self) -> object:
+        return self.encoding, self.shared_zero, {name: table.shape[1] for name, table in self.tables.items()}
 
 
-Weight = Tensor | QuantizedWeight
+@dataclass(frozen=True)
+class JoinedWeight:
+    """The outputs of weights that are not quantised alike, side by side. A backend multiplies by each in turn."""
+
+    parts: tuple["Weight", ...]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self), self.parts[0].shape[1]])
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def __getitem__(self, index: slice | tuple[slice, slice]) -> "Weight":
+        outputs, inputs = index if isinstance(index, tuple) else (index, slice(None))
+        start, stop, _ = outputs.indices(len(self))
+        pieces = []
+        for part in self.parts:
+            if start < len(part) and stop > 0:
+                pieces.append(part[max(start, 0) : stop, inputs])
+            start -= len(part)
+            stop -= len(part)
+        return concatenated(pieces)
+
+    def dequantized(self) -> Tensor:
+        return torch.cat([dense(part) for part in self.parts])
+
+
+Weight = Tensor | QuantizedWeight | JoinedWeight
 
 
 def dense(weight: Weight) -> Tensor:
@@ -104,20 +178,21 @@ def alike_quantized(weights: Sequence[Weight]) -> list[QuantizedWeight]:
 
 
 def concatenated(weights: Sequence[Weight]) -> Weight:
-    """Returns one weight with the outputs of all. If they are quantised in different ways, it is not quantised."""
+    """Returns one weight with the outputs of all, each of which stays as it is quantised."""
+    if len(weights) == 1:
+        return weights[0]
+    if all(isinstance(weight, Tensor) for weight in weights):
+        return torch.cat([dense(weight) for weight in weights])
     quantized = alike_quantized(weights)
     if not quantized:
-        return torch.cat([dense(weight) for weight in weights])
-    zeros = [weight.zeros for weight in quantized if isinstance(weight.zeros, Tensor)]
-    return replace(
-        quantized[0],
-        codes=torch.cat([weight.codes for weight in quantized]),
-        scales=torch.cat([weight.scales for weight in quantized]),
-        zeros=torch.cat(zeros) if zeros else quantized[0].zeros,
-        factors=torch.cat([weight.factors for weight in quantized]),
-    )
+        nested = (weight.parts if isinstance(weight, JoinedWeight) else (weight,) for weight in weights)
+        return JoinedWeight(tuple(part for parts in nested for part in parts))
+    names = ("codes", "factors", *quantized[0].tables)
+    fields: dict[str, Any] = {name: torch.cat([getattr(weight, name) for weight in quantized]) for name in names}
+    return replace(quantized[0], **fields)
 
 
-def split_nibbles(packed: Tensor) -> Tensor:
-    """Doubles the last dimension of some bytes, with each one's low half first."""
-    return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
+def _renumbered(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the values that occur, and the indices into just those."""
+    used, renumbered = indices.unique(return_inverse=True)
+    return used, renumbered.int()

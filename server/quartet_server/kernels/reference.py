@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,15 @@ from quartet_server.kernels.backend import (
     MatrixGroup,
     Norm,
     Projection,
+    unjoined,
 )
+from quartet_server.kernels.bit_fields import pack_planes, plane_bits, split_fields
 from quartet_server.kernels.decoder_layer import DecoderLayers, llama_layer
 from quartet_server.kernels.graphs import Graphs
+from quartet_server.kernels.int4 import Int4, in_int4
 from quartet_server.kernels.int8 import Int8, dequantise, quantise
-from quartet_server.kernels.quantized import QuantizedWeight, code_bits, dense, split_nibbles
+from quartet_server.kernels.quantized import JoinedWeight, QuantizedWeight, code_bits, code_values, dense
+from quartet_server.kernels.rounding import Rounding
 from quartet_server.kernels.torch_pool import TorchPool
 
 
@@ -35,7 +40,7 @@ class TorchBackend:
     step_tokens: int
     weight_dtype: torch.dtype | None = None
     """The type that weights are rounded to, before they are kept in `dtype`."""
-    int8: Int8 | None = None
+    rounding: Rounding | None = None
     fused_step_tokens: int = 4096
     mixed_prefill_tokens: int = 1024
     memory_bound_rows: int = 4
@@ -54,13 +59,21 @@ class TorchBackend:
         return tensor.to(self.device, self.dtype, copy=True)
 
     def matrix(self, projection: Projection) -> Matrix:
+        rounding = self._rounding_of(projection)
+        if isinstance(rounding, Int4):
+            projection = in_int4(projection, self.device)
+        if isinstance(projection.weight, JoinedWeight):
+            return _JoinedMatrix([self.matrix(part) for part in unjoined(projection)])
         bias = None if projection.bias is None else self.place(projection.bias)
         if isinstance(projection.weight, QuantizedWeight):
             return self.quantized_matrix(projection.weight, bias)
-        if self.int8 and self.int8.covers(projection.names):
+        if isinstance(rounding, Int8):
             return self.int8_matrix(projection.weight, bias)
         rounded = projection.weight.to(self.weight_dtype or projection.weight.dtype)
         return _FloatMatrix(self.place(rounded), bias)
+
+    def _rounding_of(self, projection: Projection) -> Rounding | None:
+        return self.rounding if self.rounding and self.rounding.covers(projection.names) else None
 
     def int8_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         return Int8Matrix(weight, bias, self.device, self.dtype)
@@ -70,7 +83,7 @@ class TorchBackend:
 
     def matrix_group(self, count: int, read: Callable[[int], Projection]) -> MatrixGroup:
         first = read(0)
-        is_quantized = isinstance(first.weight, QuantizedWeight) or (self.int8 and self.int8.covers(first.names))
+        is_quantized = not isinstance(first.weight, Tensor) or self._rounding_of(first)
         if not is_quantized and _has_grouped_mm(self.device, self.dtype, first.weight.shape):
             return StackedMatrices(self, count, read)
         return _SeparateMatrices([self.matrix(read(index)) for index in range(count)], len(first.weight))
@@ -150,7 +163,7 @@ class Int8Matrix(Matrix):
 
 
 class QuantizedMatrix(Matrix):
-    """A matrix that is kept as its checkpoint quantised it, and dequantised for each product."""
+    """A matrix that is kept as it is quantised, and dequantised for each product."""
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
@@ -159,17 +172,20 @@ class QuantizedMatrix(Matrix):
             return torch.nn.Buffer(tensor.to(device, copy=True, memory_format=torch.contiguous_format))
 
         self.encoding = weight.encoding
+        self.shared_zero = weight.shared_zero
         self._dtype = dtype
-        codes = weight.codes
-        if code_bits(self.encoding) == 4:
-            codes = functional.pad(codes, (0, codes.shape[1] % 2))
-            codes = codes[:, ::2] | codes[:, 1::2] << 4
-        self.codes = kept(codes)
-        """[outputs, bytes]. Of two 4-bit codes, the earlier input's is the low half of their byte."""
+        low_plane, *high_plane = pack_planes(weight.codes, code_bits(self.encoding))
+        self.codes = kept(low_plane)
+        """[outputs, bytes]. The earlier inputs' codes lie in a byte's lower bits."""
+        self.high_codes = kept(high_plane[0]) if high_plane else None
+        self.levels = kept(code_values(self.encoding))
+        """The codes' values. They are copied to the device here, since a CUDA graph can hold no copy from the host."""
         self.groups = kept(weight.groups)
-        self.scales = kept(weight.scales)
-        self.zeros = weight.zeros if isinstance(weight.zeros, int) else kept(weight.zeros)
+        self.blocks = None if weight.blocks is None else kept(weight.blocks)
         self.factors = kept(weight.factors)
+        self.tables = {name: kept(table) for name, table in weight.tables.items()}
+        for name, table in self.tables.items():
+            self.register_buffer(name, table)
         self.bias = None if bias is None else torch.nn.Buffer(bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -179,12 +195,23 @@ class QuantizedMatrix(Matrix):
         return self._dequantized(ids)
 
     def _dequantized(self, outputs: Tensor | slice) -> Tensor:
-        codes = self.codes[outputs]
-        if code_bits(self.encoding) == 4:
-            codes = split_nibbles(codes)[:, : len(self.groups)]
-        zeros = self.zeros if isinstance(self.zeros, int) else self.zeros[outputs]
-        weight = QuantizedWeight(self.encoding, codes, self.groups, self.scales[outputs], zeros, self.factors[outputs])
-        return weight.dequantized(self._dtype)
+        inputs = len(self.groups)
+        low_bits, high_bits = plane_bits(code_bits(self.encoding))
+        codes = split_fields(self.codes[outputs], low_bits)[:, :inputs]
+        if self.high_codes is not None:
+            codes = codes | split_fields(self.high_codes[outputs], high_bits)[:, :inputs] << low_bits
+        fields: dict[str, Any] = {"zeros": self.shared_zero, "factors": self.factors[outputs], "blocks": self.blocks}
+        fields |= {name: table[outputs] for name, table in self.tables.items()}
+        return QuantizedWeight(self.encoding, codes, self.groups, **fields).dequantized(self._dtype, self.levels)
+
+
+class _JoinedMatrix(Matrix):
+    def __init__(self, parts: list[Matrix]) -> None:
+        super().__init__()
+        self.parts = torch.nn.ModuleList(parts)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.cat([part(inputs) for part in self.parts], dim=-1)
 
 
 def _has_grouped_mm(device: torch.device, dtype: torch.dtype, shape: torch.Size) -> bool:

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from quartet_server.kernels.backend import Projection
-from quartet_server.kernels.quantized import QuantizedWeight, Weight, code_bits
+from quartet_server.kernels.quantized import QuantizedWeight, Weight
 from quartet_server.models.checkpoint_files import (
     Entry,
     check_readable,
@@ -146,10 +146,7 @@ class Checkpoint:
             if shapes not in sizes_by_shapes:
                 count, weight = self._describe_quantized(name)
                 values = count * math.prod(weight.shape)
-                others = [weight.groups, weight.scales, weight.zeros, weight.factors]
-                other_bytes = count * sum(tensor.nbytes for tensor in others if isinstance(tensor, Tensor))
-                packed_bytes = values * code_bits(weight.encoding) // 8 + other_bytes
-                sizes_by_shapes[shapes] = QuantizedSizes(values, self._file_bytes(name), packed_bytes)
+                sizes_by_shapes[shapes] = QuantizedSizes(values, self._file_bytes(name), count * weight.packed_bytes)
             sizes.append(sizes_by_shapes[shapes])
         return QuantizedSizes(*map(sum, zip(*sizes, strict=True)))
 

@@ -20,7 +20,9 @@ from quartet_server.contract.settings import Dtype, StageSettings, WorkerModel, 
 from quartet_server.engine.kvcache.spec import STATE_DTYPE, KvSpec
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import select_backend
-from quartet_server.kernels.int8 import BYTES_PER_WEIGHT, Int8, matches
+from quartet_server.kernels.int4 import Int4
+from quartet_server.kernels.int8 import Int8
+from quartet_server.kernels.rounding import Rounding, matches
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import DamagedCheckpointError, LoadError
 from quartet_server.models.failures import explain
@@ -45,6 +47,8 @@ LIVE_MASKS = 2  # attention masks of a scorer, each of its longest input squared
 
 LOADING_OVERHEAD_BYTES = 32 << 20  # a tokenizer, and modules that are imported late
 
+_ROUNDINGS: dict[str, type[Rounding]] = {"int8": Int8, "int4": Int4}
+
 
 def torch_dtype(name: Dtype) -> torch.dtype | None:
     """Returns the dtype that a setting names, or None for "auto"."""
@@ -63,7 +67,7 @@ class PlannedPart:
     backend: Backend
     max_batch: int
     checkpoint: Checkpoint
-    int8: Int8 | None
+    rounding: Rounding | None
 
     @property
     def file_bytes(self) -> int:
@@ -160,12 +164,14 @@ class LoadPlan:
     def _plan_part(self, name: str, part: Part[Any], stages: list[Role]) -> PlannedPart:
         stage = self._settings.stages[stages[-1]]
         checkpoint = part.checkpoint or self.checkpoint
-        int8 = Int8(tuple(self.model.unquantized_layers)) if self._quantization(name, stage) == "int8" else None
-        backend = select_backend(self._device, torch_dtype(stage.dtype or self.model.dtype), checkpoint.dtype, int8)
+        kind = _ROUNDINGS.get(self._quantization(name, stage))
+        rounding = kind(tuple(self.model.unquantized_layers)) if kind else None
+        backend = select_backend(self._device, torch_dtype(stage.dtype or self.model.dtype), checkpoint.dtype, rounding)
         ranks = self._settings.tensor_parallel if self._settings.tensor_parallel in part.tensor_parallel_sizes else 1
         if ranks > 1:
             backend.graphs = None  # a graph would have to hold the ranks' sums
-        return PlannedPart(part, stages, ranks, backend, self._max_batch(name, part, stage, backend), checkpoint, int8)
+        max_batch = self._max_batch(name, part, stage, backend)
+        return PlannedPart(part, stages, ranks, backend, max_batch, checkpoint, rounding)
 
     def _quantization(self, name: str, stage: StageSettings) -> str:
         """A decoder or a scorer is quantised as its model says, an encoder as its stage says, and a vocoder never."""
@@ -281,14 +287,15 @@ def _weight_bytes(planned: PlannedPart) -> float:
     part = planned.part
     quantized = checkpoint.quantized_sizes(*part.prefixes)
     weight_size = backend.weight_size(checkpoint.dtype)
+    rounded_size = planned.rounding.bytes_per_weight if planned.rounding else weight_size
     # Only a decoder's matrices stay packed. Any other part's are widened as they load.
     size: float = quantized.packed_bytes if isinstance(part, DecoderPart) else quantized.values * backend.dtype.itemsize
     if part.held:
-        size -= quantized.values * (BYTES_PER_WEIGHT if planned.int8 else weight_size)
+        size -= quantized.values * rounded_size
         return size + planned.ranks * sum(_held_bytes(planned, tensor) for tensor in part.held(planned.ranks))
     values = (planned.file_bytes - quantized.file_bytes) / checkpoint.dtype.itemsize
-    int8_values = _int8_values(planned)
-    size += (values - int8_values) * weight_size + int8_values * BYTES_PER_WEIGHT
+    rounded_values = _rounded_values(planned)
+    size += (values - rounded_values) * weight_size + rounded_values * rounded_size
     if part.whole_first:  # every rank also keeps the input embedding, its largest tensor, whole and unpacked
         size += checkpoint.largest(*part.prefixes) / checkpoint.dtype.itemsize * planned.ranks * backend.dtype.itemsize
     return size
@@ -297,16 +304,17 @@ def _weight_bytes(planned: PlannedPart) -> float:
 def _held_bytes(planned: PlannedPart, tensor: HeldTensor) -> float:
     if not tensor.is_matrix:
         return tensor.size * planned.backend.dtype.itemsize
-    if planned.int8 and planned.int8.covers([tensor.name]):
-        return tensor.size * BYTES_PER_WEIGHT
+    if planned.rounding and planned.rounding.covers([tensor.name]):
+        return tensor.size * planned.rounding.bytes_per_weight
     return tensor.size * planned.backend.weight_size(planned.checkpoint.dtype)
 
 
-def _int8_values(planned: PlannedPart) -> int:
-    """Counts the weights of a part that are quantised to int8: those of the matrices that are not excepted."""
-    if not planned.int8:
+def _rounded_values(planned: PlannedPart) -> int:
+    """Counts the weights of a part that are quantised as they load: those of the matrices that are not excepted."""
+    if not planned.rounding:
         return 0
     checkpoint = planned.checkpoint
     names = [name for name in checkpoint.names(*planned.part.prefixes) if not checkpoint.is_quantized(name)]
     shapes = {name: checkpoint.shape(name) for name in names}
-    return sum(math.prod(shape) for name, shape in shapes.items() if len(shape) == 2 and planned.int8.covers([name]))
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
+    return sum(math.prod(shape) for name, shape in matrices.items() if planned.rounding.covers([name]))

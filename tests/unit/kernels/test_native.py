@@ -14,7 +14,7 @@ from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
 from quartet_server.kernels.int8 import Int8
-from quartet_server.kernels.quantized import Encoding, QuantizedWeight, code_bits, code_values
+from quartet_server.kernels.quantized import Encoding, QuantizedWeight, code_bits, code_values, concatenated, dense
 from quartet_server.kernels.reference import StackedMatrices
 from tests.support.engine import torch_backend
 
@@ -85,8 +85,8 @@ def test_an_int8_product_equals_torchs_and_no_row_depends_on_another(build, outp
     weight[outputs // 2 :: 7] = 0
     projection = Projection(weight, torch.randn(outputs))
     x = torch.randn(400, inputs)
-    ours = NativeBackend(build, int8=Int8()).matrix(projection)
-    theirs = torch_backend(int8=Int8()).matrix(projection)
+    ours = NativeBackend(build, rounding=Int8()).matrix(projection)
+    theirs = torch_backend(rounding=Int8()).matrix(projection)
     together = ours(x)
     assert_close(together, theirs(x), 3e-4)
     ids = torch.randperm(outputs)
@@ -317,10 +317,18 @@ def quantized_weight(encoding, outputs, inputs):
     codes = torch.randint(1 << code_bits(encoding), (outputs, inputs), dtype=torch.uint8)
     codes[code_values(encoding)[codes.int()].isnan()] = 0
     scale_dtype = {"uint4": torch.float16, "fp4": torch.bfloat16}.get(encoding, torch.float32)
-    zeros = {"uint4": torch.randint(16, (outputs, 3), dtype=torch.uint8), "uint8": 128}.get(encoding, 0)
+    zeros = {"uint4": torch.randint(16, (outputs, 3), dtype=torch.uint8), "uint6": 32, "uint8": 128}.get(encoding, 0)
     factors = torch.rand(outputs) / code_values(encoding).nan_to_num().max() / inputs**0.5
     groups = torch.randint(3, (inputs,), dtype=torch.int32)
-    return QuantizedWeight(encoding, codes, groups, torch.rand(outputs, 3).to(scale_dtype), zeros, factors)
+    weight = QuantizedWeight(encoding, codes, groups, torch.rand(outputs, 3).to(scale_dtype), zeros, factors)
+    if encoding == "uint3":
+        return replace(weight, minimums=torch.rand(outputs, 3) / inputs**0.5)
+    if encoding not in ("uint2", "uint5", "uint6"):
+        return weight
+    scales, minimums = torch.randint(-128, 128, (2, outputs, 3), dtype=torch.int8)
+    block_scales, block_minimums = (torch.rand(2, outputs, 2) / 128).half()
+    weight = replace(weight, scales=scales, blocks=torch.tensor([1, 0, 1]).int(), block_scales=block_scales)
+    return weight if encoding == "uint6" else replace(weight, minimums=minimums, block_minimums=block_minimums / 16)
 
 
 @pytest.mark.parametrize("encoding", get_args(Encoding))
@@ -333,6 +341,18 @@ def test_a_quantised_product_equals_torchs_and_no_row_depends_on_its_batch(nativ
         assert_close(matrix(rows), rows @ weight.dequantized().T + projection.bias)
         assert_close(matrix.rows(torch.tensor([outputs - 1])), weight.dequantized()[-1:])
     assert torch.equal(matrix(rows[100:101]), matrix(rows)[100:101])
+
+
+def test_weights_that_are_quantised_unlike_each_other_are_joined_and_cut_as_they_are(native):
+    parts = [quantized_weight("uint5", 21, 70), torch.randn(5, 70), quantized_weight("uint6", 40, 70)]
+    weight = concatenated(parts)[3:60, 10:]
+    assert [type(part) for part in weight.parts] == [type(part) for part in parts]
+    projection = Projection(weight, torch.randn(57))
+    rows = torch.randn(20, 60)
+    expected = rows @ torch.cat([dense(part) for part in parts])[3:60, 10:].T + projection.bias
+    for backend in (REFERENCE, native):
+        assert_close(backend.matrix(projection)(rows), expected)
+        assert_close(backend.matrix_group(2, lambda _: projection)(rows, torch.tensor([7, 20]).int()), expected)
 
 
 def test_each_matrix_of_a_group_takes_its_own_rows(native):

@@ -7,11 +7,12 @@ import safetensors.torch
 import torch
 import transformers
 
+from quartet_server.kernels.int4 import Int4
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
 from tests.support.engine import largest_error, load_decoder, save_tiny, tiny_config, torch_backend
 from tests.support.paths import TOLERANCE, errors_by_path, native_backend
-from tests.support.quantizing import FORMATS, mxfp4, save_both, save_quantized
+from tests.support.quantizing import FORMATS, int4, mxfp4, save_both, save_quantized
 from tests.support.shrinking import save_shrunk
 from tests.unit.models.test_generic import change_tensors, plan_of
 
@@ -52,6 +53,24 @@ def test_experts_stay_packed_and_are_predicted(tmp_path, model_type, format_name
     held = load_decoder(folder, native_backend()).weight_bytes
     assert held == pytest.approx((folder / "model.safetensors").stat().st_size, rel=0.15)
     assert plan_of(folder).profile().weight_bytes == pytest.approx(held, rel=0.05)
+
+
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.long)])
+def test_int4_gives_transformers_logits_on_the_rounded_weights_and_is_predicted(tmp_path, model_type):
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128, "num_experts": 4}
+    model = save_tiny(tmp_path, tiny_config(model_type, **sizes, num_experts_per_tok=2, initializer_range=0.05))
+    left = ["layers.0.self_attn.o_proj"]
+    plan = plan_of(tmp_path, quantization="int4", unquantized_layers=left)
+    decoder = load_decoder(tmp_path, plan.parts["decoder"].backend)
+    assert largest_error(decoder, model, lengths=[40]) > 50 * TOLERANCE
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and left[0] not in name and ".gate." not in name:  # a router stays as it is
+            parameter.data = torch.tensor(int4(parameter.detach().numpy()))
+    errors = errors_by_path(tmp_path, model, lambda: plan.parts["decoder"].backend, two_ranks=True)
+    assert max(errors.values()) < TOLERANCE, errors
+    in_torch = load_decoder(tmp_path, torch_backend(rounding=Int4(tuple(left))))
+    assert largest_error(in_torch, model, lengths=[40]) < TOLERANCE
+    assert plan.profile().weight_bytes == pytest.approx(decoder.weight_bytes, rel=0.1)
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):

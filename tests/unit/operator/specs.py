@@ -153,7 +153,8 @@ BAD_SPECS = {
     "gateway replicas and autoscaling": Bad(
         resource(gateway={"replicas": 2, "autoscaling": {"maxReplicas": 3}}), "spec.gateway", "either replicas or"
     ),
-    "unknown quantization": Bad(with_model(quantization="int4"), "spec.models[0].quantization", "int8"),
+    "unknown quantization": Bad(with_model(quantization="int2"), "spec.models[0].quantization", "int8"),
+    "an encoder in int4": Bad(resource(visual={"quantization": "int4"}), "spec.visual.quantization", "int8"),
     "unknown task": Bad(with_model(task="embedding"), "spec.models[0].task", "rerank"),
     "segments outside decode": Bad(
         resource(prefill={"segmentTokens": 9}), "spec.prefill.segmentTokens", "unknown field"

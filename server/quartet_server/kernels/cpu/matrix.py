@@ -1,6 +1,7 @@
 """Weights packed into panels: at the narrowest width that loses nothing, or in int8. `src/api.h` explains panels."""
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -93,7 +94,21 @@ class PackedMatrix(Matrix):
             dtype=kernels.dtypes[dtype],
             gated=projections == 2,
             quantization=quantization,
+            row_width=self.outputs,
+            next=kernels.null,
         )
+
+    def extend(self, others: list["PackedMatrix"]) -> None:
+        """Has the outputs of other matrices, which may be of other types, follow this one's."""
+        parts = [self, *others]
+        if any(part.inputs != self.inputs for part in others):
+            raise ValueError("Matrices that stand side by side must have the same inputs.")
+        self.others = torch.nn.ModuleList(others)
+        self.outputs = sum(part.outputs for part in parts)
+        for part in parts:
+            part.struct.row_width = self.outputs
+        for part, following in pairwise(parts):
+            part.struct.next = following.struct
 
     def _pack(self, weights: list[Tensor]) -> None:
         kernels = self._kernels
@@ -133,8 +148,8 @@ class PackedMatrix(Matrix):
         return output
 
     def rows(self, ids: Tensor) -> Tensor:
-        if not all(0 <= row < self.outputs for row in ids.tolist()):
-            raise IndexError(f"The table has {self.outputs} rows.")
+        if not all(0 <= row < self.struct.outputs for row in ids.tolist()):
+            raise IndexError(f"The table has {self.struct.outputs} rows.")
         kernels = self._kernels
         count = len(ids)
         output = torch.empty(count, self.inputs, dtype=torch.float32)

@@ -6,7 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quartet_server.kernels.backend import Attention, KvPool, KvShape, LlamaPass, LlamaWeights, Projection, tensor_bytes
+from quartet_server.kernels.backend import (
+    Attention,
+    KvPool,
+    KvShape,
+    LlamaPass,
+    LlamaWeights,
+    Projection,
+    joined,
+    tensor_bytes,
+    unjoined,
+)
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.arena import Arena
@@ -14,8 +24,10 @@ from quartet_server.kernels.cpu.binding import Kernels
 from quartet_server.kernels.cpu.matrix import PackedMatrices, PackedMatrix
 from quartet_server.kernels.cpu.pool import PanelPool, attention_struct, lazy_pages, panel_page_bytes
 from quartet_server.kernels.graphs import Graphs
+from quartet_server.kernels.int4 import Int4, in_int4
 from quartet_server.kernels.int8 import Int8
-from quartet_server.kernels.quantized import Weight
+from quartet_server.kernels.quantized import JoinedWeight, Weight, alike_quantized
+from quartet_server.kernels.rounding import Rounding
 from quartet_server.kernels.torch_pool import TorchPool
 from quartet_server.runtime import heap
 
@@ -34,11 +46,13 @@ class NativeBackend:
     asynchronous = False
     graphs: Graphs | None = None
 
-    def __init__(self, instruction_set: str, weight_dtype: torch.dtype | None = None, int8: Int8 | None = None) -> None:
+    def __init__(
+        self, instruction_set: str, weight_dtype: torch.dtype | None = None, rounding: Rounding | None = None
+    ) -> None:
         self._kernels = library.load(instruction_set)
         self._kernels.api.qt_set_threads(torch.get_num_threads())
         self._weight_dtype = weight_dtype
-        self._int8 = int8
+        self._rounding = rounding
         self._arena = Arena()
         self._encoder_pool: KvPool | None = None
         self.page_size = self._kernels.panel_width
@@ -48,8 +62,15 @@ class NativeBackend:
 
     def matrix(self, *projections: Projection) -> PackedMatrix:
         """Packs one projection, or a gate and its values."""
+        if len(projections) == 1 and isinstance(projections[0].weight, JoinedWeight):
+            first, *others = map(self.matrix, unjoined(projections[0]))
+            first.extend(others)
+            return first
         names = (name for projection in projections for name in projection.names)
-        dtype = torch.int8 if self._int8 and self._int8.covers(names) else self._weight_dtype
+        rounding = self._rounding if self._rounding and self._rounding.covers(names) else None
+        if isinstance(rounding, Int4):
+            projections = tuple(in_int4(projection, self.device) for projection in projections)
+        dtype = torch.int8 if isinstance(rounding, Int8) else self._weight_dtype
         return PackedMatrix(self._kernels, self._arena, dtype, *projections)
 
     def matrix_group(self, count: int, read: Callable[[int], Projection]) -> PackedMatrices:
@@ -106,7 +127,7 @@ class _NativeLlamaLayer:
         self._matrices = {
             "qkv": backend.matrix(weights.qkv),
             "out": backend.matrix(weights.out),
-            "gate_up": backend.matrix(weights.gate, weights.up),
+            "gate_up": backend.matrix(*_gate_and_up(weights)),
             "down": backend.matrix(weights.down),
         }
         self._norms = {
@@ -129,6 +150,14 @@ class _NativeLlamaLayer:
         )
 
 
+def _gate_and_up(weights: LlamaWeights) -> list[Projection]:
+    """The two share their panels, unless they are quantised in different ways."""
+    both = [weights.gate, weights.up]
+    if all(isinstance(each.weight, Tensor) for each in both) or alike_quantized([each.weight for each in both]):
+        return both
+    return [joined(both)]
+
+
 def _kv_head_shape(weights: LlamaWeights) -> tuple[int, int]:
     """Returns the number and the size of a layer's KV heads, once all of its weights are known to fit together."""
     qkv_width, width = weights.qkv.weight.shape
@@ -141,6 +170,7 @@ def _kv_head_shape(weights: LlamaWeights) -> tuple[int, int]:
         (weights.out.weight, (width, weights.heads * head_size)),
         (weights.feed_forward_norm, (width,)),
         (weights.gate.weight, (inner, width)),
+        (weights.up.weight, (inner, width)),
         (weights.down.weight, (width, inner)),
     ]
     if weights.query_norm is not None or weights.key_norm is not None:

@@ -1,4 +1,4 @@
-"""Products with a checkpoint's quantised weights, which are widened in registers. Inputs keep their own width."""
+"""Products with quantised weights, which are widened in registers. Inputs keep their own width."""
 
 import math
 
@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quartet_server.kernels.bit_fields import plane_bits
 from quartet_server.kernels.quantized import code_bits
 from quartet_server.kernels.reference import QuantizedMatrix
 
@@ -28,16 +29,24 @@ def _small_float(codes, BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr):
     return tl.where(codes == magnitude, value, -value)
 
 
+@triton.jit
+def _fields(plane, columns, depths, mask, INPUTS: tl.constexpr, BITS: tl.constexpr):
+    """Reads [depths, columns] of a plane of codes."""
+    per_byte: tl.constexpr = 8 // BITS
+    row_bytes: tl.constexpr = (INPUTS + per_byte - 1) // per_byte
+    packed = tl.load(plane + columns[None, :] * row_bytes + (depths // per_byte)[:, None], mask, 0).to(tl.int32)
+    return (packed >> (depths % per_byte * BITS)[:, None]) & ((1 << BITS) - 1)
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def _multiply(
-    inputs, codes, groups, scales, zeros, factors, bias, output, row_count,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GROUPS: tl.constexpr,
-    BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, ZERO: tl.constexpr,
+    inputs, codes, high_codes, levels, groups, blocks, factors,
+    scales, zeros, minimums, block_scales, block_minimums, bias, output, row_count,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, BLOCKS: tl.constexpr,
+    BITS: tl.constexpr, HIGH_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, ZERO: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Computes one block of the output. `MANTISSA_BITS` is 0 for integers, and `ZERO` stands in for absent `zeros`."""
-    per_byte: tl.constexpr = 8 // BITS
-    row_bytes: tl.constexpr = (INPUTS + per_byte - 1) // per_byte
     rows = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
     columns = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)).to(tl.int64)
     factor = tl.load(factors + columns, columns < OUTPUTS, 0)
@@ -47,16 +56,29 @@ def _multiply(
         input_mask = (rows < row_count)[:, None] & (depths < INPUTS)[None, :]
         block = tl.load(inputs + rows[:, None] * INPUTS + depths[None, :], input_mask, 0)
         mask = (depths < INPUTS)[:, None] & (columns < OUTPUTS)[None, :]
-        packed = tl.load(codes + columns[None, :] * row_bytes + (depths // per_byte)[:, None], mask, 0).to(tl.int32)
-        code = (packed >> (depths % per_byte * BITS)[:, None]) & ((1 << BITS) - 1)
-        in_group = columns[None, :] * GROUPS + tl.load(groups + depths, depths < INPUTS, 0)[:, None]
+        code = _fields(codes, columns, depths, mask, INPUTS, BITS)
+        if high_codes is not None:
+            code |= _fields(high_codes, columns, depths, mask, INPUTS, HIGH_BITS) << BITS
+        group = tl.load(groups + depths, depths < INPUTS, 0)
+        in_group = columns[None, :] * GROUPS + group[:, None]
         if MANTISSA_BITS > 0:
             values = _small_float(code, BITS, MANTISSA_BITS)
+        elif levels is not None:
+            values = tl.load(levels + code)
         elif zeros is not None:
             values = (code - tl.load(zeros + in_group, mask, 0).to(tl.int32)).to(tl.float32)
         else:
             values = (code - ZERO).to(tl.float32)
-        weights = values * (tl.load(scales + in_group, mask, 0).to(tl.float32) * factor[None, :])
+        scale = tl.load(scales + in_group, mask, 0).to(tl.float32)
+        if blocks is not None:
+            in_block = columns[None, :] * BLOCKS + tl.load(blocks + group)[:, None]
+            scale *= tl.load(block_scales + in_block, mask, 0).to(tl.float32)
+        weights = values * (scale * factor[None, :])
+        if minimums is not None:
+            minimum = tl.load(minimums + in_group, mask, 0).to(tl.float32)
+            if block_minimums is not None:
+                minimum *= tl.load(block_minimums + in_block, mask, 0).to(tl.float32)
+            weights -= minimum
         sums += tl.dot(block, weights.to(block.dtype), input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + columns, columns < OUTPUTS, 0).to(tl.float32)[None, :]
@@ -69,14 +91,17 @@ class CudaQuantizedMatrix(QuantizedMatrix):
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = math.prod(inputs.shape[:-1])
-        outputs, groups = self.scales.shape
+        tables = self.tables
+        outputs, groups = tables["scales"].shape
         output = inputs.new_empty(*inputs.shape[:-1], outputs)
-        zeros, zero = (None, self.zeros) if isinstance(self.zeros, int) else (self.zeros, 0)
         block_rows, block_columns = _SMALL_BLOCK if rows <= _SMALL_BLOCK[0] else _LARGE_BLOCK
         _multiply[triton.cdiv(rows, block_rows), triton.cdiv(outputs, block_columns)](
-            inputs.contiguous(), self.codes, self.groups, self.scales, zeros, self.factors, self.bias, output, rows,
-            len(self.groups), outputs, groups,
-            code_bits(self.encoding), _MANTISSA_BITS.get(self.encoding, 0), zero,
+            inputs.contiguous(), self.codes, self.high_codes, self.levels if self.encoding == "iq4" else None,
+            self.groups, self.blocks, self.factors,
+            *map(tables.get, ("scales", "zeros", "minimums", "block_scales", "block_minimums")),
+            self.bias, output, rows,
+            len(self.groups), outputs, groups, 0 if self.blocks is None else tables["block_scales"].shape[1],
+            *plane_bits(code_bits(self.encoding)), _MANTISSA_BITS.get(self.encoding, 0), self.shared_zero,
             block_rows, block_columns, _BLOCK_DEPTH,
         )  # fmt: skip
         return output

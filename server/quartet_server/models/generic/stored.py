@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
 )
 
 from quartet_server.kernels.backend import Projection
-from quartet_server.kernels.quantized import QuantizedWeight, Weight, concatenated, dense
+from quartet_server.kernels.quantized import Weight, concatenated, dense
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
 
@@ -104,7 +104,7 @@ class StoredTensors:
     def tensor(self, name: str, like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self._read_as(name, like.shape).to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def _quantized(self, source: _Source, dim: int) -> QuantizedWeight | None:
+    def _quantized(self, source: _Source, dim: int) -> Weight | None:
         """Returns a weight as it is quantised, if its conversion at most joins outputs, which are along `dim`."""
         if not all(map(self._checkpoint.is_quantized, source.names)):
             return None
@@ -115,8 +115,7 @@ class StoredTensors:
                 if not joins_outputs and not (dim and isinstance(operation, MergeModulelist)):
                     return None
             names = [name for pattern in source.converter.source_patterns for name in source.names_by_pattern[pattern]]
-        weight = concatenated([self._checkpoint.weight(name) for name in names])
-        return weight if isinstance(weight, QuantizedWeight) else None
+        return concatenated([self._checkpoint.weight(name) for name in names])
 
     def _find_sources(self) -> None:
         """Places each stored tensor as `from_pretrained` does."""

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from quartet_server.kernels.quantized import Encoding, QuantizedWeight, split_nibbles
+from quartet_server.kernels.bit_fields import split_fields
+from quartet_server.kernels.quantized import Encoding, QuantizedWeight
 from quartet_server.models.quantization.settings import QuantizationSettings
 
 Parts = Mapping[str, Tensor]
@@ -23,7 +24,7 @@ def read_weight(parts: Parts, settings: QuantizationSettings) -> QuantizedWeight
     if "qweight" in parts:
         return _read_awq(parts, settings) if settings.method == "awq" else _read_gptq(parts, settings)
     if "blocks" in parts:
-        return _weight("fp4", split_nibbles(parts["blocks"].flatten(1)), parts["scales"], (32,))
+        return _weight("fp4", split_fields(parts["blocks"].flatten(1), 4), parts["scales"], (32,))
     return _read_scaled(parts, settings)
 
 
@@ -56,7 +57,7 @@ def _read_scaled(parts: Parts, settings: QuantizationSettings) -> QuantizedWeigh
     if stored.dtype == torch.float8_e4m3fn:
         encoding, codes = "fp8", stored.view(torch.uint8)
     elif stored.dtype == torch.uint8:
-        encoding, codes = "fp4", split_nibbles(stored)
+        encoding, codes = "fp4", split_fields(stored, 4)
     elif stored.dtype == torch.int8 and settings.method == "compressed-tensors":
         encoding, codes = "uint8", stored.view(torch.uint8) ^ 128
         zeros = 128 if zero_points is None else (zero_points.int() + 128).to(torch.uint8)
@@ -90,7 +91,7 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     if words.dtype != torch.int32:
         raise ValueError(f"it is packed in {words.dtype}")
     data = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
-    return split_nibbles(data) if bits == 4 else data
+    return split_fields(data, bits)
 
 
 def _weight(

@@ -14,7 +14,7 @@
 
 // Python finds a member by its name: kBfloat16 is torch.bfloat16, and kGeluPytorchTanh is "gelu_pytorch_tanh".
 typedef enum { kFloat32, kFloat16, kBfloat16, kInt8 } Dtype;
-typedef enum { kUint4, kFp4, kUint8, kFp8 } Encoding;
+typedef enum { kUint2, kUint3, kUint4, kUint5, kUint6, kUint8, kFp4, kFp8, kIq4 } Encoding;
 typedef enum { kIdentity, kGelu, kGeluPytorchTanh } Activation;
 
 // How many int8 weights of one output share a scale.
@@ -23,21 +23,30 @@ static const int32_t kGroup = 64;
 // How many bits of a resampling weight lie after the binary point. Pillow has as many.
 static const int32_t kFilterBits = 22;
 
-// How a checkpoint's quantised weights follow from their codes. QuantizedWeight in quantized.py has the formula.
-// A row of a panel is kPanel bytes. With 4 bits it is half as many, and column i + kPanel / 2 is byte i's high half.
+// How quantised weights follow from their codes. QuantizedWeight in quantized.py has the formula.
+//
+// A panel of codes is rows of kPanel / 2 bytes. Each half of each input's columns, in turn, takes the next field of a
+// row's bytes, from their lowest bits on, and then of the next row's. A field has 8, 4 or 2 bits. Codes of 3, 5 or 6
+// bits have their top one or two in a second plane, which is laid out in the same way.
 typedef struct {
-  const int32_t* groups;  // [inputs]
-  const void* scales;     // [panels][group_count][kPanel]
-  const uint8_t* zeros;   // the same shape, or null if all are `zero`
-  const float* factors;   // [panels][kPanel]
+  const uint8_t* high_codes;   // the second plane, or null
+  const int32_t* groups;       // [inputs]
+  const void* scales;          // [panels][group_count][kPanel]
+  const uint8_t* zeros;        // the same shape, or null if all are `zero`
+  const void* minimums;        // the same shape and type as the scales, or null
+  const float* factors;        // [panels][kPanel]
+  const int32_t* blocks;       // [group_count], or null
+  const void* block_scales;    // [panels][block_count][kPanel] in float16, or null
+  const void* block_minimums;  // the same, or null
   int32_t group_count;
+  int32_t block_count;
   int32_t zero;
   Dtype scale_dtype;
   Encoding encoding;
 } Quantization;
 
 // A linear layer. Each of its outputs is one column of a panel.
-typedef struct {
+typedef struct Matrix {
   const void* panels;  // [panels][inputs][kPanel], or in int8 [panels][groups] of Int8Group
   const float* bias;   // [panels][kPanel], or null
   int32_t inputs;
@@ -45,6 +54,8 @@ typedef struct {
   Dtype dtype;
   int32_t gated;  // If set, the first half of each panel is a gate, and the second half holds its values.
   const Quantization* quantization;  // If set, the panels hold codes, and `dtype` says nothing.
+  int32_t row_width;                 // floats from one row of the output to the next
+  const struct Matrix* next;         // the matrix whose outputs follow this one's in each row, or null
 } Matrix;
 
 // A weight as a checkpoint has it: [outputs][inputs].
@@ -134,7 +145,7 @@ EXPORT void qt_set_threads(int32_t threads);
 EXPORT void qt_pack(const Matrix* matrix, const WeightRows* sources, Dtype dtype);
 // Reads the weights of some outputs back from the panels, as [count][inputs].
 EXPORT void qt_rows(const Matrix* matrix, const int64_t* ids, int32_t count, float* output);
-// Multiplies [rows][inputs] by the matrix, giving [rows][outputs]. `fused` may be null.
+// Multiplies [rows][inputs] by the matrix, giving [rows][row_width]. `fused` may be null.
 EXPORT void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int32_t rows, float* output);
 // Multiplies the rows up to ends[0] by the first of `count` matrices of one shape, those up to ends[1] by the next...
 EXPORT void qt_grouped_linear(const Matrix* matrices, int32_t count, const int32_t* ends, const float* input,

@@ -146,7 +146,7 @@ __attribute__((noinline)) void finish(const Matrix& matrix, const Fused& fused, 
       store(output + column, fused.add ? load(output + column) + load(sums + column) : load(sums + column));
     for (; column < columns; ++column) output[column] = (fused.add ? output[column] : 0.f) + sums[column];
     sums += kPanel;
-    output += matrix.outputs;
+    output += matrix.row_width;
   }
 }
 
@@ -192,7 +192,7 @@ void multiply_quantized(const Matrix& matrix, const float* packed, size_t tile_w
     }
     for (int tile = first_tile; tile < end_tile; ++tile)
       finish(matrix, fused, panel, sums[tile - first_tile], std::min(height, rows - tile * height),
-             output + size_t(tile) * height * matrix.outputs);
+             output + size_t(tile) * height * matrix.row_width);
   });
 }
 
@@ -253,7 +253,7 @@ void multiply_slab(const Matrix& matrix, const float* input, int rows, float* ou
       with_rows(rows_of(tile), [&](auto tile_rows) {
         multiply<tile_rows, Format>(packed + tile * tile_words, panel, depth, ahead, sums);
       });
-      finish(matrix, fused, panel_index, sums, rows_of(tile), output + size_t(tile) * height * matrix.outputs);
+      finish(matrix, fused, panel_index, sums, rows_of(tile), output + size_t(tile) * height * matrix.row_width);
     }
   });
 }
@@ -274,11 +274,12 @@ void linear(const Matrix& matrix, const float* input, int rows, float* output, c
   const auto in_slabs = [&](auto format) {
     for (int row = 0; row < rows; row += kSlabRows)
       multiply_slab<decltype(format)>(matrix, input + size_t(row) * matrix.inputs, std::min(kSlabRows, rows - row),
-                                      output + size_t(row) * matrix.outputs, fused);
+                                      output + size_t(row) * matrix.row_width, fused);
   };
   if (matrix.quantization) in_slabs(FloatFormat<Float32>{});
   else if (matrix.dtype == kInt8) in_slabs(Int8Format{});
   else with_type(matrix.dtype, [&](auto type) { in_slabs(FloatFormat<decltype(type)>{}); });
+  if (matrix.next) linear(*matrix.next, input, rows, output + matrix.outputs, fused);
 }
 
 int32_t qt_panel_width() { return kPanel; }
@@ -290,7 +291,7 @@ void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int
 void qt_grouped_linear(const Matrix* matrices, int32_t count, const int32_t* ends, const float* input, float* output) {
   for (int index = 0, start = 0; index < count; start = ends[index++]) {
     const Matrix& matrix = matrices[index];
-    linear(matrix, input + size_t(start) * matrix.inputs, ends[index] - start, output + size_t(start) * matrix.outputs,
-           Fused{});
+    linear(matrix, input + size_t(start) * matrix.inputs, ends[index] - start,
+           output + size_t(start) * matrix.row_width, Fused{});
   }
 }

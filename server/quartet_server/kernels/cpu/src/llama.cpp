@@ -7,7 +7,7 @@
 namespace {
 
 thread_local Scratch projected;  // the result of either half's first product
-thread_local Scratch attended;   // the result of attention
+thread_local Scratch attended;   // the result of attention, or of a gate that no product has applied
 
 constexpr Fused kAddToOutput{nullptr, nullptr, 0, kIdentity, true};
 
@@ -25,12 +25,22 @@ __attribute__((noinline)) void rotate(float* __restrict low, float* __restrict h
   }
 }
 
+// Turns rows that have a gate and then its values, each of `size` numbers, into silu(gate) * values.
+const float* apply_gate(const float* input, int rows, int size) {
+  float* const output = attended.floats(size_t(rows) * size);
+  parallel(rows, [&](int row) {
+    const float* const gate = input + size_t(row) * 2 * size;
+    for (int i = 0; i < size; ++i) output[size_t(row) * size + i] = gate[i] / (1 + std::exp(-gate[i])) * gate[size + i];
+  });
+  return output;
+}
+
 }  // namespace
 
 void qt_llama_attention(const LlamaLayer* weights, const KvPool* pool, int32_t layer, const Batch* batch,
                         const float* cos, const float* sin, const float* hidden, float* output) {
   const int rows = batch->starts[batch->sequences];
-  const int width = weights->qkv.outputs;
+  const int width = weights->qkv.row_width;
   const int heads = weights->attention.heads;
   const int head_size = pool->head_size;
   float* const qkv = projected.floats(size_t(rows) * width);
@@ -58,8 +68,9 @@ void qt_llama_attention(const LlamaLayer* weights, const KvPool* pool, int32_t l
 }
 
 void qt_llama_feed_forward(const LlamaLayer* weights, int32_t rows, const float* hidden, float* output) {
-  float* const gated = projected.floats(size_t(rows) * weights->gate_up.outputs);
-  linear(weights->gate_up, hidden, rows, gated, after_rms_norm(weights->feed_forward_norm, weights->epsilon));
+  float* const inner = projected.floats(size_t(rows) * weights->gate_up.row_width);
+  linear(weights->gate_up, hidden, rows, inner, after_rms_norm(weights->feed_forward_norm, weights->epsilon));
+  const float* const gated = weights->gate_up.gated ? inner : apply_gate(inner, rows, weights->down.inputs);
   linear(weights->down, gated, rows, output, kAddToOutput);
 }
 

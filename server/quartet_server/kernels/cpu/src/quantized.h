@@ -1,4 +1,4 @@
-// Widens a checkpoint's quantised weights to float32, a stretch of a panel at a time, for the float product to read.
+// Widens quantised weights to float32, a stretch of a panel at a time, for the float product to read.
 #pragma once
 
 #include "tile.h"
@@ -24,42 +24,100 @@ INLINE Vec widen_small_floats(Ints codes) {
   return (Vec)((Bits)(magnitude < (1 << MantissaBits) ? subnormal : normal) | (Bits)(codes ^ magnitude) << (32 - Width));
 }
 
-// Widens kLanes scales, from the one at `index` on.
-INLINE Vec widen_scales(const Quantization& quantization, size_t index) {
-  if (quantization.scale_dtype == kFloat32) return load(static_cast<const float*>(quantization.scales) + index);
-  const Float16* const scales = static_cast<const Float16*>(quantization.scales) + index;
-  if (quantization.scale_dtype == kFloat16) return Float16::widen(scales);
-  using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-  return (Vec)(__builtin_convertvector(read<Shorts>(scales), Bits) << 16);
+// Looks up the sixteen levels of GGUF's IQ4 types.
+INLINE Vec widen_iq4(Ints codes) {
+  static constexpr float kLevels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)codes, load(kLevels));
+#elif defined(__AVX2__)
+  const Vec low = _mm256_permutevar8x32_ps(load(kLevels), (__m256i)codes);
+  const Vec high = _mm256_permutevar8x32_ps(load(kLevels + 8), (__m256i)codes);
+  return codes < 8 ? low : high;
+#else
+  Vec values{};
+  for (int i = 0; i < kLanes; ++i) values[i] = kLevels[codes[i]];
+  return values;
+#endif
 }
 
-template <Encoding kEncoding>
+// Widens kLanes scales or minimums, from the one at `index` on.
+INLINE Vec widen_table(const void* table, Dtype dtype, size_t index) {
+  if (dtype == kFloat32) return load(static_cast<const float*>(table) + index);
+  if (dtype == kInt8)
+    return __builtin_convertvector((widen_bytes(static_cast<const uint8_t*>(table) + index) ^ 128) - 128, Vec);
+  const Float16* const numbers = static_cast<const Float16*>(table) + index;
+  if (dtype == kFloat16) return Float16::widen(numbers);
+  using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return (Vec)(__builtin_convertvector(read<Shorts>(numbers), Bits) << 16);
+}
+
+// What half of a panel's columns have for one group.
+struct GroupNumbers {
+  Vec scales;
+  Vec minimums;
+  Ints zeros;
+};
+
+INLINE GroupNumbers read_group(const Quantization& quantization, size_t panel, int group, int half) {
+  const size_t index = (panel * quantization.group_count + group) * kPanel + half * kLanes;
+  const Dtype dtype = quantization.scale_dtype;
+  Vec scales = widen_table(quantization.scales, dtype, index);
+  Vec minimums = quantization.minimums ? widen_table(quantization.minimums, dtype, index) : Vec{};
+  if (quantization.blocks) {
+    const size_t in_block = (panel * quantization.block_count + quantization.blocks[group]) * kPanel + half * kLanes;
+    scales *= widen_table(quantization.block_scales, kFloat16, in_block);
+    if (quantization.block_minimums) minimums *= widen_table(quantization.block_minimums, kFloat16, in_block);
+  }
+  return {scales * load(quantization.factors + panel * kPanel + half * kLanes), minimums,
+          quantization.zeros ? widen_bytes(quantization.zeros + index) : quantization.zero - Ints{}};
+}
+
+// One panel of a plane whose fields have `Width` bits.
+template <int Width>
+class Plane {
+ public:
+  Plane(const void* panels, size_t panel, int inputs)
+      : bytes_(static_cast<const uint8_t*>(panels) + panel * divide_up(2 * inputs * Width, 8) * kLanes) {}
+
+  // Reads one input's fields, for both halves of the columns.
+  INLINE void read(size_t input, Ints (&fields)[2]) const {
+    const size_t bit = 2 * input * Width;
+    const uint8_t* const row = bytes_ + bit / 8 * kLanes;
+    __builtin_prefetch(row + kAheadBytes);
+    const Ints shifted = widen_bytes(row) >> int(bit % 8);
+    fields[0] = Width == 8 ? shifted : shifted & kMask;
+    fields[1] = Width == 8 ? widen_bytes(row + kLanes) : Width == 4 ? shifted >> 4 : shifted >> Width & kMask;
+  }
+
+ private:
+  static constexpr int kMask = (1 << Width) - 1;
+  static constexpr int kAheadBytes = 4096;
+  const uint8_t* bytes_;
+};
+
+template <Encoding kEncoding, int LowBits, int HighBits = 0>
 void widen_codes(const Matrix& matrix, size_t panel, int first, int end, float* weights) {
-  constexpr bool kHalves = kEncoding == kUint4 || kEncoding == kFp4;
-  constexpr int kRowBytes = kHalves ? kLanes : kPanel;
-  constexpr int kAheadBytes = 4096;
   const Quantization& quantization = *matrix.quantization;
-  const uint8_t* row = static_cast<const uint8_t*>(matrix.panels) + (panel * matrix.inputs + first) * kRowBytes;
+  const Plane<LowBits> low_plane(matrix.panels, panel, matrix.inputs);
+  const Plane<HighBits> high_plane(quantization.high_codes, panel, matrix.inputs);
   for (int input = first; input < end;) {
     const int group = quantization.groups[input];
-    Vec scales[2];
-    Ints zeros[2];
-    for (int half : {0, 1}) {
-      const size_t index = (panel * quantization.group_count + group) * kPanel + half * kLanes;
-      scales[half] = widen_scales(quantization, index) * load(quantization.factors + panel * kPanel + half * kLanes);
-      zeros[half] = quantization.zeros ? widen_bytes(quantization.zeros + index) : quantization.zero - Ints{};
-    }
-    for (; input < end && quantization.groups[input] == group; ++input, row += kRowBytes, weights += kPanel) {
-      __builtin_prefetch(row + kAheadBytes);
-      const Ints bytes = widen_bytes(row);
-      const Ints codes[2] = {kHalves ? bytes & 15 : bytes, kHalves ? bytes >> 4 : widen_bytes(row + kLanes)};
+    const GroupNumbers numbers[] = {read_group(quantization, panel, group, 0),
+                                    read_group(quantization, panel, group, 1)};
+    for (; input < end && quantization.groups[input] == group; ++input, weights += kPanel) {
+      Ints low[2];
+      Ints high[2] = {};
+      low_plane.read(input, low);
+      if constexpr (HighBits > 0) high_plane.read(input, high);
 #pragma GCC unroll 2
       for (int half = 0; half < 2; ++half) {
+        const Ints codes = low[half] | high[half] << LowBits;
         Vec values;
-        if constexpr (kEncoding == kFp4) values = widen_small_floats<4, 1>(codes[half]);
-        else if constexpr (kEncoding == kFp8) values = widen_small_floats<8, 3>(codes[half]);
-        else values = __builtin_convertvector(codes[half] - zeros[half], Vec);
-        store(weights + half * kLanes, values * scales[half]);
+        if constexpr (kEncoding == kFp4) values = widen_small_floats<4, 1>(codes);
+        else if constexpr (kEncoding == kFp8) values = widen_small_floats<8, 3>(codes);
+        else if constexpr (kEncoding == kIq4) values = widen_iq4(codes);
+        else values = __builtin_convertvector(codes - numbers[half].zeros, Vec);
+        store(weights + half * kLanes, values * numbers[half].scales - numbers[half].minimums);
       }
     }
   }
@@ -68,9 +126,14 @@ void widen_codes(const Matrix& matrix, size_t panel, int first, int end, float* 
 // Writes the weights of one panel's inputs from `first` up to `end`, as [inputs][kPanel].
 inline void widen_stretch(const Matrix& matrix, size_t panel, int first, int end, float* weights) {
   switch (matrix.quantization->encoding) {
-    case kUint4: return widen_codes<kUint4>(matrix, panel, first, end, weights);
-    case kFp4: return widen_codes<kFp4>(matrix, panel, first, end, weights);
-    case kUint8: return widen_codes<kUint8>(matrix, panel, first, end, weights);
-    case kFp8: return widen_codes<kFp8>(matrix, panel, first, end, weights);
+    case kUint2: return widen_codes<kUint2, 2>(matrix, panel, first, end, weights);
+    case kUint3: return widen_codes<kUint3, 2, 1>(matrix, panel, first, end, weights);
+    case kUint4: return widen_codes<kUint4, 4>(matrix, panel, first, end, weights);
+    case kUint5: return widen_codes<kUint5, 4, 1>(matrix, panel, first, end, weights);
+    case kUint6: return widen_codes<kUint6, 4, 2>(matrix, panel, first, end, weights);
+    case kUint8: return widen_codes<kUint8, 8>(matrix, panel, first, end, weights);
+    case kFp4: return widen_codes<kFp4, 4>(matrix, panel, first, end, weights);
+    case kFp8: return widen_codes<kFp8, 8>(matrix, panel, first, end, weights);
+    case kIq4: return widen_codes<kIq4, 4>(matrix, panel, first, end, weights);
   }
 }
