@@ -14,6 +14,12 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
 endif()
 find_package(Threads REQUIRED)
 
+# Python reads the header too, and checks by this digest that a build was made from the same one.
+set(header ${CMAKE_CURRENT_SOURCE_DIR}/server/quartet_server/kernels/cpu/src/api.h)
+file(SHA256 ${header} header_digest)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+add_compile_definitions(HEADER_DIGEST="${header_digest}")
+
 # Builds libquartet_<instruction_set>.so. The other arguments are the compiler flags that enable that instruction set.
 function(add_kernels instruction_set)
   set(name quartet_${instruction_set})

@@ -55,6 +55,14 @@ def test_a_signature_comes_from_the_header():
         edited.api.qt_set_threads(1)
 
 
+def test_a_build_from_another_header_is_refused(kernels, tmp_path, monkeypatch):
+    edited = tmp_path / "api.h"
+    edited.write_text(library.HEADER_PATH.read_text().replace("} Filter;", "  int32_t added;\n} Filter;"))
+    monkeypatch.setattr(library, "HEADER_PATH", edited)
+    with pytest.raises(RuntimeError, match="Rebuild"):
+        library.load.__wrapped__("baseline")
+
+
 def test_what_the_torch_path_states_for_itself_agrees_with_the_header(kernels):
     assert set(kernels.header.fields("SamplingParams")) == set(SamplingParams._fields)
     assert set(kernels.activations) == {"identity", *ACTIVATIONS}

@@ -1,5 +1,6 @@
 """Finds the build of the native kernels that suits this processor, and loads it."""
 
+import hashlib
 import logging
 import threading
 from functools import cache
@@ -51,7 +52,13 @@ def load(instruction_set: str) -> Kernels:
     """Loads one of the available builds. Several can be loaded side by side."""
     with _parsing:  # two threads may come at once, and cffi refuses a struct that another parse of the header made
         header = _header()
-    return Kernels(header, available()[instruction_set])
+    path = available()[instruction_set]
+    kernels = Kernels(header, path)
+    # In a source tree the header can change after the build, whose structs Python would then lay out wrongly.
+    built_from = header.ffi.string(kernels.api.qt_header_digest()) if hasattr(kernels.api, "qt_header_digest") else b""
+    if built_from.decode() != hashlib.sha256(HEADER_PATH.read_bytes()).hexdigest():
+        raise RuntimeError(f"{path} was built from another version of {HEADER_PATH.name}. Rebuild the native kernels.")
+    return kernels
 
 
 @cache

@@ -126,7 +126,7 @@ typedef struct {
 typedef struct {
   Matrix qkv;
   Matrix out;
-  Matrix gate_up;
+  Matrix gate_up;  // If it is not `gated`, its outputs are the gate's and then the values'.
   Matrix down;
   const float* attention_norm;
   const float* feed_forward_norm;
@@ -136,6 +136,8 @@ typedef struct {
   Attention attention;
 } LlamaLayer;
 
+// The SHA-256 of this file, as it was when the library was built.
+EXPORT const char* qt_header_digest(void);
 EXPORT int32_t qt_panel_width(void);
 // Sets how many threads share a kernel's work, the calling one included.
 EXPORT void qt_set_threads(int32_t threads);

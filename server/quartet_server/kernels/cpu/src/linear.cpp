@@ -282,6 +282,8 @@ void linear(const Matrix& matrix, const float* input, int rows, float* output, c
   if (matrix.next) linear(*matrix.next, input, rows, output + matrix.outputs, fused);
 }
 
+const char* qt_header_digest() { return HEADER_DIGEST; }
+
 int32_t qt_panel_width() { return kPanel; }
 
 void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int32_t rows, float* output) {
