@@ -1,5 +1,6 @@
 """Reads a model's folder. Tensors are read one at a time, so a pod reads only those of its own part."""
 
+import contextlib
 import hashlib
 import math
 from collections import Counter
@@ -18,13 +19,14 @@ from quartet_server.models.checkpoint_files import (
     Entry,
     check_readable,
     list_files,
+    map_bytes,
     missing_file,
     read_config,
     read_entries,
     read_sample,
 )
 from quartet_server.models.errors import LoadError
-from quartet_server.models.quantization.formats import read_weight
+from quartet_server.models.quantization.formats import pick_matrix, read_weight, stack_size
 from quartet_server.models.quantization.layers import QuantizedLayers
 from quartet_server.models.quantization.settings import QuantizationSettings, read_settings
 from quartet_server.storage.safetensors_format import (
@@ -93,6 +95,11 @@ class Checkpoint:
             self._weight_names = dict.fromkeys([*layers.plain_names, *layers.parts])
 
     @property
+    def location(self) -> Path:
+        """The path by which the download of its files knows it."""
+        return self.folder.resolve()
+
+    @property
     def _entries(self) -> dict[str, Entry]:
         for file in self._undescribed_files:
             raise missing_file(file)
@@ -136,6 +143,10 @@ class Checkpoint:
         """Returns the bytes of the largest tensor under the prefixes."""
         return max(map(self._file_bytes, self.names(*prefixes)), default=0)
 
+    def reading_bytes(self, *prefixes: str) -> int:
+        """Returns the most bytes that it takes to read one of the tensors under the prefixes."""
+        return self.largest(*prefixes)
+
     def quantized_sizes(self, *prefixes: str) -> QuantizedSizes:
         """Returns the sizes of the quantised weights under the prefixes."""
         sizes_by_shapes: dict[object, QuantizedSizes] = {}
@@ -158,26 +169,36 @@ class Checkpoint:
         stored = {suffix: self._entries[part].stored for suffix, part in self._quantized[name].items()}
         dtypes = {suffix: _dtype_of(name, tensor, _QUANTIZED_DTYPES) for suffix, tensor in stored.items()}
         parts = {suffix: torch.empty(stored[suffix].shape, dtype=dtypes[suffix], device="meta") for suffix in stored}
-        if "blocks" not in parts:
+        count = stack_size(parts)
+        if count is None:
             return 1, self._read_quantized(name, parts)
-        return len(parts["blocks"]), self._read_quantized(name, {suffix: parts[suffix][0] for suffix in parts})
+        # Only the model knows which way a stack lies. The wrong way, if it can be read at all, has far more scales.
+        readings = []
+        for transposed in (False, True):
+            with contextlib.suppress(LoadError):
+                readings.append(self._read_quantized(name, parts, 0, transposed))
+        readings = readings or [self._read_quantized(name, parts, 0)]  # which raises
+        return count, min(readings, key=lambda weight: weight.packed_bytes)
 
-    def _read_quantized(self, name: str, parts: Mapping[str, Tensor]) -> QuantizedWeight:
+    def _read_quantized(
+        self, name: str, parts: Mapping[str, Tensor], index: int | None = None, transposed: bool = False
+    ) -> QuantizedWeight:
         assert self.quantization
         try:
-            return read_weight(parts, self.quantization)
-        except (ValueError, KeyError, IndexError, RuntimeError, ZeroDivisionError) as error:
+            return read_weight(parts if index is None else pick_matrix(parts, index, transposed), self.quantization)
+        except (ValueError, KeyError, IndexError, RuntimeError, TypeError, ZeroDivisionError) as error:
             raise LoadError(f"The quantised weight {name} cannot be read: {error}.") from error
 
-    def weight(self, name: str, index: int | None = None) -> Weight:
-        """Returns a tensor of any shape, which stays quantised if it is. `index` picks one of a stack of matrices."""
-        stored = {part: self._view(part, _QUANTIZED_DTYPES) for part in self._quantized.get(name, {}).values()}
-        if not stored:
-            return self._view(name) if index is None else self._view(name)[index]
-        parts = {
-            suffix: stored[part][... if index is None else index] for suffix, part in self._quantized[name].items()
-        }
-        return self._read_quantized(name, parts)
+    def weight(self, name: str) -> Weight:
+        """Returns a tensor of any shape, which stays quantised if it is."""
+        return self._read_quantized(name, self._parts(name)) if self.is_quantized(name) else self._view(name)
+
+    def stacked_weight(self, name: str, index: int, transposed: bool) -> QuantizedWeight:
+        """Returns one matrix of a quantised stack, which if `transposed` is stored as [experts, inputs, outputs]."""
+        return self._read_quantized(name, self._parts(name), index, transposed)
+
+    def _parts(self, name: str) -> dict[str, Tensor]:
+        return {suffix: self._view(part, _QUANTIZED_DTYPES) for suffix, part in self._quantized[name].items()}
 
     def shape(self, name: str) -> tuple[int, ...]:
         if self.is_quantized(name):
@@ -211,13 +232,9 @@ class Checkpoint:
     def _view(self, name: str, further_dtypes: Mapping[str, torch.dtype] = {}) -> Tensor:
         if name not in self._entries:
             raise LoadError(f"The checkpoint has no tensor {name}.")
-        file = self._entries[name].file
-        if self._entries[name].sample is not None:
-            raise missing_file(file)
+        data = map_bytes(self._entries[name])
         entry = self._entries[name].stored
         dtype = _dtype_of(name, entry, further_dtypes)
-        # safetensors' own reader would parse the header again for each tensor, or keep all that was read mapped.
-        data = torch.from_file(str(file), size=entry.start + entry.size, dtype=torch.uint8)[entry.start :]
         if entry.start % dtype.itemsize:  # older files are not aligned, and `view` refuses such bytes
             data = torch.frombuffer(data.numpy(), dtype=dtype) if entry.size else torch.empty(0, dtype=dtype)
         return data.view(dtype).view(entry.shape)

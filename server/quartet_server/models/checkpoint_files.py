@@ -5,7 +5,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 import transformers
+from torch import Tensor
 
 from quartet_server.models.errors import DamagedCheckpointError, LoadError
 from quartet_server.models.failures import NEEDS_REMOTE_CODE
@@ -102,6 +104,15 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
     size = file.stat().st_size
     with file.open("rb") as stream:
         return parse_header(stream.read(header_length(stream.read(LENGTH_BYTES), size)), size)
+
+
+def map_bytes(entry: Entry) -> Tensor:
+    """Returns a tensor's bytes as a view of its file, which stays mapped until they are dropped."""
+    if entry.sample is not None:
+        raise missing_file(entry.file)
+    # safetensors' own reader would parse the header again for each tensor, or keep all that was read mapped.
+    end = entry.stored.start + entry.stored.size
+    return torch.from_file(str(entry.file), size=end, dtype=torch.uint8)[entry.stored.start :]
 
 
 def read_sample(entry: Entry) -> bytes:

@@ -40,7 +40,9 @@ def test_logits_equal_transformers_in_each_format(llama, tmp_path, format_name):
 @pytest.mark.parametrize("layers", [r".*(k_proj|up_proj)", "lm_head|model.embed_tokens"])
 def test_the_format_may_differ_by_layer(llama, tmp_path, layers):
     model = save_quantized(llama, tmp_path, "compressed int4", layers)
-    assert largest_error(load_decoder(tmp_path, native_backend()), model, lengths=[40]) < TOLERANCE
+    decoder = load_decoder(tmp_path, native_backend())
+    assert largest_error(decoder, model, lengths=[40]) < TOLERANCE
+    assert decoder.weight_bytes == pytest.approx((tmp_path / "model.safetensors").stat().st_size, rel=0.05)
 
 
 @pytest.mark.parametrize(("model_type", "format_name"), [("mixtral", "awq"), ("qwen3_moe", "fp8 in blocks")])
@@ -87,6 +89,42 @@ def test_gpt_oss_in_mxfp4(tmp_path):
         unpacked[name] = convert_moe_packed_tensors(torch.stack(blocks), torch.stack(scales), dtype=torch.float32)
     model = save_both(source, tmp_path / "packed", stored, unpacked, {"quant_method": "mxfp4"})
     assert max(errors_by_path(tmp_path / "packed", model, two_ranks=True).values()) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format_name", "lies_transposed", "is_stored_transposed"),
+    [
+        ("qwen3_moe", "fp8 in blocks", False, False),
+        pytest.param("qwen3_vl_moe", "fp8 in blocks", False, True, marks=pytest.mark.long),
+        pytest.param("qwen3_vl_moe", "modelopt nvfp4", False, False, marks=pytest.mark.long),
+        pytest.param("llama4_text", "modelopt nvfp4", True, True, marks=pytest.mark.long),
+        pytest.param("llama4_text", "modelopt fp8", True, True, marks=pytest.mark.long),
+        pytest.param("llama4_text", "compressed fp8", True, True, marks=pytest.mark.long),
+    ],
+)
+def test_stacks_of_fused_experts_stay_packed(tmp_path, model_type, format_name, lies_transposed, is_stored_transposed):
+    source = tmp_path / "floats"
+    model = save_shrunk(source, transformers.AutoConfig.for_model(model_type))
+    write, settings = FORMATS[format_name]
+    unpacked = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    stored = dict(unpacked)
+    for name in [name for name in unpacked if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        stack = unpacked[name].mT if lies_transposed else unpacked[name]
+        parts, values = zip(*(write(expert.contiguous().numpy()) for expert in stack), strict=True)
+        stack.copy_(torch.stack([torch.tensor(each) for each in values]))
+        for suffix in parts[0]:
+            stored_name = name if suffix == "weight" else f"{name}_{suffix.replace('weight_scale_inv', 'scale_inv')}"
+            stored[stored_name] = torch.stack(
+                [own[suffix].t() if is_stored_transposed else own[suffix] for own in parts]
+            )
+    folder = tmp_path / "packed"
+    auto = transformers.AutoModelForImageTextToText if "_vl_" in model_type else transformers.AutoModelForCausalLM
+    model = save_both(source, folder, stored, unpacked, settings, auto)
+    assert max(errors_by_path(folder, model, two_ranks=True).values()) < TOLERANCE
+    assert largest_error(load_decoder(source, native_backend()), model, lengths=[40]) > 5 * TOLERANCE
+    held = load_decoder(folder, native_backend()).weight_bytes
+    assert held < 0.8 * load_decoder(source, native_backend()).weight_bytes
+    assert plan_of(folder).profile().weight_bytes == pytest.approx(held, rel=0.1)
 
 
 def test_latent_attention_in_fp8(tmp_path):

@@ -27,16 +27,20 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "has_post_expert_norm") or type(module).__name__ == _LLAMA4_EXPERTS
 
 
+def is_transposed(experts: Any) -> bool:
+    """Tells whether the module's stacks are [experts, inputs, outputs]."""
+    return type(experts).__name__ == _LLAMA4_EXPERTS or bool(experts.is_transposed)
+
+
 def group_experts(block: Any, experts: Any, read: ReadExpert, sharder: Sharder) -> None:
     """Replaces the stacked weights of `experts`, which is a child of `block`, with this rank's matrices."""
     is_llama4 = type(block).__name__ == _LLAMA4_BLOCK
-    is_transposed = is_llama4 or experts.is_transposed
     up_name = "gate_up_proj" if is_llama4 or experts.has_gate else "up_proj"
     local = range(len(experts.down_proj))[sharder.tp_group.cut(len(experts.down_proj))]
 
     def read_local(name: str, index: int) -> Projection:
         projection = read(name, local[index])
-        if is_transposed and isinstance(projection.weight, Tensor):
+        if is_transposed(experts) and isinstance(projection.weight, Tensor):
             return Projection(projection.weight.T, projection.bias, projection.names)
         return projection
 

@@ -1,5 +1,6 @@
 """Finds a model's tensors in a checkpoint, which may name and arrange them otherwise. transformers says how."""
 
+import contextlib
 import copy
 import re
 from collections import defaultdict
@@ -14,6 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -24,6 +26,7 @@ from quartet_server.kernels.backend import Projection
 from quartet_server.kernels.quantized import Weight, concatenated, dense
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
+from quartet_server.models.generic.experts import is_transposed
 
 _COMPUTED = (r"rotary_emb\.inv_freq", r"position_ids$")
 """Old checkpoints store these buffers, which models now compute."""
@@ -88,10 +91,8 @@ class StoredTensors:
         source = self._source(name)
         lists = source.names_by_pattern.values()
         bias = self._read(f"{name}_bias", keep=False)[index] if has_bias else None
-        if source.converter is None and self._checkpoint.is_quantized(source.names[0]):
-            weight = self._checkpoint.weight(source.names[0], index)
-            _check_shape(name, weight, (shape[2], shape[1]))  # such a stack is transposed in the model
-            return Projection(weight, bias, tuple(source.names))
+        if len(source.names) == 1 and self._checkpoint.is_quantized(source.names[0]):
+            return Projection(self._from_quantized_stack(name, shape, index), bias, tuple(source.names))
         if source.converter is None or any(len(names) != shape[0] for names in lists):
             return Projection(self._read_as(name, shape)[index], bias, tuple(source.names))
         # Each expert is stored apart. Converted alone, it becomes a stack of one.
@@ -103,6 +104,25 @@ class StoredTensors:
 
     def tensor(self, name: str, like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self._read_as(name, like.shape).to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _from_quantized_stack(self, name: str, shape: torch.Size, index: int) -> Weight:
+        """Returns one matrix as [outputs, inputs]. The stack is stored as the model has it, or else transposed."""
+        source = self._source(name)
+        transposed = is_transposed(self._model.get_submodule(name.rpartition(".")[0]))
+        wanted = (shape[2], shape[1]) if transposed else shape[1:]
+        read = partial(self._checkpoint.stacked_weight, source.names[0], index)
+        for operation in source.converter.operations if source.converter else ():
+            if not isinstance(operation, Transpose) or {operation.dim0 % 3, operation.dim1 % 3} != {1, 2}:
+                raise LoadError(f"{source.names[0]} is quantised in a layout that is not supported.")
+            if operation.check_dims:  # transformers then transposes it only if it does not fit as it is
+                with contextlib.suppress(LoadError):
+                    weight = read(transposed)
+                    if weight.shape == wanted:
+                        return weight
+            transposed = not transposed
+        weight = read(transposed)
+        _check_shape(name, weight, wanted)
+        return weight
 
     def _quantized(self, source: _Source, dim: int) -> Weight | None:
         """Returns a weight as it is quantised, if its conversion at most joins outputs, which are along `dim`."""

@@ -28,6 +28,25 @@ def read_weight(parts: Parts, settings: QuantizationSettings) -> QuantizedWeight
     return _read_scaled(parts, settings)
 
 
+def stack_size(parts: Parts) -> int | None:
+    """Returns how many matrices these tensors hold, if they are a stack of experts."""
+    if "blocks" in parts:
+        return len(parts["blocks"])
+    return len(parts["weight"]) if "weight" in parts and parts["weight"].ndim == 3 else None
+
+
+def pick_matrix(parts: Parts, index: int, transposed: bool) -> Parts:
+    """Returns one matrix's tensors from a stack's. A `transposed` stack is stored as [experts, inputs, outputs].
+
+    gpt-oss's blocks are never transposed, though its model's weights are.
+    """
+    count = stack_size(parts)
+    if any(part.numel() > 1 and len(part) != count for part in parts.values()):
+        raise ValueError(f"its scales are not those of {count} experts")
+    own = {suffix: part[index] if part.numel() > 1 else part.reshape(()) for suffix, part in parts.items()}
+    return {suffix: part.t() for suffix, part in own.items()} if transposed and "blocks" not in parts else own
+
+
 def _read_awq(parts: Parts, settings: QuantizationSettings) -> QuantizedWeight:
     """AWQ's tensors are transposed, and a word holds eight outputs."""
 
@@ -58,6 +77,8 @@ def _read_scaled(parts: Parts, settings: QuantizationSettings) -> QuantizedWeigh
         encoding, codes = "fp8", stored.view(torch.uint8)
     elif stored.dtype == torch.uint8:
         encoding, codes = "fp4", split_fields(stored, 4)
+        if len(scales) != len(codes):
+            raise ValueError(f"its {len(codes)} outputs have {len(scales)} rows of scales")
     elif stored.dtype == torch.int8 and settings.method == "compressed-tensors":
         encoding, codes = "uint8", stored.view(torch.uint8) ^ 128
         zeros = 128 if zero_points is None else (zero_points.int() + 128).to(torch.uint8)
