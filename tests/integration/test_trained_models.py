@@ -9,13 +9,14 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
 
 from quartet_server.contract.settings import HubSource
-from quartet_server.kernels.choice import select_backend
+from quartet_server.models.cards import load_tokenizer
 from quartet_server.storage.download import fetch
 from tests.support.chat import ask
 from tests.support.deployment import ONE_POD, SMOLLM, serve
 from tests.support.engine import Engine, generation, load_decoder, reference_logits
+from tests.support.gguf_files import tokenizer_keys, write_gguf
 from tests.support.prompts import picture
-from tests.support.quantizing import FORMATS, save_quantized
+from tests.support.quantizing import FORMATS, int4, save_quantized
 from tests.support.tools import TOOLS
 from tests.unit.models.test_generic import plan_of
 
@@ -25,20 +26,22 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
-def check_answer(folder, model, most_over_file_size):
+def check_answer(path, model, most_over_file_size, **options):
     """Checks that the greedy answer is transformers' and right, and what the decoder holds."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    plan = plan_of(path, **options)
+    tokenizer = load_tokenizer(plan.checkpoint)
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    decoder = load_decoder(folder, select_backend(torch.device("cpu"), None, torch.bfloat16))
+    decoder = load_decoder(path, plan.parts["decoder"].backend)
     engine = Engine(decoder)
     engine.start(0, generation(prompt, 12))
     engine.run()
     answer = engine.answer(0)
     assert answer == reference_logits(model, prompt, answer).argmax(-1).tolist()
     assert "Paris" in tokenizer.decode(answer)
-    assert decoder.weight_bytes < most_over_file_size * (folder / "model.safetensors").stat().st_size
-    assert plan_of(folder).profile().weight_bytes == pytest.approx(decoder.weight_bytes, rel=0.05)
+    file = path if path.is_file() else path / "model.safetensors"
+    assert decoder.weight_bytes < most_over_file_size * file.stat().st_size
+    assert plan.profile().weight_bytes == pytest.approx(decoder.weight_bytes, rel=0.05)
 
 
 def test_granite_gives_transformers_tokens_in_the_size_of_its_file():
@@ -51,6 +54,23 @@ def test_smollm2_answers_in_each_format_in_the_size_of_its_file(tmp_path, format
     model = save_quantized(fetch(HubSource(repo=SMOLLM)), tmp_path, format_name)
     check_answer(tmp_path, model, 1.15)
     (tmp_path / "unpacked/model.safetensors").unlink()
+
+
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q5_1", "Q4_0"])  # the package cannot quantise to the K types
+def test_smollm2_answers_from_gguf_in_the_size_of_its_file(tmp_path, type_name):
+    folder = fetch(HubSource(repo=SMOLLM))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    file = tmp_path / "model.gguf"
+    check_answer(file, write_gguf(file, model, {"token_embd": "Q8_0", "": type_name}, tokenizer_keys(folder)), 1.15)
+
+
+def test_smollm2_answers_in_int4_in_under_five_bits_a_weight():
+    folder = fetch(HubSource(repo=SMOLLM))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.data = torch.tensor(int4(parameter.detach().numpy()))
+    check_answer(folder, model, 5 / 16, quantization="int4")
 
 
 def test_smolvlm2_gives_transformers_answer_for_an_image(tmp_path):

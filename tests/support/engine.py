@@ -14,7 +14,7 @@ from quartet_server.engine.generation.sampler import TokenSampler
 from quartet_server.engine.generation.scheduler import SchedulerConfig
 from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.kernels.reference import TorchBackend
-from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.opening import open_checkpoint
 from quartet_server.models.registry import family_of
 from quartet_server.models.weights import Weights
 from quartet_server.wire.engine_events import Handoff
@@ -77,7 +77,7 @@ def reference_answer(model, prompt, length=6):
 
 
 def load_decoder(folder, backend, tp_group=None):
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
     with torch.inference_mode():
         return family_of(checkpoint).decoder.load(Weights(checkpoint, backend, tp_group or TensorParallelGroup()))
 

@@ -58,7 +58,7 @@ class HubSource(_Settings):
     repo: str
     revision: str | None = None
     path: str = ""
-    """The path in the repository of the model's folder, or of a Piper voice's file."""
+    """The path in the repository of the model's folder, or of its GGUF or ONNX file."""
 
     @property
     def origin(self) -> str:

@@ -20,7 +20,7 @@ def weights_needed(checkpoint: Checkpoint, family: Family, stages: Collection[Ro
     runs_no_part = not any(stage in stages for staged in family.parts.values() for stage in staged.stages)
     if runs_no_part or all(holder.is_fetched(*held) for holder, held in prefixes.items()):
         return None
-    return WeightsNeeded({str(holder.folder.resolve()): held for holder, held in prefixes.items()})
+    return WeightsNeeded({str(holder.location): held for holder, held in prefixes.items()})
 
 
 def judge(family: Family) -> None:

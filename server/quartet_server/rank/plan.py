@@ -82,7 +82,7 @@ def inspect_model(
     An error that a new copy of a file, or another try, might mend is raised.
     """
     try:
-        checkpoint = open_checkpoint(folder)
+        checkpoint = open_checkpoint(folder, model.task)
         family = family_of(checkpoint, model.task)
         needed = weights_needed(checkpoint, family, settings.stages)
         if needed:
@@ -103,7 +103,7 @@ class LoadPlan:
 
     def __init__(self, settings: WorkerSettings, model: WorkerModel, folder: Path, device: torch.device) -> None:
         self.model = model
-        self.checkpoint = open_checkpoint(folder)
+        self.checkpoint = open_checkpoint(folder, model.task)
         self.family = family_of(self.checkpoint, model.task)
         self._settings = settings
         self._device = device
@@ -203,7 +203,7 @@ class LoadPlan:
 
     def _loading_bytes(self, planned: PlannedPart) -> int:
         """Estimates what loading a part takes beyond its weights. Tensors are read and converted one at a time."""
-        size = planned.checkpoint.largest(*planned.part.prefixes) + LOADING_OVERHEAD_BYTES
+        size = planned.checkpoint.reading_bytes(*planned.part.prefixes) + LOADING_OVERHEAD_BYTES
         if self._on_gpu:
             return size
         if planned.part.whole_first:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from quartet_server.contract.settings import FolderSource, HubSource
+from quartet_server.storage import gguf_format
 from quartet_server.storage.companions import codec_source
 from quartet_server.storage.errors import SourceError
 from quartet_server.storage.hub_cache import RepositoryCache
 from quartet_server.storage.hub_client import Hub
+from quartet_server.storage.outlines import read_outline
 from quartet_server.storage.permissions import explain_read_error
 from quartet_server.storage.progress import DownloadProgress, ProgressMeter
 from quartet_server.storage.snapshot import Snapshot, errors_naming, name_of
@@ -31,7 +33,7 @@ class Download:
         self._snapshots: list[Snapshot] = []
 
     async def fetch_small_files(self) -> Path:
-        """Fetches all but the weights, and returns the model's folder or a Piper voice's file."""
+        """Fetches all but the weights, and returns the model's folder, or its GGUF or ONNX file."""
         if isinstance(self._source, HubSource):
             snapshot = await self._begin(self._source)
             self.commit = snapshot.commit
@@ -94,6 +96,10 @@ def _check_folder(path: Path) -> str | None:
     try:
         if path.suffix == ".onnx" and path.is_file():
             return None
+        if path.suffix == gguf_format.SUFFIX and not path.is_dir():
+            if path.is_file() or read_outline(path):
+                return None
+            raise SourceError(f"There is no file {path}.")
         if not path.is_dir():
             raise SourceError(f"There is no folder {path}.")
         codec = codec_source(path)

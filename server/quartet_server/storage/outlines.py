@@ -16,7 +16,8 @@ class Outline(msgspec.Struct, frozen=True):
     file_size: int
     header: bytes
     samples: dict[str, bytes]
-    """Each tensor's `StoredTensor.sample`, by its name."""
+    """Each tensor's `StoredTensor.sample`, by its name. That of a GGUF file has none: a role that takes its
+    fingerprint fetches it whole."""
 
 
 def outline_path(shard: Path) -> Path | None:

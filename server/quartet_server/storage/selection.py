@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from quartet_server.storage.errors import SourceError
+from quartet_server.storage.gguf_format import advice_for_folder
 from quartet_server.storage.safetensors_format import INDEX_FILE, SINGLE_FILE
 
 _SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja")
@@ -18,6 +19,9 @@ def small_files(names: Collection[str]) -> list[str]:
 
     A Piper voice is one file, which its fingerprint covers whole, so it counts among them.
     """
+    advice = advice_for_folder(names)
+    if advice:
+        raise SourceError(f"it {advice}", "final")
     voice = _only_voice(names)
     if voice:
         return voice_files(voice)

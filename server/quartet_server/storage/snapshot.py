@@ -12,7 +12,7 @@ from huggingface_hub.file_download import REGEX_COMMIT_HASH
 
 from quartet_server.contract.eviction import size_text
 from quartet_server.contract.settings import HubSource
-from quartet_server.storage import selection
+from quartet_server.storage import gguf_format, selection
 from quartet_server.storage.errors import SourceError
 from quartet_server.storage.hub_cache import Listing, RepositoryCache
 from quartet_server.storage.hub_client import MOST_TRIES, Hub, HubClient, RevisionNotFoundError
@@ -41,12 +41,13 @@ class Snapshot:
         self.source = source
         self.commit = commit
         self.path = cache.snapshot(commit) / source.path
-        """The model's folder, or a Piper voice's file."""
+        """The model's folder, or its GGUF or ONNX file."""
         self._cache = cache
         self._client = HubClient(hub)
         self._listing = listing
         self._is_voice = source.path.endswith(".onnx")
-        self._folder = self.path.parent if self._is_voice else self.path
+        self._gguf_files = gguf_format.split_names(self.path.name) if source.path.endswith(gguf_format.SUFFIX) else []
+        self._folder = self.path.parent if self._is_voice or self._gguf_files else self.path
         self._inner_folder = PurePosixPath(self._folder.relative_to(cache.snapshot(commit)))
         self._files = {
             str(PurePosixPath(path).relative_to(self._inner_folder)): file
@@ -86,18 +87,18 @@ class Snapshot:
         listing = cache.listing(commit)
         snapshot = cls(source, hub, commit, listing or cache.files_present(commit))
         # `huggingface_hub` records a revision before it fetches any file, and we do so afterwards.
-        is_finished = snapshot._has_small_files() if listing else snapshot._is_whole()
+        is_finished = snapshot._has_small_files() if listing and not snapshot._gguf_files else snapshot._is_whole()
         return snapshot if is_finished else None
 
     async def fetch_small_files(self, meter: ProgressMeter) -> None:
         """Fetches all that the model is judged by."""
         self._cache.sweep(resumable=self._listing.values())
         names = self._small_files()
-        absent = next((name for name in names if name not in self._files), None)
+        absent = next((name for name in (*names, *self._gguf_files) if name not in self._files), None)
         if absent or not self._files:
             raise SourceError(f"the repository has no {self._inner_folder / (absent or '')}.", "final")
         was_whole = self._is_whole()
-        templates = selection.further_templates(self._files)
+        templates = [] if self._gguf_files else selection.further_templates(self._files)
         self.expect(names, meter)
         await self._fetch_each(names, partial(self._fetch, meter, MOST_TRIES))
         try:
@@ -112,6 +113,8 @@ class Snapshot:
             if shard in self._files and path.is_file() and path.stat().st_size < self._files[shard].size:
                 log.warning("%s is cut short, and is fetched again.", path)
                 self._cache.discard(self._files[shard], path)
+        if self._gguf_files:  # such a model is judged by their headers
+            await self.fetch_weights(meter, needed=())
 
     def needed_shards(self, prefixes: Collection[str]) -> list[str]:
         """Returns the weights' files that hold a tensor under any of the prefixes."""
@@ -121,7 +124,7 @@ class Snapshot:
         absent = next((shard for shard in shards if shard not in self._files), None)
         if absent:
             raise SourceError(f"its {INDEX_FILE} names {absent}, which the repository does not have.", "final")
-        if SINGLE_FILE in self._files or not shards:
+        if self._gguf_files or SINGLE_FILE in self._files or not shards:
             return shards if prefixes else []
         return sorted(shards_holding(self._index(), tuple(prefixes)))
 
@@ -161,6 +164,8 @@ class Snapshot:
         self._cache.record_commit(self.source.revision or "main", self.commit)
 
     def _small_files(self) -> list[str]:
+        if self._gguf_files:
+            return []
         return selection.voice_files(self.path.name) if self._is_voice else selection.small_files(self._files)
 
     def _has_voice(self) -> bool:
@@ -173,8 +178,8 @@ class Snapshot:
 
     def _shards(self) -> list[str]:
         """The files of the checkpoint's weights. As in transformers, a single file goes before an index."""
-        if self._has_voice():
-            return []
+        if self._has_voice() or self._gguf_files:
+            return self._gguf_files
         if SINGLE_FILE in self._files:
             return [SINGLE_FILE]
         return sorted(set(self._index().values())) if INDEX_FILE in self._files else []

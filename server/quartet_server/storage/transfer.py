@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
+from quartet_server.storage import gguf_format
 from quartet_server.storage.errors import SourceError
 from quartet_server.storage.hub_cache import RemoteFile, RepositoryCache
 from quartet_server.storage.hub_client import MOST_TRIES, HubClient
@@ -64,15 +65,26 @@ class Transfer:
 
     async def fetch_outline(self) -> None:
         """Reads a shard's header and a sample of each tensor, by ranges, and records them."""
-        size = self.file.size
+        is_gguf = self.path.suffix == gguf_format.SUFFIX
         try:
-            length = header_length(await self._read(range(min(size, LENGTH_BYTES))), size)
-            header = await self._read(range(LENGTH_BYTES, LENGTH_BYTES + length))
-            tensors = parse_header(header, size)
+            outline = await (self._gguf_outline() if is_gguf else self._safetensors_outline())
         except DamagedFileError as error:
             raise SourceError(f"{self.path.name} is damaged: {error}.") from error
-        samples = {name: await self._read(tensor.sample) for name, tensor in tensors.items()}
-        self.cache.record_outline(self.path, Outline(size, header, samples))
+        self.cache.record_outline(self.path, outline)
+
+    async def _safetensors_outline(self) -> Outline:
+        size = self.file.size
+        length = header_length(await self._read(range(min(size, LENGTH_BYTES))), size)
+        header = await self._read(range(LENGTH_BYTES, LENGTH_BYTES + length))
+        samples = {name: await self._read(tensor.sample) for name, tensor in parse_header(header, size).items()}
+        return Outline(size, header, samples)
+
+    async def _gguf_outline(self) -> Outline:
+        size = self.file.size
+        opening = b""
+        while (header := await asyncio.to_thread(gguf_format.parse_gguf_header, opening, size)) is None:
+            opening += await self._read(gguf_format.next_span(opening, size))
+        return Outline(size, header.data, {})
 
     async def _fetch_locked(self) -> None:
         if self.path.exists():  # the pod that had the lock has just finished
