@@ -154,7 +154,7 @@ class _PackedEmbedding(nn.Embedding):
     table: Matrix
 
     def forward(self, input: Tensor) -> Tensor:
-        return torch.unflatten(self.table.rows(input.flatten().long()), 0, input.shape)
+        return torch.unflatten(self.table.rows(input.flatten().long().contiguous()), 0, input.shape)
 
 
 @cache
