@@ -288,8 +288,8 @@ def _weight_bytes(planned: PlannedPart) -> float:
     quantized = checkpoint.quantized_sizes(*part.prefixes)
     weight_size = backend.weight_size(checkpoint.dtype)
     rounded_size = planned.rounding.bytes_per_weight if planned.rounding else weight_size
-    # Only a decoder's matrices stay packed. Any other part's are widened as they load.
-    size: float = quantized.packed_bytes if isinstance(part, DecoderPart) else quantized.values * backend.dtype.itemsize
+    stays_packed = isinstance(part, DecoderPart) or part.held  # any other part's matrices are widened as they load
+    size: float = quantized.packed_bytes if stays_packed else quantized.values * backend.dtype.itemsize
     if part.held:
         size -= quantized.values * rounded_size
         return size + planned.ranks * sum(_held_bytes(planned, tensor) for tensor in part.held(planned.ranks))

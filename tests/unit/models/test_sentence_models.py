@@ -23,6 +23,7 @@ from tests.support.quantizing import save_quantized
 from tests.support.scorers import InProcess, save_tokenizer
 from tests.support.sentence_models import EMBEDDERS, RERANKERS, WIDTH, edit
 from tests.sweep.encoders import EQUAL, MODEL_TYPES, REFUSED, WRONG, sweep
+from tests.unit.models.test_generic import plan_of
 
 TEXTS = ["Cats purr.", "  Tax LAW is long. ", "x", "".join(f"Word {number}. " for number in range(30))]
 QUERY = "Which pets?"
@@ -100,6 +101,9 @@ def test_a_quantised_checkpoint_embeds_with_its_weights_packed(tmp_path):
     ours = InProcess(tmp_path / "fp8", "embed")
     assert_equal(ours.embed(TEXTS[:3]), np.array([rows.mean(0) for rows in states]))
     assert ours.scorer.weight_bytes < 0.6 * 4 * unpacked.num_parameters()
+    plan = plan_of(tmp_path / "fp8", task="embed")
+    held = InProcess(tmp_path / "fp8", "embed", plan.parts["scorer"].backend).scorer.weight_bytes
+    assert plan.profile().weight_bytes == pytest.approx(held, rel=0.1)
 
 
 def test_a_cross_encoder_with_several_scores_classifies(tmp_path):
