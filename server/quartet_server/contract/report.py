@@ -3,7 +3,7 @@
 Readers ignore fields that they do not know, so pods of two releases can meet during a rollout.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
@@ -17,6 +17,11 @@ WIRE_VERSION = 1
 
 Raise it when a pod could misread, or wrongly ignore, a message from another release.
 """
+
+Feature = Literal["stop_token_ids", "min_tokens", "cache_salt", "prompt_logprobs"]
+"""What a generation may ask for that not every release of this `WIRE_VERSION` knows."""
+
+FEATURES: tuple[Feature, ...] = get_args(Feature)
 
 ModelState = Literal["loading", "ready", "draining", "evicted", "reloading", "failed"]
 """A model is `loading` only the first time, or after the ranks have restarted. Any other load is `reloading`."""
@@ -106,6 +111,8 @@ class WorkerReport(BaseModel):
     role: Role
     stages: list[Role]
     wire: int = WIRE_VERSION
+    features: list[str] = []
+    """The `Feature`s that the pod's release knows."""
     draining: bool = False
     """The pod finishes what it has, and should be given nothing new."""
     devices: list[DeviceReport]

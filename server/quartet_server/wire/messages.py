@@ -26,6 +26,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, field
 
 from quartet_server.contract.limits import DEFAULT_LIMITS
+from quartet_server.contract.report import Feature
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import ImageDetail, Task
 from quartet_server.wire.errors import ServingError
@@ -117,6 +118,30 @@ class Generation(Struct, frozen=True):
     speech: SpeechOptions | None = field(default=None, name="speaking")
     latents: list[bytes] = []
     """A talker's latents, one for each id that it has generated, as little-endian float32."""
+    stop_tokens: list[int] = []
+    """Tokens that end the answer as the model's end tokens do, even under `ignore_eos`."""
+    min_tokens: int = 0
+    """No token that would end the answer is sampled until it has this many."""
+    cache_salt: str = ""
+    """Only generations with the same salt share prefixes."""
+    prompt_logprobs: int | None = None
+    """As `top_logprobs`, for the prompt's tokens. They come with the answer's first token."""
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Tells whether the prompt's log-probabilities are still to come."""
+        return self.prompt_logprobs is not None and not self.generated
+
+    @property
+    def features(self) -> set[Feature]:
+        """What a pod must have reported before it is sent this. Any other would pass over fields that matter."""
+        uses: dict[Feature, object] = {
+            "stop_token_ids": self.stop_tokens,
+            "min_tokens": len(self.generated) < self.min_tokens,
+            "cache_salt": self.cache_salt,
+            "prompt_logprobs": self.scores_prompt,
+        }
+        return {feature for feature, is_used in uses.items() if is_used}
 
     @property
     def resumed(self) -> bool:
@@ -467,7 +492,7 @@ class Tokens(Struct, frozen=True, tag=True):
 
     ids: list[int]
     finish: FinishReason | None = None
-    """Why the generation has ended, if it has. With "stop", the last id is the model's end-of-sequence token."""
+    """Why the generation has ended, if it has. With "stop", the last id is an end token or a stop token."""
     cached: int = 0
     """How many of the tokens before a call's first were not computed for it."""
     logprobs: list[Logprobs] = []
@@ -476,6 +501,8 @@ class Tokens(Struct, frozen=True, tag=True):
     """A talker's latent for each id."""
     sound: bytes = b""
     """The audio stage's mono samples at the card's rate, as little-endian float32."""
+    prompt_logprobs: bytes = b""
+    """With an answer's first token, if they were asked for. `wire.prompt_logprobs` has their layout."""
 
 
 class Paused(Struct, frozen=True, tag=True):

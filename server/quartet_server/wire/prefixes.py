@@ -32,8 +32,14 @@ def media_rows(generation: Generation) -> list[list[int]]:
 
 
 def media_starts(generation: Generation, rows: Sequence[Sequence[int]]) -> dict[int, str]:
-    """The key of each of the media, by the position of its first row. `rows` is what `media_rows` returned."""
-    return {places[0]: media.key for media, places in zip(generation.media, rows, strict=True) if places}
+    """The key of each of the media, by the position of its first row. `rows` is what `media_rows` returned.
+
+    The cache's salt counts as a key at the first position, and so changes every digest.
+    """
+    starts = {places[0]: media.key for media, places in zip(generation.media, rows, strict=True) if places}
+    if generation.cache_salt:
+        starts[0] = f"salt {generation.cache_salt} {starts.get(0, '')}"
+    return starts
 
 
 def extend_digests(digests: list[bytes], tokens: Sequence[int], starts: Mapping[int, str], block: int) -> None:

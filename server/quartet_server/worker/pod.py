@@ -5,7 +5,7 @@ import contextlib
 import socket
 from collections.abc import Iterator
 
-from quartet_server.contract.report import MemoryOrder, MemoryResult, WorkerReport
+from quartet_server.contract.report import FEATURES, MemoryOrder, MemoryResult, WorkerReport
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime import resources
 from quartet_server.wire.client import WorkerClient
@@ -69,6 +69,7 @@ class Worker:
             pod=socket.gethostname(),
             role=self._settings.role,
             stages=list(self._settings.stages),
+            features=list(FEATURES),
             draining=self._draining,
             devices=devices,
             models=model_reports(snapshot),

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import struct
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import msgspec
 import openai
 from aiohttp import web
 
-from quartet_server.contract.report import REPORT_PATH, WIRE_VERSION, ModelReport, WorkerReport
+from quartet_server.contract.report import FEATURES, REPORT_PATH, WIRE_VERSION, ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel, GatewaySettings
 from quartet_server.gateway.app import start
@@ -60,6 +61,7 @@ class Worker:
         self.alive = True
         self.draining = False
         self.wire = WIRE_VERSION
+        self.features = list(FEATURES)
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
 
@@ -83,6 +85,7 @@ class Worker:
             stages=self.stages,
             draining=self.draining,
             wire=self.wire,
+            features=self.features,
             devices=[],
             models=self.models,
         )
@@ -133,12 +136,20 @@ class Worker:
         assert generation.generated == ids[:done]
         for count, token in enumerate(ids[done : generation.max_tokens], done + 1):
             finish = None
-            if token == END:
+            if token == END or token in generation.stop_tokens:
                 finish = "stop"
             elif count == generation.max_tokens:
                 finish = "length"
             logprobs = [] if generation.top_logprobs is None else [wire.Logprobs(-count, [(END, float("-inf"))])]
-            yield f"token {count}", wire.Tokens([token], finish, logprobs=logprobs)
+            of_prompt = _prompt_logprobs(generation) if count == 1 and generation.scores_prompt else b""
+            yield f"token {count}", wire.Tokens([token], finish, logprobs=logprobs, prompt_logprobs=of_prompt)
+
+
+def _prompt_logprobs(generation):
+    """The prompt's tokens have -1, -2 and so on, and the likeliest in each place is the end token, at -0.5."""
+    top = generation.prompt_logprobs
+    rows = ((-place, *[-0.5] * top, *[END] * top) for place in range(1, len(generation.prompt)))
+    return b"".join(struct.pack(f"<{1 + top}f{top}i", *row) for row in rows)
 
 
 class Reply(NamedTuple):

@@ -23,6 +23,11 @@ ADDED_FIELDS = {
     (messages.Encode, "video"),
     (messages.Card, "video_token"),
     (messages.Card, "video_template"),
+    (messages.Generation, "stop_tokens"),
+    (messages.Generation, "min_tokens"),
+    (messages.Generation, "cache_salt"),
+    (messages.Generation, "prompt_logprobs"),
+    (messages.Tokens, "prompt_logprobs"),
 }
 """A pod of the release passes over these and never sends them, so each must have a default."""
 

@@ -72,6 +72,7 @@ class BatchBuilder:
                 if start < run.stop <= end:
                     first = max(start, run.start)
                     two_way.append(TwoWayRows(index, offset + first, run.stop - first, run.stop, layers))
+            keep += range(len(ids), len(ids) + sequence.scored_rows(rows))
             ids += sequence.tokens[start:end] + sequence.draft_tokens
             if rows >= sequence.pending:  # logits are wanted after its last token, and after each draft token
                 keep += range(len(ids) - len(sequence.draft_tokens) - 1, len(ids))

@@ -15,13 +15,13 @@ starts the next step before this one's tokens are read, and `handoff` moves KV a
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate
+from typing import NamedTuple
 
 from msgspec.structs import replace
 from torch import Tensor
 
 from quartet_server.engine.fair_queue import claimant_of
-from quartet_server.engine.generation import overlap, speculation
+from quartet_server.engine.generation import overlap, prompt_scoring, speculation
 from quartet_server.engine.generation.batching import BatchBuilder, ForwardPass
 from quartet_server.engine.generation.forecast import AnswerLengths
 from quartet_server.engine.generation.handoff import HandoffReceiver, KvSender
@@ -43,6 +43,13 @@ _NextToken = tuple[Sequence, int, Tokens | ServingError]
 """A sequence, its first row in a pass's outputs, and the token sampled from that row (or why there is none)."""
 
 
+class _StepResults(NamedTuple):
+    """What has been read from a pass's outputs."""
+
+    next_tokens: list[_NextToken]
+    prompt_logprobs: dict[Sequence, bytes | ServingError]
+
+
 @dataclass
 class ModelHistory:
     """What a model has done so far. It outlasts the `Generator`, which is replaced whenever the KV pool is."""
@@ -57,7 +64,7 @@ class ModelHistory:
         )
 
 
-class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
+class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
     """The runner of a decoder. All of its methods run on the inference thread."""
 
     has_short_steps = True  # long prompts are cut into chunks
@@ -185,6 +192,9 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
             raise ServingError(400, "The prompt holds a token that the model has no embedding for.")
         if any(len(run) > MOST_TWO_WAY_ROWS for run, _ in sequence.two_way_runs):
             raise ServingError(400, f"An image of this model may have at most {MOST_TWO_WAY_ROWS} tokens.")
+        top = sequence.generation.prompt_logprobs
+        if top is not None and (sequence.generation.media or not 0 <= top <= self._decoder.vocabulary):
+            raise ServingError(400, "A prompt's log-probabilities take text alone, and name only the model's tokens.")
         window_rows = [ref.rows for ref in sequence.generation.media if ref.token is None]
         expected_rows = [self._decoder.cross_attention_tokens] if self._decoder.cross_attention_tokens else []
         if window_rows != expected_rows:
@@ -206,8 +216,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         if not forward_pass.chunks:
             return bool(preempted)
 
-        next_tokens = self._attempt(forward_pass)
-        if next_tokens is None:
+        results = self._attempt(forward_pass)
+        if results is None:
             return True
 
         self._stats.steps += 1
@@ -216,7 +226,12 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
                 self._advance(sequence, rows - len(sequence.draft_tokens))  # a draft's row counts once it is verified
             except Exception as error:
                 self._fail(error, sequence.id)
-        for sequence, row, token in next_tokens:
+        for sequence, logprobs in results.prompt_logprobs.items():
+            if isinstance(logprobs, ServingError):
+                self._fail(logprobs, sequence.id)
+            elif sequence.prompt_logprobs is not None:
+                sequence.prompt_logprobs += logprobs
+        for sequence, row, token in results.next_tokens:
             self._accept(sequence, token)
             if sequence.draft_tokens:
                 assert forward_pass.outputs is not None
@@ -241,19 +256,31 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         backend = self._decoder.backend
         return self._scheduler.plan(self._batch_limit.size, backend.mixed_prefill_tokens, backend.memory_bound_rows)
 
-    def _run(self, batch: ForwardPass) -> list[_NextToken]:
+    def _run(self, batch: ForwardPass) -> _StepResults:
         if batch.outputs is None:
             batch.outputs = self._model.forward(self._batches.step(batch.chunks))
         self._kv_sender.flush()  # the last step's KV has been leaving the device while this pass was launched
-        return self._sample(batch.chunks, batch.outputs)
 
-    def _sample(self, chunks: list[Chunk], outputs: Tensor) -> list[_NextToken]:
-        """Samples a token for each sequence whose chunk reaches its last token. It advances no sequence."""
-        due = [sequence for sequence, rows in chunks if rows >= sequence.pending]
-        if not due:
+        # A chunk's outputs are its scored rows. If it reaches the last token, that row and its draft tokens' follow.
+        prompt_logprobs = {}
+        due_rows = {}
+        row = 0
+        for sequence, rows in batch.chunks:
+            scored_rows = sequence.scored_rows(rows)
+            if scored_rows:
+                prompt_logprobs[sequence] = prompt_scoring.score_rows(sequence, batch.outputs[row : row + scored_rows])
+                row += scored_rows
+            if rows >= sequence.pending:
+                due_rows[sequence] = row
+                row += 1 + len(sequence.draft_tokens)
+        return _StepResults(self._sample(batch.chunks, due_rows, batch.outputs), prompt_logprobs)
+
+    def _sample(self, chunks: list[Chunk], due_rows: dict[Sequence, int], outputs: Tensor) -> list[_NextToken]:
+        """Samples a token for each of these sequences, from its row of the outputs. It advances no sequence."""
+        if not due_rows:
             return []
-        # Each of these sequences has one row of outputs, followed by one for each of its draft tokens.
-        *first_rows, _ = accumulate((1 + len(sequence.draft_tokens) for sequence in due), initial=0)
+        due = list(due_rows)
+        first_rows = list(due_rows.values())
         sampled = self._sampler.sample(due, outputs if len(outputs) == len(due) else outputs[first_rows])
         if self._overlaps and sampled.ids is not None and overlap.reserve_next_step(chunks, self._scheduler):
             ids = sampled.ids.clamp(min=0)  # a row that has no token will be dropped, but must embed something
@@ -313,6 +340,9 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, list[_NextToken]]):
         """Adds a token to a sequence and emits it. The sequence then ends, is paused, or goes on."""
         sequence.tokens += token.ids
         sequence.media_embeddings.clear()  # the whole prompt is computed by now
+        if sequence.prompt_logprobs is not None:
+            token = replace(token, prompt_logprobs=bytes(sequence.prompt_logprobs))
+            sequence.prompt_logprobs = None
         finish: FinishReason | None = None
         if self._sampler.accept(sequence, token):
             finish = "stop"

@@ -50,9 +50,11 @@ class TokenSampler:
     def prepare(self, sequence: Sequence) -> None:
         generation = sequence.generation
         vocabulary = self._decoder.vocabulary
-        if any(not 0 <= token < vocabulary for token in (*generation.sampling.logit_bias, *generation.reported)):
-            message = f"`logit_bias` names a token that the model lacks. Its ids end at {vocabulary - 1}."
-            raise ServingError(400, message, code="invalid_value", param="logit_bias")
+        biased = [*generation.sampling.logit_bias, *generation.reported]
+        for param, tokens in (("logit_bias", biased), ("stop_token_ids", generation.stop_tokens)):
+            if any(not 0 <= token < vocabulary for token in tokens):
+                message = f"`{param}` names a token that the model lacks. Its ids end at {vocabulary - 1}."
+                raise ServingError(400, message, code="invalid_value", param=param)
         if generation.grammar is not None:
             if self._grammars is None or not self._end_tokens:
                 raise ServingError(400, "The model has no end token, so its answers cannot be held to a format.")
@@ -74,6 +76,8 @@ class TokenSampler:
                     sequence.matcher.constrain(row)
             except ServingError as error:
                 errors[sequence] = error
+            if sequence.produced < generation.min_tokens:
+                sampling.rule_out(row, [*self._end_tokens, *generation.stop_tokens])
         rows = [
             SamplingRow(sequence.generation.sampling, sequence.tokens, sequence.prompt_length) for sequence in sequences
         ]
@@ -89,7 +93,9 @@ class TokenSampler:
         return SampledTokens(wait, ids)
 
     def accept(self, sequence: Sequence, token: Tokens) -> bool:
-        has_ended = token.ids[0] in self._end_tokens and not sequence.generation.ignore_eos
+        generation = sequence.generation
+        is_end_token = token.ids[0] in self._end_tokens and not generation.ignore_eos
+        has_ended = is_end_token or token.ids[0] in generation.stop_tokens
         if sequence.matcher and not has_ended:
             sequence.matcher.advance(token.ids)
         return has_ended

@@ -54,6 +54,13 @@ def add_bias(logits: Tensor, bias: dict[int, float]) -> None:
     logits.index_add_(0, token_ids, amounts)
 
 
+def rule_out(logits: Tensor, tokens: Sequence[int]) -> None:
+    """Rules tokens out of one row, in place, unless no other is left, as when a grammar has come to its end."""
+    token_ids = torch.tensor([token for token in tokens if token < len(logits)], dtype=torch.int64)
+    without = logits.index_fill(0, upload(token_ids, logits.device), -torch.inf)
+    logits.copy_(without.where((without > -torch.inf).any(), logits))
+
+
 def logprobs(logits: Tensor, token: int, top: int, reported: Sequence[int] = ()) -> Logprobs:
     """Returns from one row the log-probabilities of `token`, of the `top` likeliest tokens and of those `reported`."""
     scores = logits.log_softmax(-1)

@@ -179,7 +179,7 @@ class Scheduler:
         for sequences, share in zip(ready.values(), shares, strict=True):
             decode_chunks += _decode_chunks(sequences, share.streams)
             prompt_chunks += _prompt_chunks(sequences, share.prompt, self._most_rows)
-        return decode_chunks[:max_rows] + prompt_chunks
+        return _within_logit_rows(decode_chunks[:max_rows] + prompt_chunks, self._config.max_running)
 
     def snapshot(self, sequence: Sequence) -> None:
         """Copies, for the prefix cache, what a sequence's next step may overwrite."""
@@ -296,6 +296,8 @@ class Scheduler:
 
     def _prefix(self, sequence: Sequence) -> list[bytes]:
         """Returns the digests of what the cache may give a sequence. Its last token is computed, for its logits."""
+        if sequence.prompt_logprobs is not None:  # it needs the logits of every token
+            return []
         return self._digests(sequence, len(sequence.tokens) - 1)
 
     def _digests(self, sequence: Sequence, tokens: int) -> list[bytes]:
@@ -363,6 +365,17 @@ def _decode_chunks(sequences: list[Sequence], count: int) -> list[Chunk]:
     if count < len(streams):
         streams.sort(key=lambda sequence: sequence.produced)
     return [Chunk(sequence, 1) for sequence in streams[:count]]
+
+
+def _within_logit_rows(chunks: list[Chunk], most_rows: int) -> list[Chunk]:
+    """Shortens the chunks of prompts that are scored, so that a step has no more logits than memory is planned for."""
+    scored = [index for index, (sequence, rows) in enumerate(chunks) if sequence.scored_rows(rows)]
+    spare_rows = most_rows - (len(chunks) - len(scored))
+    for done, index in enumerate(sorted(scored, key=lambda index: chunks[index].rows)):
+        sequence, rows = chunks[index]
+        chunks[index] = Chunk(sequence, min(rows, spare_rows // (len(scored) - done)))
+        spare_rows -= chunks[index].rows
+    return chunks
 
 
 def _prompt_chunks(sequences: list[Sequence], rows: int, most_rows: int) -> list[Chunk]:

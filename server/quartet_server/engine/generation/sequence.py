@@ -85,6 +85,9 @@ class Sequence:
             self._media_starts[0] = self.generation.speech.voice
         if self.is_long:
             self._media_starts[0] = f"long {self._media_starts.get(0, '')}"
+        scores_prompt = self.generation.scores_prompt and self.handoff is not Handoff.RECEIVE
+        self.prompt_logprobs = bytearray() if scores_prompt else None
+        """Those of the rows computed so far, if they are to be computed here, until they leave with the first token."""
         self._digests: list[bytes] = []
         self._grid_positions = grid_positions(self.prompt_length, self.generation.media, self.media_rows)
 
@@ -133,6 +136,10 @@ class Sequence:
             if run.start < end < run.stop:
                 end = run.stop
         return end - self.computed
+
+    def scored_rows(self, rows: int) -> int:
+        """Returns how many of its next rows give the log-probability of a token of its prompt."""
+        return 0 if self.prompt_logprobs is None else min(rows, self.pending - 1)
 
     def digests(self, page_size: int) -> list[bytes]:
         """Returns the prefix digest of each whole page. Frames of speech have none: an id does not say what one is."""

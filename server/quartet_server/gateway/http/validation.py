@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from quartet_server.contract.limits import DEFAULT_LIMITS, Limits
@@ -20,6 +29,17 @@ def _whole_float_as_int(value: object) -> object:
 
 Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
 Seed = Annotated[int, Field(default_factory=random_seed, ge=-(2**63), lt=2**64), BeforeValidator(_whole_float_as_int)]
+
+
+def _not_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError("input should be 1 or more, or -1 for as many as fit")
+    return count
+
+
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Truncation = Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_whole_float_as_int), AfterValidator(_not_zero)]
+"""vLLM's `truncate_prompt_tokens`."""
 
 
 def _drop_docstring(schema: dict[str, Any]) -> None:

@@ -120,6 +120,7 @@ class ChatRequest(GenerationRequest):
         return body
 
     def check(self) -> None:
+        self.check_min_tokens(self.max_completion_tokens or self.max_tokens)
         names = {tool.function.name for tool in self.tools}
         has_format = self.response_format.answer_schema is not None
         if has_format and self.structured_outputs:

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, field_validator
 
 from quartet_server.contract.limits import Limits
-from quartet_server.gateway.http.validation import Integer, RequestSchema, Seed
+from quartet_server.gateway.http.validation import Integer, RequestSchema, Seed, TokenId, Truncation
 from quartet_server.gateway.sampling import usable_temperature
 from quartet_server.gateway.text.conversation import GenerationOptions
 from quartet_server.wire.errors import ServingError
@@ -13,7 +13,9 @@ from quartet_server.wire.messages import Sampling
 
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1000
+MAX_STOP_TOKENS = 256
 MAX_BIASES = 4096
+MAX_SALT_LENGTH = 1000
 
 Stops = list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]]
 
@@ -34,6 +36,9 @@ class GenerationRequest(RequestSchema):
     stream_options: StreamOptions = StreamOptions()
     n: Integer = Field(default=1, ge=1)
     stop: Stops = Field([], max_length=MAX_STOPS, fail_fast=True)
+    stop_token_ids: list[TokenId] = Field([], max_length=MAX_STOP_TOKENS, fail_fast=True)
+    min_tokens: Integer = Field(default=0, ge=0, lt=2**31)
+    truncate_prompt_tokens: Truncation | None = None
     seed: Seed
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, ge=0, le=1)
@@ -46,6 +51,7 @@ class GenerationRequest(RequestSchema):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     disable_prompt_cache: bool = False
+    cache_salt: str = Field(default="", max_length=MAX_SALT_LENGTH)
     return_token_ids: bool = False
     return_timings: bool = False
 
@@ -60,6 +66,10 @@ class GenerationRequest(RequestSchema):
         if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in biases):
             raise ValueError('its keys must be token ids, such as "1234"')
         return biases
+
+    def check_min_tokens(self, max_tokens: int | None) -> None:
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            raise self.wrong("min_tokens", f"it is above the {max_tokens} tokens that the answer may have")
 
     def check_choices(self, limits: Limits, prompts: int = 1) -> None:
         """Refuses a request for too many answers in all."""
@@ -80,6 +90,10 @@ class GenerationRequest(RequestSchema):
             use_cache=not self.disable_prompt_cache,
             streamed=self.stream,
             keep_special_tokens=not self.skip_special_tokens,
+            stop_tokens=self.stop_token_ids,
+            min_tokens=self.min_tokens,
+            cache_salt=self.cache_salt,
+            prompt_tokens="what fits" if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens,
         )
 
     @property

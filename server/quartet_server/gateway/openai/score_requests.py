@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from quartet_server.contract.limits import MAX_SCORE_INPUTS
-from quartet_server.gateway.http.validation import Integer, RequestSchema
+from quartet_server.gateway.http.validation import Integer, RequestSchema, Truncation
 from quartet_server.gateway.pipelines.scoring_prompts import PromptChoice
 
 MAX_LABELS = 256
@@ -33,10 +33,15 @@ Texts = Annotated[
 class ScoreRequest(RequestSchema):
     """The fields that the three routes share."""
 
-    HARMLESS = frozenset({"user", "disable_prompt_cache"})
+    HARMLESS = frozenset({"user", "disable_prompt_cache", "cache_salt"})
 
     model: str
     truncate: bool = False
+    truncate_prompt_tokens: Truncation | None = None
+
+    @property
+    def truncates(self) -> bool:
+        return self.truncate or self.truncate_prompt_tokens is not None
 
     @property
     def shared_texts(self) -> list[str]:

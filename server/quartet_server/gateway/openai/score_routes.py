@@ -47,9 +47,10 @@ class _ScoringHandler(Generic[Body]):
             texts=getattr(request, self.param),
             shared_texts=request.shared_texts,
             add_inputs=partial(self.add_inputs, request),
-            truncate=request.truncate,
+            truncate=request.truncates,
             param=self.param,
             prompt=request.prompt_choice,
+            most_tokens=None if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens,
         )
         inputs, rows = await score(dispatcher, exchange.context, job)
         usage = {"prompt_tokens": inputs.token_count, "total_tokens": inputs.token_count}

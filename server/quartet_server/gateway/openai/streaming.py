@@ -1,13 +1,15 @@
 """Sending an answer's events, whole or as server-sent events. Chat and completions differ only in a choice's shape."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import aclosing
 from typing import Any, ClassVar
 
 from quartet_server.gateway.http.exchange import Exchange
-from quartet_server.gateway.http.json_pieces import send_json
+from quartet_server.gateway.http.json_pieces import PIECE_BYTES, send_json
 from quartet_server.gateway.http.responses import sse_event
 from quartet_server.gateway.openai.generation_request import GenerationRequest
 from quartet_server.gateway.pipelines.answer import Answer
@@ -36,7 +38,7 @@ class ChoiceShaper(ABC):
         """Returns a choice of an answer that is not streamed. Its long lists are iterators, as `send_json` takes."""
 
     @abstractmethod
-    def chunks(self, index: int, events: list[ChoiceEvent], first: bool) -> list[Json]:
+    def chunks(self, index: int, events: list[ChoiceEvent], first: bool) -> Iterable[Json]:
         """Returns a choice for each chunk that one batch of events is streamed as. A `first` batch has at least one."""
 
     def _choice(self, index: int, content: Json, token_ids: list[int], finish: Finish | None) -> Json:
@@ -72,10 +74,14 @@ async def _send_chunks(
             data = b""
             for choice in choices:
                 body = {**chunk, "choices": [choice]}
-                if not begun and not data:  # the response's very first chunk
+                if not begun:  # the response's very first chunk
                     body |= _prompt_ids(request, answer)
+                begun.add(update.index)
                 data += sse_event(body)
-            begun.add(update.index)
+                if len(data) >= PIECE_BYTES:  # as with a long prompt's log-probabilities
+                    await exchange.stream(data)
+                    data = b""
+                    await asyncio.sleep(0)  # sending waits only for a client that is behind
             if data:
                 await exchange.stream(data)
     trailer |= _timings(request, exchange)

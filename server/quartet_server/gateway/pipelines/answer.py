@@ -9,6 +9,7 @@ from quartet_server.gateway.metrics import GatewayMetrics
 from quartet_server.gateway.pipelines.choices import Choices
 from quartet_server.gateway.pipelines.events import ChoiceEvents, ChoiceStream, Usage
 from quartet_server.gateway.pipelines.whole_choice import WholeChoice
+from quartet_server.gateway.text.logprobs import PromptLogprobs
 
 CHOICE_BYTES = 128 << 10
 """What each choice after a request's first may hold: its tasks, its call, and what that buffers for a slow client."""
@@ -38,6 +39,10 @@ class Answer:
     def prompt_ids(self) -> list[int] | None:
         """The prompt's tokens, which are known from the first event on, or None if there are several prompts."""
         return self._prompts[0].prompt if len(self._prompts) == 1 else None
+
+    def prompt_logprobs(self, index: int) -> PromptLogprobs | None:
+        """Returns those of a choice's prompt, if they were asked for. They are known from its first event on."""
+        return self._prompts[index // self._choices_each].prompt_logprobs
 
     async def events(self) -> AsyncGenerator[ChoiceEvents | Usage, None]:
         """Yields the choices' events as they come, and then the usage. Closing it ends the work in every pod."""

@@ -52,7 +52,8 @@ async def answer_chat(dispatcher: Dispatcher, context: RequestContext, conversat
 
 
 async def prompt_of(dispatcher: Dispatcher, context: RequestContext, conversation: Conversation) -> list[int]:
-    """Returns the tokens of a conversation's prompt, those of its media included, and generates nothing."""
+    """Returns the tokens of a conversation's prompt, those of its media included, however many they are."""
+    conversation = replace(conversation, options=replace(conversation.options, prompt_tokens="any"))
 
     async def attempt() -> list[int]:
         plan = (await _Chat(dispatcher, context, conversation).prepare(None)).plan
@@ -166,7 +167,9 @@ class _Chat:
         transcripts = [text for _, text in sorted(self._transcripts.items())]
         tokenize = partial(chat_prompt, model, conversation, placeholders, transcripts or None)
         texts = shown_texts(conversation) + transcripts
-        return await make_prompt(self._context.memory, model, texts, conversation.field_names.messages, tokenize)
+        param = conversation.field_names.messages
+        must_fit = conversation.options.prompt_tokens is None
+        return await make_prompt(self._context.memory, model, texts, param, tokenize, must_fit)
 
     async def _transcribe(self, number: int) -> None:
         transcriber = self._settings.transcribe_with

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import hashlib
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -17,12 +18,14 @@ from quartet_server.gateway.routing.failover import Failover, GenerationPlan, Mo
 from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.sampling import derived_seed
 from quartet_server.gateway.text.conversation import GenerationOptions
-from quartet_server.gateway.text.logprobs import PackedLogprobs
+from quartet_server.gateway.text.logprobs import PackedLogprobs, PromptLogprobs
 from quartet_server.gateway.text.served_model import ServedModel
+from quartet_server.wire import prompt_logprobs
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Generation, Tokens
 
 _SENT_ID_BYTES = 8  # a prompt's token in a call's body, and in the connection's buffer
+_PACKED_COPIES = 3  # of a prompt's log-probabilities: in the connection's buffer, in the frame and in the message
 _FREE_ANSWER_BYTES = 16 << 10  # of what every open request is charged, this much is for its answer
 
 _Started = tuple[GenerationPlan[PromptMedia], Tokens, AsyncGenerator[Tokens, None]]
@@ -52,12 +55,16 @@ def text_generation(
         model=model.name,
         fingerprint=model.card.fingerprint,
         prompt=prompt,
-        max_tokens=options.token_limit(room=model.card.context - len(prompt)),
+        max_tokens=max(options.token_limit(room=model.card.context - len(prompt)), 1),
         sampling=options.sampling,
         ignore_eos=options.ignore_eos,
         top_logprobs=options.top_logprobs,
         cache=options.use_cache,
         grammar=grammar,
+        stop_tokens=list(options.stop_tokens),
+        min_tokens=options.min_tokens,
+        cache_salt=options.cache_salt and hashlib.sha256(options.cache_salt.encode()).hexdigest(),
+        prompt_logprobs=options.top_logprobs if options.scores_prompt else None,
     )
 
 
@@ -82,6 +89,8 @@ class Choices:
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.reasoning_tokens = 0
+        self.prompt_logprobs: PromptLogprobs | None = None
+        """If they were asked for, they are set before any choice yields an event."""
         self._dispatcher = dispatcher
         self._context = context
         self._model_name = model_name
@@ -166,6 +175,9 @@ class Choices:
                 continue
             plan.media.keep_leases_on = None
             self.cached_tokens = tokens.cached
+            top = plan.generation.prompt_logprobs
+            if top is not None:
+                self.prompt_logprobs = PromptLogprobs(plan.model.tokenizer, self.prompt, tokens.prompt_logprobs, top)
             self._first_has_begun.set()
             return plan, tokens, replies
 
@@ -179,6 +191,9 @@ class Choices:
         call_bytes = len(generation.prompt) * _SENT_ID_BYTES + 2 * len(generation.grammar or "")
         try:
             self._context.memory.charge(options.choices * call_bytes, "Sending the prompt for each answer")
+            if generation.prompt_logprobs is not None:
+                size = len(generation.prompt) * _PACKED_COPIES * prompt_logprobs.row_bytes(generation.prompt_logprobs)
+                self._context.memory.charge(size, f"The log-probabilities of {len(generation.prompt)} prompt tokens")
             if options.top_logprobs is not None and options.max_tokens and not options.streamed:
                 tokens = options.choices * generation.max_tokens
                 size = tokens * PackedLogprobs.usual_bytes(options.top_logprobs)
@@ -193,9 +208,8 @@ class Choices:
         await self._first_has_begun.wait()
         first = self._prepared.plan
         sampling = replace(first.generation.sampling, seed=derived_seed(first.generation.sampling.seed, index))
-        plan = dataclasses.replace(
-            first, generation=replace(first.generation, sampling=sampling), media=first.media.borrow(), chosen_for=None
-        )
+        generation = replace(first.generation, sampling=sampling, prompt_logprobs=None)
+        plan = dataclasses.replace(first, generation=generation, media=first.media.borrow(), chosen_for=None)
         replies = failover.stream(plan)
         return plan, await anext(replies), replies
 

@@ -14,7 +14,7 @@ from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.routing.failover import GenerationPlan
 from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.text.conversation import GenerationOptions
-from quartet_server.gateway.text.prompts import make_prompt, raw_prompt
+from quartet_server.gateway.text.prompts import fitted, make_prompt, raw_prompt
 from quartet_server.gateway.text.served_model import ServedModel
 
 
@@ -32,10 +32,14 @@ class Completion:
 
     async def tokenize(self, context: RequestContext, model: ServedModel, number: int) -> list[int]:
         prompt = self.prompts[number]
-        tokenize = partial(raw_prompt, model, prompt, self.allow_special_tokens, self.field_name)
-        if isinstance(prompt, str):
-            return await make_prompt(context.memory, model, [prompt], self.field_name, tokenize)
-        return tokenize()
+        if not isinstance(prompt, str):
+            return prompt
+        tokenize = partial(raw_prompt, model, prompt, self.allow_special_tokens)
+        must_fit = self.options.prompt_tokens is None
+        return await make_prompt(context.memory, model, [prompt], self.field_name, tokenize, must_fit)
+
+    def fitted(self, model: ServedModel, ids: list[int]) -> list[int]:
+        return fitted(model, ids, self.options, self.field_name)
 
 
 async def answer_completion(
@@ -50,10 +54,13 @@ async def answer_completion(
     sources = []
     texts = []
     for number, prompt in enumerate(completion.prompts):
-        ids = await completion.tokenize(context, model, number)
+        all_ids = await completion.tokenize(context, model, number)
+        ids = completion.fitted(model, all_ids)
         sources.append(_RawPrompt(dispatcher, context, completion, number, model, ids))
-        text = prompt if isinstance(prompt, str) else await pools.prompts.run(len(ids), model.tokenizer.decode, ids)
-        texts.append(text)
+        if isinstance(prompt, str) and len(ids) == len(all_ids):
+            texts.append(prompt)
+        else:
+            texts.append(await pools.prompts.run(len(ids), model.tokenizer.decode, ids))
     prompts = [Choices(dispatcher, context, completion.model, completion.options, source) for source in sources]
     streams = [choices.stream(index) for choices in prompts for index in range(completion.options.choices)]
     return Answer(dispatcher.metrics, context, completion.model, prompts, streams), texts
@@ -74,7 +81,7 @@ class _RawPrompt:
         model = model or await self.dispatcher.catalog.model(self.completion.model, [])
         ids = self.ids
         if model is not self.tokenized_by:
-            ids = await self.completion.tokenize(self.context, model, self.number)
+            ids = self.completion.fitted(model, await self.completion.tokenize(self.context, model, self.number))
         generation = text_generation(model, ids, self.completion.options)
         no_media = PromptMedia(self.dispatcher, self.context, model)
         return PreparedPrompt(GenerationPlan(model, generation, no_media, chosen_for=[]), Decoding(continued=True))

@@ -50,6 +50,7 @@ class ChoiceDecoder:
         self.reasoning_tokens = 0
         self._tokenizer = tokenizer
         self._decoding = decoding
+        self._options = options
         self._max_tokens = generation.max_tokens
         self._thought = ThoughtReader(form.thought, decoding.is_thinking) if form.thought else None
         self._text = AnswerText(tokenizer, options.stop, tokenizer.special_tokens(spelt), prompt, self._thought)
@@ -76,6 +77,8 @@ class ChoiceDecoder:
     def push(self, tokens: Tokens) -> list[ChoiceEvent]:
         """Decodes a step's tokens, up to any that completes a stop string or uses up the thought's budget."""
         delta = TextDelta("", [], [])
+        if self._options.max_tokens == 0:  # a pod samples a token after any prompt
+            return [delta, Finish("length")]
         reason = tokens.finish
         for position, token in enumerate(tokens.ids):
             if position and self._is_over_budget:
@@ -100,12 +103,15 @@ class ChoiceDecoder:
         thought = self._thought
         was_over = thought is None or thought.has_ended
         is_end_token = tokens.finish == "stop" and position == len(tokens.ids) - 1
-        if not is_end_token or self._tokenizer.has_text(token):
-            delta.text += self._text.push(token)
+        has_text = self._tokenizer.has_text(token) and not (is_end_token and token in self._options.stop_tokens)
+        if has_text or not is_end_token:
+            delta.text += self._text.push(token, may_stop=len(self.token_ids) >= self._options.min_tokens)
         delta.token_ids.append(token)
         self.token_ids.append(token)
-        if tokens.logprobs:
+        if tokens.logprobs and has_text:
             self._logprobs.push(token, tokens.logprobs[position])
+        elif tokens.logprobs and self._options.scores_prompt:  # callers find the prompt's end by counting from the back
+            self._logprobs.push_without_text(token, tokens.logprobs[position])
         if thought and thought.has_thought and not was_over:
             self.reasoning_tokens = len(self.token_ids)
             self._logprobs.discard()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from msgspec.structs import replace
 from tokenizers import Encoding
 
 from quartet_server.contract.limits import MAX_SCORE_INPUTS, MAX_SCORE_TOKENS
@@ -43,6 +44,8 @@ class ScoringJob:
     truncate: bool
     param: str
     prompt: PromptChoice
+    most_tokens: int | None = None
+    """The length to which inputs are truncated, if that is less than the model reads."""
 
     @property
     def size(self) -> int:
@@ -60,6 +63,7 @@ class ScoringInputs:
     """An input that is too long is cut instead of refused."""
     param: str
     prompt: PromptChoice = field(default_factory=PromptChoice)
+    most_tokens: int | None = None
     ids: list[list[int]] = field(default_factory=list)
     token_types: list[list[int]] = field(default_factory=list)
     token_count: int = 0
@@ -73,9 +77,10 @@ class ScoringInputs:
     def _prompting(self) -> Prompting:
         return Prompting(self.model, self.prompt, self.param)
 
-    @property
+    @cached_property
     def form(self) -> InputForm:
-        return self._prompting.form
+        form = self._prompting.form
+        return replace(form, context=min(form.context, self.most_tokens or form.context))
 
     @cached_property
     def skipped_tokens(self) -> int:
@@ -141,7 +146,7 @@ class ScoringInputs:
         text = tokenizer.quote(self._bounded(number, text))
         encoding = tokenizer.encoding(listed + text if labels_first else text + listed)
         ids, _ = tokenizer.add_special_tokens(encoding)
-        excess = len(ids) - self.model.card.context
+        excess = len(ids) - min(self.model.card.context, self.most_tokens or sys.maxsize)
         if excess > 0:
             self._refuse_unless_truncating(number, str(len(ids)))
             label_tokens = len(tokenizer.encoding(listed))
@@ -181,6 +186,11 @@ class ScoringInputs:
             self._refuse_unless_truncating(number, str(length))
             # The shorter text keeps up to half of the room, and the longer has the rest.
             room = self.form.context - special_tokens
+            if room < len(encodings):
+                message = (
+                    f"Truncated to {self.form.context} tokens, item {number} of `{self.param}` would have no text."
+                )
+                raise ServingError(400, message, code="invalid_value", param=self.param)
             for done, encoding in enumerate(encodings if lengths[0] <= lengths[-1] else encodings[::-1]):
                 self._truncate(encoding, room // (len(encodings) - done))
                 room -= len(encoding)
@@ -242,7 +252,7 @@ async def score(
     async def attempt() -> tuple[ScoringInputs, list[bytes]]:
         model = await dispatcher.catalog.model(job.model, request_stages(job.task))
         model.require_task(job.task)
-        inputs = ScoringInputs(model, job.truncate, job.param, job.prompt)
+        inputs = ScoringInputs(model, job.truncate, job.param, job.prompt, job.most_tokens)
         # The estimate is generous. It may have a request wait for others, but is no reason to refuse it.
         async with memory.borrowing(min(_tokenizing_bytes(job, model), memory.most // 2), "Tokenising", job.param):
             await pools.scoring.run(job.size, job.add_inputs, inputs)

@@ -9,7 +9,7 @@ A call is a context manager wherever its connection is a lease: leaving the bloc
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -165,7 +165,7 @@ class Dispatcher:
         directory = self.directory
         is_chat = model.card.task == "chat"
         hashes = PrefixHashes.of_prompt(generation) if is_chat else PrefixHashes()
-        choose = partial(self._choose_for_generation, model, hashes, avoid, disaggregate)
+        choose = partial(self._choose_for_generation, model, hashes, generation.features, avoid, disaggregate)
         decode, prefill = await self._wait_for_pod(model, Role.DECODE, choose)
         request = Generate(
             generation,
@@ -257,23 +257,32 @@ class Dispatcher:
         self,
         model: ServedModel,
         hashes: PrefixHashes,
+        features: Collection[str],
         avoid: WorkerPod | None,
         disaggregate: bool,
         decode_pods: list[WorkerPod],
     ) -> _PodPair | None:
         """Returns the pods for a generation, or None if it should wait for another report."""
+        decode_pods = [pod for pod in decode_pods if pod.knows(features)]
+        if not decode_pods:
+            if self._has_suspect(Role.DECODE):
+                return None
+            raise _release_too_old(model, features)
         others = [pod for pod in decode_pods if pod is not avoid]
-        pair = self._best_pair(model, others or decode_pods, hashes)
+        pair = self._best_pair(model, others or decode_pods, hashes, features)
         if not disaggregate:
             return _PodPair(pair.decode, None)
         if pair.prefill is None and _needs_prefill_pod(model, pair.decode) and self._has_suspect(Role.PREFILL):
             return None  # decode stands in for prefill only once that is known to be gone
         return pair
 
-    def _best_pair(self, model: ServedModel, decode_pods: list[WorkerPod], hashes: PrefixHashes) -> _PodPair:
-        """Returns the best decode pod, with a prefill pod if it needs one and there is one."""
+    def _best_pair(
+        self, model: ServedModel, decode_pods: list[WorkerPod], hashes: PrefixHashes, features: Collection[str] = ()
+    ) -> _PodPair:
+        """Returns the best decode pod, with a prefill pod if it needs one and there is one that has the features."""
         decode = policy.best(decode_pods, model.name, hashes)
         prefill_pods = self._eligible(model, Role.PREFILL) if _needs_prefill_pod(model, decode) else []
+        prefill_pods = [pod for pod in prefill_pods if pod.knows(features)]
         prefill = policy.best(prefill_pods, model.name, hashes) if prefill_pods else None
         decode.expect(model.name)
         if prefill:
@@ -301,6 +310,14 @@ class Dispatcher:
 def _needs_prefill_pod(model: ServedModel, decode: WorkerPod) -> bool:
     """Says whether the prompt belongs in another pod. Only chat models' prompts are disaggregated."""
     return model.card.task == "chat" and not decode.runs(Role.PREFILL)
+
+
+def _release_too_old(model: ServedModel, features: Collection[str]) -> ServingError:
+    message = (
+        f'The pods of model "{model.name}" run a release that is too old for {" and ".join(sorted(features))}. '
+        "Send the request again once they have been upgraded."
+    )
+    return ServingError(503, message, code="model_not_ready")
 
 
 @contextmanager

@@ -43,6 +43,10 @@ class WorkerPod:
     def runs(self, stage: Role) -> bool:
         return self.report is not None and stage in self.report.stages
 
+    def knows(self, features: Collection[str]) -> bool:
+        """Says whether the pod's release has all of these features."""
+        return self.report is not None and all(feature in self.report.features for feature in features)
+
     def state(self, model: str) -> str | None:
         """Returns the model's state on this pod, or None if the pod reports no such model."""
         if self.report is None or model not in self.report.models:

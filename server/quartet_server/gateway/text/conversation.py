@@ -138,10 +138,23 @@ class GenerationOptions:
     """The answers are sent as they come, and not kept until the last has ended."""
     keep_special_tokens: bool = False
     """Special tokens are spelt out in the answer's text."""
+    stop_tokens: Sequence[int] = ()
+    """Tokens that end an answer, and are left out of its text."""
+    min_tokens: int = 0
+    """No end token, stop token or stop string ends an answer within its first tokens, this many."""
+    cache_salt: str = ""
+    """Only requests with the same salt share the prefix cache."""
+    prompt_tokens: int | Literal["what fits", "any"] | None = None
+    """How many of the prompt's last tokens are kept. With None, a prompt that does not fit the context is refused.
+
+    "what fits" leaves room for `max_tokens`. "any" is for a prompt that is only counted.
+    """
+    scores_prompt: bool = False
+    """Every token has its log-probabilities: those of the prompt too, and those that have no text."""
 
     def token_limit(self, room: int) -> int:
         """Returns the most tokens that an answer may have, where the context has `room` for this many."""
-        return min(self.max_tokens or room, room)
+        return room if self.max_tokens is None else min(self.max_tokens, room)
 
 
 @dataclass(frozen=True)

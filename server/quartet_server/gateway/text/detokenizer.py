@@ -76,14 +76,17 @@ class AnswerText:
         """Some of the tokens' text has not been given out yet."""
         return bool(self._held or self._detokenizer.unsettled or (self._thought and not self._thought.is_over))
 
-    def push(self, token: int) -> str:
-        """Returns the text that can now be sent. Push no more once `stopped`."""
+    def push(self, token: int, may_stop: bool = True) -> str:
+        """Returns the text that can now be sent. Push no more once `stopped`.
+
+        Stop strings are looked for from the first token on that `may_stop`.
+        """
         settled = self._detokenizer.push(token)
         if self._thought:
             settled = self._thought.push(settled)
             if not self._thought.is_over:
                 return ""
-        return self._before_stop(settled, self._detokenizer.unsettled)
+        return self._before_stop(settled, self._detokenizer.unsettled) if may_stop else settled
 
     def _before_stop(self, settled: str, unsettled: str) -> str:
         if not self._stops:

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from quartet_server.gateway.memory import MemoryAccount
 from quartet_server.gateway.text.conversation import (
     ChatMessage,
     Conversation,
+    GenerationOptions,
     Text,
     Video,
 )
@@ -43,7 +45,12 @@ PromptT = TypeVar("PromptT", list[int], ChatPrompt)
 
 
 async def make_prompt(
-    memory: MemoryAccount, model: ServedModel, texts: Sequence[str], param: str, tokenize: Callable[[], PromptT]
+    memory: MemoryAccount,
+    model: ServedModel,
+    texts: Sequence[str],
+    param: str,
+    tokenize: Callable[[], PromptT],
+    must_fit: bool = True,
 ) -> PromptT:
     """Calls `tokenize`, which makes a prompt of `texts`, on a thread and within the request's memory.
 
@@ -52,7 +59,7 @@ async def make_prompt(
     size = presumed_size(texts)
     characters = size.characters
     if characters > LONG_CHARACTERS:
-        most_tokens = 2 * model.card.context
+        most_tokens = 2 * model.card.context if must_fit else sys.maxsize
         size = await pools.prompts.run(characters, measured_size, model.tokenizer, texts, most_tokens, memory.most)
         if size.tokens > most_tokens:
             raise _too_long(model, f"about {size.tokens * characters // size.characters}", param)
@@ -96,7 +103,11 @@ def chat_prompt(
     ids = model.tokenizer.encode(text)
     if card.first_token is not None and ids[:1] != [card.first_token]:
         ids.insert(0, card.first_token)
-    _check_length(model, ids, param)
+    kept_ids = fitted(model, ids, conversation.options, param)
+    if placeholders and _loses_media(model, ids[: len(ids) - len(kept_ids)]):
+        message = f"Truncating the prompt would cut into one of its files. Shorten the {param} instead."
+        raise ServingError(400, message, code="context_length_exceeded", param=param)
+    ids = kept_ids
     thought = model.form.thought
     if thought is None:
         return ChatPrompt(ids)
@@ -104,6 +115,11 @@ def chat_prompt(
     has_answered = conversation.continues_last_message or thought.is_closed_after(text)
     may_think = is_thinking or not (has_answered or conversation.reasoning.enabled is False)
     return ChatPrompt(ids, is_thinking, may_think)
+
+
+def _loses_media(model: ServedModel, cut_ids: list[int]) -> bool:
+    media_ids = {model.tokenizer.added_token(token) for token in model.card.media_tokens.values()}
+    return not media_ids.isdisjoint(cut_ids)
 
 
 def _rendered(model: ServedModel, conversation: Conversation, transcripts: Sequence[str] | None) -> str:
@@ -163,14 +179,31 @@ def template_for(model: ServedModel, conversation: Conversation) -> ChatTemplate
     return template
 
 
-def raw_prompt(model: ServedModel, prompt: str | list[int], allow_special_tokens: bool, param: str) -> list[int]:
-    """Returns the ids of a prompt that has no template. A text gets the tokens that the tokenizer puts around one."""
-    if isinstance(prompt, str):
-        tokenizer = model.tokenizer
-        text = prompt if allow_special_tokens else tokenizer.quote(prompt, keeps_markers=True)
-        prompt, _ = tokenizer.add_special_tokens(tokenizer.encoding(text))
-    _check_length(model, prompt, param)
-    return prompt
+def raw_prompt(model: ServedModel, text: str, allow_special_tokens: bool, add_special_tokens: bool = True) -> list[int]:
+    """Returns the ids of a prompt that has no template, by default with those that the tokenizer puts around a text."""
+    tokenizer = model.tokenizer
+    encoding = tokenizer.encoding(text if allow_special_tokens else tokenizer.quote(text, keeps_markers=True))
+    ids: list[int] = tokenizer.add_special_tokens(encoding)[0] if add_special_tokens else encoding.ids
+    return ids
+
+
+def fitted(model: ServedModel, ids: list[int], options: GenerationOptions, param: str) -> list[int]:
+    """Truncates a prompt as the options say. Refuses one that is empty, or leaves no room for an answer."""
+    kept = options.prompt_tokens
+    if kept == "any":
+        return ids
+    if kept == "what fits":
+        kept = model.card.context - (options.max_tokens or 1)
+        if kept < 1:
+            message = (
+                f'The context of model "{model.name}" holds {model.card.context} tokens, so an answer of '
+                f"{options.max_tokens} leaves no room for a truncated prompt. Ask for a shorter one."
+            )
+            raise ServingError(400, message, code="context_length_exceeded", param=param)
+    if kept is not None:
+        ids = ids[-kept:]
+    _check_length(model, ids, param)
+    return ids
 
 
 def transcription_prompt(
@@ -225,7 +258,6 @@ def _with_placeholders(
 
 
 def _check_length(model: ServedModel, ids: list[int], param: str) -> None:
-    """Refuses a prompt that is empty, or that leaves no room for one token of an answer."""
     if len(ids) >= model.card.context:
         raise _too_long(model, str(len(ids)), param)
     if not ids:

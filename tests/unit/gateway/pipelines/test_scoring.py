@@ -6,13 +6,14 @@ import threading
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import processors
+from tokenizers import Tokenizer, processors
 
 from quartet_server.contract.report import ModelReport
 from quartet_server.contract.settings import GatewayModel
 from quartet_server.gateway.pipelines.scoring import ScoringInputs
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.gateway.text.tokenizer import ModelTokenizer
+from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Card, ScoringCard
 from tests.unit.gateway.client_calls import ask, said
 from tests.unit.gateway.scripted import ANSWER, MODELS, gateway_before, until
@@ -105,3 +106,17 @@ async def test_reranks_hold_up_no_chat_and_stop_when_their_clients_leave(gateway
     status, _ = await post(gateway, "rerank", query=QUERY, documents=["a"] * 4096)  # it takes its turn behind them
     assert status == 400
     assert len(documents) == 1
+
+
+@pytest.mark.parametrize("most_tokens", [7, 50])
+def test_inputs_are_truncated_to_the_length_asked_for_as_the_tokenizer_would(most_tokens):
+    inputs = ScoringInputs(SHORT_MODEL, True, "input", most_tokens=most_tokens)
+    inputs.add(0, QUERY[:120])
+    reference = Tokenizer.from_str(PAIRING.to_str())
+    reference.enable_truncation(min(most_tokens, 12))
+    assert inputs.ids == [reference.encode(QUERY[:120]).ids]
+
+
+def test_a_truncation_that_leaves_no_text_is_refused():
+    with pytest.raises(ServingError, match="would have no text"):
+        ScoringInputs(SHORT_MODEL, True, "input", most_tokens=2).add(0, "the cat")
