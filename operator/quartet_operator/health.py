@@ -26,6 +26,7 @@ class ModelView(BaseModel):
 
     state: str
     error: str | None = None
+    notes: list[str] = []
 
 
 class GatewayView(BaseModel):
@@ -76,7 +77,7 @@ def _model_status(name: str, workers: Collection[WorkerReport], gateways: Collec
     """
     views = [gateway.models[name] for gateway in gateways if name in gateway.models]
     failures = []
-    notes: set[str] = set()
+    notes = {f"{GATEWAY}: {note}" for view in views for note in view.notes}
     downloads = set()
     for worker in workers:
         if worker.draining or name not in worker.models:

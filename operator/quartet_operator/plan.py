@@ -18,6 +18,7 @@ from quartet_server.contract.settings import (
     GatewaySettings,
     HubSource,
     MemoryPolicy,
+    RequestDefaults,
     StageSettings,
     WorkerModel,
     WorkerSettings,
@@ -86,6 +87,7 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
             transcribe_with=model.transcribe_with,
             speak_with=model.speak_with,
             chat_template=model.chat_template,
+            defaults=RequestDefaults(**model.defaults.model_dump()),
         )
         for model in spec.models
     ]
@@ -104,6 +106,7 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
         hold_seconds=seconds(spec.gateway.hold_timeout),
         fetch_media=spec.gateway.fetch_media,
         allowed_media_hosts=spec.gateway.allowed_media_hosts,
+        allowed_origins=spec.gateway.allowed_origins,
     )
 
 

@@ -25,6 +25,7 @@ spec:
       maxContext: 4096
       kvCache: {size: 1Gi, dtype: float32, prefixSize: 512Mi, hostSize: 2Gi}
       chatTemplate: "{{ messages[-1].content }}"
+      defaults: {sampling: checkpoint, truncate: true, allowSpecialTokens: true, chatTemplateKwargs: {enable_thinking: false}}
     - {name: ears, uri: "pvc://models/ears", task: transcribe}
     - {name: voice, uri: "hf://org/voices/en/amy.onnx", task: speak}
   visual:
@@ -57,6 +58,7 @@ spec:
     holdTimeout: 2m
     fetchMedia: false
     allowedMediaHosts: [store.team.svc, "*.corp.example"]
+    allowedOrigins: ["https://app.example"]
     service: {type: NodePort, annotations: {example.com/note: kept}}
     limits:
       bodySize: 32Mi

@@ -451,6 +451,18 @@ spec:
                         rule: self.matches(r'^((\*\.)?([a-z0-9]([-a-z0-9]*[a-z0-9])?\.)*[a-z]([-a-z0-9]*[a-z0-9])?|((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])\.){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])(/(3[0-2]|[12]?[0-9]))?|((([0-9a-fA-F]{1,4}:){6}|::([0-9a-fA-F]{1,4}:){5}|(([0-9a-fA-F]{1,4}:){0,0}[0-9a-fA-F]{1,4})?::([0-9a-fA-F]{1,4}:){4}|(([0-9a-fA-F]{1,4}:){0,1}[0-9a-fA-F]{1,4})?::([0-9a-fA-F]{1,4}:){3}|(([0-9a-fA-F]{1,4}:){0,2}[0-9a-fA-F]{1,4})?::([0-9a-fA-F]{1,4}:){2}|(([0-9a-fA-F]{1,4}:){0,3}[0-9a-fA-F]{1,4})?::([0-9a-fA-F]{1,4}:){1}|(([0-9a-fA-F]{1,4}:){0,4}[0-9a-fA-F]{1,4})?::([0-9a-fA-F]{1,4}:){0})([0-9a-fA-F]{1,4}:[0-9a-fA-F]{1,4}|((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])\.){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9]))|(([0-9a-fA-F]{1,4}:){0,5}[0-9a-fA-F]{1,4})?::[0-9a-fA-F]{1,4}|(([0-9a-fA-F]{1,4}:){0,6}[0-9a-fA-F]{1,4})?::)(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?)$')
                     maxItems: 64
                     type: array
+                  allowedOrigins:
+                    default: []
+                    description: Lists the origins whose web pages may call the gateway (CORS), such as `https://app.example`,
+                      or `*` for all.
+                    items:
+                      maxLength: 300
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be * or scheme://host[:port] in lower case, with no path and no slash at its end
+                        rule: self.matches(r'^(\*|[a-z][-a-z0-9+.]*://([-a-z0-9._]+|\[[0-9a-f:]+\])(:[0-9]+)?)$')
+                    maxItems: 64
+                    type: array
                   apiKeySecret:
                     description: 'Names a Secret of API keys for authentication: each line of each of its values is one
                       key. By default the gateway asks for no key.'
@@ -790,6 +802,33 @@ spec:
                       maxLength: 65536
                       minLength: 1
                       type: string
+                    defaults:
+                      description: Sets what this model's requests get where they do not say.
+                      properties:
+                        allowSpecialTokens:
+                          default: false
+                          description: Lets the text of a completion's prompt spell special tokens. The messages of a
+                            chat never can.
+                          type: boolean
+                        chatTemplateKwargs:
+                          description: Gives the chat template these variables, such as `enable_thinking`.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        sampling:
+                          default: api
+                          description: With `checkpoint`, the defaults of `temperature`, `top_p`, `top_k`, `min_p` and
+                            `repetition_penalty` are those of the checkpoint's generation_config.json. With `api` they
+                            are OpenAI's.
+                          enum:
+                          - api
+                          - checkpoint
+                          type: string
+                        truncate:
+                          default: false
+                          description: Cuts an input that is too long to embed, rerank or classify, instead of refusing
+                            it.
+                          type: boolean
+                      type: object
                     dtype:
                       default: auto
                       description: Sets the data type of the weights. On CUDA, `auto` is the checkpoint's type. On the
@@ -1425,7 +1464,7 @@ spec:
                       type: string
                     notes:
                       description: Lists what works, but not as the spec asks, such as a `tensorParallel` that the model
-                        cannot be sharded for.
+                        cannot be sharded for, and any sampling that the checkpoint recommends and requests do not get.
                       items:
                         type: string
                       type: array

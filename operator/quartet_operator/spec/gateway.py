@@ -13,7 +13,7 @@ from quartet_operator.spec.base import DNS_LABEL_PATTERN, Count, ObjectName, Sch
 from quartet_operator.spec.duration import Duration
 from quartet_operator.spec.pod_groups import PodGroupSpec, ScalingBounds, bounded_or_external
 from quartet_operator.spec.quantity import Bytes
-from quartet_operator.spec.rules import Rule
+from quartet_operator.spec.rules import Rule, matching
 from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.contract.settings import HOLD_SECONDS
 
@@ -97,6 +97,16 @@ MediaHost = Annotated[
 ]
 
 
+Origin = Annotated[
+    str,
+    Field(max_length=300),
+    matching(
+        r"\*|[a-z][-a-z0-9+.]*://([-a-z0-9._]+|\[[0-9a-f:]+\])(:[0-9]+)?",
+        "must be * or scheme://host[:port] in lower case, with no path and no slash at its end",
+    ),
+]
+
+
 class GatewayAutoscalingSpec(ScalingBounds):
     """The bounds and the target by which the gateway is scaled. It has a pod at all times, to take requests."""
 
@@ -124,5 +134,7 @@ class GatewaySpec(PodGroupSpec):
     allowed_media_hosts: Annotated[list[MediaHost], Field(max_length=64)] = []
     """Lists the host names, `*.domains`, IP addresses and CIDR blocks that media may be fetched from although they are
     not public."""
+    allowed_origins: Annotated[list[Origin], Field(max_length=64)] = []
+    """Lists the origins whose web pages may call the gateway (CORS), such as `https://app.example`, or `*` for all."""
     service: GatewayServiceSpec = GatewayServiceSpec()
     """Configures the Service that clients call. The Service has the resource's name, and listens on port 80."""

@@ -3,7 +3,7 @@
 # pydantic copies a mutable default for each instance.
 # ruff: noqa: RUF012
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 from pydantic.alias_generators import to_camel
@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 from quartet_operator.spec.base import INT32_MAX, INT32_MIN, OBJECT_NAME_PATTERN, Count, SchemaObject
 from quartet_operator.spec.quantity import Bytes, BytesOrZero
 from quartet_operator.spec.rules import Rule, matching
-from quartet_server.contract.settings import Dtype, ImageDetail, Quantization, Speculation, Task
+from quartet_server.contract.settings import Dtype, ImageDetail, Quantization, SamplingDefaults, Speculation, Task
 
 MAX_MODELS = 64  # the API server prices the rules that compare models by the square of this
 
@@ -46,6 +46,20 @@ class KvCacheSpec(SchemaObject):
     host_size: BytesOrZero = 0
     """Sets the bytes of host memory, in each data-parallel replica, to which prefixes are offloaded when the prefix
     cache drops them. 0 turns KV cache offloading off."""
+
+
+class RequestDefaultsSpec(SchemaObject):
+    """What one model's requests get where they do not say."""
+
+    sampling: SamplingDefaults = "api"
+    """With `checkpoint`, the defaults of `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` are those of
+    the checkpoint's generation_config.json. With `api` they are OpenAI's."""
+    truncate: bool = False
+    """Cuts an input that is too long to embed, rerank or classify, instead of refusing it."""
+    allow_special_tokens: bool = False
+    """Lets the text of a completion's prompt spell special tokens. The messages of a chat never can."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Gives the chat template these variables, such as `enable_thinking`."""
 
 
 class ModelSpec(SchemaObject):
@@ -93,6 +107,8 @@ class ModelSpec(SchemaObject):
     """Configures the model's KV cache and prefix cache."""
     chat_template: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
     """Replaces the checkpoint's chat template with this Jinja template."""
+    defaults: RequestDefaultsSpec = RequestDefaultsSpec()
+    """Sets what this model's requests get where they do not say."""
 
     @property
     def served_name(self) -> str:

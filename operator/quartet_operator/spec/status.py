@@ -59,7 +59,8 @@ class ModelStatus(_StatusObject):
     message: str | None = None
     """Says on which role the model failed and why, or what it is waiting for, such as a download."""
     notes: list[str] | None = None
-    """Lists what works, but not as the spec asks, such as a `tensorParallel` that the model cannot be sharded for."""
+    """Lists what works, but not as the spec asks, such as a `tensorParallel` that the model cannot be sharded for,
+    and any sampling that the checkpoint recommends and requests do not get."""
 
 
 class Status(_StatusObject):

@@ -5,7 +5,7 @@ one of the classes below as JSON. What differs between pods of one role, or is s
 Workers also obey the hub's own variables (`HF_HUB_CACHE`, `HF_HUB_OFFLINE`, `HF_TOKEN`, `HF_ENDPOINT`).
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -40,6 +40,7 @@ Quantization = Literal["none", "int8", "int4"]
 EncoderQuantization = Literal["none", "int8"]
 Speculation = Literal["none", "promptLookup"]
 Admission = Literal["forecast", "worstCase"]
+SamplingDefaults = Literal["api", "checkpoint"]
 
 # The defaults of fields below, which the resource's schema shares.
 MAX_WAITING = 512
@@ -133,6 +134,15 @@ class WorkerSettings(_Settings):
     """During a rollout: a new pod on which one of these models fails does not become ready."""
 
 
+class RequestDefaults(_Settings):
+    """A model's `defaults`, for the requests that do not say."""
+
+    sampling: SamplingDefaults = "api"
+    truncate: bool = False
+    allow_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
 class GatewayModel(_Settings):
     """What a gateway is told of one entry in the resource's `models`."""
 
@@ -142,6 +152,7 @@ class GatewayModel(_Settings):
     transcribe_with: str | None = None
     speak_with: str | None = None
     chat_template: str | None = None
+    defaults: RequestDefaults = RequestDefaults()
 
 
 class GatewaySettings(_Settings):
@@ -158,3 +169,4 @@ class GatewaySettings(_Settings):
     api_key_folder: str | None = None
     fetch_media: bool = True
     allowed_media_hosts: list[str] = []
+    allowed_origins: list[str] = []

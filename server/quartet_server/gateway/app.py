@@ -13,6 +13,7 @@ from quartet_server.gateway import admin, page
 from quartet_server.gateway.anthropic import errors as anthropic_errors
 from quartet_server.gateway.anthropic import routes as anthropic_routes
 from quartet_server.gateway.http.auth import ApiKeyMiddleware
+from quartet_server.gateway.http.cors import allowing_origins
 from quartet_server.gateway.http.exchange import HttpServices
 from quartet_server.gateway.http.fetch import Fetcher
 from quartet_server.gateway.http.limits import RequestLimiter
@@ -70,7 +71,8 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
                 catalog.configure(changed.models)
                 metrics.add_models(catalog.names)
 
-            yield Service(LingeringMiddleware(app, limiter.uploads), drain, configure)
+            with_cors = allowing_origins(app, settings.allowed_origins)
+            yield Service(LingeringMiddleware(with_cors, limiter.uploads), drain, configure)
 
 
 @asynccontextmanager

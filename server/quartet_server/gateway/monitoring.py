@@ -52,6 +52,10 @@ class Monitoring:
             for pod in self._directory.pods
         ]
         models = {name: self._catalog.availability(name)._asdict() for name in self._catalog.names}
+        for name, model in models.items():
+            notes = self._catalog.notes(name)
+            if notes:
+                model["notes"] = notes
         return JSONResponse(
             {
                 "ready": self._is_ready,

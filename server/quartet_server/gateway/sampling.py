@@ -2,8 +2,16 @@
 
 import hashlib
 import secrets
+from collections.abc import Set
 
 _GREEDY_BELOW = 1e-5  # dividing by less overflows the logits
+_RECOMMENDABLE = frozenset({"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
+
+
+def unsaid_options(given_fields: Set[str], top_p: float) -> frozenset[str]:
+    """Returns the options of sampling that a request leaves to its model. A `top_p` of 0 says that it is greedy."""
+    unsaid = _RECOMMENDABLE - given_fields
+    return unsaid - {"temperature"} if top_p == 0 else unsaid
 
 
 def usable_temperature(temperature: float) -> float:

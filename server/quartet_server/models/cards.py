@@ -10,7 +10,16 @@ import transformers
 
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
-from quartet_server.wire.messages import Card
+from quartet_server.wire.messages import Card, Sampling
+
+# The options of sampling that a checkpoint may recommend, each with the lowest and highest value that can be used.
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (1e-6, 1),
+    "top_k": (0, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+}
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -80,6 +89,21 @@ def _added_end_tokens(folder: Path) -> set[int]:
     return {token.id for token in tokenizer.added_tokens if token.content == text}
 
 
+def recommended_sampling(folder: Path) -> dict[str, int | float]:
+    """Returns how the sampling of generation_config.json differs from the API's. What the file leaves out does not."""
+    file = folder / "generation_config.json"
+    config = json.loads(file.read_bytes()) if file.is_file() else {}
+    if config.get("do_sample") is False:
+        config = {"temperature": 0, "repetition_penalty": config.get("repetition_penalty")}
+    recommended = {}
+    for name, (lowest, highest) in _SAMPLING_RANGES.items():
+        value = config.get(name)
+        default = getattr(Sampling(), name)
+        if isinstance(value, int | float) and lowest <= value <= highest and value != default:
+            recommended[name] = type(default)(value)
+    return recommended
+
+
 def special_tokens(tokenizer: Any) -> dict[str, str]:
     """Returns the tokens that a chat template may use by name, such as `bos_token`."""
     return {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
@@ -121,6 +145,7 @@ class ChatCardBuilder:
             audio_part=self.audio_part,
             first_token=first_token,
             response_template=getattr(tokenizer, "response_template", None),
+            recommended_sampling=recommended_sampling(self.checkpoint.folder),
         )
 
     def _template_of_processor(self, tokenizer_template: Any) -> Any:

@@ -426,6 +426,8 @@ class Card(Struct, frozen=True, tag=True):
     """The template for conversations with a video, where `chat_template` would leave it out."""
     response_template: Any = None
     """How the checkpoint says that its answers are to be read, in transformers' format."""
+    recommended_sampling: dict[str, int | float] = {}
+    """The fields of `Sampling` for which the checkpoint recommends another value than their default."""
 
     @property
     def media_tokens(self) -> dict[MediaKind, str]:

@@ -93,7 +93,7 @@ class Worker:
 
     async def _call(self, request):
         route = request.match_info["route"]
-        kind = {"card": wire.CardRequest, "encode": wire.Encode, "generate": wire.Generate}[route]
+        kind = {"card": wire.CardRequest, "encode": wire.Encode, "generate": wire.Generate, "score": wire.Score}[route]
         message = msgspec.msgpack.decode(await request.read(), type=kind)
         self.seen[route].append(message)
         self.request_ids[route].add(request.headers["x-request-id"])
@@ -127,6 +127,10 @@ class Worker:
             media = [wire.MediaRef(word, 1) for word in request.data.decode().split()]
         yield f"{request.kind} prepared", wire.Prepared(media, "<image>" * len(request.data), seconds=1.5)
         yield f"{request.kind} encoded", wire.Encoded()
+
+    def _score(self, request):
+        """An input's one number is its length."""
+        yield "scores", wire.Scores([struct.pack("<f", len(ids)) for ids in request.ids])
 
     def _generate(self, request):
         generation = request.generation

@@ -76,6 +76,9 @@ BAD_SPECS = {
     "media host as a URL": Bad(
         resource(gateway={"allowedMediaHosts": ["http://store:9000"]}), "spec.gateway.allowedMediaHosts[0]", "no scheme"
     ),
+    "origin with a path": Bad(
+        resource(gateway={"allowedOrigins": ["https://app.example/"]}), "spec.gateway.allowedOrigins[0]", "no path"
+    ),
     "body size in MB": Bad(
         resource(gateway={"limits": {"bodySize": "5MB"}}), "spec.gateway.limits.bodySize", "512Mi|should match"
     ),
@@ -185,6 +188,10 @@ GOOD_SPECS = {
     ),
     "durations": resource(memory={"minResidency": "1m0s", "idleUnloadAfter": "2h30m"}),
     "caches of zero": resource(models=[MODEL | {"kvCache": {"prefixSize": 0}}], visual={"embeddingCacheSize": "0"}),
+    "origins": resource(gateway={"allowedOrigins": ["*", "https://app.example", "http://[::1]:3000", "tauri://host"]}),
+    "defaults": resource(
+        models=[{**MODEL, "defaults": {"sampling": "checkpoint", "chatTemplateKwargs": {"a": False, "b": {"c": [1]}}}}]
+    ),
     "media hosts": resource(gateway={"allowedMediaHosts": ["store", "*.team.svc", "10.0.0.0/8", "fd00::1"]}),
     "suspended": resource(suspend=True, gateway={"autoscaling": {"minReplicas": 1, "maxReplicas": 4}}),
     "gateway under an HPA": resource(gateway={"autoscaling": {"external": True}}),

@@ -72,6 +72,10 @@ class RequestSchema(BaseModel):
         except ValidationError as error:
             raise _refusal(error, cls.TAGGED_LISTS) from None
 
+    def flag(self, name: str, default: bool) -> bool:
+        """Returns a boolean field, or `default` in place of the field's own if the request has left it out."""
+        return bool(getattr(self, name)) if name in self.model_fields_set else default
+
     def check(self) -> None:
         """Raises `wrong` where fields do not go together. Subclasses override this."""
 

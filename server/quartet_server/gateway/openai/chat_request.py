@@ -19,6 +19,7 @@ from quartet_server.gateway.text.conversation import (
     SpeechOutput,
     ToolOptions,
 )
+from quartet_server.gateway.text.defaults import OWN_VARIABLES
 
 MAX_PARTS = 4096
 FIELD_NAMES = FieldNames(
@@ -30,7 +31,6 @@ FIELD_NAMES = FieldNames(
 )
 _MEDIA_PART_TYPES = ("image_url", "input_audio", "audio_url", "video_url")
 _SCHEMA_FIELDS = ("tools", "response_format", "tool_choice", "structured_outputs", "chat_template_kwargs")
-_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
 
 
 class AudioOptions(RequestSchema):
@@ -127,7 +127,7 @@ class ChatRequest(GenerationRequest):
             raise self.wrong("structured_outputs", "it cannot go with a `response_format`")
         if self.continue_final_message and self.add_generation_prompt:
             raise self.wrong("continue_final_message", "it cannot go with `add_generation_prompt`")
-        for name in _OWN_VARIABLES & self.chat_template_kwargs.keys():
+        for name in OWN_VARIABLES & self.chat_template_kwargs.keys():
             raise self.wrong("chat_template_kwargs", f"`{name}` cannot be set there")
         if self.top_logprobs and not self.logprobs:
             raise self.wrong("top_logprobs", "it needs `logprobs` to be true")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
+from quartet_server.contract.settings import RequestDefaults
 from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.http.validation import Integer
 from quartet_server.gateway.openai.generation_request import GenerationRequest
@@ -52,10 +53,11 @@ class CompletionRequest(GenerationRequest):
             raise self.wrong("max_tokens", "it may be 0 only with `echo`")
         self.check_min_tokens(self.max_tokens)
 
-    def to_completion(self) -> Completion:
+    def to_completion(self, defaults: RequestDefaults) -> Completion:
         options = self.generation_options(self.max_tokens, self.logprobs)
         options = replace(options, scores_prompt=self.echo and self.logprobs is not None)
-        return Completion(self.model, self.prompt, options, self.allow_special_tokens, field_name="prompt")
+        allow_special_tokens = self.flag("allow_special_tokens", defaults.allow_special_tokens)
+        return Completion(self.model, self.prompt, options, allow_special_tokens, field_name="prompt")
 
 
 def _is_one_prompt(value: object) -> bool:
@@ -66,9 +68,11 @@ def _is_one_prompt(value: object) -> bool:
 
 async def complete(dispatcher: Dispatcher, exchange: Exchange) -> None:
     request = await exchange.read(CompletionRequest)
-    exchange.model = dispatcher.catalog.settings(request.model).name
+    settings = dispatcher.catalog.settings(request.model)
+    exchange.model = settings.name
     request.check_choices(exchange.context.limits, prompts=len(request.prompt))
-    answer, prompt_texts = await answer_completion(dispatcher, exchange.context, request.to_completion())
+    completion = request.to_completion(settings.defaults)
+    answer, prompt_texts = await answer_completion(dispatcher, exchange.context, completion)
     await send_answer(exchange, request, _CompletionShaper(request, answer, prompt_texts), answer)
 
 

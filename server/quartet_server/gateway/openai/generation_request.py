@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from quartet_server.contract.limits import Limits
 from quartet_server.gateway.http.validation import Integer, RequestSchema, Seed, TokenId, Truncation
-from quartet_server.gateway.sampling import usable_temperature
+from quartet_server.gateway.sampling import unsaid_options, usable_temperature
 from quartet_server.gateway.text.conversation import GenerationOptions
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Sampling
@@ -82,6 +82,7 @@ class GenerationRequest(RequestSchema):
         """Converts the shared fields. The arguments are the two options that the routes spell differently."""
         return GenerationOptions(
             sampling=self.sampling,
+            unsaid=unsaid_options(self.model_fields_set, self.top_p),
             choices=self.n,
             max_tokens=max_tokens,
             stop=self.stop,

@@ -39,9 +39,8 @@ class ScoreRequest(RequestSchema):
     truncate: bool = False
     truncate_prompt_tokens: Truncation | None = None
 
-    @property
-    def truncates(self) -> bool:
-        return self.truncate or self.truncate_prompt_tokens is not None
+    def truncates(self, by_default: bool) -> bool:
+        return self.flag("truncate", by_default) or self.truncate_prompt_tokens is not None
 
     @property
     def shared_texts(self) -> list[str]:

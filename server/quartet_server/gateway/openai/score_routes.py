@@ -40,14 +40,15 @@ class _ScoringHandler(Generic[Body]):
 
     async def __call__(self, dispatcher: Dispatcher, exchange: Exchange) -> None:
         request = await exchange.read(self.body)
-        exchange.model = dispatcher.catalog.settings(request.model).name
+        settings = dispatcher.catalog.settings(request.model)
+        exchange.model = settings.name
         job = ScoringJob(
             model=request.model,
             task=self.task,
             texts=getattr(request, self.param),
             shared_texts=request.shared_texts,
             add_inputs=partial(self.add_inputs, request),
-            truncate=request.truncates,
+            truncate=request.truncates(settings.defaults.truncate),
             param=self.param,
             prompt=request.prompt_choice,
             most_tokens=None if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens,

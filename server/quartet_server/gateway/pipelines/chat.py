@@ -19,6 +19,7 @@ from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.routing.stages import request_stages
 from quartet_server.gateway.sampling import derived_seed
 from quartet_server.gateway.text.conversation import Conversation, Recording
+from quartet_server.gateway.text.defaults import with_template_defaults
 from quartet_server.gateway.text.forms.description import PLAIN_CALLS, AnswerForm
 from quartet_server.gateway.text.grammars import Grammar, grammar_of
 from quartet_server.gateway.text.prompts import (
@@ -69,8 +70,8 @@ class _Chat:
     def __init__(self, dispatcher: Dispatcher, context: RequestContext, conversation: Conversation) -> None:
         self._dispatcher = dispatcher
         self._context = context
-        self._conversation = conversation
         self._settings = dispatcher.catalog.settings(conversation.model)
+        self._conversation = with_template_defaults(conversation, self._settings.defaults)
         # Recordings go either to another model, which transcribes them, or to this model's own audio encoder.
         transcribes = bool(self._settings.transcribe_with)
         self._transcribed_recordings = conversation.media(Recording) if transcribes else []
@@ -124,7 +125,7 @@ class _Chat:
             raise
         thought = form.thought if prompt.may_think else None
         grammar_text = grammar.text(thought, prompt.is_thinking) if grammar else None
-        generation = text_generation(model, prompt.ids, conversation.options, grammar_text)
+        generation = text_generation(model, self._settings.defaults, prompt.ids, conversation.options, grammar_text)
         is_continued = conversation.continues_last_message
         decoding = Decoding(form, conversation.tools, prompt.is_thinking, conversation.reasoning.budget, is_continued)
         return PreparedPrompt(GenerationPlan(model, generation, media, chosen_for=stages, wake=wake), decoding)

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from quartet_server.contract.settings import RequestDefaults
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.pipelines.decoding import ChoiceDecoder, Decoding
 from quartet_server.gateway.pipelines.events import ChoiceEvent, ChoiceStream, Finish
@@ -18,6 +19,7 @@ from quartet_server.gateway.routing.failover import Failover, GenerationPlan, Mo
 from quartet_server.gateway.routing.media import PromptMedia
 from quartet_server.gateway.sampling import derived_seed
 from quartet_server.gateway.text.conversation import GenerationOptions
+from quartet_server.gateway.text.defaults import sampling_of
 from quartet_server.gateway.text.logprobs import PackedLogprobs, PromptLogprobs
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.wire import prompt_logprobs
@@ -48,7 +50,11 @@ class PromptSource(Protocol):
 
 
 def text_generation(
-    model: ServedModel, prompt: list[int], options: GenerationOptions, grammar: str | None = None
+    model: ServedModel,
+    defaults: RequestDefaults,
+    prompt: list[int],
+    options: GenerationOptions,
+    grammar: str | None = None,
 ) -> Generation:
     """Returns the generation for a prompt's first choice."""
     return Generation(
@@ -56,7 +62,7 @@ def text_generation(
         fingerprint=model.card.fingerprint,
         prompt=prompt,
         max_tokens=max(options.token_limit(room=model.card.context - len(prompt)), 1),
-        sampling=options.sampling,
+        sampling=sampling_of(options, defaults, model.card),
         ignore_eos=options.ignore_eos,
         top_logprobs=options.top_logprobs,
         cache=options.use_cache,

@@ -82,6 +82,7 @@ class _RawPrompt:
         ids = self.ids
         if model is not self.tokenized_by:
             ids = self.completion.fitted(model, await self.completion.tokenize(self.context, model, self.number))
-        generation = text_generation(model, ids, self.completion.options)
+        defaults = self.dispatcher.catalog.settings(model.name).defaults
+        generation = text_generation(model, defaults, ids, self.completion.options)
         no_media = PromptMedia(self.dispatcher, self.context, model)
         return PreparedPrompt(GenerationPlan(model, generation, no_media, chosen_for=[]), Decoding(continued=True))

@@ -15,6 +15,7 @@ from quartet_server.gateway.routing import policy
 from quartet_server.gateway.routing.discovery import PodDirectory, load_failure
 from quartet_server.gateway.routing.policy import Availability, WorkerPod
 from quartet_server.gateway.routing.stages import model_stages
+from quartet_server.gateway.text.defaults import fault_in, sampling_note
 from quartet_server.gateway.text.served_model import ServedModel
 from quartet_server.runtime import heap
 from quartet_server.wire.client import WorkerClient
@@ -55,11 +56,14 @@ class Catalog:
         self.configure(models)
 
     def configure(self, models: Sequence[GatewayModel]) -> None:
-        """Replaces the list of models. A model whose chat template has changed has its versions built again."""
+        """Replaces the list of models. A model whose chat template has changed has its versions built again.
+
+        So has one whose defaults have begun or ceased to be wrong, since that is what its versions then say.
+        """
         versions = {}
         for model in models:
             before = self._settings.get(model.name)
-            unchanged = before is not None and before.chat_template == model.chat_template
+            unchanged = before is not None and _built_from(before) == _built_from(model)
             versions[model.name] = self._versions[model.name] if unchanged else {}
         self._versions = versions
         self._settings = {model.name: model for model in models}
@@ -114,6 +118,12 @@ class Catalog:
         if in_pods.state in ("unavailable", "loading") and policy.is_asleep(pods, name, stages, sleepers):
             return Availability("asleep")
         return in_pods
+
+    def notes(self, name: str) -> list[str]:
+        """Returns what the model's operator should know, although the model works."""
+        model = self.last_known(name)
+        note = model and sampling_note(self.settings(name).defaults, model.card)
+        return [note] if note else []
 
     async def watch(self) -> None:
         """Fetches each card as soon as a pod has it, so that no request pays for building a tokenizer."""
@@ -195,7 +205,14 @@ def _context_of(version: _Version) -> float:
     return version.card.context if isinstance(version, ServedModel) else math.inf
 
 
+def _built_from(settings: GatewayModel) -> tuple[str | None, str | None]:
+    return settings.chat_template, fault_in(settings.defaults)
+
+
 def _build_version(settings: GatewayModel, card: Card) -> _Version:
+    fault = fault_in(settings.defaults)
+    if fault:
+        return ValueError(fault)
     try:
         return ServedModel.of(settings.name, card, settings.chat_template)
     except ValueError as error:

@@ -149,6 +149,8 @@ class GenerationOptions:
 
     "what fits" leaves room for `max_tokens`. "any" is for a prompt that is only counted.
     """
+    unsaid: Collection[str] = ()
+    """The fields of `sampling` that the request has left out, and that the model's `defaults` may set."""
     scores_prompt: bool = False
     """Every token has its log-probabilities: those of the prompt too, and those that have no text."""
 

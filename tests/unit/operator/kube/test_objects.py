@@ -35,6 +35,19 @@ def test_a_role_that_is_left_out_runs_in_the_next(listed, stages):
     assert settings(objects, "gateway").workers == {role: [f"demo-{role}-pods.team.svc:8000"] for role in stages}
 
 
+def test_a_models_defaults_and_the_allowed_origins_reach_the_gateway():
+    defaults = {"sampling": "checkpoint", "truncate": True, "allowSpecialTokens": True, "chatTemplateKwargs": {"aB": 0}}
+    objects = render(models=[{"uri": "hf://org/chat", "defaults": defaults}], gateway={"allowedOrigins": ["*"]})
+    gateway = settings(objects, "gateway")
+    assert gateway.allowed_origins == ["*"]
+    assert gateway.models[0].defaults.model_dump() == {
+        "sampling": "checkpoint",
+        "truncate": True,
+        "allow_special_tokens": True,
+        "chat_template_kwargs": {"aB": 0},
+    }
+
+
 def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     fields = {"dtype": "float32", "maxContext": 99, "kvCache": {"size": "2Mi", "dtype": "bfloat16"}}
     fields |= {"task": "chat", "pinned": True, "priority": -2}

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from quartet_operator.health import GatewayView, model_statuses
 from quartet_operator.kube.diagnosis import PodFailure
 from quartet_operator.kube.pods import Images
 from quartet_operator.kube.status import status_notices
@@ -136,6 +137,12 @@ def test_a_workers_note_shows_without_degrading_anything():
     status = status_of(healthy(reports=[report("decode", chat=noted), report("decode", chat=noted), gateway()]))
     assert [model.notes for model in status.models] == [["decode: These sizes work: 1, 3."], None]
     assert not status.holds("Degraded")
+
+
+def test_a_gateways_note_shows_too():
+    view = GatewayView(pods=[], models={"chat": {"state": "ready", "notes": ["Its checkpoint recommends top_k 20."]}})
+    (model,) = model_statuses(["chat"], [], [view, view])
+    assert model.notes == ["gateway: Its checkpoint recommends top_k 20."]
 
 
 @pytest.mark.parametrize(("lost", "ready"), [("prefill", True), ("decode", False)])
