@@ -1,5 +1,7 @@
 """The routes that the kubelet, the operator and Prometheus read: the probes, `/status` and `/metrics`."""
 
+from importlib.metadata import version
+
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -11,6 +13,10 @@ from quartet_server.gateway.metrics import GatewayMetrics
 from quartet_server.gateway.routing.catalog import Catalog
 from quartet_server.gateway.routing.discovery import PodDirectory
 from quartet_server.wire.errors import ServingError
+
+
+def _version(_: Request) -> Response:
+    return JSONResponse({"version": version("quartet")})
 
 
 class Monitoring:
@@ -29,6 +35,8 @@ class Monitoring:
         return [
             HttpRoute(["GET"], "/healthz", self._liveness, access="public"),
             HttpRoute(["GET"], "/readyz", self._readiness, access="public"),
+            HttpRoute(["GET"], "/health", self._readiness, access="public"),  # as vLLM names it
+            HttpRoute(["GET"], "/version", _version, access="public"),
             HttpRoute(["GET"], "/status", self._status, access="key or token", documentation=Documentation()),
             HttpRoute(["GET"], "/metrics", self._scrape, access="public"),
         ]

@@ -13,10 +13,16 @@ from quartet_server.gateway.openai.chat_route import complete_chat
 from quartet_server.gateway.openai.completion_route import CompletionRequest, complete
 from quartet_server.gateway.openai.encode_route import EncodeRequest, encode
 from quartet_server.gateway.openai.model_routes import list_models, retrieve_model
-from quartet_server.gateway.openai.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest
-from quartet_server.gateway.openai.score_routes import classify, embed, rerank
+from quartet_server.gateway.openai.score_requests import (
+    ClassifyRequest,
+    CohereRerankRequest,
+    EmbeddingRequest,
+    RerankRequest,
+)
+from quartet_server.gateway.openai.score_routes import classify, cohere_rerank, embed, rerank
 from quartet_server.gateway.openai.speech_request import SpeechRequest
 from quartet_server.gateway.openai.speech_route import create_speech, list_voices
+from quartet_server.gateway.openai.tokenize_routes import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from quartet_server.gateway.openai.transcription_route import TranscriptionRequest, transcribe, translate
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.text.served_model import WrongTaskError
@@ -45,7 +51,11 @@ _INFERENCE_ROUTES = [
     _InferenceRoute("/v1/encode", "encode", EncodeRequest, encode),
     _InferenceRoute("/v1/embeddings", "embeddings", EmbeddingRequest, embed, "embed"),
     _InferenceRoute("/v1/rerank", "rerank", RerankRequest, rerank, "rerank"),
+    _InferenceRoute("/rerank", "rerank", RerankRequest, rerank),
+    _InferenceRoute("/v2/rerank", "rerank", CohereRerankRequest, cohere_rerank),
     _InferenceRoute("/v1/classify", "classify", ClassifyRequest, classify, "classify"),
+    _InferenceRoute("/tokenize", "tokenize", TokenizeRequest, tokenize),
+    _InferenceRoute("/detokenize", "detokenize", DetokenizeRequest, detokenize),
 ]
 _MODEL_IN_PATH = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
 _MODEL_IN_QUERY = {"name": "model", "in": "query", "schema": {"type": "string"}}

@@ -1,6 +1,7 @@
 """The bodies of `POST /v1/embeddings`, `/v1/rerank` and `/v1/classify`."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -87,11 +88,17 @@ class EmbeddingRequest(_PromptedRequest):
 class RerankRequest(_PromptedRequest):
     """Documents to rank by their relevance to a query."""
 
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {"rank_fields": (["text"],), "max_chunks_per_doc": (1,)}
+
     query: str
     documents: Texts
     top_n: Integer | None = Field(default=None, ge=1)
     return_documents: bool = True
     raw_scores: bool = False
+    max_tokens_per_doc: Integer | None = Field(default=None, ge=1, lt=2**31)
+
+    def truncates(self, by_default: bool) -> bool:
+        return super().truncates(by_default) or self.max_tokens_per_doc is not None
 
     @property
     def shared_texts(self) -> list[str]:
@@ -103,6 +110,18 @@ class RerankRequest(_PromptedRequest):
         if not isinstance(value, list):
             return value
         return [item["text"] if isinstance(item, dict) and item.keys() == {"text"} else item for item in value]
+
+
+class CohereRerankRequest(RerankRequest):
+    """The body of `POST /v2/rerank`, which has Cohere's defaults."""
+
+    HARMLESS = RerankRequest.HARMLESS | {"priority"}
+
+    truncate: bool = True
+    return_documents: bool = False
+
+    def truncates(self, by_default: bool) -> bool:
+        return super().truncates(by_default=True)
 
 
 class ClassifyRequest(ScoreRequest):

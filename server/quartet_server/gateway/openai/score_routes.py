@@ -12,7 +12,13 @@ from typing import Generic, TypeVar
 from quartet_server.contract.settings import Task
 from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.http.json_pieces import send_json
-from quartet_server.gateway.openai.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
+from quartet_server.gateway.openai.score_requests import (
+    ClassifyRequest,
+    CohereRerankRequest,
+    EmbeddingRequest,
+    RerankRequest,
+    ScoreRequest,
+)
 from quartet_server.gateway.pipelines.scoring import ScoringInputs, ScoringJob, score
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.wire.errors import ServingError
@@ -87,7 +93,7 @@ def _embedding(request: EmbeddingRequest, card: ScoringCard, row: Row) -> Row | 
 
 
 def _add_rerank_inputs(request: RerankRequest, inputs: ScoringInputs) -> None:
-    inputs.add_pairs(request.query, list(enumerate(request.documents)))
+    inputs.add_pairs(request.query, list(enumerate(request.documents)), request.max_tokens_per_doc)
 
 
 def _ranking(request: RerankRequest, card: ScoringCard, rows: Iterable[Row]) -> dict[str, object]:
@@ -102,6 +108,10 @@ def _ranking(request: RerankRequest, card: ScoringCard, rows: Iterable[Row]) -> 
             result["document"] = {"text": request.documents[number]}
         results.append(result)
     return {"id": f"rerank-{uuid.uuid4().hex}", "results": iter(results)}
+
+
+def _cohere_ranking(request: CohereRerankRequest, card: ScoringCard, rows: Iterable[Row]) -> dict[str, object]:
+    return _ranking(request, card, rows) | {"meta": {"api_version": {"version": "2"}}}
 
 
 def _add_classify_inputs(request: ClassifyRequest, inputs: ScoringInputs) -> None:
@@ -176,4 +186,5 @@ _ACTIVATIONS: dict[ScoreActivation, Callable[[float], float]] = {
 
 embed = _ScoringHandler(EmbeddingRequest, "embed", "input", _add_embedding_inputs, _embeddings)
 rerank = _ScoringHandler(RerankRequest, "rerank", "documents", _add_rerank_inputs, _ranking)
+cohere_rerank = _ScoringHandler(CohereRerankRequest, "rerank", "documents", _add_rerank_inputs, _cohere_ranking)
 classify = _ScoringHandler(ClassifyRequest, "classify", "input", _add_classify_inputs, _classes)

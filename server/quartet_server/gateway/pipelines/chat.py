@@ -54,7 +54,7 @@ async def answer_chat(dispatcher: Dispatcher, context: RequestContext, conversat
 
 async def prompt_of(dispatcher: Dispatcher, context: RequestContext, conversation: Conversation) -> list[int]:
     """Returns the tokens of a conversation's prompt, those of its media included, however many they are."""
-    conversation = replace(conversation, options=replace(conversation.options, prompt_tokens="any"))
+    conversation = replace(conversation, options=conversation.options.for_counting())
 
     async def attempt() -> list[int]:
         plan = (await _Chat(dispatcher, context, conversation).prepare(None)).plan

@@ -98,19 +98,22 @@ class ScoringInputs:
         encoding = self._encoding(self._prompting.prompt + self._quoted(number, text))
         self._add_encodings(number, [encoding], [len(encoding)])
 
-    def add_pairs(self, first: str, seconds: Sequence[tuple[int, str]]) -> None:
-        """Adds an input for each numbered text of `seconds`, paired with `first`, which is tokenised only once."""
+    def add_pairs(self, first: str, seconds: Sequence[tuple[int, str]], tokens_each: int | None = None) -> None:
+        """Adds an input for each numbered text of `seconds`, paired with `first`, which is tokenised only once.
+
+        Of each second text, only the first `tokens_each` are read.
+        """
         self.pairs = True
         first = self._quoted(seconds[0][0], first)
         if self.form.template:
             for number, second in seconds:
-                self._add_shown(number, [first, self._quoted(number, second)])
+                self._add_shown(number, [first, self._beginning(self._quoted(number, second), tokens_each)])
             return
         shared = self._encoding(self._prompting.prompt + first)
         shared_length = len(shared)
         self._truncate(shared, self.form.context)
         for done, (number, second) in enumerate(seconds, 1):
-            own = self._encoding(self._quoted(number, second))
+            own = self._encoding(self._beginning(self._quoted(number, second), tokens_each))
             self._add_encodings(number, [Encoding.merge([shared]), own], [shared_length, len(own)])  # a copy, to be cut
             self.check_room(len(seconds) - done, tokens_each=len(shared))
 
@@ -174,6 +177,9 @@ class ScoringInputs:
 
     def _quoted(self, number: int, text: str) -> str:
         return self.model.tokenizer.quote(self._bounded(number, text))
+
+    def _beginning(self, quoted: str, tokens: int | None) -> str:
+        return quoted if tokens is None else self.model.tokenizer.beginning(quoted, tokens)
 
     def _encoding(self, quoted: str) -> Any:
         return self.model.tokenizer.encoding(quoted.lower() if self.card.lower_case else quoted)

@@ -4,8 +4,8 @@ A dialect converts its request into a `Conversation`, gives it to `pipelines.cha
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import msgspec
 
@@ -153,6 +153,10 @@ class GenerationOptions:
     """The fields of `sampling` that the request has left out, and that the model's `defaults` may set."""
     scores_prompt: bool = False
     """Every token has its log-probabilities: those of the prompt too, and those that have no text."""
+
+    def for_counting(self) -> Self:
+        """Returns options under which a prompt need not fit the context, unless it is to be truncated."""
+        return replace(self, prompt_tokens=self.prompt_tokens or "any")
 
     def token_limit(self, room: int) -> int:
         """Returns the most tokens that an answer may have, where the context has `room` for this many."""

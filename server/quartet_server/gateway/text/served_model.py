@@ -81,6 +81,10 @@ class ServedModel:
         assert self._tokenizer is not None, "A Piper voice has none."
         return self._tokenizer
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
     def require_task(self, task: Task) -> None:
         if self.card.task != task:
             raise WrongTaskError(self.name, task, self.card.task)

@@ -74,6 +74,15 @@ class ModelTokenizer:
         # Unlike the library's `encode`, this one lets other threads run.
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0]
 
+    def beginning(self, quoted: str, tokens: int) -> str:
+        """Returns as much of a quoted text as its first tokens cover, quoted."""
+        (encoding,) = self._tokenizer.encode_batch([quoted], add_special_tokens=False)
+        if len(encoding) <= tokens:
+            return quoted
+        end = encoding.token_to_chars(tokens - 1)[1]
+        guard = quoted.find(_GUARD, max(end - len(_GUARD) + 1, 0), end + len(_GUARD) - 1)  # one that the cut is inside
+        return self.quote(quoted[: end if guard < 0 else guard].replace(_GUARD, ""))
+
     def special_token_count(self, pair: bool) -> int:
         """Returns how many tokens `add_special_tokens` puts around one text, or around a pair."""
         count: int = self._tokenizer.num_special_tokens_to_add(pair)
@@ -89,9 +98,14 @@ class ModelTokenizer:
         words = self._tokenizer.pre_tokenizer.pre_tokenize_str(self._tokenizer.normalizer.normalize_str(text))
         return [token.id for word, _ in words for token in self._tokenizer.model.tokenize(word)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
+
+    def spelling(self, token: int) -> str | None:
+        """Returns a token as the vocabulary lists it, or None if there is no such token."""
+        spelling: str | None = self._tokenizer.id_to_token(token)
+        return spelling
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
         """Returns a token's bytes, which may be part of a character. A text's `first` token may lose a space."""

@@ -157,6 +157,6 @@ def test_answers_that_outgrow_the_pool_together_are_paused_and_unchanged(decoder
 def test_only_generations_with_the_same_salt_share_a_prefix(decoder):
     engine = Engine(decoder)
     for request_id, salt in enumerate(["a", "b", "", "a", ""]):
-        engine.start(request_id, generation(random_prompt(100), cache_salt=salt))
+        engine.start(request_id, generation(random_prompt(300), cache_salt=salt))
         engine.run()
     assert [engine.events[request_id][0].cached > 0 for request_id in range(5)] == [False, False, False, True, True]
