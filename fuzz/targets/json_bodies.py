@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fuzz.documents import JSON
 from fuzz.refusals import may_be_refused
 from fuzz.targets import Target
+from quartet_server.contract.settings import RequestDefaults
 from quartet_server.gateway.anthropic import content
 from quartet_server.gateway.anthropic.request import MessagesRequest
 from quartet_server.gateway.http.body import measure_json, take_json
@@ -14,6 +15,7 @@ from quartet_server.gateway.openai.completion_route import CompletionRequest
 from quartet_server.gateway.openai.encode_route import EncodeRequest
 from quartet_server.gateway.openai.score_requests import ClassifyRequest, EmbeddingRequest, RerankRequest
 from quartet_server.gateway.openai.speech_request import SpeechRequest
+from quartet_server.gateway.openai.tokenize_routes import DetokenizeRequest, TokenizeRequest
 from quartet_server.gateway.responses import items
 from quartet_server.gateway.responses.request import ResponsesRequest
 from quartet_server.gateway.text.schema_depth import reference_depth
@@ -24,11 +26,12 @@ def check(data: bytes) -> None:
         body = bytearray(data)
         measure_json(body)
         values = take_json(body)
-        for schema in (EncodeRequest, EmbeddingRequest, RerankRequest, ClassifyRequest, SpeechRequest):
+        scoring = (EmbeddingRequest, RerankRequest, ClassifyRequest)
+        for schema in (*scoring, EncodeRequest, SpeechRequest, TokenizeRequest, DetokenizeRequest):
             with may_be_refused():
                 schema.parse(values)
         with may_be_refused():
-            CompletionRequest.parse(values).to_completion()
+            CompletionRequest.parse(values).to_completion(RequestDefaults())
         with may_be_refused():
             responses = ResponsesRequest.parse(values)
             if not items.links_in(responses.input):

@@ -15,6 +15,7 @@ import schemathesis
 MODELS = {"chat": "ending", "completions": "ending", "speech": "pocket", "embeddings": "embed", "rerank": "rerank"}
 MODELS |= {"transcriptions": "whisper", "translations": "whisper", "classify": "rerank", "encode": "whisper"}
 MODELS |= dict.fromkeys(("responses", "input_tokens", "messages", "count_tokens"), "ending")
+MODELS |= {"tokenize": "ending", "detokenize": "ending"}
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
@@ -40,7 +41,7 @@ def test_no_generated_request_gets_a_5xx_or_an_error_of_another_shape(zoo, tmp_p
         command += ["--suppress-health-check=all", "--request-timeout=120"]
         subprocess.run(command, cwd=tmp_path, env={"SCHEMATHESIS_HOOKS": "hooks", "PYTHONPATH": "."}, check=True)
         page = fetch(f"{pods.url}/metrics")
-        assert len(json.loads(fetch(f"{pods.url}/openapi.json"))["paths"]) == 17
+        assert len(json.loads(fetch(f"{pods.url}/openapi.json"))["paths"]) == 21
     assert not samples(page, "quartet_gateway_requests_total", status="500")  # also those inside a stream
     for route in ("chat", "completions", "speech", "embeddings", "rerank"):
         assert sum(samples(page, "quartet_gateway_requests_total", route=route, status="200")), route

@@ -23,6 +23,7 @@ ADDED_FIELDS = {
     (messages.Encode, "video"),
     (messages.Card, "video_token"),
     (messages.Card, "video_template"),
+    (messages.Card, "response_template"),
     (messages.Card, "recommended_sampling"),
     (messages.Generation, "stop_tokens"),
     (messages.Generation, "min_tokens"),

@@ -79,7 +79,7 @@ class PromptLogprobs:
         """As `chosen`, with the likeliest tokens."""
         rows = chain([None], prompt_logprobs.unpack(self.packed, self.top))
         for (data, has_text), row in zip(self.tokens(), rows, strict=True):
-            yield row and TokenLogprob(data, row.chosen, _named(self.tokenizer, row), has_text)
+            yield None if row is None else TokenLogprob(data, row.chosen, _named(self.tokenizer, row), has_text)
 
 
 def _named(tokenizer: ModelTokenizer, logprobs: Logprobs) -> list[tuple[bytes, float]]:

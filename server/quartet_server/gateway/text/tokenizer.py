@@ -79,7 +79,7 @@ class ModelTokenizer:
         (encoding,) = self._tokenizer.encode_batch([quoted], add_special_tokens=False)
         if len(encoding) <= tokens:
             return quoted
-        end = encoding.token_to_chars(tokens - 1)[1]
+        end = encoding.offsets[tokens - 1][1]
         guard = quoted.find(_GUARD, max(end - len(_GUARD) + 1, 0), end + len(_GUARD) - 1)  # one that the cut is inside
         return self.quote(quoted[: end if guard < 0 else guard].replace(_GUARD, ""))
 

@@ -90,7 +90,7 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     assert decode.stages["decode"].max_batch_size == 5
     assert decode.stages["decode"].segment_tokens == 16
     assert decode.stages["decode"].admission == "worstCase"
-    assert settings(objects, "gateway").models[0].model_dump() == {
+    assert settings(objects, "gateway").models[0].model_dump(exclude={"defaults"}) == {
         "name": "org/chat/small/",
         "speak_with": None,
         "image_detail": "low",
