@@ -10,7 +10,7 @@ from quartet_server.contract.limits import Limits
 from quartet_server.gateway.http.fetch import Link, web_url
 from quartet_server.gateway.http.inline_files import from_data_url
 from quartet_server.gateway.http.validation import Integer, RequestSchema, Seed
-from quartet_server.gateway.sampling import usable_temperature
+from quartet_server.gateway.sampling import unsaid_options, usable_temperature
 from quartet_server.wire.messages import Sampling
 
 MAX_PARTS = 4096
@@ -49,6 +49,10 @@ class AgentRequest(OpenSchema):
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, ge=0, le=1)
     top_k: Integer = Field(default=0, ge=-1, lt=2**31)
+
+    @property
+    def unsaid_sampling(self) -> frozenset[str]:
+        return unsaid_options(self.model_fields_set, self.top_p)
 
     @property
     def sampling(self) -> Sampling:

@@ -172,5 +172,9 @@ class MessagesRequest(CountTokensRequest):
 
     def _generation_options(self) -> GenerationOptions:
         return GenerationOptions(
-            self.sampling, max_tokens=self.max_tokens, stop=self.stop_sequences, streamed=self.stream
+            self.sampling,
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            streamed=self.stream,
+            unsaid=self.unsaid_sampling,
         )

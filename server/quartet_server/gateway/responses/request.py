@@ -161,7 +161,9 @@ class ResponsesRequest(AgentRequest):
         return Conversation(
             model=self.model,
             messages=history.messages(),
-            options=GenerationOptions(self.sampling, max_tokens=self.max_output_tokens, streamed=self.stream),
+            options=GenerationOptions(
+                self.sampling, max_tokens=self.max_output_tokens, streamed=self.stream, unsaid=self.unsaid_sampling
+            ),
             field_names=FIELD_NAMES,
             tools=self._tool_options(),
             response_schema=self.text.format.answer_schema,

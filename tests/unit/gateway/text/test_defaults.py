@@ -56,6 +56,8 @@ async def test_the_checkpoints_sampling_fills_in_what_a_request_leaves_out():
         ({"temperature": 1}, (1, 20)),
         ({"top_k": 0, "prompt": "a", "path": "/v1/completions"}, (0.6, 0)),
         ({"top_p": 0}, (0, 20)),
+        ({"top_k": 3, "input": "a", "path": "/v1/responses"}, (0.6, 3)),
+        ({"temperature": 0.1, "max_tokens": 5, "path": "/v1/messages"}, (0.1, 20)),
     ]
     async with serving(sampling="checkpoint") as (gateway, worker):
         for fields, expected in cases:
