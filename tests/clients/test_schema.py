@@ -16,11 +16,15 @@ MODELS = {"chat": "ending", "completions": "ending", "speech": "pocket", "embedd
 MODELS |= {"transcriptions": "whisper", "translations": "whisper", "classify": "rerank", "encode": "whisper"}
 MODELS |= dict.fromkeys(("responses", "input_tokens", "messages", "count_tokens"), "ending")
 MODELS |= {"tokenize": "ending", "detokenize": "ending"}
+BOUND_BY_MORE_THAN_THE_SCHEMA = ["min_tokens", "stop_token_ids", "truncate_prompt_tokens", "logit_bias", "best_of", "n"]
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
     if isinstance(case.body, dict) and isinstance(name := case.body.get("model"), str):
         case.body["model"] = "voice" if len(name) == 3 else MODELS[case.path.split("/")[-1]]
+        if len(name) % 2 == 0:  # so that enough requests get as far as a model
+            for field in BOUND_BY_MORE_THAN_THE_SCHEMA:
+                case.body.pop(field, None)
 """
 
 
