@@ -137,7 +137,8 @@ GENERIC_PROCESSORS = {
 
 @pytest.mark.parametrize("name", GENERIC_PROCESSORS)
 def test_a_processor_on_the_generic_path_keeps_to_its_plan(name, tmp_path):
-    save_vision_model(tmp_path, name)
+    # InternVL tries some frames as it loads, so its processor must count the tokens of a square of the real size.
+    save_vision_model(tmp_path, name, **({"processor": {"image_seq_length": 256}} if name == "internvl" else {}))
     file = tmp_path / "preprocessor_config.json"
     settings = {key: value for key, value in json.loads(file.read_text()).items() if not key.endswith("_pixels")}
     file.write_text(json.dumps(settings | GENERIC_PROCESSORS[name]))
