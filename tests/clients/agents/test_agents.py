@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from quartet_server.contract.settings import GatewayModel
+from quartet_server.contract.settings import GatewayModel, HubSource
+from quartet_server.storage.download import fetch
 from tests.support.deployment import serve
 from tests.unit.gateway.agents.scripted_agent import Agent, call, thought
 from tests.unit.gateway.scripted import gateway_before
@@ -108,7 +109,15 @@ async def test_codex_completes_a_turn_that_runs_a_command(run, tmp_path):
 
 @pytest.fixture(scope="module")
 def granite(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("granite"), {"models": [{"name": "granite", "uri": f"hf://{GRANITE}"}]}) as pods:
+    """These clients send no temperature and no seed, so the model's defaults make the test repeatable."""
+    folder = tmp_path_factory.mktemp("checkpoint")
+    for file in Path(fetch(HubSource(repo=GRANITE))).iterdir():
+        if file.name == "generation_config.json":
+            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"do_sample": False}))
+        else:
+            (folder / file.name).symlink_to(file)
+    model = {"name": "granite", "uri": f"file://{folder}", "defaults": {"sampling": "checkpoint"}}
+    with serve(tmp_path_factory.mktemp("granite"), {"models": [model]}) as pods:
         yield pods
 
 
