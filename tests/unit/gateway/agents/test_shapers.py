@@ -4,6 +4,7 @@ import json
 
 import msgspec
 import pydantic
+import pytest
 from anthropic.lib.streaming._messages import accumulate_event
 from anthropic.types import Message, RawMessageStreamEvent
 from hypothesis import given, settings
@@ -59,6 +60,7 @@ def shaped(shaper, events):
     return json.loads(msgspec.json.encode([stream, shaper.whole()], enc_hook=list))
 
 
+@pytest.mark.long
 @settings(max_examples=40)
 @given(answers())
 def test_a_response_holds_what_was_written(answer):
@@ -76,6 +78,7 @@ def test_a_response_holds_what_was_written(answer):
     assert response.status == ("incomplete" if breaks else "completed")
 
 
+@pytest.mark.long
 @settings(max_examples=40)
 @given(answers())
 def test_a_message_holds_what_was_written(answer):

@@ -110,6 +110,7 @@ async def test_a_cut_or_malformed_call_is_never_stopped_as_a_whole_one_is(answer
     assert message.content == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("after", ["I should", '"city": "東'])
 async def test_the_death_of_a_worker_inside_a_thought_or_a_call_changes_no_event(after):
     async with gateway_before(Agent(FULL_ANSWER)) as gateway:
@@ -118,6 +119,7 @@ async def test_the_death_of_a_worker_inside_a_thought_or_a_call_changes_no_event
         assert await events_of(gateway) == undisturbed
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("display", ["summarized", "omitted"])
 async def test_each_prompt_of_an_agents_loop_extends_the_last_prompt_and_its_answer(display):
     """The loop is as Claude Code's: its billing header changes, and it puts system messages among the others."""
@@ -151,6 +153,7 @@ async def test_each_prompt_of_an_agents_loop_extends_the_last_prompt_and_its_ans
         assert later == earlier + answer + added
 
 
+@pytest.mark.long
 async def test_the_sdks_tool_runner_goes_on_without_the_stored_thread_that_it_asks_for():
     @anthropic.beta_async_tool
     async def weather(city: str) -> str:

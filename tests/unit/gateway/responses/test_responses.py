@@ -120,6 +120,7 @@ async def test_a_cut_or_malformed_call_is_never_done(answer, body, details):
         assert response["output"] == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("after", ["I should", '"city": "東'])
 async def test_the_death_of_a_worker_inside_a_thought_or_a_call_changes_no_event(after):
     async with gateway_before(Agent(FULL_ANSWER)) as gateway:
@@ -128,6 +129,7 @@ async def test_the_death_of_a_worker_inside_a_thought_or_a_call_changes_no_event
         assert without_ids(await events_of(gateway)) == without_ids(undisturbed)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kept", ["content", "encrypted_content"])
 async def test_each_prompt_of_an_agents_loop_extends_the_last_prompt_and_its_answer(kept):
     answers = [thought(f"Step {turn}.") + "Looking." + call("weather", city=f"City {turn}") for turn in range(5)]
@@ -286,6 +288,7 @@ async def test_a_stream_that_fails_raises_in_the_sdk_and_ends_as_failed():
     assert [item["type"] for item in failed["response"]["output"]] == ["reasoning", "message"]
 
 
+@pytest.mark.long
 async def test_an_answer_is_charged_to_the_gateways_memory(monkeypatch):
     monkeypatch.setattr(limits, "request_capacity", lambda largest_request: 160 << 10)
     async with gateway_before(Agent(call("weather") * 100)) as gateway:
