@@ -50,6 +50,7 @@ async def test_pods_are_given_a_hash_of_the_salt(gateway, worker):
     assert "secret" not in first
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("truncation", "kept"), [(5, 5), (-1, 100 - 16)])
 async def test_a_truncated_prompt_keeps_its_end(gateway, worker, truncation, kept):
     expected = TOKENIZER.encode(LONG_TEXT).ids[-kept:]
@@ -123,7 +124,9 @@ async def test_a_streamed_echo_adds_up_to_the_whole_one_across_a_failover(pair, 
         assert [value for chunk in chunks for value in getattr(chunk.logprobs, name)] == values
 
 
-@pytest.mark.parametrize("fields", NEW_FIELDS)
+@pytest.mark.parametrize(
+    "fields", [NEW_FIELDS[0], *(pytest.param(fields, marks=pytest.mark.long) for fields in NEW_FIELDS[1:])]
+)
 async def test_a_pod_of_an_earlier_release_is_not_sent_what_it_would_pass_over(fields):
     old = Worker(Role.DECODE)
     old_prefill = Worker(Role.PREFILL)

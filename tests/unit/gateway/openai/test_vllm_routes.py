@@ -69,6 +69,7 @@ async def test_messages_count_as_in_a_chats_usage_with_their_images(gateway, wor
     assert reply["count"] == answer.usage.prompt_tokens
 
 
+@pytest.mark.long
 async def test_a_prompt_that_is_too_long_for_the_model_is_still_counted(gateway):
     text = "the cat " * 10_000
     count = len(TOKENIZER.encode(text))
