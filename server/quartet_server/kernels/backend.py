@@ -206,6 +206,8 @@ class Backend(Protocol):
     """The type of the KV cache, unless the user chose one."""
     page_size: int
     """The tokens in a page of the KV cache."""
+    panel_width: int
+    """A matrix's outputs are padded to a multiple of this."""
     step_tokens: int
     """The rows to put in one step: enough to keep the device busy, and no more, since others wait for it."""
     fused_step_tokens: int

@@ -44,6 +44,7 @@ class TorchBackend:
     fused_step_tokens: int = 4096
     mixed_prefill_tokens: int = 1024
     memory_bound_rows: int = 4
+    panel_width: int = 1
     asynchronous: bool = False
     graphs: Graphs | None = None
 

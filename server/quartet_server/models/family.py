@@ -52,6 +52,8 @@ class Part(Generic[T_co]):
     """The checkpoint that holds it, if that is not the model's own."""
     held: Callable[[int], Sequence[HeldTensor]] | None = None
     """Lists one rank's weights, given the number of ranks. Without it, their size follows from the files'."""
+    computed_values: int = 0
+    """How many numbers it holds that are in no file, such as a table of sinusoids."""
     notes: Sequence[str] = ()
     """What the status is to say about it."""
 

@@ -131,7 +131,9 @@ class LoadPlan:
             home=home,
             on_gpu=self._on_gpu,
             file_bytes=sum(planned.file_bytes for planned in parts),
-            weight_bytes=sum(self._on_device(_weight_bytes(planned), planned) for planned in parts),
+            weight_bytes=sum(
+                self._on_device(_weight_bytes(planned) + _unstored_bytes(planned), planned) for planned in parts
+            ),
             loading_bytes=max((self._loading_bytes(planned) for planned in parts), default=0),
             working_bytes=max((self._working_bytes(name, planned) for name, planned in self.parts.items()), default=0),
             kv=kv,
@@ -274,6 +276,21 @@ def _check_unquantized_layers(model: WorkerModel, checkpoint: Checkpoint) -> Non
     for pattern in model.unquantized_layers if checkpoint.knows_names else ():
         if not any(matches(pattern, name) for name in checkpoint.names("")):
             raise LoadError(f'unquantizedLayers has "{pattern}", which matches none of the checkpoint\'s tensors.')
+
+
+def _unstored_bytes(planned: PlannedPart) -> int:
+    """Estimates what an encoder holds beyond its files: computed tables, and its matrices' padding."""
+    part = planned.part
+    backend = planned.backend
+    checkpoint = planned.checkpoint
+    if part.held or isinstance(part, DecoderPart):  # a decoder joins its matrices, which leaves little to pad
+        return 0
+    shapes = [checkpoint.shape(name) for name in checkpoint.names(*part.prefixes) if not checkpoint.is_quantized(name)]
+    # One with fewer rows than a panel is taken for a table of embeddings, which is not padded.
+    matrices = [shape for shape in shapes if len(shape) == 2 and shape[0] >= backend.panel_width]
+    padding = sum(-outputs % backend.panel_width * inputs for outputs, inputs in matrices)
+    computed_bytes = planned.ranks * part.computed_values * backend.dtype.itemsize
+    return computed_bytes + padding * backend.weight_size(checkpoint.dtype)
 
 
 def _card_digest(card: Card) -> str:

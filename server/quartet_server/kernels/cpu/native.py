@@ -55,7 +55,7 @@ class NativeBackend:
         self._rounding = rounding
         self._arena = Arena()
         self._encoder_pool: KvPool | None = None
-        self.page_size = self._kernels.panel_width
+        self.page_size = self.panel_width = self._kernels.panel_width
 
     def weight_size(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, (self._weight_dtype or stored).itemsize)

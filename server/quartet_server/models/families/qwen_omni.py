@@ -1,5 +1,6 @@
 """The thinker of Qwen2.5-Omni, which takes images and sound in one prompt. Its talker is not loaded."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,7 @@ class QwenOmniAudioTower(QwenAudioPreprocessor):
 def family(checkpoint: Checkpoint) -> Family:
     config = getattr(checkpoint.config, "thinker_config", checkpoint.config)
     audio = audio_tower_part(_TOWER_PREFIXES, partial(QwenOmniAudioTower, config), config.audio_config)
+    audio = replace(audio, computed_values=config.audio_config.max_source_positions * config.audio_config.d_model)
     return Family(
         encoders={Role.VISUAL: qwen_vision_part(Qwen2_5OmniVisionEncoder, config), Role.AUDIO: audio},
         decoder=llama_part(checkpoint, config),
