@@ -4,12 +4,11 @@ An input's bytes choose the kernel and its sizes, a few of which then do not agr
 """
 
 import contextlib
-import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
-from typing import TypeVar, get_args
+from typing import get_args
 from unittest import mock
 
 import numpy as np
@@ -17,74 +16,37 @@ import torch
 from torch import Tensor
 
 from fuzz.targets import Target
+from fuzz.targets.kernel_blocks import BLOCK_EXERCISES
+from fuzz.targets.kernel_inputs import DTYPES, Choices, any_attention, any_pool_and_batch, any_projection
 from quartet_server.kernels import cpu
 from quartet_server.kernels.backend import (
     ACTIVATIONS,
-    Attention,
-    KvPool,
-    KvShape,
     LlamaPass,
     LlamaWeights,
     Norm,
     Projection,
 )
-from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
 from quartet_server.kernels.cpu.resizing import Interpolation, resize
 from quartet_server.kernels.int4 import Int4
 from quartet_server.kernels.int8 import Int8
+from quartet_server.kernels.narrowing import Narrowing
 from quartet_server.kernels.quantized import Encoding, JoinedWeight, QuantizedWeight, Weight
 from quartet_server.kernels.sampling import NO_TOKEN, SamplingParams, sample_natively
 
 if "SANITIZED_KERNELS" in os.environ:
     cpu.__path__ = [os.environ["SANITIZED_KERNELS"]]
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_ODD_NUMBERS = (0.0, 1.0, -1.0, 1e-45, 3e38, math.inf, -math.inf, math.nan)
 _INTERPOLATIONS: tuple[Interpolation, ...] = ("bicubic", "lanczos")
-_RARELY = 250  # a byte from this on chooses something wrong
-
-T = TypeVar("T")
-
-
-class Choices:
-    """Reads an input as a series of choices, a byte for each. Once it has run out, each choice is the first."""
-
-    def __init__(self, data: bytes) -> None:
-        self._bytes = iter(data)
-
-    def of(self, options: Sequence[T]) -> T:
-        return options[next(self._bytes, 0) % len(options)]
-
-    def size(self, most: int) -> int:
-        return self.near(self.of(range(1, most + 1)))
-
-    def near(self, right: int) -> int:
-        """Returns the number, or rarely one that is wrong. It is never negative."""
-        return self.of((0, right // 2, right + 1, right + 3)) if self._rarely() else right
-
-    def index(self, count: int) -> int:
-        return self.of((-1, count, count + 1000)) if self._rarely() or not count else self.of(range(count))
-
-    def number(self, usual: float) -> float:
-        return self.of(_ODD_NUMBERS) if self._rarely() else usual
-
-    def tensor(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        tensor = torch.randn([self.near(size) for size in shape])
-        tensor.view(-1)[:: self.of((1, 7, 1000))] *= self.number(1.0)
-        return tensor.to(dtype)
-
-    def _rarely(self) -> bool:
-        return next(self._bytes, 0) >= _RARELY
 
 
 def check(data: bytes) -> None:
     choose = Choices(data)
     torch.manual_seed(0)
-    exercise = choose.of((_multiply, _attend, _run_layers, _sample, _resize, _multiply_in_groups))
+    exercise = choose.of((_multiply, _attend, _run_layers, _sample, _resize, _multiply_in_groups, *BLOCK_EXERCISES))
     build = choose.of(list(library.available()))
-    backend = NativeBackend(build, rounding=choose.of((None, Int8(), Int4())))
+    backend = NativeBackend(build, rounding=choose.of((None, Int8(), Int4())), narrowing=Narrowing(choose.of(range(4))))
     library.load(build).api.qt_set_threads(choose.of((1, 2, 3)))
     # The sanitizer knows where a block from malloc ends, but not where a part of a mapping does.
     with (
@@ -99,16 +61,11 @@ def _zeros(shape: int | tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.zeros(shape, dtype=dtype)
 
 
-def _projection(choose: Choices, outputs: int, inputs: int) -> Projection:
-    weight = choose.tensor(outputs, inputs, dtype=choose.of(_DTYPES))
-    return Projection(choose.of((weight, weight.T.contiguous().T)), choose.of((None, choose.tensor(outputs))))
-
-
 def _multiply(choose: Choices, backend: NativeBackend, build: str) -> None:
     outputs = choose.size(100)
     inputs = choose.size(200)
     rows = choose.size(30) * choose.of((1, 1, 1, 40))
-    matrix = backend.matrix(*[_projection(choose, outputs, inputs)] * choose.of((1, 2)))
+    matrix = backend.matrix(*[any_projection(choose, outputs, inputs)] * choose.of((1, 2)))
     norm = Norm(choose.tensor(inputs), choose.number(1e-5), choose.of((None, choose.tensor(inputs))))
     onto = choose.of((None, choose.tensor(rows, outputs)))
     matrix.fused(choose.tensor(rows, inputs), choose.of((None, norm)), choose.of((None, *ACTIVATIONS)), onto)
@@ -121,11 +78,12 @@ def _multiply_in_groups(choose: Choices, backend: NativeBackend, build: str) -> 
     inputs = choose.size(300)
     groups = choose.size(4)
     blocks = choose.size(3)
-    scale_dtype = choose.of((*_DTYPES, torch.int8))
+    scale_dtype = choose.of((*DTYPES, torch.int8))
+    some_groups = torch.tensor([choose.index(groups) for _ in range(8)], dtype=torch.int32)
     weight = QuantizedWeight(
         encoding=choose.of(get_args(Encoding)),
         codes=torch.randint(256, (outputs, inputs), dtype=torch.uint8),
-        groups=torch.tensor([choose.index(groups) for _ in range(8)], dtype=torch.int32).repeat(40)[:inputs],
+        groups=some_groups.repeat_interleave(choose.of((1, 16, 32))).repeat(40)[:inputs],
         scales=choose.tensor(outputs, groups, dtype=scale_dtype),
         zeros=choose.tensor(outputs, groups, dtype=torch.uint8) if choose.of((False, True)) else 0,
         factors=choose.tensor(outputs),
@@ -146,59 +104,40 @@ def _multiply_in_groups(choose: Choices, backend: NativeBackend, build: str) -> 
     backend.matrix(Projection(weight)).rows(torch.tensor([choose.index(outputs)]))
 
 
-def _pool_and_batch(choose: Choices, backend: NativeBackend) -> tuple[KvPool, Batch]:
-    shape = KvShape(choose.size(2), choose.size(3), choose.size(80))
-    pool = backend.pool(shape, choose.size(6), choose.of(_DTYPES))
-    spans = []
-    for _ in range(choose.size(3)):
-        length = choose.size(100)
-        pages = [choose.index(pool.pages) for _ in range(choose.near(math.ceil(length / pool.page_size)))]
-        spans.append(Span(pages, choose.size(length or 1), length))
-    return pool, Batch(spans, pool.page_size)
-
-
-def _attention(choose: Choices) -> Attention:
-    window = choose.of((None, choose.index(100)))
-    softcap = choose.of((None, choose.number(30.0)))
-    chunk = choose.of((None, choose.index(100)))
-    sinks = choose.of((None, None, choose.tensor(choose.size(8))))
-    return Attention(choose.number(0.2), choose.of((True, False)), window, softcap, chunk, sinks)
-
-
 def _attend(choose: Choices, backend: NativeBackend, build: str) -> None:
-    pool, batch = _pool_and_batch(choose, backend)
+    pool, batch = any_pool_and_batch(choose, backend)
     shape = pool.shape
     rows = int(batch.starts[-1])
     queries = choose.tensor(rows, shape.heads * choose.size(8), shape.head_size)
-    pool.attend(choose.index(shape.layers), batch, queries, _attention(choose))
+    pool.attend(choose.index(shape.layers), batch, queries, any_attention(choose))
     pool.write(choose.index(shape.layers), batch, *[choose.tensor(rows, shape.heads, shape.head_size)] * 2)
     pool.restore(batch, *[choose.tensor(shape.layers, rows, shape.heads, shape.head_size)] * 2)
     pool.export(batch)
 
 
 def _run_layers(choose: Choices, backend: NativeBackend, build: str) -> None:
-    pool, batch = _pool_and_batch(choose, backend)
+    pool, batch = any_pool_and_batch(choose, backend)
     head_size = pool.shape.head_size
     heads = pool.shape.heads * choose.size(3)
     width = choose.size(70)
 
     def read_layer(_: int) -> LlamaWeights:
         inner = choose.size(70)
-        gate = _projection(choose, inner, width)
+        gate = any_projection(choose, inner, width)
         head_norm = choose.of((None, choose.tensor(head_size)))
         return LlamaWeights(
             attention_norm=choose.tensor(width),
-            qkv=_projection(choose, (heads + 2 * pool.shape.heads) * head_size, width),
+            qkv=any_projection(choose, (heads + 2 * pool.shape.heads) * head_size, width),
             query_norm=head_norm,
             key_norm=head_norm if choose.near(1) == 1 else None,
-            out=_projection(choose, width, heads * head_size),
+            out=any_projection(choose, width, heads * head_size),
             feed_forward_norm=choose.tensor(width),
             gate=gate,
             up=gate,
-            down=_projection(choose, width, inner),
+            down=any_projection(choose, width, inner),
             heads=choose.near(heads),
             epsilon=choose.number(1e-5),
-            attention=_attention(choose),
+            attention=any_attention(choose),
         )
 
     layers = backend.llama_layers(choose.near(pool.shape.layers), read_layer)

@@ -203,6 +203,7 @@ def _worker_model(index: int, model: ModelSpec, find_folder: FolderFinder, commi
         dtype=model.dtype,
         quantization=model.quantization,
         unquantized_layers=model.unquantized_layers,
+        activations=model.activations,
         speculation=model.speculation,
         max_context=model.max_context,
         kv_cache_bytes=_optional_bytes(model.kv_cache.size),

@@ -28,7 +28,7 @@ SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 def check_answer(path, model, most_over_file_size, **options):
     """Checks that the greedy answer is transformers' and right, and what the decoder holds."""
-    plan = plan_of(path, **options)
+    plan = plan_of(path, activations="wide", **options)
     tokenizer = load_tokenizer(plan.checkpoint)
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -64,13 +64,13 @@ def test_smollm2_answers_from_gguf_in_the_size_of_its_file(tmp_path, type_name):
     check_answer(file, write_gguf(file, model, {"token_embd": "Q8_0", "": type_name}, tokenizer_keys(folder)), 1.15)
 
 
-def test_smollm2_answers_in_int4_in_under_five_bits_a_weight():
+def test_smollm2_answers_in_int4_in_under_six_bits_a_weight():
     folder = fetch(HubSource(repo=SMOLLM))
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
-            parameter.data = torch.tensor(int4(parameter.detach().numpy()))
-    check_answer(folder, model, 5 / 16, quantization="int4")
+            parameter.data = torch.tensor(int4(name, parameter.detach().numpy()))
+    check_answer(folder, model, 5.6 / 16, quantization="int4")
 
 
 def test_smolvlm2_gives_transformers_answer_for_an_image(tmp_path):

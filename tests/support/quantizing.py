@@ -72,8 +72,12 @@ def _integers(weight, bits, groups):
     return codes, zeros, scales, (codes - zeros[:, groups]) * scales[:, groups]
 
 
-def int4(weight):
+def int4(name, weight):
     """Returns the values that `quantization: int4` is documented to give a weight whose inputs fill whole groups."""
+    if "embed_tokens" in name or "lm_head" in name:
+        groups = weight.reshape(len(weight), -1, 64)
+        scales = torch.tensor(np.maximum(np.abs(groups).max(-1, keepdims=True), 1e-20) / 127).bfloat16().float().numpy()
+        return (np.clip(np.round(groups / scales), -127, 127) * scales).reshape(weight.shape)
     groups = weight.reshape(*weight.shape[:-1], -1, 32)
     low = np.minimum(groups.min(-1, keepdims=True), 0)
     high = np.maximum(groups.max(-1, keepdims=True), 1e-20)

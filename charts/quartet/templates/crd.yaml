@@ -797,6 +797,18 @@ spec:
                 items:
                   description: An entry of `spec.models` names one checkpoint and says how to serve it.
                   properties:
+                    activations:
+                      default: auto
+                      description: Says how far activations may be rounded on the CPU, for speed. `int8` rounds those
+                        that meet a language model's quantized weights to 8 bits. `bfloat16` also rounds those that meet
+                        bfloat16 weights, in the encoders too, if the processor has such products. `wide` does neither.
+                        `auto` is `int8`, unless `dtype` or `kvCache.dtype` is `float32`.
+                      enum:
+                      - auto
+                      - wide
+                      - int8
+                      - bfloat16
+                      type: string
                     chatTemplate:
                       description: Replaces the checkpoint's chat template with this Jinja template.
                       maxLength: 65536

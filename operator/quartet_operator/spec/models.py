@@ -11,7 +11,15 @@ from pydantic.alias_generators import to_camel
 from quartet_operator.spec.base import INT32_MAX, INT32_MIN, OBJECT_NAME_PATTERN, Count, SchemaObject
 from quartet_operator.spec.quantity import Bytes, BytesOrZero
 from quartet_operator.spec.rules import Rule, matching
-from quartet_server.contract.settings import Dtype, ImageDetail, Quantization, SamplingDefaults, Speculation, Task
+from quartet_server.contract.settings import (
+    Activations,
+    Dtype,
+    ImageDetail,
+    Quantization,
+    SamplingDefaults,
+    Speculation,
+    Task,
+)
 
 MAX_MODELS = 64  # the API server prices the rules that compare models by the square of this
 
@@ -97,6 +105,11 @@ class ModelSpec(SchemaObject):
     unquantized_layers: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)] = []
     """Lists the layers that are never quantized, such as `lm_head`, `layers.0` or `mlp.*_proj`. An entry matches any
     consecutive dotted parts of a tensor's name, and `*` matches any text."""
+    activations: Activations = "auto"
+    """Says how far activations may be rounded on the CPU, for speed. `int8` rounds those that meet a language model's
+    quantized weights to 8 bits. `bfloat16` also rounds those that meet bfloat16 weights, in the encoders too, if the
+    processor has such products. `wide` does neither. `auto` is `int8`, unless `dtype` or `kvCache.dtype` is
+    `float32`."""
     speculation: Speculation = "none"
     """`promptLookup` turns on speculative decoding with n-gram prompt lookup. Draft tokens are copied from earlier in
     the context, which speeds up answers that repeat their prompt."""

@@ -37,6 +37,7 @@ Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 ImageDetail = Literal["low", "high"]
 Task = Literal["chat", "transcribe", "speak", "embed", "rerank", "classify"]
 Quantization = Literal["none", "int8", "int4"]
+Activations = Literal["auto", "wide", "int8", "bfloat16"]
 EncoderQuantization = Literal["none", "int8"]
 Speculation = Literal["none", "promptLookup"]
 Admission = Literal["forecast", "worstCase"]
@@ -85,6 +86,7 @@ class WorkerModel(_Settings):
     dtype: Dtype = "auto"
     quantization: Quantization = "none"
     unquantized_layers: list[str] = []
+    activations: Activations = "auto"
     speculation: Speculation = "none"
     max_context: int | None = None
     kv_cache_bytes: int | None = None

@@ -12,6 +12,7 @@ from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
 from quartet_server.kernels.graphs import Graphs
+from quartet_server.kernels.narrowing import Narrowing
 from quartet_server.kernels.reference import TorchBackend
 from quartet_server.kernels.rounding import Rounding
 
@@ -25,17 +26,23 @@ _CUDA_STEP_TOKENS = 4096
 
 
 def select_backend(
-    device: torch.device, asked: torch.dtype | None, stored: torch.dtype, rounding: Rounding | None = None
+    device: torch.device,
+    asked: torch.dtype | None,
+    stored: torch.dtype,
+    rounding: Rounding | None = None,
+    narrowing: Narrowing = Narrowing.NONE,
 ) -> Backend:
     """The fastest backend that can run on the device.
 
     `asked` is the user's dtype, if any, and `stored` is the checkpoint's. On the CPU, sums are float32 regardless.
+    Of `narrowing`, the native kernels take what is faster on this processor.
     """
     if device.type == "cuda":
         return _cuda_backend(device, asked or stored, rounding)
     instruction_set = library.best()
     if instruction_set:
-        return NativeBackend(instruction_set, asked, rounding)
+        allowed = narrowing if multiplies_bfloat16() else narrowing & ~Narrowing.BFLOAT16
+        return NativeBackend(instruction_set, asked, rounding, allowed)
     return TorchBackend(
         device,
         torch.float32,
@@ -45,6 +52,12 @@ def select_backend(
         weight_dtype=asked,
         rounding=rounding,
     )
+
+
+def multiplies_bfloat16() -> bool:
+    """Tells whether the native kernels have bfloat16 products on this processor."""
+    instruction_set = library.best()
+    return bool(instruction_set and library.load(instruction_set).api.qt_multiplies_bfloat16())
 
 
 def _cuda_backend(device: torch.device, dtype: torch.dtype, rounding: Rounding | None) -> Backend:

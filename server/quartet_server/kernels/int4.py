@@ -1,5 +1,6 @@
 """Weights in 4 bits. Each 32 weights of one output share a bfloat16 scale and a zero point."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -7,17 +8,33 @@ from torch import Tensor
 from torch.nn import functional
 
 from quartet_server.kernels.backend import Projection
+from quartet_server.kernels.int8 import Int8
 from quartet_server.kernels.quantized import ROWS_AT_ONCE, QuantizedWeight
-from quartet_server.kernels.rounding import Rounding
+from quartet_server.kernels.rounding import Rounding, matches
 
 GROUP = 32
 _LARGEST_CODE = 15
+_VOCABULARY_NAMES = (
+    "embed_tokens",
+    "embed_in",
+    "embed_out",
+    "backbone.embeddings",
+    "word_embeddings",
+    "wte",
+    "lm_head",
+)
 
 
 class Int4(Rounding):
     """Makes the same kind of weight that a 4-bit checkpoint has, and so runs on the same kernels."""
 
     bytes_per_weight = 0.5 + 3 / GROUP
+
+    def of_matrix(self, names: Collection[str]) -> Rounding | None:
+        """The table of tokens and the output head get int8, since 4 bits cost far more there than in any layer."""
+        rounding = super().of_matrix(names)
+        is_vocabulary = any(matches(pattern, name) for name in names for pattern in _VOCABULARY_NAMES)
+        return Int8() if rounding and is_vocabulary else rounding
 
 
 def in_int4(projection: Projection, device: torch.device) -> Projection:

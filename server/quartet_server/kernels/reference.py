@@ -74,7 +74,7 @@ class TorchBackend:
         return _FloatMatrix(self.place(rounded), bias)
 
     def _rounding_of(self, projection: Projection) -> Rounding | None:
-        return self.rounding if self.rounding and self.rounding.covers(projection.names) else None
+        return self.rounding and self.rounding.of_matrix(projection.names)
 
     def int8_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         return Int8Matrix(weight, bias, self.device, self.dtype)

@@ -1,6 +1,6 @@
 """What a model's `quantization` asks of a backend. `int8` and `int4` each have a kind of it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import ClassVar
@@ -15,9 +15,9 @@ class Rounding:
 
     bytes_per_weight: ClassVar[float]
 
-    def covers(self, names: Iterable[str]) -> bool:
-        """Whether to quantise the matrix made of these layers. If one of them is unquantised, all of them are."""
-        return not any(matches(pattern, name) for name in names for pattern in self.unquantized)
+    def of_matrix(self, names: Collection[str]) -> "Rounding | None":
+        """Returns how to quantise the matrix made of these layers. If one of them is unquantised, all of them are."""
+        return None if any(matches(pattern, name) for name in names for pattern in self.unquantized) else self
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -76,7 +76,7 @@ class Sharder:
     def row_parallel(self, projection: Projection) -> Matrix:
         """Splits by inputs. Each rank gets the sum of all the ranks' results."""
         shard = self.backend.matrix(shard_inputs(projection, self.tp_group))
-        return shard if self.tp_group.size == 1 else RowParallelLinear(shard, self.tp_group)
+        return shard if self.tp_group.size == 1 else RowParallelLinear(shard, len(projection.weight), self.tp_group)
 
     def gathered(self, projection: Projection) -> Matrix:
         """Splits by outputs, and gives each rank all of them. A layer with fewer outputs than ranks stays whole."""
@@ -115,9 +115,10 @@ class Sharder:
 class RowParallelLinear(Matrix):
     """A linear layer that is split by inputs, and all-reduces its output."""
 
-    def __init__(self, shard: Matrix, tp_group: TensorParallelGroup) -> None:
+    def __init__(self, shard: Matrix, outputs: int, tp_group: TensorParallelGroup) -> None:
         super().__init__()
         self.shard = shard
+        self.outputs = outputs
         self._tp_group = tp_group
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -131,6 +132,7 @@ class GatheredLinear(Matrix):
         super().__init__()
         self.shard = shard
         self._tp_group = tp_group
+        self.outputs = outputs
         own = tp_group.cut(outputs)
         self._padding = (own.start, outputs - own.stop)
 
@@ -145,6 +147,7 @@ class VocabParallelEmbedding(Matrix):
         super().__init__()
         self.shard = shard
         self._tp_group = tp_group
+        self.outputs = vocabulary
         self._local_ids = tp_group.cut(vocabulary)
         ids_by_rank = [TensorParallelGroup(rank, tp_group.size).cut(vocabulary) for rank in range(tp_group.size)]
         self._shard_sizes = [ids.stop - ids.start for ids in ids_by_rank]

@@ -19,9 +19,10 @@ from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import Dtype, StageSettings, WorkerModel, WorkerSettings
 from quartet_server.engine.kvcache.spec import STATE_DTYPE, KvSpec
 from quartet_server.kernels.backend import Backend
-from quartet_server.kernels.choice import select_backend
+from quartet_server.kernels.choice import multiplies_bfloat16, select_backend
 from quartet_server.kernels.int4 import Int4
 from quartet_server.kernels.int8 import Int8
+from quartet_server.kernels.narrowing import Narrowing
 from quartet_server.kernels.rounding import Rounding, matches
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import DamagedCheckpointError, LoadError
@@ -47,6 +48,10 @@ LIVE_MASKS = 2  # attention masks of a scorer, each of its longest input squared
 
 LOADING_OVERHEAD_BYTES = 32 << 20  # a tokenizer, and modules that are imported late
 
+_UNJOINED_MATRICES = ("o_proj.weight", "down_proj.weight")
+"""The fused path joins a layer's other matrices, which leaves little to pad."""
+_LEAST_MATRIX_ROWS = 16
+"""A tensor with fewer rows is taken for a table of embeddings, which is not padded."""
 _ROUNDINGS: dict[str, type[Rounding]] = {"int8": Int8, "int4": Int4}
 
 
@@ -153,6 +158,8 @@ class LoadPlan:
             f" {WIRE_VERSION} {model.quantization} {model.unquantized_layers}"
         )
         digest = hashlib.sha256(options.encode())
+        if model.activations != "auto":  # earlier releases have no such option
+            digest.update(model.activations.encode())
         decoder = self.family.decoder
         if decoder and not decoder.cache_shape(1).is_plain:  # earlier releases hand such a cache off in another form
             digest.update(b"kinds")
@@ -168,7 +175,8 @@ class LoadPlan:
         checkpoint = part.checkpoint or self.checkpoint
         kind = _ROUNDINGS.get(self._quantization(name, stage))
         rounding = kind(tuple(self.model.unquantized_layers)) if kind else None
-        backend = select_backend(self._device, torch_dtype(stage.dtype or self.model.dtype), checkpoint.dtype, rounding)
+        dtype = torch_dtype(stage.dtype or self.model.dtype)
+        backend = select_backend(self._device, dtype, checkpoint.dtype, rounding, _narrowing(name, self.model))
         ranks = self._settings.tensor_parallel if self._settings.tensor_parallel in part.tensor_parallel_sizes else 1
         if ranks > 1:
             backend.graphs = None  # a graph would have to hold the ranks' sums
@@ -255,7 +263,9 @@ class LoadPlan:
         part = planned.part
         yield from part.notes
         if name == DECODER and self.checkpoint.quantization and self.checkpoint.quantization.quantizes_activations:
-            yield "Its weights are held as they are quantised. Its activations and KV are not quantised."
+            yield "Its weights are held as they are quantised. Its scales for activations and KV are not used."
+        if self.model.activations == "bfloat16" and name != VOCODER and not self._on_gpu and not multiplies_bfloat16():
+            yield f"Its {name} part does not use bfloat16 activations, since this processor has no such products."
         if planned.ranks < self._settings.tensor_parallel:
             yield self._unsharded_note(name, planned)
         if (
@@ -272,6 +282,15 @@ class LoadPlan:
         )
 
 
+def _narrowing(part_name: str, model: WorkerModel) -> Narrowing:
+    """Only a decoder's activations are rounded to 8 bits, and a vocoder's are never rounded."""
+    wants_float32 = "float32" in (model.dtype, model.kv_cache_dtype)  # and so transformers' answers, more than speed
+    if part_name == VOCODER or model.activations == "wide" or (model.activations == "auto" and wants_float32):
+        return Narrowing.NONE
+    narrowing = Narrowing.INT8 if part_name == DECODER else Narrowing.NONE
+    return narrowing | Narrowing.BFLOAT16 if model.activations == "bfloat16" else narrowing
+
+
 def _check_unquantized_layers(model: WorkerModel, checkpoint: Checkpoint) -> None:
     for pattern in model.unquantized_layers if checkpoint.knows_names else ():
         if not any(matches(pattern, name) for name in checkpoint.names("")):
@@ -279,17 +298,19 @@ def _check_unquantized_layers(model: WorkerModel, checkpoint: Checkpoint) -> Non
 
 
 def _unstored_bytes(planned: PlannedPart) -> int:
-    """Estimates what an encoder holds beyond its files: computed tables, and its matrices' padding."""
+    """Estimates what a part holds beyond its files: its matrices' padding, and an encoder's computed tables."""
     part = planned.part
     backend = planned.backend
     checkpoint = planned.checkpoint
-    if part.held or isinstance(part, DecoderPart):  # a decoder joins its matrices, which leaves little to pad
-        return 0
-    shapes = [checkpoint.shape(name) for name in checkpoint.names(*part.prefixes) if not checkpoint.is_quantized(name)]
-    # One with fewer rows than a panel is taken for a table of embeddings, which is not padded.
-    matrices = [shape for shape in shapes if len(shape) == 2 and shape[0] >= backend.panel_width]
+    is_decoder = isinstance(part, DecoderPart)
+    names = [name for name in checkpoint.names(*part.prefixes) if not checkpoint.is_quantized(name)]
+    if is_decoder and not part.held:
+        names = [name for name in names if name.endswith(_UNJOINED_MATRICES)]
+    shapes = map(checkpoint.shape, names)
+    matrices = [shape for shape in shapes if len(shape) == 2 and shape[0] >= _LEAST_MATRIX_ROWS]
     padding = sum(-outputs % backend.panel_width * inputs for outputs, inputs in matrices)
-    computed_bytes = planned.ranks * part.computed_values * backend.dtype.itemsize
+    computed_values = 0 if part.held or is_decoder else part.computed_values
+    computed_bytes = planned.ranks * computed_values * backend.dtype.itemsize
     return computed_bytes + padding * backend.weight_size(checkpoint.dtype)
 
 
@@ -311,8 +332,7 @@ def _weight_bytes(planned: PlannedPart) -> float:
         size -= quantized.values * rounded_size
         return size + planned.ranks * sum(_held_bytes(planned, tensor) for tensor in part.held(planned.ranks))
     values = (planned.file_bytes - quantized.file_bytes) / checkpoint.dtype.itemsize
-    rounded_values = _rounded_values(planned)
-    size += (values - rounded_values) * weight_size + rounded_values * rounded_size
+    size += values * weight_size - _bytes_saved_by_rounding(planned, weight_size)
     if part.whole_first:  # every rank also keeps the input embedding, its largest tensor, whole and unpacked
         size += checkpoint.largest(*part.prefixes) / checkpoint.dtype.itemsize * planned.ranks * backend.dtype.itemsize
     return size
@@ -321,17 +341,20 @@ def _weight_bytes(planned: PlannedPart) -> float:
 def _held_bytes(planned: PlannedPart, tensor: HeldTensor) -> float:
     if not tensor.is_matrix:
         return tensor.size * planned.backend.dtype.itemsize
-    if planned.rounding and planned.rounding.covers([tensor.name]):
-        return tensor.size * planned.rounding.bytes_per_weight
+    rounding = planned.rounding and planned.rounding.of_matrix([tensor.name])
+    if rounding:
+        return tensor.size * rounding.bytes_per_weight
     return tensor.size * planned.backend.weight_size(planned.checkpoint.dtype)
 
 
-def _rounded_values(planned: PlannedPart) -> int:
-    """Counts the weights of a part that are quantised as they load: those of the matrices that are not excepted."""
+def _bytes_saved_by_rounding(planned: PlannedPart, weight_size: int) -> float:
+    """Sums what a part's matrices lose by being quantised as they load."""
     if not planned.rounding:
         return 0
     checkpoint = planned.checkpoint
-    names = [name for name in checkpoint.names(*planned.part.prefixes) if not checkpoint.is_quantized(name)]
-    shapes = {name: checkpoint.shape(name) for name in names}
-    matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
-    return sum(math.prod(shape) for name, shape in matrices.items() if planned.rounding.covers([name]))
+    saved = 0.0
+    for name in checkpoint.names(*planned.part.prefixes):
+        rounding = planned.rounding.of_matrix([name])
+        if rounding and not checkpoint.is_quantized(name) and len(checkpoint.shape(name)) == 2:
+            saved += math.prod(checkpoint.shape(name)) * (weight_size - rounding.bytes_per_weight)
+    return saved

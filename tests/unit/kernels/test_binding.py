@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from quartet_server.kernels.backend import ACTIVATIONS
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.binding import Header, Kernels
+from quartet_server.kernels.cpu.blocks import GateActivation
 from quartet_server.kernels.cpu.resizing import resize
 from quartet_server.kernels.int8 import GROUP
 from quartet_server.kernels.sampling import SamplingParams, sample_natively
@@ -65,7 +67,7 @@ def test_a_build_from_another_header_is_refused(kernels, tmp_path, monkeypatch):
 
 def test_what_the_torch_path_states_for_itself_agrees_with_the_header(kernels):
     assert set(kernels.header.fields("SamplingParams")) == set(SamplingParams._fields)
-    assert set(kernels.activations) == {"identity", *ACTIVATIONS}
+    assert set(kernels.activations) == {"identity", *ACTIVATIONS, *get_args(GateActivation)}
     assert kernels.api.kGroup == GROUP
 
 

@@ -208,17 +208,19 @@ def test_paged_attention_equals_torchs(native, dtype, heads, kv_heads, size, att
 
 
 @pytest.mark.parametrize("attention", [Attention(0.1), Attention(0.1, window=500)], ids=["causal", "window"])
-def test_attention_in_tall_tasks_over_several_runs_is_right_and_is_that_of_one_row_alone(native, attention):
-    keys, values = torch.randn(2, 901, 2, 128)
-    queries = torch.randn(901, 4, 128)
+@pytest.mark.parametrize("kv_heads", [1, 2])  # with one, the threads share each stage of a long row that is alone
+def test_attention_in_tall_tasks_over_several_runs_is_right_and_is_that_of_one_row_alone(native, attention, kv_heads):
+    length = 1101
+    keys, values = torch.randn(2, length, kv_heads, 128)
+    queries = torch.randn(length, 4, 128)
     outputs = []
     for backend in (REFERENCE, native):
-        pool, tables = scattered_pool(backend, KvShape(1, 2, 128), torch.float32, [901])
-        whole = make_batch(backend, tables, [901], [901])
+        pool, tables = scattered_pool(backend, KvShape(1, kv_heads, 128), torch.float32, [length])
+        whole = make_batch(backend, tables, [length], [length])
         pool.write(0, whole, keys, values)
         outputs.append(pool.attend(0, whole, queries, attention))
     assert_close(*outputs)
-    for end in (1, 256, 257, 700, 901):
+    for end in (1, 256, 257, 700, 1024, length):
         alone = pool.attend(0, make_batch(native, tables, [1], [end]), queries[end - 1 : end], attention)
         assert torch.equal(alone[0], outputs[1][end - 1])
 

@@ -7,9 +7,12 @@ import safetensors.torch
 import torch
 import transformers
 
+from quartet_server.kernels import choice
+from quartet_server.kernels.cpu import library
 from quartet_server.kernels.int4 import Int4
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
+from quartet_server.rank import plan as plan_module
 from tests.support.engine import largest_error, load_decoder, save_tiny, tiny_config, torch_backend
 from tests.support.paths import TOLERANCE, errors_by_path, native_backend
 from tests.support.quantizing import FORMATS, int4, mxfp4, save_both, save_quantized
@@ -62,12 +65,12 @@ def test_int4_gives_transformers_logits_on_the_rounded_weights_and_is_predicted(
     sizes = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128, "num_experts": 4}
     model = save_tiny(tmp_path, tiny_config(model_type, **sizes, num_experts_per_tok=2, initializer_range=0.05))
     left = ["layers.0.self_attn.o_proj"]
-    plan = plan_of(tmp_path, quantization="int4", unquantized_layers=left)
+    plan = plan_of(tmp_path, quantization="int4", unquantized_layers=left, activations="wide")
     decoder = load_decoder(tmp_path, plan.parts["decoder"].backend)
     assert largest_error(decoder, model, lengths=[40]) > 50 * TOLERANCE
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and left[0] not in name and ".gate." not in name:  # a router stays as it is
-            parameter.data = torch.tensor(int4(parameter.detach().numpy()))
+            parameter.data = torch.tensor(int4(name, parameter.detach().numpy()))
     errors = errors_by_path(tmp_path, model, lambda: plan.parts["decoder"].backend, two_ranks=True)
     assert max(errors.values()) < TOLERANCE, errors
     in_torch = load_decoder(tmp_path, torch_backend(rounding=Int4(tuple(left))))
@@ -139,7 +142,7 @@ def test_modelopts_own_file_is_read_and_unused_scales_are_noted(llama, tmp_path)
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     assert largest_error(load_decoder(tmp_path, native_backend()), model, lengths=[40]) < TOLERANCE
     (note,) = plan_of(tmp_path).profile().notes
-    assert "activations and KV are not quantised" in note
+    assert "scales for activations and KV are not used" in note
 
 
 @pytest.mark.parametrize(
@@ -172,3 +175,38 @@ def test_a_tensor_that_does_not_fit_is_named(llama, tmp_path, suffix, tensor, wo
     change_tensors(tmp_path, lambda tensors: tensors.update({f"model.layers.1.self_attn.o_proj.{suffix}": tensor}))
     with pytest.raises(LoadError, match=rf"layers\.1\.self_attn\.o_proj.*{words}"):
         load_decoder(tmp_path, native_backend())
+
+
+@pytest.mark.parametrize(
+    ("options", "is_narrow"),
+    [
+        ({}, True),
+        ({"activations": "wide"}, False),
+        ({"kv_cache_dtype": "float32"}, False),
+        ({"dtype": "float32"}, False),
+        ({"kv_cache_dtype": "float32", "activations": "int8"}, True),
+    ],
+    ids=str,
+)
+def test_activations_are_narrow_unless_the_model_asks_for_precision(llama, tmp_path, options, is_narrow):
+    if not library.load(library.best()).api.qt_multiplies_bytes():
+        pytest.skip("This processor does not multiply bytes.")
+    model = save_quantized(llama, tmp_path, "compressed int4")
+    decoder = load_decoder(tmp_path, plan_of(tmp_path, **options).parts["decoder"].backend)
+    error = largest_error(decoder, model, lengths=[40])
+    assert (error > TOLERANCE) == is_narrow
+    assert error < 0.3
+
+
+@pytest.mark.parametrize("has_products", [False, True])
+def test_bfloat16_activations_are_used_where_the_processor_has_them_and_otherwise_noted(
+    tmp_path, monkeypatch, has_products
+):
+    for module in (choice, plan_module):
+        monkeypatch.setattr(module, "multiplies_bfloat16", lambda: has_products)
+    model = save_tiny(tmp_path, tiny_config("llama", **SIZES), dtype=torch.bfloat16)
+    plan = plan_of(tmp_path, activations="bfloat16")
+    error = largest_error(load_decoder(tmp_path, plan.parts["decoder"].backend), model, lengths=[40])
+    assert (error > TOLERANCE) == has_products
+    assert error < 0.1
+    assert any("has no such products" in note for note in plan.profile().notes) != has_products

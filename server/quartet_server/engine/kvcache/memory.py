@@ -49,7 +49,8 @@ class KvCache:
         """The place of each layer, by its kind and then by its index among the layers of that kind."""
         for segment, pool in zip(spec.segments, self.pools, strict=True):
             self.places[segment.kind] += [LayerPlace(pool, layer, segment.table) for layer in range(pool.shape.layers)]
-        self._state = self.pages.view(STATE_DTYPE)[:, : spec.page_bytes // STATE_DTYPE.itemsize]
+        self.state_memory = self.pages.view(STATE_DTYPE)[:, : spec.page_bytes // STATE_DTYPE.itemsize]
+        """The pages as recurrent states see them, as [pages, numbers]."""
 
     @property
     def pool(self) -> KvPool:
@@ -82,12 +83,12 @@ class KvCache:
 
     def _state_parts(self, pages: Sequence[int], start: int, size: int) -> Iterator[tuple[Tensor, slice]]:
         """Yields each page's part of a run of the state, and where that part lies in the run."""
-        page_size = self._state.shape[1]
+        page_size = self.state_memory.shape[1]
         done = 0
         while done < size:
             index, offset = divmod(start + done, page_size)
             count = min(size - done, page_size - offset)
-            yield self._state[pages[index], offset : offset + count], slice(done, done + count)
+            yield self.state_memory[pages[index], offset : offset + count], slice(done, done + count)
             done += count
 
     def _pools_of(self, kind: int) -> Iterator[tuple[KvPool, int, slice]]:

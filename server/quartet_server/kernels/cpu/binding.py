@@ -67,6 +67,9 @@ class Kernels:
         }
         self.activations = header.members("Activation")
         self.encodings = header.members("Encoding")
+        self.gatings = header.members("Gating")
+        self.rotary_pairs = header.members("RotaryPairs")
+        self.recurrences = header.members("Recurrence")
         self._array_types = {np.dtype(name): self._ffi.typeof(f"{name}_t[]") for name in ("uint8", "int32", "int64")}
         self._struct_types: dict[str, tuple[Any, int]] = {}
 

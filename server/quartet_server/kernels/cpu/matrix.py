@@ -1,7 +1,9 @@
 """Weights packed into panels: at the narrowest width that loses nothing, or in int8. `src/api.h` explains panels."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +11,9 @@ from torch import Tensor
 from quartet_server.kernels.backend import Activation, Matrix, MatrixGroup, Norm, Projection
 from quartet_server.kernels.cpu.arena import Arena
 from quartet_server.kernels.cpu.binding import Kernels, Struct
-from quartet_server.kernels.cpu.quantized import QuantizedPanels, in_panels
+from quartet_server.kernels.cpu.quantized import QuantizedPanels, in_panels, int8_outline
 from quartet_server.kernels.int8 import BYTES_PER_WEIGHT
+from quartet_server.kernels.narrowing import Narrowing
 from quartet_server.kernels.quantized import alike_quantized, dense
 
 
@@ -47,8 +50,11 @@ class PackedMatrix(Matrix):
     `dtype` is the type to round the weights to. With None they keep their values, as quantised ones always do.
     """
 
-    def __init__(self, kernels: Kernels, arena: Arena, dtype: torch.dtype | None, *projections: Projection) -> None:
+    def __init__(
+        self, kernels: Kernels, arena: Arena, dtype: torch.dtype | None, narrowing: Narrowing, *projections: Projection
+    ) -> None:
         super().__init__()
+        self.others = torch.nn.ModuleList()
         self._kernels = kernels
         self._new_fused = kernels.allocator("Fused")
         self._linear = kernels.api.qt_linear
@@ -65,22 +71,31 @@ class PackedMatrix(Matrix):
         columns = [bias[:, None].float() for bias in biases]
         self.bias = torch.nn.Buffer(in_panels(columns, kernels.panel_width)) if biases else None
 
+        narrow = Narrowing.INT8 in narrowing
         quantized = alike_quantized([projection.weight for projection in projections])
         if quantized:
-            self.quantized = QuantizedPanels(kernels, arena, quantized)
+            self.quantized = QuantizedPanels(kernels, arena, quantized, narrow=narrow)
             self.struct = self._struct(self.quantized.codes, torch.float32, len(projections), self.quantized.struct)
             return
         weights = _weights_to_pack(projections, dtype)
+        if dtype == torch.int8 and narrow:
+            outlines = [int8_outline(*shape)] * len(weights)
+            self.quantized = QuantizedPanels(kernels, arena, outlines, narrow=True, fill=False)
+            self.struct = self._struct(self.quantized.codes, torch.float32, len(projections), self.quantized.struct)
+            self._pack(weights)
+            return
+        paired = Narrowing.BFLOAT16 in narrowing and weights[0].dtype == torch.bfloat16 and dtype != torch.int8
         if dtype == torch.int8:
             panel_dtype = dtype
             group = kernels.api.kGroup
             panel_rows = math.ceil(self.inputs / group) * round(group * BYTES_PER_WEIGHT)  # the scales take rows too
         else:
             panel_dtype = weights[0].dtype
-            panel_rows = self.inputs
+            panel_rows = self.inputs + (self.inputs % 2 if paired else 0)
         panel_count = math.ceil(self.outputs * len(weights) / kernels.panel_width)
         self.panels = torch.nn.Buffer(arena.zeros((panel_count, panel_rows, kernels.panel_width), panel_dtype))
         self.struct = self._struct(self.panels, panel_dtype, len(projections), kernels.null)
+        self.struct.paired = paired
         self._pack(weights)
 
     def _struct(self, panels: Tensor, dtype: torch.dtype, projections: int, quantization: Struct) -> Struct:
@@ -92,6 +107,7 @@ class PackedMatrix(Matrix):
             inputs=self.inputs,
             outputs=self.outputs,
             dtype=kernels.dtypes[dtype],
+            paired=False,
             gated=projections == 2,
             quantization=quantization,
             row_width=self.outputs,
@@ -159,6 +175,21 @@ class PackedMatrix(Matrix):
         return output
 
 
+class Chain:
+    """Matrices with the same inputs, whose outputs stand side by side. The matrices themselves stay as they are."""
+
+    def __init__(self, kernels: Kernels, matrices: Sequence[PackedMatrix]) -> None:
+        if len({matrix.inputs for matrix in matrices}) != 1:
+            raise ValueError("Matrices that stand side by side must have the same inputs.")
+        self._parts: list[Any] = [part for matrix in matrices for part in (matrix, *matrix.others)]
+        self.inputs = matrices[0].inputs
+        self.outputs = sum(matrix.outputs for matrix in matrices)
+        self.struct = kernels.struct_array("Matrix", [part.struct[0] for part in self._parts])
+        for index in range(len(self._parts)):
+            self.struct[index].row_width = self.outputs
+            self.struct[index].next = self.struct + index + 1 if index + 1 < len(self._parts) else kernels.null
+
+
 class PackedMatrices(MatrixGroup):
     """Packed matrices of one shape, which one call to C++ runs."""
 
@@ -167,10 +198,10 @@ class PackedMatrices(MatrixGroup):
         shapes = {(matrix.outputs, matrix.inputs) for matrix in matrices}
         if len(shapes) != 1:
             raise ValueError("The matrices of a group must have one shape.")
-        self._outputs, self._inputs = shapes.pop()
+        self.outputs, self.inputs = shapes.pop()
         self._kernels = kernels
         self.matrices = torch.nn.ModuleList(matrices)
-        self._structs = kernels.struct_array("Matrix", [matrix.struct[0] for matrix in matrices])
+        self.structs = kernels.struct_array("Matrix", [matrix.struct[0] for matrix in matrices])
 
     def forward(self, inputs: Tensor, ends: Tensor) -> Tensor:
         kernels = self._kernels
@@ -180,12 +211,12 @@ class PackedMatrices(MatrixGroup):
         if bounds != sorted(bounds):
             raise ValueError(f"The runs' ends must rise from 0 to at most {rows}.")
         inputs = inputs.contiguous()
-        output = inputs.new_empty(rows, self._outputs)
+        output = inputs.new_empty(rows, self.outputs)
         kernels.api.qt_grouped_linear(
-            self._structs,
+            self.structs,
             count,
             kernels.pointer(ends, (count,), torch.int32),
-            kernels.pointer(inputs, (rows, self._inputs)),
+            kernels.pointer(inputs, (rows, self.inputs)),
             kernels.unchecked_pointer(output),
         )
         return output

@@ -66,6 +66,8 @@ class PanelPool:
         self.dtype = dtype
         self.page_size = kernels.panel_width
         self._memory = memory.view(dtype)
+        self._last_batch: tuple[Batch, Struct] | None = None
+        """Every layer of a step asks for the same batch's struct."""
         self.struct = kernels.struct(
             "KvPool",
             memory=kernels.unchecked_pointer(self._memory),
@@ -78,10 +80,12 @@ class PanelPool:
 
     def batch_struct(self, batch: Batch, *, with_slots: bool) -> Struct:
         """The batch for C++, valid while `batch` lives. Only a kernel that writes to the pool needs the slots."""
+        if self._last_batch and self._last_batch[0] is batch:
+            return self._last_batch[1]
         self._check(batch, rows_are_tokens=with_slots)
         kernels = self._kernels
         sequences, table_width = batch.tables.shape
-        return kernels.struct(
+        struct = kernels.struct(
             "Batch",
             starts=kernels.array_pointer(batch.starts),
             lengths=kernels.array_pointer(batch.lengths),
@@ -90,6 +94,9 @@ class PanelPool:
             sequences=sequences,
             table_width=table_width,
         )
+        if with_slots:
+            self._last_batch = (batch, struct)
+        return struct
 
     def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
         kernels = self._kernels
@@ -147,8 +154,7 @@ class PanelPool:
             raise ValueError(f"The pool has {self.shape.layers} layers, and no layer {layer}.")
 
     def _slots(self, batch: Batch) -> Pointer:
-        self._check(batch, rows_are_tokens=True)
-        return self._kernels.array_pointer(batch.slots)
+        return self.batch_struct(batch, with_slots=True).slots
 
     def _exported_shape(self, batch: Batch) -> tuple[int, ...]:
         return self.shape.layers, len(batch.slots), self.shape.heads, self.shape.head_size

@@ -1,14 +1,18 @@
 """Quantised weights, laid out in panels. `Quantization` in `src/api.h` has the layout."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quartet_server.kernels.bit_fields import pack_planes
+from quartet_server.kernels import int8
+from quartet_server.kernels.bit_fields import pack_planes, plane_bits
 from quartet_server.kernels.cpu.arena import Arena
 from quartet_server.kernels.cpu.binding import Kernels
 from quartet_server.kernels.quantized import ROWS_AT_ONCE, QuantizedWeight, code_bits
 
+_QUAD = 4  # the codes that share 32 bits
 _POINTERS = (
     *("high_codes", "groups", "scales", "zeros", "factors"),
     *("minimums", "blocks", "block_scales", "block_minimums"),
@@ -23,9 +27,15 @@ def in_panels(sources: list[Tensor], panel_width: int) -> Tensor:
 
 
 class QuantizedPanels(torch.nn.Module):
-    """The memory of one weight, or of a gate and its values, which must be quantised alike."""
+    """The memory of one weight, or of a gate and its values, which must be quantised alike.
 
-    def __init__(self, kernels: Kernels, arena: Arena, weights: list[QuantizedWeight]) -> None:
+    With `narrow`, the activations are rounded to 8 bits, if the weight's encoding and groups allow that. Without
+    `fill`, the codes are not read, and are left for `qt_pack` to write.
+    """
+
+    def __init__(
+        self, kernels: Kernels, arena: Arena, weights: list[QuantizedWeight], *, narrow: bool, fill: bool = True
+    ) -> None:
         super().__init__()
         first = weights[0]
         _check(weights)
@@ -34,7 +44,10 @@ class QuantizedPanels(torch.nn.Module):
         def kept(tensor: Tensor) -> Tensor:
             return torch.nn.Buffer(arena.zeros(tensor.shape, tensor.dtype).copy_(tensor))
 
-        self.codes, *high_plane = map(torch.nn.Buffer, _packed_codes(arena, weights, width))
+        planes = _empty_planes(kernels, arena, weights)
+        if fill:
+            _fill_planes(kernels, planes, weights)
+        self.codes, *high_plane = map(torch.nn.Buffer, planes)
         tensors = {name: kept(in_panels([weight.tables[name] for weight in weights], width)) for name in first.tables}
         tensors["groups"] = kept(first.groups.int())
         tensors["factors"] = kept(in_panels([weight.factors[:, None] for weight in weights], width).float())
@@ -52,21 +65,55 @@ class QuantizedPanels(torch.nn.Module):
             zero=first.shared_zero,
             scale_dtype=kernels.dtypes[tensors["scales"].dtype],
             encoding=kernels.encodings[first.encoding],
+            narrow_block=_narrow_block(kernels, first) if narrow else 0,
         )
 
 
-def _packed_codes(arena: Arena, weights: list[QuantizedWeight], panel_width: int) -> list[Tensor]:
-    """Returns the planes of the codes, each as [panels, rows of bytes, half a panel's width]."""
-    columns = panel_width // len(weights)
-    outputs = len(weights[0])
-    planes: list[Tensor] = []
+def int8_outline(outputs: int, inputs: int) -> QuantizedWeight:
+    """Returns a weight of the form in which `qt_pack` writes int8. Its codes take no memory."""
+    codes = torch.zeros((), dtype=torch.uint8).expand(outputs, inputs)
+    groups = torch.arange(inputs, dtype=torch.int32) // int8.GROUP
+    scales = torch.zeros(outputs, math.ceil(inputs / int8.GROUP), dtype=torch.bfloat16)
+    return QuantizedWeight("uint8", codes, groups, scales, zeros=128, factors=torch.ones(outputs))
+
+
+def _narrow_block(kernels: Kernels, weight: QuantizedWeight) -> int:
+    """Returns how many inputs can be summed as integers at a time, or 0 if the weight allows none."""
+    if weight.encoding == "fp8":
+        return 0
+    inputs = torch.arange(len(weight.groups))
+    for size in (kernels.api.kCodeBlock, kernels.api.kCodeBlock // 2):
+        if torch.equal(weight.groups, weight.groups[inputs // size * size]):
+            return int(size)
+    return 0
+
+
+def _empty_planes(kernels: Kernels, arena: Arena, weights: list[QuantizedWeight]) -> list[Tensor]:
+    """Returns the planes of the codes, each as [panels, rows, bytes of a vector]."""
+    outputs, inputs = weights[0].shape
+    panels = math.ceil(outputs * len(weights) / kernels.panel_width)
+    half_quads = 2 * (inputs + -inputs % kernels.api.kCodeBlock) // _QUAD
+    row_bytes = kernels.panel_width // 2 * _QUAD
+    widths = filter(None, plane_bits(code_bits(weights[0].encoding)))
+    return [arena.zeros((panels, half_quads * bits // 8, row_bytes), torch.uint8) for bits in widths]
+
+
+def _fill_planes(kernels: Kernels, planes: list[Tensor], weights: list[QuantizedWeight]) -> None:
+    columns = kernels.panel_width // len(weights)
+    outputs, inputs = weights[0].shape
+    padded_inputs = inputs + -inputs % kernels.api.kCodeBlock
+
+    def quads(codes: Tensor) -> Tensor:
+        padded = codes.new_zeros(len(codes), padded_inputs)
+        padded[:, :inputs] = codes
+        return padded.view(torch.int32)
+
     for start in range(0, outputs, ROWS_AT_ONCE):
-        panels = in_panels([weight.codes[start : start + ROWS_AT_ONCE] for weight in weights], panel_width)
-        pieces = pack_planes(panels.view(len(panels), -1, panel_width // 2), code_bits(weights[0].encoding))
-        planes = planes or [arena.zeros((-(-outputs // columns), *piece.shape[1:]), torch.uint8) for piece in pieces]
+        sources = [quads(weight.codes[start : start + ROWS_AT_ONCE]) for weight in weights]
+        panels = in_panels(sources, kernels.panel_width).view(torch.uint8)
+        pieces = pack_planes(panels.view(len(panels), -1, planes[0].shape[2]), code_bits(weights[0].encoding))
         for plane, piece in zip(planes, pieces, strict=True):
             plane[start // columns :][: len(piece)] = piece
-    return planes
 
 
 def _check(weights: list[QuantizedWeight]) -> None:
@@ -85,6 +132,7 @@ def _check(weights: list[QuantizedWeight]) -> None:
         fits = [
             *((table.shape, table.dtype) == expected[name] for name, table in weight.tables.items()),
             weight.codes.dtype == torch.uint8,
+            0 <= weight.shared_zero < 256,
             weight.factors.shape == (outputs,),
             _indexes(weight.groups, inputs, groups),
             not blocks if weight.blocks is None else _indexes(weight.blocks, groups, blocks),

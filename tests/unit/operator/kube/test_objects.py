@@ -50,7 +50,7 @@ def test_a_models_defaults_and_the_allowed_origins_reach_the_gateway():
 
 def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     fields = {"dtype": "float32", "maxContext": 99, "kvCache": {"size": "2Mi", "dtype": "bfloat16"}}
-    fields |= {"task": "chat", "pinned": True, "priority": -2}
+    fields |= {"task": "chat", "pinned": True, "priority": -2, "activations": "wide"}
     fields |= {"quantization": "int8", "unquantizedLayers": ["lm_head"], "speculation": "promptLookup"}
     fields["kvCache"] |= {"prefixSize": 0, "hostSize": "1Gi"}
     fields |= {"imageDetail": "low", "maxImagePixels": 7, "transcribeWith": "ears", "chatTemplate": "{{ messages }}"}
@@ -70,6 +70,7 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
         "priority": -2,
         "quantization": "int8",
         "unquantized_layers": ["lm_head"],
+        "activations": "wide",
         "speculation": "promptLookup",
         "dtype": "float32",
         "max_context": 99,

@@ -38,5 +38,7 @@ struct LayerPages {
   }
 };
 
-// Stores one token's keys and values, each [heads][head_size], rounding them to the pool's dtype.
-void write_token(const KvPool& pool, int layer, int64_t slot, const float* keys, const float* values);
+// Stores tokens' keys and values, rounding them to the pool's dtype. A row is [heads][head_size], and the next one is
+// `stride` floats on.
+void write_tokens(const KvPool& pool, int layer, const int64_t* slots, int rows, const float* keys, const float* values,
+                  size_t stride);

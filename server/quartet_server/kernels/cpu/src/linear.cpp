@@ -1,111 +1,22 @@
-// A linear layer, with the norm before it and the bias, activation and residual sum after it.
+// Linear layers, with the norm before them and the bias, activation and residual sum after them.
 //
 // The rows are taken a slab at a time. A slab's rows are normalised and packed into tiles (see tile.h), every tile is
 // multiplied by every panel, and each result is finished while it is still in the cache. How that work is shared among
 // threads depends on what limits it:
 //   - One tile, as in decoding, waits for the weights to come from memory. Each task streams a few panels.
 //   - Many tiles, as in a prompt, wait for arithmetic. Each task takes one panel through a band of tiles.
+//
+// A slab may hold the rows of several products, as those of a layer's experts. method.h leads to the arithmetic.
 #include "linear.h"
 
-#include "int8.h"
-#include "quantized.h"
+#include "activations.h"
+#include "method.h"
 #include "threads.h"
 
 namespace {
 
 constexpr int kSlabRows = 64 * kTileRows;  // rows that are packed at one time, which bounds the working memory
 constexpr int kBandBytes = 256 << 10;      // packed inputs that stay in the L2 cache while the panels pass
-
-// How many panels a task of one tile reads at once, and how far ahead it prefetches. Zen 3 (AVX2) reads half as fast
-// again from four places as from one. Zen 4 (AVX-512) does the opposite.
-constexpr int kStreams = kLanes == 16 ? 1 : 4;
-constexpr int kStreamAheadBytes = kLanes == 16 ? 8192 : 512;
-
-// A format says how weights of one type, and the inputs that go with them, are laid out and multiplied:
-//   kUnit         is how many steps of the depth it takes at a time,
-//   kUnitWords    is the size of one row's packed inputs for a unit, in 32-bit words,
-//   bytes(depth)  is the size of a panel,
-//   pack          copies one row into a tile's packed inputs, and
-//   add           multiplies those by a panel, as `product` does.
-template <class T>
-struct FloatFormat {
-  static constexpr int kUnit = kPanel;
-  static constexpr int kUnitWords = kPanel;
-
-  static constexpr size_t bytes(int depth) { return size_t(depth) * kPanel * sizeof(T); }
-  static void pack(const float* row, int depth, float* packed, int rows) { pack_row(row, depth, packed, rows); }
-
-  template <int Rows, bool Resume>
-  static INLINE void add(const float* inputs, const char* panel, int depth, Prefetch ahead, float* sums) {
-    product<Rows, Resume>(inputs, reinterpret_cast<const T*>(panel), depth, ahead, sums);
-  }
-};
-
-struct Int8Format {
-  static constexpr int kUnit = kGroup;
-  static constexpr int kUnitWords = kGroupWords;
-
-  static constexpr size_t bytes(int depth) { return divide_up(depth, kGroup) * sizeof(Int8Group); }
-  static void pack(const float* row, int depth, float* packed, int rows) { pack_groups(row, depth, packed, rows); }
-
-  template <int Rows, bool Resume>
-  static INLINE void add(const float* inputs, const char* panel, int depth, Prefetch ahead, float* sums) {
-    if (!Resume)
-      for (int i = 0; i < 2 * Rows; ++i) store(sums + i * kLanes, Vec{});
-    const Int8Group* const groups = reinterpret_cast<const Int8Group*>(panel);
-    for (int group = 0; group < divide_up(depth, kGroup); ++group) {
-      add_group<Rows>(inputs + group * Rows * kGroupWords, groups[group], ahead, sums);
-      ahead.next += ahead.step;
-    }
-  }
-};
-
-// A tile's sums, with its rows rounded up to a multiple of four for `change_sums`.
-using TileSums = float[divide_up(kTileRows, 4) * 4 * kPanel];
-
-// Multiplies one tile by one panel, replacing `sums`.
-template <int Rows, class Format>
-__attribute__((noinline)) void multiply(const float* inputs, const char* panel, int depth, Prefetch ahead,
-                                        float* sums) {
-  Format::template add<Rows, false>(inputs, panel, depth, ahead, sums);
-}
-
-// Multiplies one tile by several panels, adding to `sums`. They are `stride` bytes apart, and take turns unit by unit.
-template <int Rows, class Format>
-__attribute__((noinline)) void stream(const float* inputs, const char* first_panel, size_t stride, int panels,
-                                      int depth, TileSums* sums) {
-  while (depth > 0) {
-    for (int i = 0; i < panels; ++i) {
-      const Prefetch ahead{first_panel + i * stride + kStreamAheadBytes, 0};
-      if (depth >= Format::kUnit)  // a whole unit has a call of its own, so that its depth is a constant
-        Format::template add<Rows, true>(inputs, first_panel + i * stride, Format::kUnit, ahead, sums[i]);
-      else
-        Format::template add<Rows, true>(inputs, first_panel + i * stride, depth, ahead, sums[i]);
-    }
-    depth -= Format::kUnit;
-    inputs += Rows * Format::kUnitWords;
-    first_panel += Format::bytes(Format::kUnit);
-  }
-}
-
-// Replaces each x with x * sigmoid(argument(x)). SiLU has this form, and so has GELU's tanh approximation.
-template <int N, class Argument>
-INLINE void times_sigmoid(Vec (&x)[N], Argument argument) {
-  Vec powers[N];
-  for (int i = 0; i < N; ++i) powers[i] = -argument(x[i]);
-  exp_each(powers);
-  for (int i = 0; i < N; ++i) x[i] /= 1.f + powers[i];
-}
-
-// The exact GELU. Its erfc is formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
-INLINE Vec gelu(Vec x) {
-  const Vec z = max(x, -x) * 0.707106781f;
-  const Vec t = 1.f / (1.f + 0.3275911f * z);
-  Vec series = splat(1.061405429f);
-  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
-  const Vec tail = 0.5f * series * t * exp(-z * z);
-  return x * (x < 0.f ? tail : 1.f - tail);
-}
 
 // Changes every `Stride`th vector of a tile's sums, four at a time. TileSums has room for that.
 template <int Stride, class Change>
@@ -115,38 +26,6 @@ INLINE void change_sums(float* sums, int rows, Change change) {
     for (int i = 0; i < 4; ++i) vectors[i] = load(first + i * Stride * kLanes);
     change(vectors);
     for (int i = 0; i < 4; ++i) store(first + i * Stride * kLanes, vectors[i]);
-  }
-}
-
-// Applies the bias and the activation to a tile's sums, and writes them to the panel's columns of the output.
-__attribute__((noinline)) void finish(const Matrix& matrix, const Fused& fused, int panel, float* sums, int rows,
-                                      float* output) {
-  if (matrix.bias)
-    for (int i = 0; i < 2 * rows; ++i)
-      store(sums + i * kLanes, load(sums + i * kLanes) + load(matrix.bias + panel * kPanel + i % 2 * kLanes));
-  if (matrix.gated)  // SiLU, on the gate, which is every other vector
-    change_sums<2>(sums, rows, [](auto& vectors) { times_sigmoid(vectors, [](Vec x) { return x; }); });
-  if (fused.activation == kGelu)
-    change_sums<1>(sums, rows, [](auto& vectors) {
-      for (Vec& x : vectors) x = gelu(x);
-    });
-  if (fused.activation == kGeluPytorchTanh)
-    change_sums<1>(sums, rows, [](auto& vectors) {
-      times_sigmoid(vectors, [](Vec x) { return x * (1.59576912f + 0.0713548163f * x * x); });
-    });
-
-  const int width = matrix.gated ? kLanes : kPanel;
-  const int first_column = panel * width;
-  const int columns = std::min(width, matrix.outputs - first_column);
-  output += first_column;
-  for (int row = 0; row < rows; ++row) {
-    if (matrix.gated) store(sums, load(sums) * load(sums + kLanes));
-    int column = 0;
-    for (; column + kLanes <= columns; column += kLanes)
-      store(output + column, fused.add ? load(output + column) + load(sums + column) : load(sums + column));
-    for (; column < columns; ++column) output[column] = (fused.add ? output[column] : 0.f) + sums[column];
-    sums += kPanel;
-    output += matrix.row_width;
   }
 }
 
@@ -163,102 +42,151 @@ void normalise(const Fused& fused, const float* row, int size, float* output) {
   for (i = 0; i < size; ++i) output[i] += fused.norm_bias[i];
 }
 
-// Multiplies packed tiles by quantised weights. Each task takes one panel through a band of tiles, and widens each
-// stretch of it once, into memory that stays in the L1 cache.
-void multiply_quantized(const Matrix& matrix, const float* packed, size_t tile_words, int rows, float* output,
-                        const Fused& fused) {
-  constexpr int kStretch = 128;
-  constexpr int kBandTiles = 12;
-  const int height = tile_height(rows);
-  const int tiles = divide_up(rows, height);
-  const int bands = divide_up(tiles, kBandTiles);
-  const int panels = divide_up(matrix.outputs, matrix.gated ? kLanes : kPanel);
-  parallel(bands * panels, [&](int task) {
-    const int panel = task % panels;
-    const int first_tile = tiles * (task / panels) / bands;
-    const int end_tile = tiles * (task / panels + 1) / bands;
-    alignas(Vec) float weights[kStretch * kPanel];
-    alignas(Vec) TileSums sums[kBandTiles];
-    std::memset(sums, 0, (end_tile - first_tile) * sizeof(TileSums));
-    for (int first = 0; first < matrix.inputs; first += kStretch) {
-      const int depth = std::min(kStretch, matrix.inputs - first);
-      widen_stretch(matrix, panel, first, first + depth, weights);
-      for (int tile = first_tile; tile < end_tile; ++tile)
-        with_rows(std::min(height, rows - tile * height), [&](auto tile_rows) {
-          stream<tile_rows, FloatFormat<Float32>>(packed + tile * tile_words + first * tile_rows,
-                                                  reinterpret_cast<const char*>(weights), 0, 1, depth,
-                                                  sums + tile - first_tile);
-        });
-    }
-    for (int tile = first_tile; tile < end_tile; ++tile)
-      finish(matrix, fused, panel, sums[tile - first_tile], std::min(height, rows - tile * height),
-             output + size_t(tile) * height * matrix.row_width);
-  });
+Method method_of(const Matrix& matrix) {
+  if (!matrix.quantization) return plain_method(matrix);
+  return matrix.quantization->narrow_block ? narrow_method(matrix) : widening_method();
 }
 
-template <class Format>
-void multiply_slab(const Matrix& matrix, const float* input, int rows, float* output, const Fused& fused) {
-  const int depth = matrix.inputs;
-  const int units = divide_up(depth, Format::kUnit);
-  const int height = tile_height(rows);
-  const int tiles = divide_up(rows, height);
-  const size_t tile_words = size_t(height) * units * Format::kUnitWords;
-  const size_t panel_bytes = Format::bytes(depth);
-  const auto rows_of = [&](int tile) { return std::min(height, rows - tile * height); };
+// The jobs that are run together.
+class Slab {
+ public:
+  int rows() const { return rows_; }
 
-  static thread_local Scratch packing;
-  float* const packed = packing.floats(tiles * tile_words);
-  parallel(tiles, [&](int tile) {
-    static thread_local Scratch normed;
-    for (int i = 0; i < rows_of(tile); ++i) {
-      const float* row = input + size_t(tile * height + i) * depth;
-      if (fused.norm) {
-        normalise(fused, row, depth, normed.floats(depth));
-        row = normed.floats(depth);
+  void add(const Product& product, const Fused& fused) {
+    rows_ += product.rows;
+    float* output = product.output;
+    for (const Matrix* matrix = product.matrix; matrix; matrix = matrix->next) {
+      const Method method = method_of(*matrix);
+      const int height = tile_height(product.rows);
+      const size_t tile_words = size_t(height) * divide_up(matrix->inputs, method.packing.unit) * method.packing.words;
+      const Job job{*matrix, fused, product.rows, height, tile_words, nullptr, output};
+      Entry entry{job, method, product, divide_up(product.rows, height)};
+      if (matrix != product.matrix && packs_alike(entries_.back().method.packing, method.packing)) {
+        entry.first_word = entries_.back().first_word;
+      } else {
+        entry.first_word = words_;
+        words_ += entry.tiles * tile_words;
+        tiles_ += entry.tiles;
       }
-      Format::pack(row, depth, packed + tile * tile_words + i * Format::kUnitWords, rows_of(tile));
+      tasks_ += entry.plan_tasks();
+      entry.end_tile = tiles_;
+      entry.end_task = tasks_;
+      entries_.push_back(entry);
+      output += matrix->outputs;
     }
-  });
-
-  if (matrix.quantization) return multiply_quantized(matrix, packed, tile_words, rows, output, fused);
-
-  const char* const weights = static_cast<const char*>(matrix.panels);
-  const int panels = divide_up(matrix.outputs, matrix.gated ? kLanes : kPanel);
-  if (tiles == 1) {
-    // A task takes up to kStreams panels, `tasks` apart. So a thread's successive tasks read on where the last stopped.
-    const int threads = thread_count();
-    const int tasks = std::min(panels, divide_up(panels, kStreams * threads) * threads);
-    return parallel(tasks, [&](int task) {
-      alignas(Vec) TileSums sums[kStreams] = {};
-      const int streams = divide_up(panels - task, tasks);
-      with_rows(rows, [&](auto tile_rows) {
-        stream<tile_rows, Format>(packed, weights + task * panel_bytes, tasks * panel_bytes, streams, depth, sums);
-      });
-      for (int i = 0; i < streams; ++i) finish(matrix, fused, task + i * tasks, sums[i], rows, output);
-    });
   }
 
-  const int bands = divide_up(tiles, std::max<int>(4, kBandBytes / (tile_words * sizeof(float))));
-  parallel(bands * panels, [&](int task) {
-    const int band = task / panels;
-    const int panel_index = task % panels;
-    const int first_tile = tiles * band / bands;
-    const int band_tiles = tiles * (band + 1) / bands - first_tile;
-    const char* const panel = weights + panel_index * panel_bytes;
-    // Each tile fetches its share of the next panel, so that memory is read while they compute.
-    const int step = divide_up(Format::bytes(Format::kUnit), band_tiles);
-    alignas(Vec) TileSums sums = {};
-    for (int tile = first_tile; tile < first_tile + band_tiles; ++tile) {
-      const Prefetch ahead{panel + panel_bytes + (tile - first_tile) * units * step, step};
-      with_rows(rows_of(tile), [&](auto tile_rows) {
-        multiply<tile_rows, Format>(packed + tile * tile_words, panel, depth, ahead, sums);
-      });
-      finish(matrix, fused, panel_index, sums, rows_of(tile), output + size_t(tile) * height * matrix.row_width);
+  // Runs the jobs, and empties the slab.
+  void run() {
+    float* const packed = packed_.floats(words_);
+    for (Entry& entry : entries_) entry.job.packed = packed + entry.first_word;
+    parallel(tiles_, [&](int tile) {
+      const Entry& entry = owner(&Entry::end_tile, tile);
+      entry.pack(tile - (entry.end_tile - entry.tiles), packed + entry.first_word);
+    });
+    parallel(tasks_, [&](int task) {
+      const Entry& entry = owner(&Entry::end_task, task);
+      entry.method.multiply(entry.job, entry.share(task - (entry.end_task - entry.tasks)));
+    });
+    entries_.clear();
+    rows_ = tiles_ = tasks_ = 0;
+    words_ = 0;
+  }
+
+ private:
+  struct Entry {
+    Job job;
+    Method method;
+    Product product;
+    int tiles;
+    int panels = 0;
+    int bands = 0;
+    int tasks = 0;
+    size_t first_word = 0;
+    int end_tile = 0;  // These two count through the slab.
+    int end_task = 0;
+
+    int plan_tasks() {
+      panels = divide_up(job.matrix.outputs, job.matrix.gated ? kLanes : kPanel);
+      const int fitting_tiles = std::max<int>(4, kBandBytes / (job.tile_words * sizeof(float)));
+      bands = divide_up(tiles, std::min(fitting_tiles, method.most_tiles));
+      const int threads = thread_count();
+      return tasks = tiles > 1 ? bands * panels : std::min(panels, divide_up(panels, kStreams * threads) * threads);
     }
-  });
-}
+
+    // With one tile, a task's panels are `tasks` apart. So a thread's successive tasks read on where the last stopped.
+    Share share(int task) const {
+      if (tiles == 1) return {task, tasks, divide_up(panels - task, tasks), 0, 1};
+      const int band = task / panels;
+      const int first_tile = tiles * band / bands;
+      return {task % panels, 0, 1, first_tile, tiles * (band + 1) / bands - first_tile};
+    }
+
+    void pack(int tile, float* packed) const {
+      static thread_local Scratch normed;
+      const Packing& packing = method.packing;
+      const int depth = job.matrix.inputs;
+      for (int i = 0; i < job.rows_of(tile); ++i) {
+        const int index = tile * job.height + i;
+        const float* row = product.input + size_t(product.row_ids ? product.row_ids[index] : index) * depth;
+        if (job.fused.norm) {
+          normalise(job.fused, row, depth, normed.floats(depth));
+          row = normed.floats(depth);
+        }
+        packing.pack(row, depth, packing.centre, packed + tile * job.tile_words + i * packing.words, job.rows_of(tile));
+      }
+    }
+  };
+
+  static bool packs_alike(const Packing& a, const Packing& b) { return a.pack == b.pack && a.centre == b.centre; }
+
+  const Entry& owner(int Entry::*end, int index) const {
+    const auto ends_before = [&](const Entry& entry) { return entry.*end <= index; };
+    return *std::partition_point(entries_.begin(), entries_.end(), ends_before);
+  }
+
+  std::vector<Entry> entries_;
+  Scratch packed_;
+  int rows_ = 0;
+  int tiles_ = 0;
+  int tasks_ = 0;
+  size_t words_ = 0;
+};
 
 }  // namespace
+
+void Job::fetch_output(int panel, int tile) const {
+  const int width = matrix.gated ? kLanes : kPanel;
+  const float* first = output + size_t(tile) * height * matrix.row_width + panel * width;
+  for (int row = 0; row < rows_of(tile); ++row, first += matrix.row_width)
+    for (int column = 0; column < width; column += kCacheLineBytes / sizeof(float)) __builtin_prefetch(first + column);
+}
+
+void Job::finish(int panel, int tile, float* sums) const {
+  const int count = rows_of(tile);
+  if (matrix.bias)
+    for (int i = 0; i < 2 * count; ++i)
+      store(sums + i * kLanes, load(sums + i * kLanes) + load(matrix.bias + panel * kPanel + i % 2 * kLanes));
+  if (matrix.gated)  // the gate is every other vector
+    change_sums<2>(sums, count, [](auto& vectors) { activate(kSilu, vectors); });
+  if (fused.activation != kIdentity)
+    change_sums<1>(sums, count, [&](auto& vectors) { activate(fused.activation, vectors); });
+
+  const int width = matrix.gated ? kLanes : kPanel;
+  const int first_column = panel * width;
+  const int columns = std::min(width, matrix.outputs - first_column);
+  const bool add = fused.add;
+  float* to = output + size_t(tile) * height * matrix.row_width + first_column;
+  for (int row = 0; row < count; ++row) {
+    if (matrix.gated) store(sums, load(sums) * load(sums + kLanes));
+    int column = 0;
+    for (; column + kLanes <= columns; column += kLanes)
+      store(to + column, add ? load(to + column) + load(sums + column) : load(sums + column));
+    for (; column < columns; ++column) to[column] = (add ? to[column] : 0.f) + sums[column];
+    sums += kPanel;
+    to += matrix.row_width;
+  }
+}
 
 void rms_norm(const float* input, const float* weight, int size, float epsilon, float* output) {
   Vec squares{};
@@ -270,16 +198,19 @@ void rms_norm(const float* input, const float* weight, int size, float epsilon, 
   for (i = 0; i < size; ++i) output[i] = input[i] * scale * weight[i];
 }
 
-void linear(const Matrix& matrix, const float* input, int rows, float* output, const Fused& fused) {
-  const auto in_slabs = [&](auto format) {
-    for (int row = 0; row < rows; row += kSlabRows)
-      multiply_slab<decltype(format)>(matrix, input + size_t(row) * matrix.inputs, std::min(kSlabRows, rows - row),
-                                      output + size_t(row) * matrix.row_width, fused);
-  };
-  if (matrix.quantization) in_slabs(FloatFormat<Float32>{});
-  else if (matrix.dtype == kInt8) in_slabs(Int8Format{});
-  else with_type(matrix.dtype, [&](auto type) { in_slabs(FloatFormat<decltype(type)>{}); });
-  if (matrix.next) linear(*matrix.next, input, rows, output + matrix.outputs, fused);
+void multiply_all(const Product* products, int count, const Fused& fused) {
+  static thread_local Slab slab;
+  for (const Product* product = products; product < products + count; ++product)
+    for (int first = 0; first < product->rows; first += kSlabRows) {
+      Product part = *product;
+      part.rows = std::min(kSlabRows, product->rows - first);
+      part.output += size_t(first) * part.matrix->row_width;
+      if (part.row_ids) part.row_ids += first;
+      else part.input += size_t(first) * part.matrix->inputs;
+      if (slab.rows() + part.rows > kSlabRows) slab.run();
+      slab.add(part, fused);
+    }
+  slab.run();
 }
 
 const char* qt_header_digest() { return HEADER_DIGEST; }
@@ -291,9 +222,11 @@ void qt_linear(const Matrix* matrix, const Fused* fused, const float* input, int
 }
 
 void qt_grouped_linear(const Matrix* matrices, int32_t count, const int32_t* ends, const float* input, float* output) {
+  std::vector<Product> products;
   for (int index = 0, start = 0; index < count; start = ends[index++]) {
     const Matrix& matrix = matrices[index];
-    linear(matrix, input + size_t(start) * matrix.inputs, ends[index] - start,
-           output + size_t(start) * matrix.row_width, Fused{});
+    products.push_back({&matrix, input + size_t(start) * matrix.inputs, nullptr, ends[index] - start,
+                        output + size_t(start) * matrix.row_width});
   }
+  multiply_all(products.data(), count, Fused{});
 }

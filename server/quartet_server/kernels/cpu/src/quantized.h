@@ -1,7 +1,10 @@
-// Widens quantised weights to float32, a stretch of a panel at a time, for the float product to read.
+// Reads quantised weights from their panels, and widens them to float32, a stretch of a panel at a time.
 #pragma once
 
 #include "tile.h"
+
+constexpr int kQuad = 4;  // the inputs whose codes share a lane
+constexpr int kVectorBytes = sizeof(Vec);
 
 INLINE Ints widen_bytes(const uint8_t* from) {
 #if defined(__AVX512F__)
@@ -21,21 +24,23 @@ INLINE Vec widen_small_floats(Ints codes) {
   const Ints magnitude = codes & ((1 << (Width - 1)) - 1);
   const Vec normal = (Vec)((magnitude << (23 - MantissaBits)) + ((127 - kBias) << 23));
   const Vec subnormal = __builtin_convertvector(magnitude, Vec) * (1.f / (1 << (kBias + MantissaBits - 1)));
-  return (Vec)((Bits)(magnitude < (1 << MantissaBits) ? subnormal : normal) | (Bits)(codes ^ magnitude) << (32 - Width));
+  const Bits sign = (Bits)(codes ^ magnitude) << (32 - Width);
+  return (Vec)((Bits)(magnitude < (1 << MantissaBits) ? subnormal : normal) | sign);
 }
 
-// Looks up the sixteen levels of GGUF's IQ4 types.
+// The sixteen levels of GGUF's IQ4 types.
+constexpr float kIq4Levels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
 INLINE Vec widen_iq4(Ints codes) {
-  static constexpr float kLevels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 #if defined(__AVX512F__)
-  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)codes, load(kLevels));
+  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)codes, load(kIq4Levels));
 #elif defined(__AVX2__)
-  const Vec low = _mm256_permutevar8x32_ps(load(kLevels), (__m256i)codes);
-  const Vec high = _mm256_permutevar8x32_ps(load(kLevels + 8), (__m256i)codes);
+  const Vec low = _mm256_permutevar8x32_ps(load(kIq4Levels), (__m256i)codes);
+  const Vec high = _mm256_permutevar8x32_ps(load(kIq4Levels + 8), (__m256i)codes);
   return codes < 8 ? low : high;
 #else
   Vec values{};
-  for (int i = 0; i < kLanes; ++i) values[i] = kLevels[codes[i]];
+  for (int i = 0; i < kLanes; ++i) values[i] = kIq4Levels[codes[i]];
   return values;
 #endif
 }
@@ -77,20 +82,29 @@ template <int Width>
 class Plane {
  public:
   Plane(const void* panels, size_t panel, int inputs)
-      : bytes_(static_cast<const uint8_t*>(panels) + panel * divide_up(2 * inputs * Width, 8) * kLanes) {}
+      : bytes_(static_cast<const uint8_t*>(panels) + panel * offset(divide_up(inputs, kCodeBlock) * kCodeBlock)) {}
+
+  // The bytes that so many inputs take.
+  static constexpr size_t offset(size_t inputs) { return inputs * kPanel * Width / 8; }
+
+  const uint8_t* at(size_t input) const { return bytes_ + offset(input); }
+
+  // Reads a quad's fields for half of the columns, into the lowest bits of each byte. The other bits are anything.
+  INLINE Bits unmasked(size_t quad, int half) const {
+    const size_t bit = (2 * quad + half) * Width;
+    return ::read<Bits>(bytes_ + bit / 8 * kVectorBytes) >> int(bit % 8);
+  }
+
+  INLINE Bits quads(size_t quad, int half) const { return unmasked(quad, half) & kMask * 0x01010101u; }
 
   // Reads one input's fields, for both halves of the columns.
   INLINE void read(size_t input, Ints (&fields)[2]) const {
-    const size_t bit = 2 * input * Width;
-    const uint8_t* const row = bytes_ + bit / 8 * kLanes;
-    __builtin_prefetch(row + kAheadBytes);
-    const Ints shifted = widen_bytes(row) >> int(bit % 8);
-    fields[0] = Width == 8 ? shifted : shifted & kMask;
-    fields[1] = Width == 8 ? widen_bytes(row + kLanes) : Width == 4 ? shifted >> 4 : shifted >> Width & kMask;
+    __builtin_prefetch(at(input) + kAheadBytes);
+    for (int half : {0, 1}) fields[half] = (Ints)(unmasked(input / kQuad, half) >> int(input % kQuad * 8) & kMask);
   }
 
  private:
-  static constexpr int kMask = (1 << Width) - 1;
+  static constexpr uint32_t kMask = (1 << Width) - 1;
   static constexpr int kAheadBytes = 4096;
   const uint8_t* bytes_;
 };

@@ -116,6 +116,7 @@ INLINE Vec exp(Vec x) {
 // The element types of a panel. Each has the same members:
 //   place(column)          says where a column lies in a row of a panel,
 //   from(value)            rounds a float32 to the type,
+//   narrow(values, row)    rounds kPanel of them to a whole row of a panel,
 //   wide()                 gives one element as float32, and
 //   widen(row, low, high)  gives a whole row of a panel as float32, in the order of its columns.
 
@@ -124,6 +125,7 @@ struct Float32 {
 
   static constexpr int place(int column) { return column; }
   static INLINE Float32 from(float value) { return {value}; }
+  static INLINE void narrow(const float* values, Float32* row) { std::memcpy(row, values, kPanel * sizeof *row); }
   INLINE float wide() const { return value; }
 
   static INLINE void widen(const Float32* row, Vec& low, Vec& high) {
@@ -151,6 +153,19 @@ struct Float16 {
     const uint32_t narrow = magnitude < 0x1p-14f ? uint32_t(std::nearbyint(magnitude * 0x1p24f))
                                                  : (wide - kBiasDifference + 0xfff + (wide >> 13 & 1)) >> 13;
     return {uint16_t(narrow | (std::signbit(value) ? 0x8000 : 0))};
+#endif
+  }
+
+  static INLINE void narrow(const float* values, Float16* row) {
+#if defined(__F16C__)
+    for (int i = 0; i < kPanel; i += 8) {
+      // In this order of operands, a NaN stays.
+      const __m256 raised = _mm256_max_ps(_mm256_set1_ps(-65504.f), _mm256_loadu_ps(values + i));
+      const __m128i bits = _mm256_cvtps_ph(_mm256_min_ps(_mm256_set1_ps(65504.f), raised), _MM_FROUND_TO_NEAREST_INT);
+      std::memcpy(row + i, &bits, sizeof bits);
+    }
+#else
+    for (int i = 0; i < kPanel; ++i) row[i] = from(values[i]);
 #endif
   }
 
@@ -192,6 +207,10 @@ struct Bfloat16 {
   static INLINE Bfloat16 from(float value) {
     const uint32_t wide = read<uint32_t>(&value);
     return {uint16_t((wide + 0x7fff + (wide >> 16 & 1)) >> 16)};
+  }
+
+  static INLINE void narrow(const float* values, Bfloat16* row) {
+    for (int i = 0; i < kPanel; ++i) row[place(i)] = from(values[i]);
   }
 
   INLINE float wide() const {

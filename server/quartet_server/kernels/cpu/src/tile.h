@@ -13,39 +13,48 @@
 
 #include <type_traits>
 
-#include "simd.h"
+#include "prefetch.h"
 
 // The steps of a block that are unrolled. On a core that is shared with another thread, every instruction counts, and
-// AVX2's tile has the fewest FMAs to hide the loop's own behind. More would only slow the build.
-#if defined(__AVX512F__)
-constexpr int kUnroll = 2;
-#elif defined(__AVX2__)
-constexpr int kUnroll = 16;
-#else
-constexpr int kUnroll = 4;
-#endif
-
-constexpr int kCacheLineBytes = 64;
-
-// Memory to ask for while the loop runs. Each block asks for as much as it holds itself, from `next` on.
-struct Prefetch {
-  const char* next;
-  int step;  // bytes that `next` moves from one block to the next
-
-  // Asks for the cache lines that begin in this stretch of a block.
-  INLINE void fetch(int offset, int size) const {
-    const int first_line = divide_up(offset, kCacheLineBytes) * kCacheLineBytes;
-    for (int line = first_line; line < offset + size; line += kCacheLineBytes) __builtin_prefetch(next + line, 0, 2);
-  }
-};
+// AVX2's tile has the fewest FMAs to hide the loop's own behind. AVX-512's must cover one piece of a prefetch. More
+// would only slow the build.
+constexpr int kUnroll = kLanes == 16 ? 8 : kLanes == 8 ? 16 : 4;
 
 INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));  // left to itself, GCC runs out of registers
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // left to itself, GCC runs out of registers
 #else
   sum += a * b;
 #endif
   return sum;
+}
+
+// Two successive steps of the depth, in the 32 bits that one float32 would take. So a tile walks half as many steps.
+// With `Native`, one instruction of AVX-512 multiplies and adds both.
+template <bool Native>
+struct Bfloat16Pair {
+  uint32_t bits;
+
+  static INLINE void widen(const Bfloat16Pair* row, Vec& low, Vec& high) {
+    low = read<Vec>(row);
+    high = read<Vec>(row + kLanes);
+  }
+};
+
+// What a product with elements of type T does with a vector of inputs and one of weights.
+template <class T>
+INLINE Vec add_products(Vec sum, Vec a, Vec b) {
+  if constexpr (std::is_same_v<T, Bfloat16Pair<true>>) {
+#if defined(__AVX512F__)
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+    return sum;
+  } else if constexpr (std::is_same_v<T, Bfloat16Pair<false>>) {
+    sum += (Vec)((Bits)a & 0xffff0000) * (Vec)((Bits)b & 0xffff0000);
+    return sum + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);
+  } else {
+    return multiply_add(sum, a, b);
+  }
 }
 
 // A tile's running sums. Every method is inlined and unrolled, so that they stay in registers.
@@ -57,28 +66,34 @@ struct Tile {
   template <class T>
   INLINE void add_block(const float* inputs, const T* panel, Prefetch ahead) {
     constexpr int kRowBytes = kPanel * sizeof(T);
+    constexpr int kSteps = std::is_same_v<T, Bfloat16Pair<false>> ? 1 : kUnroll;  // it is not there for speed
 #pragma GCC unroll 1
-    for (int first = 0; first < kPanel; first += kUnroll) {
+    for (int first = 0; first < kPanel; first += kSteps) {
 #pragma GCC unroll 16
-      for (int step = 0; step < kUnroll; ++step) {
-        ahead.fetch(step * kRowBytes, kRowBytes);
+      for (int step = 0; step < kSteps; ++step) {
+        ahead.fetch<locality_for(Rows)>(step * kRowBytes, kRowBytes);
+        if constexpr (kLanes == 16 && Rows > 6) {  // a deep product's operands are too large to stay in the L1 cache
+          __builtin_prefetch(panel + (first + step + 12) * kPanel);
+          __builtin_prefetch(inputs + Rows * (kPanel + first + step));
+        }
         Vec low;
         Vec high;
         if constexpr (std::is_same_v<T, Bfloat16>) T::widen(panel + (first + step) * kPanel, low, high, step > 0);
         else T::widen(panel + (first + step) * kPanel, low, high);
-        add_step(inputs + first + step, low, high);
+        add_step<T>(inputs + first + step, low, high);
       }
-      ahead.next += kUnroll * kRowBytes;
+      ahead.next += kSteps * kRowBytes;
     }
   }
 
   // Adds one step of the depth: a row of the panel, times one input of each of the tile's rows.
+  template <class T>
   INLINE void add_step(const float* inputs, Vec low, Vec high) {
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {
       const Vec input = splat(inputs[row * kPanel]);
-      sums[row][0] = multiply_add(sums[row][0], input, low);
-      sums[row][1] = multiply_add(sums[row][1], input, high);
+      sums[row][0] = add_products<T>(sums[row][0], input, low);
+      sums[row][1] = add_products<T>(sums[row][1], input, high);
     }
   }
 
@@ -110,7 +125,7 @@ __attribute__((noinline)) void add_partial_block(const float* inputs, const T* p
     Vec low;
     Vec high;
     T::widen(panel + step * kPanel, low, high);
-    tile.add_step(inputs + step, low, high);
+    tile.template add_step<T>(inputs + step, low, high);
   }
   tile.save(sums);
 }
