@@ -6,12 +6,12 @@ import torch
 import transformers
 
 from quartet_server.contract.settings import FolderSource, WorkerModel, WorkerSettings
-from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.kernels.backend import KvShape
+from quartet_server.kernels.cpu.native import NativeBackend
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.errors import LoadError
 from quartet_server.models.generic import paged
-from quartet_server.models.generic.experts import GroupedExperts
+from quartet_server.models.generic.decoder import GenericDecoder
 from quartet_server.models.registry import family_of
 from quartet_server.rank.plan import LoadPlan
 from quartet_server.wire.page_layout import PageLayout
@@ -30,7 +30,15 @@ def changing_attention(**changes):
 
 
 def forget_the_state(monkeypatch):
-    monkeypatch.setattr(KvCache, "read_state", lambda *_: None)
+    """Every step begins with a state of zeros, whether torch's code or a native mixer reads it."""
+    forward = GenericDecoder.forward
+
+    def forgetting(self, step, cache):
+        for pages in step.state_pages:
+            cache.pages[pages] = 0
+        return forward(self, step, cache)
+
+    monkeypatch.setattr(GenericDecoder, "forward", forgetting)
 
 
 def overwrite_the_window(monkeypatch):
@@ -38,11 +46,9 @@ def overwrite_the_window(monkeypatch):
 
 
 def take_other_experts(monkeypatch):
-    forward = GroupedExperts.forward
+    matrix_group = NativeBackend.matrix_group
     monkeypatch.setattr(
-        GroupedExperts,
-        "forward",
-        lambda self, hidden, choices, *rest, **options: forward(self, hidden, choices.flip(1), *rest, **options),
+        NativeBackend, "matrix_group", lambda self, count, read: matrix_group(self, count, lambda index: read(-index))
     )
 
 
@@ -145,7 +151,7 @@ def plan_of(folder, ranks=1, **options):
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])
 def test_experts_are_held_as_stored_cut_among_the_ranks_and_predicted(tmp_path, quantization):
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 320}
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 320}
     config = transformers.GraniteMoeConfig(**sizes, num_attention_heads=4, tie_word_embeddings=True)
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tmp_path)
     plan = plan_of(tmp_path, ranks=2, quantization=quantization)

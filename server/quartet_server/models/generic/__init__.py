@@ -9,6 +9,7 @@ Nothing here goes by a list of families. A model is found out by running it:
 4. `decoder` assembles it again from the checkpoint, whose tensors `stored` finds. Each step is one call of the model
    on all sequences' rows, in which `paged` answers its attention, `recurrent` runs its mixers, and
    `sparse` its indexers.
+5. On a CPU, `fusion` puts native blocks in the place of the modules that are seen to compute the same.
 
 `vision`, `processing` and `image_trial` do as much for a model's images, and `audio` and `audio_processing` for its
 sound.

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,11 +13,13 @@ from torch import Tensor
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.kernels.backend import tensor_bytes
+from quartet_server.kernels.cpu.native import NativeBackend
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.configs import context_of, short_context_of
 from quartet_server.models.family import DecoderPart
 from quartet_server.models.generic import probe
 from quartet_server.models.generic.assembly import Assembly
+from quartet_server.models.generic.fusion.install import fuse
 from quartet_server.models.generic.paged import PagedPass, run_model
 from quartet_server.models.generic.recurrent import run_by_sequence
 from quartet_server.models.generic.skeleton import build_skeleton, language_model_of, remove_modules, towers_of
@@ -129,6 +132,10 @@ class GenericDecoder(Decoder):
         self.context = context_of(config.get_text_config())
         self.short_context = short_context_of(config.get_text_config())
         self.weight_bytes = tensor_bytes(model)
+        self.fused: Counter[str] = Counter()
+        """How many modules of each kind run as native blocks."""
+        if isinstance(self.backend, NativeBackend):
+            self.fused = fuse(model, trace, self.backend.kernels, weights.tp_group, self.context)
         self._model = model
         self._calls = trace.calls
         self._tp_group = weights.tp_group

@@ -65,7 +65,7 @@ class GroupedExperts(nn.Module):
         super().__init__()
         self.up = sharder.backend.matrix_group(len(local), up)
         self.down = sharder.backend.matrix_group(len(local), down)
-        self._local = local
+        self.local = local
         self._ids = torch.arange(local.start, local.stop, device=sharder.backend.device)
         self._tp_group = sharder.tp_group
 
@@ -84,16 +84,16 @@ class GroupedExperts(nn.Module):
         `choices` and `weights` are [rows, experts of a row]. `finish` takes the results, and the expert of each.
         """
         rows, count = choices.shape
-        is_local = (choices >= self._local.start) & (choices < self._local.stop)
+        is_local = (choices >= self.local.start) & (choices < self.local.stop)
         # The other ranks' rows are sorted to the end, where no matrix takes them.
-        experts, order = torch.where(is_local, choices, self._local.stop).flatten().sort()
+        experts, order = torch.where(is_local, choices, self.local.stop).flatten().sort()
         ends = torch.searchsorted(experts, self._ids, right=True, out_int32=True)
         inputs = hidden[order // count]
         if weighs_inputs:
             inputs = inputs * weights.flatten()[order, None]
         results = self.down(activate(self.up(inputs, ends)), ends)
         if finish:
-            results = finish(results, experts.clamp(max=self._local.stop - 1))
+            results = finish(results, experts.clamp(max=self.local.stop - 1))
         by_choice = torch.empty_like(results).index_copy_(0, order, results).view(rows, count, -1)
         weighted = by_choice if weighs_inputs else by_choice * weights[..., None]
         if self._tp_group.size > 1:

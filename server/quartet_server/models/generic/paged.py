@@ -15,8 +15,10 @@ from torch.nn import functional
 from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.decoder import Step
 from quartet_server.engine.kvcache.memory import KvCache
-from quartet_server.kernels.backend import Attention
+from quartet_server.kernels.backend import Attention, KvPool
 from quartet_server.kernels.batch import Batch, Span
+from quartet_server.kernels.cpu.binding import Kernels
+from quartet_server.kernels.cpu.mixers import States
 from quartet_server.kernels.torch_pool import TorchPool
 from quartet_server.models.errors import LoadError
 from quartet_server.models.generic.latent import LatentProjection
@@ -110,7 +112,9 @@ class PagedPass(ModelPass):
         self._dtype = cache.backend.dtype
         self._batches = (step.batch, *step.further_batches)
         self._two_way = step.two_way
+        self.attends_both_ways = bool(step.two_way)
         self._state_pages = step.state_pages
+        self._native_states: States | None = None
         self._calls: Iterator[AttentionCall] = iter(calls)
 
     def attend(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
@@ -130,11 +134,22 @@ class PagedPass(ModelPass):
                 attended[rows] = pool.attend(layer, alone, queries[rows], replace(attention, causal=False))
         return attended[..., : values.shape[3]]
 
-    def next_index_layer(self, width: int) -> IndexLayer:
+    def next_place(self) -> tuple[KvPool, int, Batch]:
+        """Returns the pool, the layer in it and the pages of the next call of attention, which it counts as made."""
         call = next(self._calls)
-        pool, layer, _ = self._cache.places[call.kind][call.layer]
+        pool, layer, table = self._cache.places[call.kind][call.layer]
+        return pool, layer, self._batches[table]
+
+    def next_index_layer(self, width: int) -> IndexLayer:
+        pool, layer, _ = self.next_place()
         assert isinstance(pool, TorchPool)
         return _PagedIndexLayer(pool, layer, self._dtype)
+
+    def native_states(self, kernels: Kernels) -> States:
+        """Returns the sequences' states where they lie, for the native mixers."""
+        if self._native_states is None:
+            self._native_states = States(kernels, self._cache.state_memory, self._state_pages, self.batch)
+        return self._native_states
 
     def read_state(self, sequence: int, start: int, into: Tensor) -> None:
         self._cache.read_state(self._state_pages[sequence], start, into)
