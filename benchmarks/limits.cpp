@@ -1,5 +1,6 @@
-// Prints this machine's limits on all of its cores: bytes read from memory a second, and float32 operations a second.
-// Each is the best of several tries. Build it with -O3 -march=native -ffp-contract=fast -pthread.
+// Prints this machine's limits on all of its cores, each for one second: bytes read from memory, float32 operations,
+// and operations on bytes. Each is the best of several tries.
+// Build it with -O3 -march=native -ffp-contract=fast -pthread.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -29,16 +30,45 @@ double least_seconds(Work work) {
 
 // Returns the bytes read a second when each thread reads from `Streams` places at once. A core may fetch more cache
 // lines at a time from several places than from one.
-template <int Streams>
+template <int Streams, int AheadBytes = 0>
 double bandwidth(const Vec* memory, size_t count) {
-  const size_t length = count / threads / Streams / 64 * 64 - 64;
+  const size_t length = count / threads / Streams / 64 * 64 - 68;
   return threads * Streams * length * sizeof(Vec) / least_seconds([&](int thread) {
            Vec sums[Streams][2] = {};
            for (size_t i = 0; i < length; i += 2)
              for (int stream = 0; stream < Streams; ++stream)
-               for (int half : {0, 1}) sums[stream][half] += memory[(thread * Streams + stream) * length + i + half];
+               for (int half : {0, 1}) {
+                 const Vec* const next = memory + (thread * Streams + stream) * length + i + half;
+                 if (AheadBytes) __builtin_prefetch(next + AheadBytes / sizeof(Vec));
+                 sums[stream][half] += *next;
+               }
            for (auto& sum : sums) sink = (sum[0] + sum[1])[0];
          });
+}
+
+// Returns the operations a second of the instruction that multiplies bytes, or 0 if there is none that Quartet uses.
+double byte_operations() {
+#if defined(__AVX2__)
+  constexpr int kChains = 12;
+  constexpr int kSteps = 20'000'000;
+  const double seconds = least_seconds([](int) {
+    Vec sums[kChains] = {};
+    const Vec bytes = Vec{} + sink;
+    for (int step = 0; step < kSteps; ++step)
+#pragma GCC unroll 12
+      for (int i = 0; i < kChains; ++i) {
+#if defined(__AVX512VNNI__)
+        asm volatile("vpdpbusd %1, %1, %0" : "+v"(sums[i]) : "v"(bytes));
+#else
+        Vec products;
+        asm volatile("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+v"(sums[i]), "=&v"(products) : "v"(bytes));
+#endif
+      }
+  });
+  return 2.0 * threads * kChains * kSteps * sizeof(Vec) / seconds;
+#else
+  return 0;
+#endif
 }
 
 int main() {
@@ -61,6 +91,7 @@ int main() {
   });
   const double operations = 2.0 * threads * kChains * kSteps * (sizeof(Vec) / sizeof(float));
   const double bytes_a_second =
-      std::max({bandwidth<1>(memory, count), bandwidth<2>(memory, count), bandwidth<4>(memory, count)});
-  std::printf("%g %g\n", bytes_a_second, operations / seconds);
+      std::max({bandwidth<1>(memory, count), bandwidth<2>(memory, count), bandwidth<4>(memory, count),
+                bandwidth<4, 512>(memory, count), bandwidth<8, 512>(memory, count)});
+  std::printf("%g %g %g\n", bytes_a_second, operations / seconds, std::max(operations / seconds, byte_operations()));
 }

@@ -1,7 +1,14 @@
-"""Measures perplexity at 16 bits, in int8 and in int4, on Python's language reference, which every Python carries."""
+"""Measures perplexity at each width of weights and activations, on the language reference that every Python carries.
+
+The text is cut as llama.cpp's `llama-perplexity` cuts it, so that both programs score the same tokens.
+"""
 
 import argparse
 import math
+import re
+import subprocess
+import tempfile
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -13,53 +20,99 @@ from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.kernels.batch import Batch, Span
-from quartet_server.kernels.choice import select_backend
+from quartet_server.kernels.cpu import library
+from quartet_server.kernels.cpu.native import NativeBackend
 from quartet_server.kernels.int4 import Int4
 from quartet_server.kernels.int8 import Int8
+from quartet_server.kernels.narrowing import Narrowing
 from quartet_server.kernels.rounding import Rounding
 from quartet_server.models.cards import load_tokenizer
-from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.opening import open_checkpoint
 from quartet_server.models.registry import family_of
 from quartet_server.models.weights import Weights
 from quartet_server.storage.download import fetch
 
-TEXTS = 32
-TOKENS_A_TEXT = 512
+CHUNK_TOKENS = 512
+"""Only the second half of each chunk is scored."""
+WORDS_A_TOPIC = 400
+
+MODES: dict[str, tuple[Rounding | None, Narrowing]] = {
+    "16 bits": (None, Narrowing.NONE),
+    "bfloat16": (None, Narrowing.BFLOAT16),
+    "int8": (Int8(), Narrowing.INT8),
+    "int8, wide": (Int8(), Narrowing.NONE),
+    "int4": (Int4(), Narrowing.INT8),
+    "int4, wide": (Int4(), Narrowing.NONE),
+}
 
 
-def loss(decoder: Decoder, ids: torch.Tensor) -> float:
-    """Returns the mean cross-entropy of each next token, from one step over the whole text."""
+def scored_logits(decoder: Decoder, ids: torch.Tensor) -> torch.Tensor:
+    """Returns the logits that predict the tokens after a chunk's middle one, from one step over the whole chunk."""
     backend = decoder.backend
     rows = len(ids) - 1
     positions = torch.arange(rows)
     pages = math.ceil(rows / backend.page_size)
     batch = Batch([Span(range(pages), rows, rows)], backend.page_size)
     spec = KvSpec(decoder.cache_shape, backend.kv_dtype, backend.page_size, ranks=1, step_tokens=rows)
-    logits = decoder.forward(Step(ids[:-1], positions, batch, positions), KvCache(backend, spec, pages))
-    return float(torch.nn.functional.cross_entropy(logits, ids[1:]))
+    step = Step(ids[:-1], positions, batch, positions[CHUNK_TOKENS // 2 :])
+    return decoder.forward(step, KvCache(backend, spec, pages))
 
 
-def perplexity(checkpoint: Checkpoint, texts: list[torch.Tensor], rounding: Rounding | None) -> float:
+def score(
+    path: Path, chunks: torch.Tensor, rounding: Rounding | None, narrowing: Narrowing
+) -> tuple[float, torch.Tensor]:
+    """Returns the perplexity, and the first chunk's logits."""
+    checkpoint = open_checkpoint(path)
     part = family_of(checkpoint).decoder
+    instruction_set = library.best()
     assert part is not None
-    backend = select_backend(torch.device("cpu"), None, checkpoint.dtype, rounding)
+    assert instruction_set is not None
+    backend = NativeBackend(instruction_set, None, rounding, narrowing)
     decoder = part.load(Weights(checkpoint, backend, TensorParallelGroup()))
-    return math.exp(sum(loss(decoder, ids) for ids in texts) / len(texts))
+    losses = []
+    for ids in reversed(chunks):
+        logits = scored_logits(decoder, ids)
+        losses.append(float(torch.nn.functional.cross_entropy(logits, ids[CHUNK_TOKENS // 2 + 1 :])))
+    return math.exp(sum(losses) / len(losses)), logits
+
+
+def llama_perplexity(program: str, gguf: Path, text: str, chunks: int) -> float:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        options = ["-c", str(CHUNK_TOKENS), "-b", str(CHUNK_TOKENS), "--chunks", str(chunks), "--no-escape"]
+        command = [program, "-m", str(gguf), "-f", file.name, *options]
+        output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    return float(re.findall(r"PPL = ([\d.]+)", output)[-1])
 
 
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=TEXT_MODEL)
-    checkpoint = Checkpoint(fetch(HubSource(repo=parser.parse_args().model)))
-    tokenizer = load_tokenizer(checkpoint)
-    encoded = (tokenizer.encode(" ".join(text.split()[: 2 * TOKENS_A_TEXT])) for text in topics.values())
-    texts = [torch.tensor(ids[:TOKENS_A_TEXT]) for ids in encoded if len(ids) >= TOKENS_A_TEXT][:TEXTS]
-    plain = perplexity(checkpoint, texts, None)
-    print(f"{len(texts) * TOKENS_A_TEXT} tokens. 16 bits: {plain:.3f}.")
-    for name, rounding in (("int8", Int8()), ("int4", Int4()), ("int4 but for embed_tokens", Int4(("embed_tokens",)))):
-        quantized = perplexity(checkpoint, texts, rounding)
-        print(f"{name}: {quantized:.3f} ({quantized / plain - 1:+.2%}).")
+    parser.add_argument("--chunks", type=int, default=8)
+    parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES))
+    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="files of the same model")
+    parser.add_argument("--llama-perplexity", help="llama.cpp's program, which then scores those files too")
+    arguments = parser.parse_args()
+    folder = fetch(HubSource(repo=arguments.model))
+    text = "\n\n".join(" ".join(topic.split()[:WORDS_A_TOPIC]) for topic in topics.values())
+    ids = load_tokenizer(open_checkpoint(folder)).encode(text, add_special_tokens=False)
+    chunks = torch.tensor(ids[: arguments.chunks * CHUNK_TOKENS]).view(arguments.chunks, CHUNK_TOKENS)
+
+    runs = {"16 bits": (folder, *MODES["16 bits"])} | {name: (folder, *MODES[name]) for name in arguments.modes}
+    runs |= {file.name: (file, None, Narrowing.INT8) for file in arguments.gguf}
+    print("| Weights | Perplexity | Change | Change of a logit, mean and largest | llama.cpp |\n" + "|---" * 5 + "|")
+    baseline = None
+    for name, (path, rounding, narrowing) in runs.items():
+        perplexity, logits = score(path, chunks, rounding, narrowing)
+        baseline = baseline or (perplexity, logits)
+        moved = (logits - baseline[1]).abs()
+        peer = ""
+        if path != folder and arguments.llama_perplexity:
+            peer = f"{llama_perplexity(arguments.llama_perplexity, path, text, arguments.chunks):.3f}"
+        change = f"{perplexity / baseline[0] - 1:+.2%} | {moved.mean():.3f}, {moved.max():.2f}"
+        print(f"| {name} | {perplexity:.3f} | {change} | {peer} |", flush=True)
 
 
 if __name__ == "__main__":
