@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fuzz.kernel_blocks import BLOCK_EXERCISES
+from fuzz.kernel_inputs import DTYPES, Choices, any_attention, any_pool_and_batch, any_projection
 from fuzz.targets import Target
-from fuzz.targets.kernel_blocks import BLOCK_EXERCISES
-from fuzz.targets.kernel_inputs import DTYPES, Choices, any_attention, any_pool_and_batch, any_projection
 from quartet_server.kernels import cpu
 from quartet_server.kernels.backend import (
     ACTIVATIONS,

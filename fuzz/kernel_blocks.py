@@ -5,7 +5,7 @@ from typing import get_args
 
 import torch
 
-from fuzz.targets.kernel_inputs import Choices, any_attention, any_pool_and_batch, any_projection
+from fuzz.kernel_inputs import Choices, any_attention, any_pool_and_batch, any_projection
 from quartet_server.kernels.backend import Norm
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu.blocks import FeedForward, Gate, GateActivation, Gating, Residual, RmsNorm
