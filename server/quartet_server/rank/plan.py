@@ -49,7 +49,7 @@ LIVE_MASKS = 2  # attention masks of a scorer, each of its longest input squared
 LOADING_OVERHEAD_BYTES = 32 << 20  # a tokenizer, and modules that are imported late
 
 _UNJOINED_MATRICES = ("o_proj.weight", "down_proj.weight")
-"""The fused path joins a layer's other matrices, which leaves little to pad."""
+"""The fused path and the experts join their other matrices, which leaves little to pad."""
 _LEAST_MATRIX_ROWS = 16
 """A tensor with fewer rows is taken for a table of embeddings, which is not padded."""
 _ROUNDINGS: dict[str, type[Rounding]] = {"int8": Int8, "int4": Int4}
@@ -304,8 +304,8 @@ def _unstored_bytes(planned: PlannedPart) -> int:
     checkpoint = planned.checkpoint
     is_decoder = isinstance(part, DecoderPart)
     names = [name for name in checkpoint.names(*part.prefixes) if not checkpoint.is_quantized(name)]
-    if is_decoder and not part.held:
-        names = [name for name in names if name.endswith(_UNJOINED_MATRICES)]
+    if is_decoder:
+        names = [name for name in names if name.endswith(_UNJOINED_MATRICES) or (part.held and "expert" not in name)]
     shapes = map(checkpoint.shape, names)
     matrices = [shape for shape in shapes if len(shape) == 2 and shape[0] >= _LEAST_MATRIX_ROWS]
     padding = sum(-outputs % backend.panel_width * inputs for outputs, inputs in matrices)
