@@ -112,10 +112,13 @@ class PagedPass(ModelPass):
         self._dtype = cache.backend.dtype
         self._batches = (step.batch, *step.further_batches)
         self._two_way = step.two_way
-        self.attends_both_ways = bool(step.two_way)
         self._state_pages = step.state_pages
         self._native_states: States | None = None
         self._calls: Iterator[AttentionCall] = iter(calls)
+
+    @property
+    def attends_both_ways(self) -> bool:
+        return bool(self._two_way)
 
     def attend(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         call = next(self._calls)

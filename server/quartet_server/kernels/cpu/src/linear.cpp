@@ -189,13 +189,8 @@ void Job::finish(int panel, int tile, float* sums) const {
 }
 
 void rms_norm(const float* input, const float* weight, int size, float epsilon, float* output) {
-  Vec squares{};
-  int i = 0;
-  for (; i + kLanes <= size; i += kLanes) squares += load(input + i) * load(input + i);
-  float total = sum_of_lanes(squares);
-  for (; i < size; ++i) total += input[i] * input[i];
-  const float scale = 1.f / std::sqrt(total / size + epsilon);
-  for (i = 0; i < size; ++i) output[i] = input[i] * scale * weight[i];
+  const float scale = 1.f / std::sqrt(sum_of_squares(input, size) / size + epsilon);
+  for (int i = 0; i < size; ++i) output[i] = input[i] * scale * weight[i];
 }
 
 void multiply_all(const Product* products, int count, const Fused& fused) {

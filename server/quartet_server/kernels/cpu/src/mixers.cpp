@@ -118,13 +118,8 @@ struct HeadState {
 };
 
 void scale_to_unit(float* vector, int size, float length) {
-  Vec squares{};
-  int i = 0;
-  for (; i + kLanes <= size; i += kLanes) squares += load(vector + i) * load(vector + i);
-  float total = sum_of_lanes(squares);
-  for (; i < size; ++i) total += vector[i] * vector[i];
-  const float scale = length / std::sqrt(total + 1e-6f);
-  for (i = 0; i < size; ++i) vector[i] *= scale;
+  const float scale = length / std::sqrt(sum_of_squares(vector, size) + 1e-6f);
+  for (int i = 0; i < size; ++i) vector[i] *= scale;
 }
 
 // One token of the delta rule, on one run of columns of a state of [key_size][value_size]. It returns the output.

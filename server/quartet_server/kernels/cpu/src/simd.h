@@ -72,6 +72,15 @@ INLINE float sum_of_lanes(Vec lanes) {
   return lanes[0];
 }
 
+INLINE float sum_of_squares(const float* numbers, int size) {
+  Vec squares{};
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) squares += load(numbers + i) * load(numbers + i);
+  float total = sum_of_lanes(squares);
+  for (; i < size; ++i) total += numbers[i] * numbers[i];
+  return total;
+}
+
 INLINE float largest_lane(Vec lanes) {
   for (int half = kLanes / 2; half; half /= 2)
     for (int i = 0; i < half; ++i) lanes[i] = std::max<float>(lanes[i], lanes[i + half]);

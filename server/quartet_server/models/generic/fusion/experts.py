@@ -69,14 +69,11 @@ def _has_one_output(module: object) -> bool:
 
 
 def _gave(call: Call, tensor: Tensor) -> bool:
-    return _place_of(tensor, call.output) is not None
-
-
-def _place_of(tensor: Tensor, outputs: object) -> int | None:
-    for index, output in enumerate(outputs if isinstance(outputs, tuple) else ()):
-        if isinstance(output, Tensor) and output.dtype == tensor.dtype and torch.equal(output, tensor):
-            return index
-    return None
+    outputs = call.output if isinstance(call.output, tuple) else ()
+    return any(
+        isinstance(output, Tensor) and output.dtype == tensor.dtype and torch.equal(output, tensor)
+        for output in outputs
+    )
 
 
 def _recognise_router(kernels: Kernels, call: Call, count: int) -> Router | None:
