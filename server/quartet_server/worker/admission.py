@@ -18,7 +18,7 @@ from quartet_server.wire.rank_messages import Outcome
 from quartet_server.worker.queues import Place, StageQueues
 from quartet_server.worker.ranks.data_parallel import DataParallelRanks
 from quartet_server.worker.ranks.group import DataParallelReplica
-from quartet_server.worker.ranks.isolation import TRIAL_REPLIES, IsolationGate
+from quartet_server.worker.ranks.isolation import TRIAL_REPLIES
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.residency.controller import ResidencyController
 from quartet_server.worker.residency.entry import ModelEntry
@@ -73,7 +73,6 @@ class AdmissionControl:
         self._settings = settings
         self._ranks = ranks
         self._queues = StageQueues()
-        self._gates = [IsolationGate(replica) for replica in ranks.replicas]
         self._rotation = 0
 
     def stage_settings(self, stage: Role) -> StageSettings:
@@ -124,13 +123,13 @@ class AdmissionControl:
                 async with hold, AsyncExitStack() as trial:
                     replica = self._choose_replica(model, prefix_hashes)
                     deadline = None if resumed else asyncio.get_running_loop().time() + MAX_QUEUE_SECONDS
-                    gate = self._gates[replica.index]
                     try:
                         async with asyncio.timeout_at(deadline):
                             if isolated:
-                                await trial.enter_async_context(gate.isolating(claim.claimant))
+                                await trial.enter_async_context(replica.gate.trial())
+                                await replica.displace_all_but(claim.claimant)
                             else:
-                                await gate.wait_until_open()
+                                await replica.gate.wait_until_open()
                     except TimeoutError:
                         raise _waited_too_long(stage) from None
                     if not self._ranks.ready(model)[replica.index]:
@@ -153,7 +152,7 @@ class AdmissionControl:
         def cost(replica: DataParallelReplica) -> tuple[bool, tuple[float, int], int]:
             place_in_rotation = (replica.index - self._rotation) % len(replicas)
             load = replica.affinity.cost(len(replica.jobs), prefix_hashes)
-            return self._gates[replica.index].closed, load, place_in_rotation
+            return replica.gate.closed, load, place_in_rotation
 
         chosen = min(replicas, key=cost)
         chosen.affinity.note(prefix_hashes)

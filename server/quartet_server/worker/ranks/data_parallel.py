@@ -147,18 +147,28 @@ class DataParallelRanks:
             model.note_weights(max(bytes_by_rank) if on_gpu else sum(bytes_by_rank))  # CPU ranks share one memory
 
     async def _apply_to(self, replica: DataParallelReplica, model: ModelEntry) -> None:
+        if model.name in replica.loaded:
+            await self._open_pool(replica, model)
+            return
+        async with replica.gate.loading():
+            await self._load(replica, model)
+            await self._open_pool(replica, model)
+
+    async def _load(self, replica: DataParallelReplica, model: ModelEntry) -> None:
         profile = model.profile
-        pool = model.pool
         if profile is None or model.folder is None:
             return
-        if model.name not in replica.loaded:
-            with replica.job() as job:
-                limit = LOAD_SECONDS + profile.file_bytes / SLOWEST_VOLUME_BYTES_PER_SECOND
-                job.extra_stall_seconds = limit  # a library may keep the GIL while it waits for the volume
-                settings = model.settings.model_dump_json()
-                job.send(rank_messages.LoadModel(job.id, settings, str(model.folder), profile.fingerprint, limit))
-                replica.loaded[model.name] = await job.next(Loaded)
-        if profile.kv and model.least_pool and pool and replica.pools.get(model.name) is not pool:
+        with replica.job() as job:
+            limit = LOAD_SECONDS + profile.file_bytes / SLOWEST_VOLUME_BYTES_PER_SECOND
+            job.extra_stall_seconds = limit  # a library may keep the GIL while it waits for the volume
+            settings = model.settings.model_dump_json()
+            job.send(rank_messages.LoadModel(job.id, settings, str(model.folder), profile.fingerprint, limit))
+            replica.loaded[model.name] = await job.next(Loaded)
+
+    async def _open_pool(self, replica: DataParallelReplica, model: ModelEntry) -> None:
+        profile = model.profile
+        pool = model.pool
+        if profile and profile.kv and model.least_pool and pool and replica.pools.get(model.name) is not pool:
             context = kv_sizing.context_of(profile.kv, model.least_pool)
             with replica.job() as job:
                 job.send(rank_messages.AllocatePool(job.id, model.name, self._limit_host_pages(profile, pool), context))

@@ -19,12 +19,14 @@ from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime.process import CrashedError, RefusedError
 from quartet_server.wire.affinity import AffinityIndex
 from quartet_server.wire.engine_events import RunnerStats
-from quartet_server.wire.errors import crashed_worker
+from quartet_server.wire.errors import ServingError, crashed_worker
 from quartet_server.wire.frames import frame, read_frame
 from quartet_server.wire.messages import Failure, Paused
 from quartet_server.wire.rank_messages import (
     Accelerator,
+    Barrier,
     Command,
+    Done,
     Loaded,
     Notice,
     OutOfMemory,
@@ -34,6 +36,7 @@ from quartet_server.wire.rank_messages import (
     Refused,
     Retry,
 )
+from quartet_server.worker.ranks.isolation import IsolationGate
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.ranks.launch import RankProcess, launch
 
@@ -69,6 +72,7 @@ class DataParallelReplica:
         self.restarts = 0
         self.jobs: dict[int, Job] = {}
         self.up = asyncio.Event()
+        self.gate = IsolationGate()
         self.accelerators: list[Accelerator] = []
         """The GPUs as the ranks last reported them. This outlasts a restart, so the pod's devices stay the same."""
         self._settings = settings
@@ -105,12 +109,18 @@ class DataParallelReplica:
             if job.stage is Role.DECODE and job.id in job_ids:
                 self._send_back(job)
 
-    def displace_all_but(self, claimant: str) -> bool:
-        """Sends the work of all other requests back to the gateway, and returns whether there was any."""
+    async def displace_all_but(self, claimant: str) -> None:
+        """Sends the work of all other requests back to the gateway.
+
+        It then waits for the step that their work may still be in, so that a crash there is blamed on nobody.
+        """
         others = [job for job in self.jobs.values() if job.model and job.claimant != claimant]
         for job in others:
             self._send_back(job)
-        return bool(others)
+        if others:
+            with contextlib.suppress(ServingError), self.job() as barrier:  # the caller will see that the ranks died
+                barrier.send(Barrier(barrier.id))
+                await barrier.next(Done)
 
     def _send_back(self, job: Job) -> None:
         """Ends a job in the ranks now, however long its handler takes, in a way that costs its request no attempt."""

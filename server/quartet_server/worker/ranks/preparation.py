@@ -14,7 +14,7 @@ from quartet_server.storage.hub_client import Hub
 from quartet_server.storage.progress import DownloadProgress
 from quartet_server.wire import rank_messages
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.rank_messages import ModelProfile, Unsupported, WeightsNeeded
+from quartet_server.wire.rank_messages import Inspected, ModelProfile, Unsupported, WeightsNeeded
 from quartet_server.worker.ranks.group import DataParallelReplica
 from quartet_server.worker.residency.entry import ModelEntry
 
@@ -103,8 +103,9 @@ async def _ask_a_rank(
     # The pod's own size is measured next, so all replicas must be up. The one that gets the job is awaited last.
     for replica in reversed(replicas):
         await replica.up.wait()
-    with replicas[0].job() as job:
-        job.extra_stall_seconds = LOAD_SECONDS
-        job.send(rank_messages.InspectModel(job.id, model.settings.model_dump_json(), str(folder)))
-        expected: list[type[ModelProfile | WeightsNeeded | Unsupported]] = [ModelProfile, WeightsNeeded, Unsupported]
-        return await job.next(*expected)
+    async with replicas[0].gate.loading():
+        with replicas[0].job() as job:
+            job.extra_stall_seconds = LOAD_SECONDS
+            job.send(rank_messages.InspectModel(job.id, model.settings.model_dump_json(), str(folder)))
+            answer: Inspected = await job.next(ModelProfile, WeightsNeeded, Unsupported)
+    return answer
