@@ -108,7 +108,7 @@ $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard server/qu
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Quartet needs Python 3.11 or later. Set PYTHON.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(if $(TORCH_INDEX_URL),$(BIN)/pip install --no-deps --index-url $(TORCH_INDEX_URL) -c constraints.txt torch)
-	$(BIN)/pip install -c constraints.txt -e '.[server,operator,piper,bench,dev]'
+	$(BIN)/pip install -c constraints.txt -e '.[server,operator,piper,nixl,bench,dev]'
 	touch $@
 
 images: ## The operator's image and the server's CPU image

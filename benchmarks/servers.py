@@ -66,10 +66,15 @@ def server(command: list[str], probe: str | None = None) -> Iterator[Running]:
 
 @contextlib.contextmanager
 def quartet(
-    roles: list[str], *models: dict[str, Any], command: Path = QUARTET, role_fields: dict[str, Any] | None = None
+    roles: list[str],
+    *models: dict[str, Any],
+    command: Path = QUARTET,
+    role_fields: dict[str, Any] | None = None,
+    spec_fields: dict[str, Any] | None = None,
 ) -> Iterator[Running]:
     """Serves these entries of `spec.models` on the CPU, with one pod for each role."""
     spec = {"device": "cpu", "models": models, **{role: {"replicas": 1, **(role_fields or {})} for role in roles}}
+    spec |= spec_fields or {}
     resource = {"apiVersion": "quartet.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": "bench"}}
     with tempfile.NamedTemporaryFile("w") as manifest:
         json.dump({**resource, "spec": spec}, manifest)

@@ -743,6 +743,14 @@ spec:
                     - message: must be the name of an object in the same namespace
                       rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
                 type: object
+              kvTransport:
+                default: tcp
+                description: Chooses how the KV cache goes from the prefill pods to the decode pods. `tcp` needs nothing.
+                  `nixl` moves it from GPU to GPU where the network has RDMA, and needs an image that is built with NIXL.
+                enum:
+                - tcp
+                - nixl
+                type: string
               memory:
                 description: Decides when models are evicted from memory and reloaded. Pods follow a change without restarting.
                 properties:
@@ -865,12 +873,14 @@ spec:
                         dtype:
                           default: auto
                           description: Sets the data type of cached keys and values. `auto` is float16 on the CPU, and
-                            the model's dtype on CUDA.
+                            the model's dtype on CUDA. `fp8` holds twice as many tokens as those, and changes answers
+                            a little.
                           enum:
                           - auto
                           - float32
                           - float16
                           - bfloat16
+                          - fp8
                           type: string
                         hostSize:
                           default: 0

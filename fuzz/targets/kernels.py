@@ -111,8 +111,12 @@ def _attend(choose: Choices, backend: NativeBackend, build: str) -> None:
     queries = choose.tensor(rows, shape.heads * choose.size(8), shape.head_size)
     pool.attend(choose.index(shape.layers), batch, queries, any_attention(choose))
     pool.write(choose.index(shape.layers), batch, *[choose.tensor(rows, shape.heads, shape.head_size)] * 2)
-    pool.restore(batch, *[choose.tensor(shape.layers, rows, shape.heads, shape.head_size)] * 2)
-    pool.export(batch)
+    first_layer = choose.index(shape.layers)
+    first_head = choose.index(shape.heads)
+    part = (slice(first_layer, None), slice(first_head, None), batch.slots)
+    size = (shape.layers - first_layer, 2, rows, shape.heads - first_head, shape.head_size)
+    pool.write_block(*part, choose.tensor(*size))
+    pool.read_block(*part, choose.tensor(*size, dtype=pool.dtype))
 
 
 def _run_layers(choose: Choices, backend: NativeBackend, build: str) -> None:

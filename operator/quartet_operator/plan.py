@@ -62,12 +62,14 @@ def worker_groups(
     groups = {}
     for role, workers in roles.items():
         stages = [stage for stage, host in host_of_stage.items() if host is role]
+        hands_off_kv = (Role.PREFILL in stages) != (Role.DECODE in stages)
         settings = WorkerSettings(
             role=role,
             stages={stage: _stage_settings(stage, role, workers) for stage in stages},
             device=workers.device or spec.device,
             data_parallel=workers.data_parallel,
             tensor_parallel=workers.tensor_parallel,
+            kv_transport=spec.kv_transport if hands_off_kv else "tcp",
             stall_seconds=seconds(workers.stall_timeout),
             memory=memory_policy(spec),
             models=models,

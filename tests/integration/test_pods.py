@@ -11,6 +11,7 @@ from PIL import Image
 from quartet_server.wire import messages
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
+from quartet_server.wire.fetch import Fetch
 from tests.support.chat import ask, check
 from tests.support.deployment import TOKEN, eventually, serve
 from tests.support.prompts import picture, sound
@@ -107,7 +108,7 @@ def test_streams_spread_over_the_pods_wait_past_the_batch_size_and_are_refused_p
 
 
 @pytest.mark.parametrize("header", [{}, {"Authorization": "Bearer wrong"}])
-@pytest.mark.parametrize("path", ["/report", *(kind.PATH for kind in messages.Request.__args__)])
+@pytest.mark.parametrize("path", ["/report", Fetch.PATH, *(kind.PATH for kind in messages.Request.__args__)])
 def test_a_worker_refuses_callers_without_the_token(pods, path, header):
     body = None if path == "/report" else b"x"
     request = urllib.request.Request(f"http://{pods.pods('decode')[0]}{path}", body, header)

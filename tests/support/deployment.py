@@ -25,12 +25,12 @@ FOUR_ROLES = {role: {"replicas": 1} for role in ("visual", "audio", "prefill", "
 ONE_POD = {"decode": {"replicas": 1}}
 
 
-def eventually(check, seconds=60):
+def eventually(check, seconds=60, interval=0.05):
     """Waits for `check()` to be true, and returns its result. The deadline only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
-        time.sleep(0.05)
+        time.sleep(interval)
     return result
 
 

@@ -94,6 +94,7 @@ class Engine:
         host_tokens=0,
         sampler=None,
         runner_of=None,
+        endpoint=None,
         **scheduler_options,
     ):
         self.events = defaultdict(list)
@@ -104,8 +105,10 @@ class Engine:
         self._unemitted_logits = {}
         pages = math.ceil(tokens / decoder.backend.page_size)
         host_pages = math.ceil(host_tokens / decoder.backend.page_size)
-        runner_of = runner_of or partial(ModelRunner, TensorParallelGroup(), "model", decoder)
+        runner_of = runner_of or partial(ModelRunner, TensorParallelGroup(), "model", decoder, endpoint=endpoint)
         model = runner_of(kv_dtype, pages, host_pages)
+        self.runners = [model]
+        """The model runner of each rank."""
         sampler = sampler or TokenSampler(decoder, end_tokens)
         self._count_passes(model)
         self._record_logits(sampler)
@@ -137,10 +140,10 @@ class Engine:
             self.logits[request_id].append(self._unemitted_logits.pop(request_id))
 
     @torch.inference_mode()
-    def start(self, request_id, request, handoff=Handoff.NONE, feed=(), skip=0, claimant=""):
+    def start(self, request_id, request, handoff=Handoff.NONE, feed=(), skip=0, claimant="", takes_offer=False):
         self._requests[request_id] = request
         self._claimants[request_id] = claimant
-        self.generator.start(request_id, request, handoff, skip, claimant)
+        self.generator.start(request_id, request, handoff, skip, claimant, takes_offer)
         self.generator.admit()
         self.feed(request_id, feed)
 
@@ -148,6 +151,14 @@ class Engine:
     def feed(self, request_id, items):
         for item in items:
             self.generator.feed(request_id, item)
+
+    @torch.inference_mode()
+    def admit(self):
+        self.generator.admit()
+
+    @torch.inference_mode()
+    def cancel(self, request_id):
+        self.generator.cancel(request_id)
 
     @torch.inference_mode()
     def step(self):

@@ -3,8 +3,8 @@
 import torch
 
 from quartet_server.kernels.choice import select_backend
-from quartet_server.wire.engine_events import Admitted, Handoff
 from tests.support.engine import Engine, generation, load_decoder, random_prompt, reference_logits
+from tests.support.handoffs import hand_off
 from tests.support.thread_ranks import sharded_engine
 
 TOLERANCE = 2e-3
@@ -26,16 +26,6 @@ def error_of(engine, request_id, model, prompt):
     positions = torch.arange(len(prompt) + len(answer) - 1)[None]  # as `generate` gives them
     expected = reference_logits(model, prompt, answer, position_ids=positions)[-len(ours) :]
     return float((ours - expected).abs().nan_to_num(torch.inf).max())
-
-
-def hand_off(prefill, decode, request_id, request):
-    """Runs a request as a decode pod does, whose prefix cache says how much the prefill pod may leave out."""
-    decode.start(request_id, request, Handoff.RECEIVE)
-    admitted = decode.events[request_id][-1]
-    prefill.start(request_id, request, Handoff.SEND, skip=admitted.cached)
-    prefill.run()
-    decode.feed(request_id, [event for event in prefill.events[request_id] if not isinstance(event, Admitted)])
-    decode.run()
 
 
 def errors_by_path(folder, model, make_backend=native_backend, *, two_ranks=False):

@@ -1,6 +1,6 @@
 """The real `Generator` and its scheduler, over a model that computes nothing."""
 
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import torch
 from msgspec.structs import replace
@@ -20,11 +20,17 @@ VOCABULARY = 10_000
 PLAIN = CacheShape.of(KvShape(1, 1, 1))
 
 
+class NoHandoffs(frozenset):
+    outgoing = MappingProxyType({})
+    problem = None
+
+
 class FakeModelRunner:
     """Has the sizes of a decoder and its pool, and no memory behind them."""
 
     host_pages = 0
     tp_group = SimpleNamespace(size=1)
+    connector = NoHandoffs()
 
     def __init__(self, pages, page_size, step_tokens, cross_attention_tokens, cache_shape):
         self.kv_spec = KvSpec(cache_shape, torch.float32, page_size, 1, step_tokens)

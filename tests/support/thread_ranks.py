@@ -1,32 +1,18 @@
 """A tensor-parallel group whose ranks are threads of the test's own process."""
 
 import contextlib
-import queue
+import os
+import socket
 import threading
 
 import torch
 
 from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.model_runner import ModelRunner
-from quartet_server.wire.frames import HEADER_BYTES
+from quartet_server.wire.channel import Channel
 from tests.support.engine import Engine, load_decoder
 
 TIMEOUT_SECONDS = 60
-
-
-class _Closed(Exception):
-    pass
-
-
-class _Pipe(queue.SimpleQueue):
-    def send(self, framed):
-        self.put(bytes(framed[HEADER_BYTES:]))
-
-    def receive(self):
-        message = self.get()
-        if message is None:
-            raise _Closed
-        return message
 
 
 class _ThreadGroup(TensorParallelGroup):
@@ -48,16 +34,20 @@ class _ThreadGroup(TensorParallelGroup):
     def gather(self, tensor):
         return self._exchange(tensor.clone())
 
-    def scatter(self, shards, into):
-        return into.copy_(self._exchange(shards)[0][self.rank])
+    def broadcast(self, tensor):
+        return tensor.copy_(self._exchange(tensor.clone())[0])
 
 
 @contextlib.contextmanager
 def sharded_engine(folder, make_backend, size=2, **options):
     """Yields an `Engine` whose decoder is cut `size` ways. Its `decoders` has each rank's."""
-    pipes = [_Pipe() for _ in range(1, size)]
+    pairs = [socket.socketpair() for _ in range(1, size)]
+    peers = [
+        [Channel(os.dup(ours.fileno())) for ours, _ in pairs],
+        *([Channel(theirs.detach())] for _, theirs in pairs),
+    ]
     shared = (threading.Barrier(size, timeout=TIMEOUT_SECONDS), [None] * size)
-    groups = [_ThreadGroup(rank, size, [pipes[rank - 1]] if rank else pipes, *shared) for rank in range(size)]
+    groups = [_ThreadGroup(rank, size, peers[rank], *shared) for rank in range(size)]
     decoders = [load_decoder(folder, make_backend(), group) for group in groups]
     runners = []
 
@@ -69,15 +59,17 @@ def sharded_engine(folder, make_backend, size=2, **options):
 
     @torch.inference_mode()
     def follow(group):
-        with contextlib.suppress(_Closed):
+        with contextlib.suppress(ConnectionError):
             group.follow()
 
     engine = Engine(decoders[0], runner_of=runner_of, **options)
     engine.decoders = decoders
+    engine.runners = runners
     for group in groups[1:]:
         threading.Thread(target=follow, args=(group,), daemon=True).start()
     try:
         yield engine
     finally:
-        for pipe in pipes:
-            pipe.put(None)
+        for ours, _ in pairs:
+            with ours:
+                ours.shutdown(socket.SHUT_RDWR)

@@ -36,7 +36,8 @@ def test_paged_attention_equals_torchs(cuda, dtype, heads, kv_heads, size, atten
         pool, tables = scattered_pool(backend, KvShape(2, kv_heads, size), dtype, lengths)
         pool._keys.fill_(torch.nan)  # what other requests left must never be read
         pool._values.fill_(torch.nan)
-        pool.restore(make_batch(backend, tables, lengths, lengths), keys[None], values[None])
+        slots = make_batch(backend, tables, lengths, lengths).slots
+        pool.write_block(slice(1, 2), slice(None), slots, torch.stack([keys, values])[None])
         placed = queries.to(backend.device, backend.dtype)
         batch = make_batch(backend, tables, rows, lengths)
         outputs.append(pool.attend(1, batch, placed, for_heads(attention, heads, backend.device)).float().cpu())

@@ -71,7 +71,7 @@ def desired_objects(
     groups = worker_groups(spec, pods.find_folder, context.commits, context.required_models)
     objects = [_secret(owner, token, context.rollout_state), _client_service(owner, spec.gateway.service)]
     if context.network_peers:
-        objects.append(network_policy(owner, context.network_peers))
+        objects.append(network_policy(owner, context.network_peers, spec.kv_transport == "nixl"))
 
     for role, group in groups.items():
         workers = _Workload(

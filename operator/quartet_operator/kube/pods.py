@@ -16,6 +16,7 @@ from quartet_server.contract.settings import (
     CPU_LIMIT_VARIABLE,
     LOG_FORMAT_VARIABLE,
     MEMORY_LIMIT_VARIABLE,
+    NIXL_PORTS,
     PORT,
     TOKEN_VARIABLE,
 )
@@ -93,6 +94,8 @@ def worker_pod(
         _limit_variable(CPU_LIMIT_VARIABLE, "cpu"),
         *_hub_environment(spec.hub),
     ]
+    if group.settings.kv_transport == "nixl":
+        container["env"] += _plain_environment({"UCX_TCP_PORT_RANGE": f"{NIXL_PORTS[0]}-{NIXL_PORTS[-1]}"})
     volumes, mounts = _model_volumes(spec)
     pod["spec"]["volumes"] += volumes
     container["volumeMounts"] += mounts

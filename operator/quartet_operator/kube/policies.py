@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from quartet_operator.kube.names import DEPLOYMENT_LABEL, ROLE_LABEL, KubeObject, Owner
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import PORT
+from quartet_server.contract.settings import NIXL_PORTS, PORT
 
 _NAMESPACE_LABEL = "kubernetes.io/metadata.name"
 _ISTIO_TUNNEL_PORT = 15008
@@ -40,7 +40,7 @@ def disruption_budget(owner: Owner, role: str) -> KubeObject:
     }
 
 
-def network_policy(owner: Owner, peers: NetworkPeers) -> KubeObject:
+def network_policy(owner: Owner, peers: NetworkPeers, opens_nixl_ports: bool = False) -> KubeObject:
     """A policy that lets only the resource's own pods and its peers call the workers.
 
     It does not cover the gateways, since who may call those is for the cluster's own policies to say.
@@ -58,6 +58,9 @@ def network_policy(owner: Owner, peers: NetworkPeers) -> KubeObject:
         *map(namespace, peers.scraper_namespaces),
     ]
     ingress = [_ingress_rule(callers, PORT)]
+    if opens_nixl_ports:  # no token guards these, so only the resource's own workers may reach them
+        ports = [{"port": NIXL_PORTS[0], "endPort": NIXL_PORTS[-1], "protocol": "TCP"}]
+        ingress.append({"from": [{"podSelector": pods_of_resource | of_a_worker_role}], "ports": ports})
     if peers.istio_ambient:
         ingress.append(_ingress_rule(callers, _ISTIO_TUNNEL_PORT))
         ingress.append(_ingress_rule([{"ipBlock": {"cidr": cidr}} for cidr in _ISTIO_PROBE_SOURCES], PORT))

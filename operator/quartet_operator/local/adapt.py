@@ -1,5 +1,6 @@
 """Adapts a spec to `quartet serve`, where there is no cluster."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ def find_folder(uri: str) -> str:
 def worker_variables(spec: Spec, workers: WorkerSpec) -> dict[str, str]:
     """The environment of a worker process. It has the resource limits, as the Downward API would give them to a pod."""
     variables = hub_variables(spec.hub) | tracing_variables(spec)
+    if spec.kv_transport == "nixl":  # no token guards its ports, so they stay on loopback as the workers' own do
+        variables["UCX_NET_DEVICES"] = os.environ.get("UCX_NET_DEVICES", "lo")
     for resource, variable in _LIMIT_VARIABLES.items():
         limit = whole(workers.resources.limits.get(resource, 0))
         if limit:

@@ -15,6 +15,7 @@ from quartet_server.contract.settings import (
     Activations,
     Dtype,
     ImageDetail,
+    KvDtype,
     Quantization,
     SamplingDefaults,
     Speculation,
@@ -45,8 +46,9 @@ class KvCacheSpec(SchemaObject):
     size: Bytes | None = None
     """Sets the bytes of KV cache that this model gets in each data-parallel replica of a prefill or decode pod. By
     default the cache is sized from the pod's memory."""
-    dtype: Dtype = "auto"
-    """Sets the data type of cached keys and values. `auto` is float16 on the CPU, and the model's dtype on CUDA."""
+    dtype: KvDtype = "auto"
+    """Sets the data type of cached keys and values. `auto` is float16 on the CPU, and the model's dtype on CUDA. `fp8`
+    holds twice as many tokens as those, and changes answers a little."""
     prefix_size: BytesOrZero | None = None
     """Limits the prefix cache, which is the part of the KV cache that keeps the prefixes of finished requests for
     reuse. 0 turns prefix caching off. On CUDA, or when `size` is set, the default is the whole KV cache. Otherwise it

@@ -18,6 +18,7 @@ from quartet_operator.spec.pod_groups import REPLICAS_OR_AUTOSCALING, DecodeSpec
 from quartet_operator.spec.quantity import Bytes
 from quartet_operator.spec.rules import Rule, matching
 from quartet_server.contract.roles import Role
+from quartet_server.contract.settings import KvTransport
 
 GROUP = "quartet.dev"
 VERSION = "v1alpha1"
@@ -116,6 +117,9 @@ class Spec(SchemaObject):
     decode: Annotated[DecodeSpec, REPLICAS_OR_AUTOSCALING] | None = None
     """Configures the pods that generate tokens. If this role is left out, the last listed of visual, audio and prefill
     generates them. If no role is listed, one decode pod runs everything."""
+    kv_transport: KvTransport = "tcp"
+    """Chooses how the KV cache goes from the prefill pods to the decode pods. `tcp` needs nothing. `nixl` moves it from
+    GPU to GPU where the network has RDMA, and needs an image that is built with NIXL."""
     gateway: Annotated[GatewaySpec, REPLICAS_OR_AUTOSCALING] = GatewaySpec()
     """Configures the pods that serve the OpenAI-compatible API and route requests to the workers."""
     memory: Annotated[MemorySpec, _LOW_BELOW_HIGH] = MemorySpec()

@@ -13,6 +13,8 @@ from quartet_server.contract.limits import DEFAULT_LIMITS, Limits
 from quartet_server.contract.roles import Role
 
 PORT = 8000
+NIXL_PORTS = range(8100, 8356)
+"""With `kv_transport` set to nixl, a pod's ranks listen on some of these. No token guards them."""
 
 LIVE_FIELDS = {"models", "memory", "required"}
 """A pod follows changes of these in its file. A change of any other needs a new pod."""
@@ -41,6 +43,8 @@ Activations = Literal["auto", "wide", "int8", "bfloat16"]
 EncoderQuantization = Literal["none", "int8"]
 Speculation = Literal["none", "promptLookup"]
 Admission = Literal["forecast", "worstCase"]
+KvDtype = Literal["auto", "float32", "float16", "bfloat16", "fp8"]
+KvTransport = Literal["tcp", "nixl"]
 SamplingDefaults = Literal["api", "checkpoint"]
 
 # The defaults of fields below, which the resource's schema shares.
@@ -90,7 +94,7 @@ class WorkerModel(_Settings):
     speculation: Speculation = "none"
     max_context: int | None = None
     kv_cache_bytes: int | None = None
-    kv_cache_dtype: Dtype = "auto"
+    kv_cache_dtype: KvDtype = "auto"
     prefix_cache_bytes: int | None = None
     host_cache_bytes: int = 0
 
@@ -129,6 +133,7 @@ class WorkerSettings(_Settings):
     device: Literal["cpu", "cuda", "auto"]
     data_parallel: int = 1
     tensor_parallel: int = 1
+    kv_transport: KvTransport = "tcp"
     stall_seconds: float = STALL_SECONDS
     memory: MemoryPolicy = MemoryPolicy()
     models: list[WorkerModel]

@@ -23,7 +23,7 @@ T = TypeVar("T")
 MemberT = TypeVar("MemberT", bound="GroupMember")
 P = ParamSpec("P")
 
-_encoder = msgspec.msgpack.Encoder(enc_hook=lambda tensor: safetensors.torch.save({"": tensor.contiguous()}))
+_encoder = msgspec.msgpack.Encoder(enc_hook=lambda tensor: safetensors.torch.save({"": tensor.cpu().contiguous()}))
 
 
 class OutOfStepError(BaseException):
@@ -78,12 +78,11 @@ class TensorParallelGroup:
         distributed.gather(tensor, shards)
         return shards or [tensor] * self.size
 
-    def scatter(self, shards: list[Tensor] | None, into: Tensor) -> Tensor:
-        """Fills `into` with this rank's shard. The leader passes one shard for each rank, and a follower None."""
-        if shards:
-            shards = [shard.to(into).contiguous() for shard in shards]
-        distributed.scatter(into, shards)
-        return into
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Gives every rank the leader's tensor, in place and without the host's seeing it."""
+        if self.size > 1:
+            distributed.broadcast(tensor, 0)
+        return tensor
 
     def all_gather(self, value: T) -> list[T]:
         """Returns every rank's plain (msgpack) value, on every rank. No rank returns until all have called it."""

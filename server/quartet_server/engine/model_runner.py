@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from quartet_server.distributed.group import GroupMember, TensorParallelGroup, broadcast_to_followers
+from quartet_server.engine.connector.connector import KvConnector
+from quartet_server.engine.connector.endpoint import Endpoint
 from quartet_server.engine.cuda_graphs import is_replayable, replay
 from quartet_server.engine.decoder import Decoder, Step
-from quartet_server.engine.kvcache.memory import KvCache
-from quartet_server.engine.kvcache.spec import STATE_DTYPE, KvSpec
+from quartet_server.engine.kvcache.memory import KvCache, SequencePages
+from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.transfer import upload
 
@@ -27,6 +29,7 @@ class ModelRunner(GroupMember):
         dtype: torch.dtype,
         pages: int,
         host_pages: int = 0,
+        endpoint: Endpoint | None = None,
     ) -> None:
         super().__init__(tp_group, name)
         self.decoder = decoder
@@ -38,6 +41,7 @@ class ModelRunner(GroupMember):
         self._cache = KvCache(decoder.backend, self.kv_spec, pages)
         self._host_pool = torch.empty(host_pages, self._cache.pages.shape[1], dtype=torch.uint8)
         """The pages that the prefix cache has moved to the host's memory."""
+        self.connector = KvConnector(tp_group, f"{name}/connector", self._cache, endpoint or Endpoint(self._device))
 
     @broadcast_to_followers
     def forward(self, step: Step) -> Tensor:
@@ -53,50 +57,21 @@ class ModelRunner(GroupMember):
         self.decoder.store_cross_attention_kv(embedding, self._cache, batch)
 
     @broadcast_to_followers
-    def export(self, kind: int, batches: list[Batch]) -> tuple[Tensor, Tensor]:
-        """Returns one kind's keys and values with all heads, whatever the number of ranks. They stay on the device.
-
-        `batches` has the same tokens in each of a sequence's page tables.
-        """
-        keys, values = self._cache.export(kind, batches)
-        ranks_per_head = self.kv_spec.ranks_per_head(self.kv_spec.shape.kinds[kind])
-        if ranks_per_head == self.tp_group.size:
-            return keys, values
-        shards = self.tp_group.gather(torch.stack([keys, values]).to(self._device))
-        keys, values = torch.cat(shards[::ranks_per_head], dim=3)
-        return keys, values
-
-    @broadcast_to_followers
-    def restore(self, kind: int, batches: list[Batch], *, kv: tuple[Tensor, Tensor] | None = None) -> None:
-        """Stores keys and values that a group of any size exported. Only the leader has `kv`, and it scatters them."""
-        tp_group = self.tp_group
-        if kv and tp_group.size == 1:
-            self._cache.restore(kind, batches, *kv)
-            return
+    def export(self, pages: SequencePages, start: int, end: int) -> Tensor:
+        """Returns a plain cache's block for these tokens, with all heads. It is gathered on the inference thread."""
         spec = self.kv_spec
-        kv_kind = spec.shape.kinds[kind]
-        shape = spec.rank_shape(kv_kind)
-        shards = None
-        if kv:
-            both = torch.cat(kv, dim=3)
-            heads = kv_kind.shape.heads
-            shards = [
-                both[:, :, tp_group.kv_cut(heads, rank=rank)] if kv_kind.sharded else both
-                for rank in range(tp_group.size)
-            ]
-        size = (shape.layers, len(batches[0].slots), shape.heads, shape.size // shape.layers // shape.heads)
-        shard = tp_group.scatter(shards, torch.empty(size, dtype=spec.dtype, device=self._device))
-        self._cache.restore(kind, batches, shard[..., : shape.head_size], shard[..., shape.head_size :])
-
-    def export_state(self, pages: list[int], start: int, size: int) -> Tensor:
-        """Returns a part of a sequence's recurrent state, on the host. Every rank has the same, so one is asked."""
-        part = torch.empty(size, dtype=STATE_DTYPE)
-        self._cache.read_state(pages, start, part)
-        return part
+        (kind,) = spec.shape.kinds
+        shard = torch.empty(spec.rank_shape(kind).block(end - start), dtype=spec.dtype, device=self._device)
+        self._cache.read_block(0, range(kind.shape.layers), slice(None), pages, range(start, end), shard)
+        shard_by_heads = {spec.held_heads(rank)[0]: part for rank, part in enumerate(self.tp_group.gather(shard))}
+        return torch.cat(list(shard_by_heads.values()), dim=3)
 
     @broadcast_to_followers
-    def restore_state(self, pages: list[int], start: int, part: Tensor) -> None:
-        self._cache.write_state(pages, start, part)
+    def restore(self, pages: SequencePages, start: int, block: Tensor) -> None:
+        """Stores a plain cache's block, which has all heads, for the tokens from `start` on."""
+        ((first, end),) = self.kv_spec.held_heads(self.tp_group.rank)
+        tokens = range(start, start + block.shape[2])
+        self._cache.write_block(0, range(len(block)), slice(None), pages, tokens, block[:, :, :, first:end])
 
     @broadcast_to_followers
     def copy(self, pages: list[int], copies: list[int]) -> None:

@@ -11,14 +11,11 @@ from abc import abstractmethod
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 from quartet_server.engine.oom import BatchLimit, StepOutOfMemoryError, is_out_of_memory, out_of_memory
-from quartet_server.wire.engine_events import Emit, RunnerStats, failure
+from quartet_server.wire.engine_events import Emit, FedItem, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Embedding, KvChunk, Paused, Tokens
 from quartet_server.wire.rank_messages import StartEncode, StartGeneration, StartScore, StartVoicing
 
 StartCommand = StartEncode | StartGeneration | StartScore | StartVoicing
-FedItem = Embedding | KvChunk | Tokens | Paused
-"""Something that a running request needs from another stage."""
 
 CommandT_contra = TypeVar("CommandT_contra", bound=StartCommand, contravariant=True)
 BatchT = TypeVar("BatchT")

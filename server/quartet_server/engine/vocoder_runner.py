@@ -9,8 +9,8 @@ from torch import Tensor
 from quartet_server.engine.fair_queue import FairQueue, claimant_of
 from quartet_server.engine.generation.talker import unpack_latents
 from quartet_server.engine.oom import is_out_of_memory, out_of_memory
-from quartet_server.engine.runner import FedItem, Runner
-from quartet_server.wire.engine_events import Admitted, Emit, Handoff, RunnerStats, failure
+from quartet_server.engine.runner import Runner
+from quartet_server.wire.engine_events import Admitted, Emit, FedItem, Handoff, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Paused, Read, Tokens
 from quartet_server.wire.rank_messages import StartVoicing

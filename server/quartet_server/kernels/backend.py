@@ -3,6 +3,7 @@
 A row is one token of a step. A step packs the tokens of all its sequences into one run of rows.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, get_args
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quartet_server.kernels.batch import Batch
+from quartet_server.kernels.batch import Batch, Slots
 from quartet_server.kernels.graphs import Graphs
 from quartet_server.kernels.quantized import JoinedWeight, Weight, concatenated
 
@@ -39,7 +40,11 @@ class KvShape:
     @property
     def size(self) -> int:
         """How many numbers that is."""
-        return (1 if self.latent else 2) * self.layers * self.heads * self.head_size
+        return math.prod(self.block(1))
+
+    def block(self, rows: int) -> tuple[int, int, int, int, int]:
+        """The shape in which KV passes between pools: [layers, keys and values, rows, heads, head size]."""
+        return self.layers, 1 if self.latent else 2, rows, self.heads, self.head_size
 
 
 @dataclass(frozen=True)
@@ -164,11 +169,11 @@ class KvPool(Protocol):
     def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
         """Has each row attend over its own sequence. The queries and the result are [rows, query heads, head size]."""
 
-    def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The keys and values in the batch's slots, as [layers, rows, heads, head size] on its device."""
+    def read_block(self, layers: slice, heads: slice, slots: Slots, into: Tensor) -> None:
+        """Fills a dense block (see `KvShape.block`) of the pool's dtype and device. Any thread may call this."""
 
-    def restore(self, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        """Stores what a pool of any backend, page size or dtype exported."""
+    def write_block(self, layers: slice, heads: slice, slots: Slots, block: Tensor) -> None:
+        """Stores a block that a pool of any backend, page size or dtype has given. Any thread may call this."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from quartet_server.kernels.transfer import upload
 
+Slots = npt.NDArray[np.int64]
+"""Where some tokens' keys and values lie: for each, its page times the page size, plus its place in the page."""
+
 
 class Span(NamedTuple):
     """A sequence's rows in a batch: the last `rows` of the `length` tokens that it then has in `pages`."""
@@ -58,8 +61,8 @@ class Batch:
         return tables
 
     @cached_property
-    def slots(self) -> npt.NDArray[np.int64]:
-        """Where each row's keys and values go: its page times the page size, plus its place in the page."""
+    def slots(self) -> Slots:
+        """Where each row's keys and values go."""
         size = self.page_size
         slots = [
             pages[position // size] * size + position % size

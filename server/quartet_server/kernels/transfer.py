@@ -1,18 +1,14 @@
 """Moving tensors between the host and a GPU without making either wait. On the CPU, nothing moves."""
 
-from collections.abc import Callable
-from functools import cache
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from quartet_server.kernels.streams import shared_stream
+
 SIDE_STREAM_BYTES = 1 << 20  # a larger upload takes the side stream, and so overlaps the step that is running
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """A second stream, whose copies run beside the kernels of the main one."""
-    return torch.cuda.Stream(device)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -23,7 +19,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.nbytes < SIDE_STREAM_BYTES:
         return pinned.to(device, non_blocking=True)
     main = torch.cuda.current_stream(device)
-    side = _side_stream(device)
+    side = shared_stream(device, "copies")
     with torch.cuda.stream(side):
         uploaded = pinned.to(device, non_blocking=True)
     main.wait_stream(side)
@@ -35,7 +31,7 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
     """Starts copying a tensor to the host. The returned function waits for that copy, and not for later work."""
     if tensor.is_cpu:
         return lambda: tensor
-    side = _side_stream(tensor.device)
+    side = shared_stream(tensor.device, "copies")
     host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     side.wait_stream(torch.cuda.current_stream(tensor.device))
     with torch.cuda.stream(side):
@@ -48,3 +44,29 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
         return host
 
     return wait
+
+
+def mark(device: torch.device) -> Callable[[], None]:
+    """Returns a function with which any thread can sleep until the device has done all that it has been given."""
+    if device.type == "cpu":
+        return lambda: None
+    event = torch.cuda.Event(blocking=True)
+    event.record(torch.cuda.current_stream(device))
+    return event.synchronize
+
+
+@contextlib.contextmanager
+def beside_steps(device: torch.device, purpose: str) -> Iterator[None]:
+    """Lets another thread than the one that steps use the device. When the block is left, its work there is done.
+
+    Waiting for the whole device would hold up the steps, and break a CUDA graph that one of them is capturing.
+    """
+    if device.type == "cpu":
+        yield
+        return
+    torch.cuda.set_device(device)  # each thread has its own current device
+    with torch.cuda.stream(shared_stream(device, purpose)):
+        try:
+            yield
+        finally:
+            mark(device)()

@@ -14,6 +14,7 @@ import torch
 
 from quartet_server.contract.settings import WorkerModel, WorkerSettings
 from quartet_server.distributed.group import GroupMember, TensorParallelGroup, broadcast_to_followers
+from quartet_server.engine.connector.endpoint import Endpoint
 from quartet_server.engine.encoder import ShardedEncoder
 from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.engine.oom import is_out_of_memory
@@ -69,11 +70,18 @@ class Loader(GroupMember):
     An `entry` is a `WorkerModel` as JSON, and `folder` is where its files are.
     """
 
-    def __init__(self, tp_group: TensorParallelGroup, settings: WorkerSettings, device: torch.device) -> None:
+    def __init__(
+        self,
+        tp_group: TensorParallelGroup,
+        settings: WorkerSettings,
+        device: torch.device,
+        endpoint: Endpoint | None = None,
+    ) -> None:
         super().__init__(tp_group, "loader")
         self.models: dict[str, LoadedModel] = {}
         self._settings = settings
         self._device = device
+        self._endpoint = endpoint
         self._thread = LoadingThread(device)
         self._reading: deque[Future[LoadedModel | Failure]] = deque()
         """The loads that are not yet committed, oldest first."""
@@ -132,7 +140,7 @@ class Loader(GroupMember):
         """Gives a model's decoder a KV pool. Any pool that it had is dropped first."""
         loaded = self.models[name]
         loaded.release()
-        model_runner = self._on_all_ranks_or_none(lambda: _model_runner(name, loaded, pool))
+        model_runner = self._on_all_ranks_or_none(lambda: _model_runner(name, loaded, pool, self._endpoint))
         if isinstance(model_runner, Failure):
             return model_runner
         loaded.model_runner = model_runner
@@ -213,7 +221,7 @@ class Loader(GroupMember):
             torch.cuda.empty_cache()
 
 
-def _model_runner(name: str, loaded: LoadedModel, pool: PoolSize) -> ModelRunner | None:
+def _model_runner(name: str, loaded: LoadedModel, pool: PoolSize, endpoint: Endpoint | None) -> ModelRunner | None:
     """Allocates a decoder's KV pool. Returns None on a rank that does not hold the decoder."""
     if DECODER not in loaded.parts:
         return None
@@ -224,6 +232,7 @@ def _model_runner(name: str, loaded: LoadedModel, pool: PoolSize) -> ModelRunner
         loaded.plan.kv_dtype(),
         pool.pages,
         pool.host_pages,
+        endpoint,
     )
 
 

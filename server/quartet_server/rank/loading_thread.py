@@ -23,6 +23,7 @@ from typing import TypeVar
 
 import torch
 
+from quartet_server.kernels.transfer import beside_steps
 from quartet_server.runtime import heap
 
 T = TypeVar("T")
@@ -35,29 +36,18 @@ class LoadingThread:
     """Runs tasks one at a time, in order, and gives back the memory that each has left unused."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._device = device
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="load")
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         return self._executor.submit(self._run, task)
 
     def _run(self, task: Callable[[], T]) -> T:
-        with _quick_switches(), torch.inference_mode(), self._on_own_stream():
+        with _quick_switches(), torch.inference_mode(), beside_steps(self._device, "loads"):
             result = task()
             gc.collect()
             heap.trim()
         return result
-
-    @contextlib.contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
-        """Waiting for the device, or emptying torch's cache, would break a CUDA graph that a step is capturing."""
-        if self._stream is None:
-            yield
-            return
-        torch.cuda.set_device(self._stream.device)  # each thread has its own current device
-        with torch.cuda.stream(self._stream):
-            yield
-        self._stream.synchronize()
 
 
 @contextlib.contextmanager

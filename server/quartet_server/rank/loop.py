@@ -35,6 +35,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.engine.oom import StepOutOfMemoryError
 from quartet_server.engine.runner import Runner, StartCommand
+from quartet_server.models.family import DECODER
 from quartet_server.rank.load_queue import LoadQueue
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.profiling import RankProfiler
@@ -254,6 +255,7 @@ class RankLoop:
             case rank_messages.ReleaseModel(request_id, model):
                 self._answer(request_id, self.runners.release(model))
             case rank_messages.UnloadModel(request_id, model):
+                self._cancel_generations(model)
                 self._answer(request_id, self.runners.unload(model))
             case rank_messages.StartProfile(request_id):
                 self._profiler.start_profile()
@@ -285,6 +287,12 @@ class RankLoop:
         if runner is not None:
             self._runner_by_request[command.id] = runner
             runner.submit(command)
+
+    def _cancel_generations(self, model: str) -> None:
+        """A model that has failed elsewhere goes with its requests. Their hand-offs must end first."""
+        generator = self.runners.find((model, DECODER))
+        for request_id in [key for key, runner in self._runner_by_request.items() if runner is generator]:
+            self._runner_by_request.pop(request_id).cancel(request_id)
 
     def _stop_profile(self, request_id: int) -> None:
         """Ends the profile, if this is the request that started it."""

@@ -20,6 +20,7 @@ from quartet_server.contract.settings import Dtype, StageSettings, WorkerModel, 
 from quartet_server.engine.kvcache.spec import STATE_DTYPE, KvSpec
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import multiplies_bfloat16, select_backend
+from quartet_server.kernels.fp8 import FP8
 from quartet_server.kernels.int4 import Int4
 from quartet_server.kernels.int8 import Int8
 from quartet_server.kernels.narrowing import Narrowing
@@ -148,7 +149,8 @@ class LoadPlan:
         )
 
     def kv_dtype(self) -> torch.dtype:
-        return torch_dtype(self.model.kv_cache_dtype) or self.parts[DECODER].backend.kv_dtype
+        name = self.model.kv_cache_dtype
+        return FP8 if name == "fp8" else torch_dtype(name) or self.parts[DECODER].backend.kv_dtype
 
     def _fingerprint(self) -> str:
         """Hashes the model's files and options. Pods work together on a request only if their fingerprints agree."""

@@ -182,7 +182,8 @@ class Runners:
             prompt_lookup=loaded.plan.model.speculation == "promptLookup",
         )
         sampler = self._sampler(loaded, model_runner.decoder)
-        return Generator(model_runner, config, sampler, self._callbacks.emit, self._history(command.model))
+        history = self._history(command.model)
+        return Generator(model_runner, config, sampler, self._callbacks.emit, history, self._callbacks.wake)
 
     def _sampler(self, loaded: LoadedModel, decoder: Decoder) -> Sampler:
         if isinstance(decoder, Talker):

@@ -1,13 +1,18 @@
 """Starting a rank: it takes its device, joins its tensor-parallel group, and then leads or follows."""
 
 import datetime
+import os
+import socket
 import threading
+from typing import NoReturn
 
 import torch
 import transformers
 
-from quartet_server.contract.settings import WorkerSettings
+from quartet_server.contract.settings import TOKEN_VARIABLE, WorkerSettings
 from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.engine.connector.endpoint import Endpoint
+from quartet_server.engine.connector.nixl import NixlUnavailableError
 from quartet_server.rank.exit_on_failure import exit_on_failure
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.loop import RankLoop
@@ -28,8 +33,11 @@ def serve(setup: Setup, replica: int, rank: int, parent: Channel) -> None:
     settings = WorkerSettings.model_validate_json(setup.settings)
     device = _take_device(settings, replica, rank, parent)
     tp_group = _join_group(setup, rank, settings.tensor_parallel, device)
+    endpoint = _open_endpoint(settings, device, parent)
+    fetches = socket.socket(fileno=setup.fetches)
+    threading.Thread(target=exit_on_failure()(endpoint.listen), args=(fetches,), name="fetches", daemon=True).start()
     # Followers need these two as well, for the calls that the leader broadcasts.
-    loader = Loader(tp_group, settings, device)
+    loader = Loader(tp_group, settings, device, endpoint)
     profiler = RankProfiler(tp_group, device)
     with torch.inference_mode():
         if not tp_group.leads:
@@ -46,11 +54,23 @@ def _take_device(settings: WorkerSettings, replica: int, rank: int, parent: Chan
         return torch.device("cpu")
     reason = _missing_gpus(settings)
     if reason:
-        parent.send(frame(Refused(reason)))
-        threading.Event().wait()  # or the parent might see another rank's exit before it has read the reason
+        _refuse(parent, reason)
     device = torch.device("cuda", replica * settings.tensor_parallel + rank)
     torch.cuda.set_device(device)
     return device
+
+
+def _open_endpoint(settings: WorkerSettings, device: torch.device, parent: Channel) -> Endpoint:
+    try:
+        return Endpoint(device, os.environ[TOKEN_VARIABLE], settings.kv_transport)
+    except NixlUnavailableError as error:
+        _refuse(parent, str(error))
+
+
+def _refuse(parent: Channel, reason: str) -> NoReturn:
+    parent.send(frame(Refused(reason)))
+    while True:  # or the parent might see this rank's exit before it has read the reason
+        threading.Event().wait()
 
 
 def _missing_gpus(settings: WorkerSettings) -> str | None:

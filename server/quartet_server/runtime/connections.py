@@ -5,6 +5,7 @@ uvicorn times only the idle gap between two requests, and reads headers of any s
 
 import contextlib
 import json
+import os
 import resource
 import socket
 from collections.abc import Iterator
@@ -22,6 +23,9 @@ STALL_SECONDS = 60
 """A connection ends when its peer has taken none of a response, or sent none of a body, for this long."""
 STOPPING_STALL_SECONDS = 10
 CHECK_SECONDS = 5
+
+DETACH = "quartet.detach"
+"""The key, in a request's state, of a function that takes the connection from the server and returns its socket."""
 
 MAX_HEADER_BYTES = 64 << 10
 MAX_HEADERS = 256
@@ -143,6 +147,15 @@ class _Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._headers_since = self._headers_since or self._heard_at
+        self.scope["state"][DETACH] = self._detach
+
+    def _detach(self) -> socket.socket:
+        """To the application, the caller has then left. Closing one descriptor does not end the connection."""
+        detached = socket.socket(fileno=os.dup(self.transport.get_extra_info("socket").fileno()))
+        self.transport.abort()
+        with contextlib.suppress(OSError):
+            detached.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 0)  # the system's default
+        return detached
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._stop_parsing_if(len(self.headers) >= MAX_HEADERS)

@@ -7,7 +7,17 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Embedding, Failure, KvChunk, Paused, Prepared, Scores, Tokens
+from quartet_server.wire.messages import (
+    Embedding,
+    EmbeddingOffer,
+    Failure,
+    KvChunk,
+    KvOffer,
+    Paused,
+    Prepared,
+    Scores,
+    Tokens,
+)
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +43,17 @@ class Admitted(Struct, frozen=True, tag=True):
     """The indexes of the media whose embeddings the request must be fed. The others lie wholly in that prefix."""
 
 
-Event = Admitted | Prepared | Embedding | KvChunk | Tokens | Paused | Scores | Failure
+class Offered(Struct, frozen=True, tag=True):
+    """An offer that a rank is to fetch, and the `host:port` of the pod that made it."""
+
+    pod: str
+    offer: KvOffer | EmbeddingOffer
+
+
+FedItem = Embedding | Offered | KvChunk | Tokens | Paused
+"""Something that a running request needs from another stage."""
+
+Event = Admitted | Prepared | Embedding | KvOffer | KvChunk | Tokens | Paused | Scores | Failure
 Emit = Callable[[int, Event], None]
 """Called with a request's id and what happened to it."""
 
@@ -58,6 +78,12 @@ class RunnerStats(Struct):
     kv_pages_touched: int = 0
     """The pages that were ever used. On a CPU, only these take memory."""
     forecast_tokens: int = 0
+    graph_steps: int = 0
+    """The passes that were replayed from a CUDA graph."""
+    eager_steps: int = 0
+    """The passes that a graph was meant for, and that ran without one."""
+    notes: list[str] = []
+    """What has turned out not to work as the spec asks."""
 
 
 def failure(error: BaseException) -> Failure:

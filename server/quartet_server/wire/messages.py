@@ -5,8 +5,8 @@
 | `/v1/card`       | gateway -> decode, prefill    | `CardRequest`  | `Card`                         |
 | `/v1/encode`     | gateway -> visual, audio      | `Encode`       | `Prepared`, `Encoded`, silence |
 | `/v1/generate`   | gateway, audio -> decode      | `Generate`     | `Tokens`..., perhaps `Paused`  |
-| `/v1/prefill`    | decode -> prefill             | `Prefill`      | `KvChunk`..., `Tokens`         |
-| `/v1/embedding`  | prefill, decode -> an encoder | `Pull`         | `Embedding`                    |
+| `/v1/prefill`    | decode -> prefill             | `Prefill`      | `KvOffer`, `Tokens`, silence   |
+| `/v1/embedding`  | prefill, decode -> an encoder | `Pull`         | `Embedding`, `EmbeddingOffer`  |
 | `/v1/speak`      | gateway -> audio              | `Speak`        | `Tokens`..., perhaps `Paused`  |
 | `/v1/read`       | gateway -> audio              | `Read`         | `Tokens`                       |
 | `/v1/score`      | gateway -> prefill            | `Score`        | `Scores`                       |
@@ -16,6 +16,10 @@
 Any reply may end with a `Failure`, and the reply to a call whose `Claim` asks for isolation also has `Isolated` frames.
 The connection is the lease: closing it cancels the work behind it, and an encoder keeps an item's embeddings for as
 long as the reply to its `Encode` stays open.
+
+An offer names bytes that the caller's ranks then fetch themselves, as `wire.fetch` describes. Where either pod's
+release knows no offers, a prefill pod sends `KvChunk`s in place of its offer, and an encoder always sends the
+`Embedding`.
 
 Pods of two releases serve together during a rollout. So a field that is renamed keeps its name on the wire with
 `field(name=...)`, and a class that is renamed keeps its tag. Tests hold both, and hold the table to the routes.
@@ -233,6 +237,7 @@ class Prefill(Struct, frozen=True):
     generation: Generation
     skip: int = 0
     """How many tokens' KV the caller already has."""
+    takes_offer: bool = False
 
 
 class Pull(Struct, frozen=True):
@@ -240,6 +245,7 @@ class Pull(Struct, frozen=True):
 
     PATH: ClassVar[str] = "/v1/embedding"
     key: str
+    takes_offer: bool = False
 
 
 class Score(Struct, frozen=True):
@@ -466,20 +472,42 @@ class Embedding(Struct, frozen=True, tag=True):
     """safetensors: `embedding`, [rows, width]."""
 
 
+class EmbeddingOffer(Struct, frozen=True, tag=True):
+    """Answers `Pull` for a large embedding. The bytes to fetch are those of `Embedding.tensors`."""
+
+    ticket: str
+    size: int
+
+
+class KvOffer(Struct, frozen=True, tag=True):
+    """A prompt's KV, which can be fetched while it is computed. It stays for as long as the call is open."""
+
+    ticket: str
+    fingerprint: str
+    shape: str
+    """Describes the model's whole cache, whatever the number of ranks."""
+    start: int
+    end: int
+    """It covers the tokens from `start` up to this one."""
+    window_start: int
+    """The layers with a window are left out for the tokens before this one, which the answer will not see."""
+    dtype: str
+    heads: list[list[tuple[int, int]]]
+    """For each rank and each kind of layer, the first of the heads that the rank holds, and the end of them."""
+    block_bytes: int
+    size: int
+    """The bytes of it all, with each head once."""
+
+
 class KvChunk(Struct, frozen=True, tag=True):
-    """A run of a prompt's KV, on its way from a prefill pod to a decode pod."""
+    """A run of a prompt's KV, between a prefill pod and a decode pod of which one knows no `KvOffer`."""
 
     start: int
     tensors: memoryview
     """safetensors: `keys` and `values` of the tokens from `start` on, each [layers, tokens, heads, head size].
 
-    Further kinds of layer have `keys.1`, `values.1` and so on. Those with a window are left out for the tokens that
-    the answer will not see. After the last token's chunk, a recurrent model's chunks each have a part of its `state`.
-
     It is a view of the frame that it came in, so passing it on copies it once.
     """
-    tokens: int = 0
-    """How many tokens it covers. With 0, that is the length of its keys."""
 
 
 class Logprobs(Struct, frozen=True):
@@ -557,6 +585,6 @@ class Failure(Struct, frozen=True, tag=True):
         return ServingError(self.status, self.message, code=self.code, param=self.param)
 
 
-Reply = (
-    Card | Prepared | Encoded | Embedding | KvChunk | Tokens | Paused | Scores | Warmed | Traces | Isolated | Failure
+Reply = (Card | Prepared | Encoded | Tokens | Paused | Scores | Warmed | Traces | Isolated | Failure) | (
+    Embedding | EmbeddingOffer | KvOffer | KvChunk
 )

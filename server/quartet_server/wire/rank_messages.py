@@ -10,17 +10,13 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from quartet_server.contract.roles import Role
-from quartet_server.wire.engine_events import Event, Handoff, RunnerStats
+from quartet_server.wire.engine_events import Event, FedItem, Handoff, RunnerStats
 from quartet_server.wire.messages import (
     Card,
-    Embedding,
     Encode,
     Generation,
-    KvChunk,
-    Paused,
     Read,
     Score,
-    Tokens,
     Traces,
 )
 from quartet_server.wire.page_layout import PageLayout
@@ -40,6 +36,8 @@ class Setup(Struct, frozen=True):
     """Inherited sockets to the replica's other ranks, as `TensorParallelGroup` takes them."""
     rendezvous: int
     """An inherited file, through which `torch.distributed` finds them."""
+    fetches: int
+    """An inherited socket. Each packet on it is a `Fetch`, and comes with the connection that it was posted on."""
 
 
 class InspectModel(Struct, frozen=True, tag=True):
@@ -123,7 +121,7 @@ class StartEncode(Struct, frozen=True, tag=True):
 
 
 class StartGeneration(Struct, frozen=True, tag=True):
-    """Begins a generation, or its prompt alone. `skip` is as in `Prefill`, and `stopped` as in `Generate`."""
+    """Begins a generation, or its prompt alone. The other fields are as in `Prefill` and `Generate`."""
 
     id: int
     generation: Generation
@@ -132,6 +130,7 @@ class StartGeneration(Struct, frozen=True, tag=True):
     stopped: list[int] = []
     claimant: str = ""
     """The same in all jobs of one client's request, as in `Claim`. Empty makes the job a claimant by itself."""
+    takes_offer: bool = False
 
 
 class StartVoicing(Struct, frozen=True, tag=True):
@@ -147,7 +146,7 @@ class Feed(Struct, frozen=True, tag=True):
     """Gives a job something that it waits for, which has come from another stage."""
 
     id: int
-    item: Embedding | KvChunk | Tokens | Paused
+    item: FedItem
 
 
 class StartProfile(Struct, frozen=True, tag=True):

@@ -34,6 +34,7 @@ class AdmittedRequest:
     """A request that holds its model and has a job on a replica. It counts as queued until the job's first event."""
 
     job: Job
+    replica: DataParallelReplica
     place: Place
     deadline: float | None
     """The event loop's time by which the job must be running."""
@@ -60,9 +61,14 @@ class AdmittedRequest:
         if self.job.isolated:
             self.trial_replies += 1
             if self.trial_replies == TRIAL_REPLIES:
-                self.job.isolated = False
-                await self.trial.aclose()
-                await self.send(Isolated(False))
+                await self.end_trial()
+
+    async def end_trial(self) -> None:
+        """Lets other requests into the replica again, if this one has been isolated in it."""
+        if self.job.isolated:
+            self.job.isolated = False
+            await self.trial.aclose()
+            await self.send(Isolated(False))
 
 
 class AdmissionControl:
@@ -138,7 +144,7 @@ class AdmissionControl:
                         job.assign(model.name, stage, claim.claimant, isolated)
                         if isolated:
                             await send(Isolated(True))
-                        yield AdmittedRequest(job, place, deadline, send, trial)
+                        yield AdmittedRequest(job, replica, place, deadline, send, trial)
                     return
 
     def _choose_replica(self, model: ModelEntry, prefix_hashes: PrefixHashes) -> DataParallelReplica:

@@ -15,16 +15,18 @@ from msgspec.structs import replace
 from quartet_server.contract.roles import Role
 from quartet_server.wire.affinity import PrefixHashes, content_digest
 from quartet_server.wire.client import WorkerClient
-from quartet_server.wire.engine_events import Admitted, Handoff
+from quartet_server.wire.engine_events import Admitted, Handoff, Offered
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import (
     CardRequest,
     Embedding,
+    EmbeddingOffer,
     Encode,
     Encoded,
     Generate,
     Generation,
     KvChunk,
+    KvOffer,
     MediaRef,
     Paused,
     Prefill,
@@ -42,6 +44,7 @@ from quartet_server.wire.modalities import MODALITIES
 from quartet_server.wire.rank_messages import Feed, StartEncode, StartGeneration, StartScore, StartVoicing
 from quartet_server.worker.admission import AdmissionControl, AdmittedRequest, SendReply
 from quartet_server.worker.embedding_cache import CachedFile, EmbeddingCache
+from quartet_server.worker.offers import LEAST_OFFERED_BYTES, Offers
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.residency import kv_sizing
 from quartet_server.worker.residency.entry import ModelEntry
@@ -62,6 +65,7 @@ class Handlers:
         self._warming: dict[tuple[ModelEntry, str], asyncio.Task[None]] = {}
         """The open calls that have another pod load a model, by model and pod."""
         self.caches = caches
+        self.offers = Offers(self._local_embedding)
         self.handoff_bytes: Counter[tuple[str, str]] = Counter()
         """The KV that has passed between this pod and others, by model and direction."""
         self.fallback_prefills: Counter[str] = Counter()
@@ -135,26 +139,51 @@ class Handlers:
         return f"{digest.hex()}{settings.dtype or ''}{settings.quantization}"
 
     async def pull(self, request: Pull, send: SendReply) -> None:
-        """Replies with one embedding that `encode` has made."""
+        """Replies with one embedding that `encode` has made, or offers it if it is large."""
         embedding = self._local_embedding(request.key)
         if embedding is None:
             raise ServingError(503, "The encoder no longer has this request's media.", code="embedding_gone")
-        await send(embedding)
+        size = len(embedding.tensors)
+        await send(
+            EmbeddingOffer(request.key, size) if request.takes_offer and size >= LEAST_OFFERED_BYTES else embedding
+        )
 
     async def prefill(self, request: Prefill, send: SendReply) -> None:
-        """Computes a prompt for a decode pod, and streams it the KV and then the first token."""
+        """Computes a prompt for a decode pod, and keeps its KV for that pod to fetch until the caller leaves."""
         generation = request.generation
         async with self._admit_generation(generation, Role.PREFILL, send) as admitted:
             job = admitted.job
-            job.send(StartGeneration(job.id, generation, Handoff.SEND, request.skip, claimant=job.claimant))
+            job.send(
+                StartGeneration(
+                    job.id,
+                    generation,
+                    Handoff.SEND,
+                    request.skip,
+                    claimant=job.claimant,
+                    takes_offer=request.takes_offer,
+                )
+            )
             needs = await admitted.wait_until_running(Admitted)
             with job.in_background(self._feed_inputs(job, generation, needs, None)):
-                reply: KvChunk | Tokens = await job.next(KvChunk, Tokens)
-                while isinstance(reply, KvChunk):
-                    self.handoff_bytes[generation.model, "sent"] += len(reply.tensors)
-                    await send(reply)
-                    reply = await job.next(KvChunk, Tokens)
-                await send(reply)
+                await (self._offer_kv if request.takes_offer else self._send_kv)(admitted, generation.model)
+
+    async def _offer_kv(self, admitted: AdmittedRequest, model: str) -> None:
+        job = admitted.job
+        offer = await job.next(KvOffer)
+        with self.offers.offering(offer, admitted.replica):
+            await admitted.send(offer)
+            await admitted.send(await job.next(Tokens))
+            self.handoff_bytes[model, "sent"] += offer.size
+            await admitted.end_trial()
+            await job.next()  # nothing but a failure comes now
+
+    async def _send_kv(self, admitted: AdmittedRequest, model: str) -> None:
+        reply: KvChunk | Tokens = await admitted.job.next(KvChunk, Tokens)
+        while isinstance(reply, KvChunk):
+            self.handoff_bytes[model, "sent"] += len(reply.tensors)
+            await admitted.send(reply)
+            reply = await admitted.job.next(KvChunk, Tokens)
+        await admitted.send(reply)
 
     async def generate(self, request: Generate, send: SendReply) -> None:
         """Streams a generation's tokens. Its prompt is computed here, or in the prefill pod that the request names."""
@@ -170,7 +199,8 @@ class Handlers:
                 await send(needs)
                 return
             with job.in_background(self._feed_inputs(job, generation, needs, request.prefill_pod)):
-                await _forward_tokens(job.next, admitted.stream)
+                first: Tokens | Paused = await job.next(Tokens, Paused)
+            await _forward_tokens(job.next, admitted.stream, first)
 
     async def speak(self, request: Speak, send: SendReply) -> None:
         """Has a decode pod's talker generate frames, and streams them on with the sound that the vocoder makes."""
@@ -239,19 +269,28 @@ class Handlers:
             log.warning('No prefill pod is up for model "%s", so decode computes the prompts.', model)
 
     async def _feed_inputs(self, job: Job, generation: Generation, needs: Admitted, prefill_pod: str | None) -> None:
-        """Fetches what the rank said it needs: the embeddings of the media, and the prompt's KV from a prefill pod."""
+        """Gets the rank what it needs: the embeddings of the media, and the prompt's KV from a prefill pod.
+
+        The call to that pod is the lease on the KV. It stays open until this is cancelled, once the rank has it all.
+        """
         for index in needs.wanted:
             media = generation.media[index]
-            embedding = self._local_embedding(media.key) or await self._pull_embedding(media)
-            job.send(Feed(job.id, embedding))
-        if needs.handoff is Handoff.RECEIVE and prefill_pod:
-            async with self._client.call(prefill_pod, Prefill(generation, needs.cached)) as replies:
-                reply: KvChunk | Tokens = await replies.next(KvChunk, Tokens)
-                while isinstance(reply, KvChunk):
-                    self.handoff_bytes[generation.model, "received"] += len(reply.tensors)
-                    job.send(Feed(job.id, reply))
-                    reply = await replies.next(KvChunk, Tokens)
+            job.send(Feed(job.id, self._local_embedding(media.key) or await self._pull_embedding(media)))
+        if needs.handoff is not Handoff.RECEIVE or not prefill_pod:
+            return
+        async with self._client.call(prefill_pod, Prefill(generation, needs.cached, takes_offer=True)) as replies:
+            reply: KvOffer | KvChunk | Tokens = await replies.next(KvOffer, KvChunk)
+            if isinstance(reply, KvOffer):
+                job.send(Feed(job.id, Offered(prefill_pod, reply)))
+                job.send(Feed(job.id, await replies.next(Tokens)))
+                self.handoff_bytes[generation.model, "received"] += reply.size
+                await replies.next()  # nothing but a failure comes now
+            while isinstance(reply, KvChunk):
+                self.handoff_bytes[generation.model, "received"] += len(reply.tensors)
                 job.send(Feed(job.id, reply))
+                reply = await replies.next(KvChunk, Tokens)
+            assert isinstance(reply, Tokens)
+            job.send(Feed(job.id, reply))
 
     def _local_embedding(self, key: str) -> Embedding | None:
         for cache in self.caches.values():
@@ -260,9 +299,10 @@ class Handlers:
                 return embedding
         return None
 
-    async def _pull_embedding(self, media: MediaRef) -> Embedding:
-        async with self._client.call(media.pod, Pull(media.key)) as replies:
-            return await replies.next(Embedding)
+    async def _pull_embedding(self, media: MediaRef) -> Embedding | Offered:
+        async with self._client.call(media.pod, Pull(media.key, takes_offer=True)) as replies:
+            reply: Embedding | EmbeddingOffer = await replies.next(Embedding, EmbeddingOffer)
+        return reply if isinstance(reply, Embedding) else Offered(media.pod, reply)
 
 
 async def _forward_tokens(

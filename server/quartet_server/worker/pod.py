@@ -76,6 +76,7 @@ class Worker:
         )
         for name, model in report.models.items():
             model.kv_use = self.ranks.kv_use(name)
+            model.notes += self.ranks.notes(name)
             model.on_trial = name in self._required_models
         report.device.reserved_bytes = accounting.reserved_bytes(snapshot)
         return report

@@ -1,6 +1,6 @@
 """A worker's HTTP routes: probes and metrics for anyone, and the rest for callers with the deployment's token.
 
-The calls between pods are described in `wire.messages`, where each request class has its path.
+The calls between pods are described in `wire.messages`, where each request class has its path, and in `wire.fetch`.
 """
 
 import prometheus_client
@@ -9,6 +9,7 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Respons
 from quartet_server.contract.report import MEMORY_PATH, REPORT_PATH, MemoryOrder
 from quartet_server.runtime.bearer import has_bearer_token
 from quartet_server.wire import messages
+from quartet_server.wire.fetch import Fetch
 from quartet_server.worker.calls import CallResponse, Handler, RequestT
 from quartet_server.worker.metrics import PodCollector
 from quartet_server.worker.pod import Worker
@@ -46,6 +47,10 @@ def create_app(pod: Worker, token: str) -> FastAPI:
     @private.post(MEMORY_PATH)
     async def memory(order: MemoryOrder) -> Response:
         return Response((await pod.obey(order)).model_dump_json(), media_type="application/json")
+
+    @private.post(Fetch.PATH)
+    async def fetch(request: Request) -> Response:
+        return await pod.handlers.offers.answer(request)
 
     _add_call(private, pod, messages.Warm, pod.handlers.warm)
     _add_call(private, pod, messages.Score, pod.handlers.score)

@@ -47,7 +47,7 @@ def test_a_sampling_option_that_python_lacks_is_an_error():
 
 
 def test_an_enum_member_added_to_the_header_appears_in_python():
-    edited = with_edited_header("kInt8 }", "kInt8, kFloat64 }")
+    edited = with_edited_header("kInt8,", "kInt8, kFloat64,")
     assert edited.dtypes[torch.float64] == edited.dtypes[torch.int8] + 1
 
 

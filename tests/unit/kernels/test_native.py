@@ -13,12 +13,14 @@ from quartet_server.kernels.backend import Attention, KvShape, LlamaPass, LlamaW
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
+from quartet_server.kernels.fp8 import FP8, saturated
 from quartet_server.kernels.int8 import Int8
 from quartet_server.kernels.quantized import Encoding, QuantizedWeight, code_bits, code_values, concatenated, dense
 from quartet_server.kernels.reference import StackedMatrices
 from tests.support.engine import torch_backend
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+KV_DTYPES = [*DTYPES, FP8]
 REFERENCE = torch_backend(page_size=7)
 ATTENTIONS = [
     pytest.param(Attention(0.2), id="causal"),
@@ -191,7 +193,7 @@ def test_no_task_is_lost_with_more_threads_than_cores():
         set_threads(torch.get_num_threads())
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", KV_DTYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 80), (14, 1, 6)])
 @pytest.mark.parametrize("attention", ATTENTIONS)
 def test_paged_attention_equals_torchs(native, dtype, heads, kv_heads, size, attention):
@@ -236,19 +238,25 @@ def test_what_another_request_left_in_a_page_is_never_read(native):
     assert_close(pool.attend(0, batch, queries, Attention(8**-0.5))[:, 0], expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", KV_DTYPES)
 def test_kv_moves_between_backends_unchanged(native, dtype):
-    shape = KvShape(3, 2, 40)
-    keys, values = torch.randn(2, 3, 75, 2, 40) * torch.logspace(-9, 3, 40)  # down among float16's subnormals
-    pool, tables = scattered_pool(native, shape, dtype, [75])
+    shape = KvShape(3, 3, 72)
+    kv = torch.randn(3, 2, 110, 3, 72) * torch.logspace(-9, 3, 72)  # from the subnormals to beyond what FP8 holds
+    pool, tables = scattered_pool(native, shape, dtype, [110])
     for layer in range(3):
-        pool.write(layer, make_batch(native, tables, [75], [75]), keys[layer], values[layer])
-    moving = pool.export(make_batch(native, tables, [50], [75]))
+        pool.write(layer, make_batch(native, tables, [110], [110]), *kv[layer])
+    part = (slice(1, 3), slice(1, 3))
+    expected = saturated(kv[1:, :, 25:, 1:], dtype)
+    moving = torch.empty_like(expected, memory_format=torch.contiguous_format)
+    pool.read_block(*part, make_batch(native, tables, [85], [110]).slots, moving)
+    assert torch.equal(moving.float(), expected.float())
     for backend in (REFERENCE, native):
-        pool, tables = scattered_pool(backend, shape, dtype, [75])
-        pool.restore(make_batch(backend, tables, [50], [75]), *moving)
-        moving = pool.export(make_batch(backend, tables, [50], [75]))
-        assert torch.equal(torch.stack(moving), torch.stack([keys, values])[:, :, 25:].to(dtype))
+        pool, tables = scattered_pool(backend, shape, dtype, [110])
+        slots = make_batch(backend, tables, [85], [110]).slots
+        pool.write_block(*part, slots, moving)
+        moving = torch.empty_like(moving)
+        pool.read_block(*part, slots, moving)
+        assert torch.equal(moving.float(), expected.float())
 
 
 def test_an_encoders_attention_equals_torchs(native):

@@ -12,7 +12,8 @@ from tests.support.engine import (
     save_tiny,
     tiny_config,
 )
-from tests.support.paths import TOLERANCE, error_of, hand_off, native_backend
+from tests.support.handoffs import hand_off
+from tests.support.paths import TOLERANCE, error_of, native_backend
 
 SHORT = 64
 LONG_ROPE = {

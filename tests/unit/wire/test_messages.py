@@ -18,7 +18,8 @@ ADDED_FIELDS = {
     (messages.ScoringCard, "activation"),
     (messages.Score, "route"),
     (messages.Score, "prompt_tokens"),
-    (messages.KvChunk, "tokens"),
+    (messages.Prefill, "takes_offer"),
+    (messages.Pull, "takes_offer"),
     (messages.MediaRef, "two_way"),
     (messages.Encode, "video"),
     (messages.Card, "video_token"),
@@ -63,7 +64,7 @@ def layouts():
 
 
 def test_the_paths_and_tags_are_those_of_the_release():
-    only_on_request = {"Isolated"}  # a pod of the release never asks for these
+    only_on_request = {"Isolated", "KvOffer", "EmbeddingOffer"}  # a pod of the release never asks for these
     assert layouts().keys() - only_on_request == RELEASED.keys()
 
 

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 from quartet_server.contract.report import MEMORY_PATH
 from quartet_server.wire import messages
+from quartet_server.wire.fetch import Fetch
 from quartet_server.worker.routes import create_app
 
 PATHS = {request.__name__: request.PATH for request in messages.Request.__args__}
@@ -22,11 +23,11 @@ def test_the_table_has_each_request_once_with_its_path():
 
 def test_the_table_has_every_reply():
     in_table = {reply for _, _, *replies in table_rows() for reply in replies}
-    assert in_table | {"Failure", "Isolated"} == {reply.__name__ for reply in messages.Reply.__args__}
+    assert in_table | {"Failure", "Isolated", "KvChunk"} == {reply.__name__ for reply in messages.Reply.__args__}
 
 
 def test_a_worker_has_a_route_for_each_request_and_no_other():
     pod = Mock()
     pod.ranks.replicas = []
     routes = create_app(pod, "token").openapi()["paths"]
-    assert {path for path, methods in routes.items() if "post" in methods} == {*PATHS.values(), MEMORY_PATH}
+    assert {path for path, methods in routes.items() if "post" in methods} == {*PATHS.values(), MEMORY_PATH, Fetch.PATH}

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from quartet_server.engine.decoder import Step, TwoWayRows
 from quartet_server.engine.generation.scheduler import Chunk
 from quartet_server.engine.generation.sequence import Sequence
+from quartet_server.engine.kvcache.memory import SequencePages
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.wire.page_layout import PageLayout
 
@@ -28,14 +30,18 @@ class BatchBuilder:
     """Lays sequences out for the model. A sequence's first pages are for cross-attention, the rest for tokens."""
 
     page_size: int
-    cross_attention_pages: int
     cross_attention_tokens: int
     layout: PageLayout
     has_long_rope: bool
 
-    def token_range(self, sequence: Sequence, start: int, end: int) -> list[Batch]:
-        """Returns, for each page table, a batch over the slots of one sequence's tokens from `start` up to `end`."""
-        return self._batches([(sequence, end - start, end)])
+    @cached_property
+    def cross_attention_pages(self) -> int:
+        return math.ceil(self.cross_attention_tokens / self.page_size)
+
+    def pages_of(self, sequence: Sequence) -> SequencePages:
+        """Returns where the cache of all of a sequence's tokens lies."""
+        batches = self._batches([(sequence, 1, len(sequence.tokens))])
+        return SequencePages([list(batch.spans[0].pages) for batch in batches], self.state_pages(sequence))
 
     def state_pages(self, sequence: Sequence) -> list[int]:
         return sequence.private_pages[: self.layout.state_pages]

@@ -13,7 +13,7 @@ Three things build on the plain step, each in a module of its own: `speculation`
 starts the next step before this one's tokens are read, and `handoff` moves KV and embeddings between pods.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,19 +24,18 @@ from quartet_server.engine.fair_queue import claimant_of
 from quartet_server.engine.generation import overlap, prompt_scoring, speculation
 from quartet_server.engine.generation.batching import BatchBuilder, ForwardPass
 from quartet_server.engine.generation.forecast import AnswerLengths
-from quartet_server.engine.generation.handoff import HandoffReceiver, KvSender
+from quartet_server.engine.generation.handoff import HandoffReceiver, HandoffSender
 from quartet_server.engine.generation.prompt_lookup import NgramProposer
 from quartet_server.engine.generation.sampler import Sampler
 from quartet_server.engine.generation.scheduler import Chunk, Scheduler, SchedulerConfig
 from quartet_server.engine.generation.sequence import Sequence
 from quartet_server.engine.kvcache.spec import MOST_TWO_WAY_ROWS
-from quartet_server.engine.kvcache.transfer import BadHandoffError
 from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.engine.oom import is_out_of_memory, out_of_memory
-from quartet_server.engine.runner import BatchingRunner, FedItem
-from quartet_server.wire.engine_events import Admitted, Emit, Handoff, RunnerStats
+from quartet_server.engine.runner import BatchingRunner
+from quartet_server.wire.engine_events import Admitted, Emit, FedItem, Handoff, RunnerStats
 from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Embedding, FinishReason, Generation, KvChunk, Paused, Tokens
+from quartet_server.wire.messages import FinishReason, Generation, Paused, Tokens
 from quartet_server.wire.rank_messages import StartGeneration
 
 _NextToken = tuple[Sequence, int, Tokens | ServingError]
@@ -70,27 +69,36 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
     has_short_steps = True  # long prompts are cut into chunks
 
     def __init__(
-        self, model: ModelRunner, config: SchedulerConfig, sampler: Sampler, emit: Emit, history: ModelHistory
+        self,
+        model: ModelRunner,
+        config: SchedulerConfig,
+        sampler: Sampler,
+        emit: Emit,
+        history: ModelHistory,
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
+        """`wake` has the loop take a turn. Other threads call it, when they have fetched something."""
         super().__init__(emit, history.stats)
         decoder = model.decoder
         self._model = model
         self._decoder = decoder
         self._sampler = sampler
-        self._scheduler = Scheduler(
-            model, model.kv_spec, config, decoder.step_tokens, decoder.cross_attention_tokens, history.answer_lengths
-        )
         self._layout = model.kv_spec.layout
         self._batches = BatchBuilder(
-            model.page_size,
-            self._scheduler.cross_attention_pages,
+            model.page_size, decoder.cross_attention_tokens, self._layout, decoder.short_context is not None
+        )
+        self._kv_sender = HandoffSender(model, self._batches, emit)
+        self._receiver = HandoffReceiver(model, self._batches, wake)
+        self._scheduler = Scheduler(
+            model,
+            model.kv_spec,
+            config,
+            decoder.step_tokens,
             decoder.cross_attention_tokens,
-            self._layout,
-            has_long_rope=decoder.short_context is not None,
+            history.answer_lengths,
+            on_removal=self._receiver.end_transfers,
         )
         asynchronous = decoder.backend.asynchronous and model.tp_group.size == 1
-        self._kv_sender = KvSender(model, self._batches, emit, copies_in_background=asynchronous)
-        self._receiver = HandoffReceiver(model, self._batches)
         self._can_rewind = not self._layout.state_pages
         """Whether a computed row can be dropped, or computed again. A recurrent state has taken it in for good."""
         self._speculates = config.prompt_lookup and self._can_rewind
@@ -109,6 +117,7 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
         stats.kv_pages_touched = allocator.touched
         stats.kv_pages_cached = allocator.cached
         stats.kv_host_pages_cached = allocator.cached_on_host
+        stats.notes = list(filter(None, [self._model.connector.problem]))
         stats.forecast_tokens = self._scheduler.answer_lengths.expected(0)
         return stats
 
@@ -116,7 +125,7 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
 
     def submit(self, command: StartGeneration) -> None:
         self.observe(command.stopped)
-        self.start(command.id, command.generation, command.handoff, command.skip, command.claimant)
+        self.start(command.id, command.generation, command.handoff, command.skip, command.claimant, command.takes_offer)
 
     def observe(self, answer_lengths: Iterable[int]) -> None:
         """Tells the forecast the lengths of answers that finished outside the engine's sight."""
@@ -124,14 +133,20 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
             self._scheduler.answer_lengths.observe(length)
 
     def start(
-        self, request_id: int, generation: Generation, handoff: Handoff, skip: int = 0, claimant: str = ""
+        self,
+        request_id: int,
+        generation: Generation,
+        handoff: Handoff,
+        skip: int = 0,
+        claimant: str = "",
+        takes_offer: bool = False,
     ) -> None:
         """Queues a generation. When it is computed for a decode pod, `skip` is how many tokens' KV that pod has."""
         try:
             max_length = min(len(generation.prompt) + generation.max_tokens, self.context)
             is_long = self._is_long(len(generation.prompt) + len(generation.generated))
             claimant = claimant_of(request_id, claimant)
-            sequence = Sequence(request_id, generation, handoff, max_length, claimant, skip, is_long)
+            sequence = Sequence(request_id, generation, handoff, max_length, claimant, skip, is_long, takes_offer)
             if self._speculates and not generation.speech:
                 sequence.proposer = NgramProposer()
             self._validate(sequence)
@@ -142,6 +157,11 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
             self._scheduler.add(sequence)
 
     def admit(self) -> None:
+        running = self._scheduler.running
+        for request_id in self._receiver.waiting_ids:
+            self._take_in(running[request_id], self._receiver.collect)
+        for request_id, error in self._kv_sender.stalled(running):
+            self._fail(error, request_id)
         admissions = self._scheduler.admit()
         for sequence in admissions.admitted:
             was_paused_here = sequence.produced and sequence.pending <= self._model.page_size
@@ -152,31 +172,29 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
             self._receiver.store_preset_kv(sequence)
             self._stats.cached_tokens += sequence.cached
             self._emit(sequence.id, Admitted(sequence.handoff, sequence.cached, list(sequence.missing_media)))
+            if sequence.takes_offer:
+                self._kv_sender.offer(sequence)
         for sequence in admissions.paused:
             self._pause(sequence)
 
     def feed(self, request_id: int, item: FedItem) -> None:
         sequence = self._scheduler.running.get(request_id)
-        if sequence is None:
-            return
-        try:
-            if isinstance(item, Embedding) and sequence.missing_media:
-                self._receiver.store_embedding(sequence, item)
-            elif isinstance(item, KvChunk) and sequence.handoff is Handoff.RECEIVE:
-                self._receiver.store_kv(sequence, item)
-            elif isinstance(item, Tokens) and sequence.handoff is Handoff.RECEIVE:
-                self._receiver.complete(sequence, item)
-                self._scheduler.snapshot(sequence)
-                self._scheduler.publish(sequence)  # only now, so that nothing of a broken hand-off is ever read
-                self._append(sequence, item)
-            else:
-                raise BadHandoffError(f"{type(item).__name__} came out of turn")
-        except Exception as error:
-            self._fail(error, request_id)
+        if sequence:
+            self._take_in(sequence, lambda sequence: self._receiver.feed(sequence, item))
 
     def cancel(self, request_id: int) -> None:
         self._scheduler.remove(request_id)
-        self._kv_sender.cancel(request_id)
+
+    def _take_in(self, sequence: Sequence, receive: Callable[[Sequence], Tokens | None]) -> None:
+        """Lets the receiver store something for a sequence, and goes on from the first token if a hand-off ends."""
+        try:
+            first_token = receive(sequence)
+            if first_token:
+                self._scheduler.snapshot(sequence)
+                self._scheduler.publish(sequence)  # only now, so that nothing of a broken hand-off is ever read
+                self._append(sequence, first_token)
+        except Exception as error:
+            self._fail(error, sequence.id)
 
     def _is_long(self, length: int) -> bool:
         return self._decoder.short_context is not None and length > self._decoder.short_context
@@ -192,6 +210,10 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
             raise ServingError(400, "The prompt holds a token that the model has no embedding for.")
         if any(len(run) > MOST_TWO_WAY_ROWS for run, _ in sequence.two_way_runs):
             raise ServingError(400, f"An image of this model may have at most {MOST_TWO_WAY_ROWS} tokens.")
+        if not 0 <= sequence.sent < len(tokens):
+            raise ServingError(400, "A decode pod cannot have the KV of the whole prompt.")
+        if sequence.handoff is Handoff.SEND and not (sequence.takes_offer or self._model.kv_spec.shape.is_plain):
+            raise ServingError(400, "This model's cache cannot be sent in chunks.")
         top = sequence.generation.prompt_logprobs
         if top is not None and (sequence.generation.media or not 0 <= top <= self._decoder.vocabulary):
             raise ServingError(400, "A prompt's log-probabilities take text alone, and name only the model's tokens.")
@@ -259,7 +281,6 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
     def _run(self, batch: ForwardPass) -> _StepResults:
         if batch.outputs is None:
             batch.outputs = self._model.forward(self._batches.step(batch.chunks))
-        self._kv_sender.flush()  # the last step's KV has been leaving the device while this pass was launched
 
         # A chunk's outputs are its scored rows. If it reaches the last token, that row and its draft tokens' follow.
         prompt_logprobs = {}
@@ -295,7 +316,7 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
         sequence.computed += rows
         self._scheduler.snapshot(sequence)
         if sequence.handoff is Handoff.SEND:
-            self._kv_sender.send(sequence)
+            self._kv_sender.advance(sequence, rows)
 
     def _accept(self, sequence: Sequence, token: Tokens | ServingError) -> None:
         """Gives a sequence the token that was sampled for it, unless it has failed since.
@@ -349,7 +370,9 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
         elif len(sequence.tokens) >= sequence.max_length:
             finish = "length"
         self._emit(sequence.id, replace(token, finish=finish, cached=sequence.cached))
-        if sequence.handoff is Handoff.SEND:
+        if sequence.takes_offer:
+            sequence.tokens.pop()  # it never grows here, and only keeps its pages for the decode pod
+        elif sequence.handoff is Handoff.SEND:
             self._scheduler.remove(sequence.id)  # the decode pod goes on from the first token
         elif finish:
             self._scheduler.remove(sequence.id)

@@ -1,130 +1,165 @@
-"""A generator's side of disaggregated serving: sending a prompt's KV, and storing what other stages have computed.
+"""A generator's side of disaggregated serving: offering a prompt's KV, and taking in what other stages have computed.
 
-A prefill pod sends a prompt's KV in chunks, as it computes them, and then the first token. The decode pod stores the
-chunks in its own pages, whose size may differ, and goes on from that token. Layers with a window are
-sent only for the tokens that the answer will see. A recurrent state is sent once, after the last chunk.
+A prefill pod offers a prompt's KV when it admits the prompt, and sends the first token once it has that. Meanwhile the
+`connector` moves the KV. The decode pod goes on when it has both. Layers with a window are sent only for the tokens
+that the answer will see, and a recurrent state once, at the end.
+
+With a pod of a release that has no connector, the KV goes in chunks through both workers instead. Such a pod shares a
+fingerprint only for a plain cache.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from quartet_server.engine.generation.batching import BatchBuilder
 from quartet_server.engine.generation.scheduler import Chunk
 from quartet_server.engine.generation.sequence import Sequence
 from quartet_server.engine.kvcache import transfer
-from quartet_server.engine.kvcache.spec import STATE_DTYPE
 from quartet_server.engine.kvcache.transfer import BadHandoffError
 from quartet_server.engine.model_runner import ModelRunner
-from quartet_server.kernels.backend import KvShape
-from quartet_server.kernels.transfer import download
-from quartet_server.wire.engine_events import Emit, Handoff
-from quartet_server.wire.messages import Embedding, KvChunk, Tokens
+from quartet_server.wire.engine_events import Emit, FedItem, Handoff, Offered
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.fetch import STALL_SECONDS, CutError
+from quartet_server.wire.messages import Embedding, EmbeddingOffer, KvChunk, KvOffer, Tokens
+
+FOLLOWER_POLL_SECONDS = 0.002
+"""How often the leader asks whether the other ranks have their KV, once it has its own."""
 
 
-class _KvDownload(NamedTuple):
-    """A chunk of KV on its way from the device to the host."""
+class HandoffSender:
+    """Lets decode pods have the KV of the sequences that are computed for them."""
 
-    request_id: int
-    start: int
-    """The index of its first token."""
-    tokens: int
-    waits_by_kind: dict[int, list[Callable[[], Tensor]]]
-    """For each kind of layer, the functions that wait for its keys and for its values."""
-
-
-def _window_start(model: ModelRunner, sequence: Sequence) -> int:
-    """Returns the first token of a prompt for which the layers with a window are handed off."""
-    layout = model.kv_spec.layout
-    return layout.window_start(len(sequence.tokens), model.page_size) if layout.rings else 0
-
-
-def _kinds_sent(model: ModelRunner, sequence: Sequence, start: int) -> dict[int, KvShape]:
-    """Returns the shape of each kind of layer that is in the chunk which begins at this token."""
-    in_window = start >= _window_start(model, sequence)
-    return {index: kind.shape for index, kind in enumerate(model.kv_spec.shape.kinds) if in_window or not kind.window}
-
-
-class KvSender:
-    """Emits the KV of sequences that are computed for a decode pod."""
-
-    def __init__(self, model: ModelRunner, batches: BatchBuilder, emit: Emit, copies_in_background: bool) -> None:
+    def __init__(self, model: ModelRunner, batches: BatchBuilder, emit: Emit) -> None:
         self._model = model
         self._batches = batches
         self._emit = emit
-        self._copies_in_background = copies_in_background
-        backend = model.decoder.backend
-        self._chunk_tokens = backend.step_tokens
-        if not backend.asynchronous:
-            self._chunk_tokens = min(backend.step_tokens, transfer.chunk_tokens(model.kv_spec.token_bytes))
-        self._downloads: list[_KvDownload] = []
 
-    def send(self, sequence: Sequence) -> None:
-        """Sends the KV that a sequence has and its decode pod lacks. The last chunk may wait for the next `flush`."""
+    def offer(self, sequence: Sequence) -> None:
+        connector = self._model.connector
+        offer = connector.make_offer(sequence.generation.fingerprint, range(sequence.sent, len(sequence.tokens)))
+        connector.publish(sequence.id, offer)
+        self._emit(sequence.id, offer)
+
+    def advance(self, sequence: Sequence, rows: int) -> None:
+        """Lets go of the KV that a sequence has after a step with this many of its rows."""
+        if sequence.takes_offer:
+            is_first_step = sequence.computed - rows == sequence.cached  # until then it may be displaced
+            pages = self._batches.pages_of(sequence) if is_first_step else None
+            self._model.connector.advance(sequence.id, sequence.computed, pages)
+            return
+        pages = self._batches.pages_of(sequence)
+        chunk_tokens = transfer.chunk_tokens(self._model.kv_spec.token_bytes)
         while sequence.sent < sequence.computed:
             start = sequence.sent
-            window_start = _window_start(self._model, sequence)
-            end = min(sequence.computed, start + self._chunk_tokens)
-            sequence.sent = window_start if start < window_start < end else end
-            batches = self._batches.token_range(sequence, start, sequence.sent)
-            waits_by_kind = {
-                kind: [download(tensor) for tensor in self._model.export(kind, batches)]
-                for kind in _kinds_sent(self._model, sequence, start)
-            }
-            self._downloads.append(_KvDownload(sequence.id, start, sequence.sent - start, waits_by_kind))
-            # If more of the prompt is still to be computed, the last chunk is copied during that step.
-            can_wait = self._copies_in_background and sequence.sent == sequence.computed and sequence.pending
-            if not can_wait:
-                self.flush()
-        if not sequence.pending:
-            self._send_state(sequence)
+            sequence.sent = min(sequence.computed, start + chunk_tokens)
+            self._emit(sequence.id, transfer.pack_kv(start, self._model.export(pages, start, sequence.sent)))
 
-    def _send_state(self, sequence: Sequence) -> None:
-        state_size = self._model.kv_spec.shape.state_size
-        part_size = transfer.CHUNK_BYTES // STATE_DTYPE.itemsize
-        for start in range(0, state_size, part_size):
-            size = min(part_size, state_size - start)
-            part = self._model.export_state(self._batches.state_pages(sequence), start, size)
-            self._emit(sequence.id, transfer.pack_state(sequence.computed, part))
+    def stalled(self, running: dict[int, Sequence]) -> Iterator[tuple[int, ServingError]]:
+        """Yields the computed prompts whose decode pods have stopped taking them, and that only hold pages here."""
+        for request_id, outgoing in list(self._model.connector.outgoing.items()):
+            is_computed = request_id in running and not running[request_id].pending
+            if is_computed and time.monotonic() - outgoing.moved_at > STALL_SECONDS:
+                message = (
+                    f"A decode pod took none of a prompt's KV for {STALL_SECONDS} seconds. Send the request again."
+                )
+                yield request_id, ServingError(503, message, code="worker_lost")
 
-    def flush(self) -> None:
-        """Waits for each chunk that is leaving the device, and emits it."""
-        while self._downloads:
-            chunk = self._downloads.pop(0)
-            kv_by_kind = {kind: (keys(), values()) for kind, (keys, values) in chunk.waits_by_kind.items()}
-            self._emit(chunk.request_id, transfer.pack_kv(chunk.start, chunk.tokens, kv_by_kind))
 
-    def cancel(self, request_id: int) -> None:
-        self._downloads = [chunk for chunk in self._downloads if chunk.request_id != request_id]
+@dataclass
+class _Arriving:
+    """A sequence whose KV the connector fetches."""
+
+    sequence: Sequence
+    pod: str
+    first_token: Tokens | None = None
 
 
 class HandoffReceiver:
-    """Stores what was computed elsewhere for an admitted sequence. What does not fit raises `BadHandoffError`."""
+    """Takes in what was computed elsewhere for admitted sequences. What does not fit raises `BadHandoffError`.
 
-    def __init__(self, model: ModelRunner, batches: BatchBuilder) -> None:
+    `wake` makes the rank's loop call `collect`.
+    """
+
+    def __init__(self, model: ModelRunner, batches: BatchBuilder, wake: Callable[[], None]) -> None:
         self._model = model
         self._decoder = model.decoder
         self._batches = batches
+        self._wake = wake
+        self._arriving: dict[int, _Arriving] = {}
+        self._embeddings: defaultdict[int, deque[Future[Tensor]]] = defaultdict(deque)
+        """For each sequence, the embeddings that it has been fed and has not yet taken, in order."""
+        self._poll: threading.Timer | None = None
+
+    @property
+    def waiting_ids(self) -> list[int]:
+        """The requests for which something is being fetched."""
+        return [*self._arriving, *self._embeddings]
 
     def store_preset_kv(self, sequence: Sequence) -> None:
         """Stores the KV that a sequence came with, if any, less what the prefix cache already had."""
         if sequence.preset_kv is None:
             return
-        keys, values = sequence.preset_kv
+        block = torch.stack(sequence.preset_kv, dim=1)
         sequence.preset_kv = None
-        start = sequence.computed
-        end = keys.shape[1]
-        if start < end:
-            batches = self._batches.token_range(sequence, start, end)
-            self._model.restore(0, batches, kv=(keys[:, start:], values[:, start:]))
-            sequence.computed = end
+        if sequence.computed < block.shape[2]:
+            self._model.restore(self._batches.pages_of(sequence), sequence.computed, block[:, :, sequence.computed :])
+            sequence.computed = block.shape[2]
 
-    def store_embedding(self, sequence: Sequence, message: Embedding) -> None:
+    def feed(self, sequence: Sequence, item: FedItem) -> Tokens | None:
+        """Takes an item. Like `collect`, it returns the first token if that has ended a hand-off."""
+        wants_media = len(self._embeddings.get(sequence.id, ())) < len(sequence.missing_media)
+        wants_kv = sequence.handoff is Handoff.RECEIVE and sequence.id not in self._arriving
+        match item:
+            case Embedding() if wants_media:
+                unpacked: Future[Tensor] = Future()
+                unpacked.set_result(transfer.unpack_embedding(item, self._decoder.media_width))
+                self._embeddings[sequence.id].append(unpacked)
+            case Offered(pod, EmbeddingOffer() as offer) if wants_media:
+                fetching = self._model.connector.endpoint.fetch_embedding(pod, offer, self._decoder.media_width)
+                wake = self._wake
+                fetching.add_done_callback(lambda _: wake())
+                self._embeddings[sequence.id].append(fetching)
+            case Offered(pod, KvOffer() as offer) if wants_kv:
+                self._fetch_kv(sequence, pod, offer)
+            case KvChunk() if wants_kv:
+                self._store_chunk(sequence, item)
+            case Tokens() if sequence.id in self._arriving:
+                self._arriving[sequence.id].first_token = item
+            case Tokens() if wants_kv:
+                return self._complete(sequence, item)
+            case _:
+                raise BadHandoffError(f"{type(item).__name__} came out of turn")
+        return self.collect(sequence)
+
+    def collect(self, sequence: Sequence) -> Tokens | None:
+        """Takes what has been fetched for a sequence. If a hand-off has ended with that, returns its first token."""
+        if sequence.id in self._embeddings:
+            embeddings = self._embeddings[sequence.id]
+            while embeddings and embeddings[0].done():
+                self._store_embedding(sequence, embeddings.popleft().result())
+            if not embeddings:
+                del self._embeddings[sequence.id]
+        return self._collect_kv(self._arriving[sequence.id]) if sequence.id in self._arriving else None
+
+    def end_transfers(self, request_id: int) -> None:
+        """Stops all that moves a request's bytes, in or out. No thread then touches its pages."""
+        if request_id in self._model.connector:
+            self._model.connector.close(request_id)
+        self._arriving.pop(request_id, None)
+        for fetching in self._embeddings.pop(request_id, ()):
+            fetching.cancel()
+
+    def _store_embedding(self, sequence: Sequence, embedding: Tensor) -> None:
         """Takes the embedding of the next missing media: as cross-attention KV, or to replace the prompt's tokens."""
         index = sequence.missing_media.pop(0)
         ref = sequence.generation.media[index]
-        embedding = transfer.unpack_embedding(message, self._decoder.media_width)
         if len(embedding) != ref.rows:
             raise BadHandoffError(f"the prompt has places for {ref.rows} embedding rows, and {len(embedding)} came")
         if ref.token is None:
@@ -132,32 +167,54 @@ class HandoffReceiver:
         else:
             sequence.media_embeddings[index] = embedding
 
-    def store_kv(self, sequence: Sequence, chunk: KvChunk) -> None:
+    def _fetch_kv(self, sequence: Sequence, pod: str, offer: KvOffer) -> None:
+        connector = self._model.connector
+        connector.check_offer(offer, sequence.generation.fingerprint, range(sequence.computed, len(sequence.tokens)))
+        connector.fetch(sequence.id, pod, offer, self._batches.pages_of(sequence), on_end=self._wake)
+        self._arriving[sequence.id] = _Arriving(sequence, pod)
+
+    def _collect_kv(self, arriving: _Arriving) -> Tokens | None:
+        """A cut is reported only once the first token is here. A prefill pod's own failure says more."""
+        connector = self._model.connector
+        sequence = arriving.sequence
+        sequence.sent = connector.incoming[sequence.id].arrived
+        if arriving.first_token is None or not connector.has_fetched(sequence.id):
+            return None
+        errors = connector.errors(sequence.id)
+        if errors is None:
+            self._ask_again_soon()
+            return None
+        if errors:
+            raise CutError(arriving.pod, errors[0])
+        connector.close(sequence.id)
+        del self._arriving[sequence.id]
+        sequence.computed = len(sequence.tokens)
+        return self._complete(sequence, arriving.first_token)
+
+    def _ask_again_soon(self) -> None:
+        if self._poll:
+            self._poll.cancel()
+        self._poll = threading.Timer(FOLLOWER_POLL_SECONDS, self._wake)
+        self._poll.start()
+
+    def _store_chunk(self, sequence: Sequence, chunk: KvChunk) -> None:
         """Stores a prefill pod's next chunk, which must begin where the sequence's KV ends."""
-        if not sequence.pending:
-            self._store_state(sequence, chunk)
-            return
-        rows, kv_by_kind = transfer.unpack_kv(chunk, _kinds_sent(self._model, sequence, chunk.start))
-        passes_window_start = chunk.start < _window_start(self._model, sequence) < chunk.start + rows
-        if chunk.start != sequence.computed or not 0 < rows <= sequence.pending or passes_window_start:
+        shape = self._model.kv_spec.shape
+        if not shape.is_plain:
+            raise BadHandoffError("this model's cache cannot come in chunks")
+        block = transfer.unpack_kv(chunk, shape.kinds[0].shape)
+        rows = block.shape[2]
+        if chunk.start != sequence.computed or not 0 < rows <= sequence.pending:
             raise BadHandoffError(f"{rows} tokens from {chunk.start} on came after {sequence.computed}")
-        batches = self._batches.token_range(sequence, chunk.start, chunk.start + rows)
-        for kind, kv in kv_by_kind.items():
-            self._model.restore(kind, batches, kv=kv)
+        self._model.restore(self._batches.pages_of(sequence), chunk.start, block)
         sequence.computed += rows
 
-    def _store_state(self, sequence: Sequence, chunk: KvChunk) -> None:
-        part = transfer.unpack_state(chunk, self._model.kv_spec.shape.state_size - sequence.state_received)
-        self._model.restore_state(self._batches.state_pages(sequence), sequence.state_received, part)
-        sequence.state_received += len(part)
-
-    def complete(self, sequence: Sequence, first_token: Tokens) -> None:
+    def _complete(self, sequence: Sequence, first_token: Tokens) -> Tokens:
         """Ends a hand-off, which must have brought all the KV and one token. The sequence is then an ordinary one."""
         if sequence.pending:
             raise BadHandoffError(f"it ended after {sequence.computed} of {len(sequence.tokens)} tokens")
-        if sequence.state_received != self._model.kv_spec.shape.state_size:
-            raise BadHandoffError("it ended without the whole recurrent state")
         if len(first_token.ids) != 1 or not 0 <= first_token.ids[0] < self._decoder.vocabulary:
             raise BadHandoffError("it did not end with one token")
         sequence.handoff = Handoff.NONE
         sequence.cached = first_token.cached
+        return first_token

@@ -18,7 +18,7 @@ may fill the runner while it is alone, and is displaced from as many as a newcom
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -77,7 +77,10 @@ class Scheduler:
         step_tokens: int,
         cross_attention_tokens: int,
         answer_lengths: AnswerLengths,
+        on_removal: Callable[[int], None] = lambda _: None,
     ) -> None:
+        """`on_removal` is told the id of a sequence that leaves, before anyone else can get its pages."""
+        self._on_removal = on_removal
         self.allocator = PageAllocator(storage, config.cached_pages)
         self.answer_lengths = answer_lengths
         self.running: dict[int, Sequence] = {}
@@ -108,6 +111,7 @@ class Scheduler:
 
     def remove(self, sequence_id: int) -> None:
         """Forgets a sequence, whether it waits or runs, and releases its pages."""
+        self._on_removal(sequence_id)
         sequence = self._waiting.remove(sequence_id) or self._stop(sequence_id)
         if sequence and sequence.matcher:
             sequence.matcher.close()
@@ -202,7 +206,10 @@ class Scheduler:
         """Tells whether a prefill pod is about to send the first token of a request that has nothing running here."""
         if sequence.handoff is not Handoff.RECEIVE or sequence.produced:
             return False
-        return sequence.claimant not in ready_claimants and sequence.pending <= self._step_tokens
+        return (
+            sequence.claimant not in ready_claimants
+            and len(sequence.tokens) - max(sequence.computed, sequence.sent) <= self._step_tokens
+        )
 
     def _give_first_pages(self, sequence: Sequence) -> None:
         """Gives a sequence the longest prefix that the cache has for it, and new pages for its other tokens."""

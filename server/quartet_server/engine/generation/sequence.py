@@ -30,9 +30,11 @@ class Sequence:
     claimant: str
     """The request that it is one choice of."""
     sent: int = 0
-    """How many tokens' KV the decode pod has, if the sequence is computed for one."""
+    """How many tokens' KV the decode pod has, if the sequence is handed off."""
     is_long: bool = False
     """Whether it is past a LongRoPE model's short context. That changes the KV of all its tokens."""
+    takes_offer: bool = False
+    """Whether the decode pod that it is computed for fetches the KV. It then keeps its pages until it is cancelled."""
     was_admitted: bool = False
     segment_end: int = 0
     """The length up to which it has been admitted."""
@@ -50,8 +52,6 @@ class Sequence:
     """The lengths, still ahead, at which its recurrent state is to be copied to the prefix cache."""
     unverified: list[bytes] = field(default_factory=list)
     """The digests of those copies that no other sequence can find yet."""
-    state_received: int = 0
-    """How many numbers of its recurrent state a prefill pod has sent."""
     shared_pages: int = 0
     """How many of its pages another sequence was already using when it was admitted."""
     published_pages: int = 0
@@ -112,7 +112,7 @@ class Sequence:
     @property
     def is_ready(self) -> bool:
         """Whether all that the sequence needs from other pods and threads has come, so that it can be in a step."""
-        if self.handoff is Handoff.RECEIVE or self.missing_media:
+        if self.handoff is Handoff.RECEIVE or self.missing_media or self.computed == len(self.tokens):
             return False
         return self.matcher is None or self.matcher.is_ready()
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from quartet_server.engine.kvcache.spec import STATE_DTYPE, KvSpec
 from quartet_server.kernels.backend import Backend, KvPool
-from quartet_server.kernels.batch import Batch
+from quartet_server.kernels.batch import Slots
 
 ALIGNMENT_BYTES = 64
 
@@ -23,6 +23,20 @@ class LayerPlace(NamedTuple):
     """Its index in that pool."""
     table: int
     """Which of a step's batches names its pages."""
+
+
+class SequencePages(NamedTuple):
+    """Where one sequence's cache lies. It is the same on every rank."""
+
+    tables: list[list[int]]
+    """For each page table, the page of each page of tokens."""
+    state: list[int]
+
+    def slots(self, table: int, tokens: range, page_size: int) -> Slots:
+        first_page = tokens.start // page_size
+        pages = np.array(self.tables[table][first_page : (tokens.stop - 1) // page_size + 1], np.int64)
+        offset = tokens.start % page_size
+        return (pages[:, None] * page_size + np.arange(page_size)).ravel()[offset : offset + len(tokens)]
 
 
 class KvCache:
@@ -58,18 +72,19 @@ class KvCache:
         (pool,) = self.pools
         return pool
 
-    def export(self, kind: int, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
-        """Returns the keys and values of one kind's layers. `batches` has the same tokens in each page table."""
-        exported = [pool.export(batches[table]) for pool, table, _ in self._pools_of(kind)]
-        if len(exported) == 1:
-            return exported[0]
-        keys, values = zip(*exported, strict=True)
-        return torch.cat(keys), torch.cat(values)
+    def read_block(
+        self, kind: int, layers: range, heads: slice, pages: SequencePages, tokens: range, into: Tensor
+    ) -> None:
+        """Fills a block (see `KvShape.block`) with some of this rank's heads, in some layers of one kind."""
+        for pool, table, in_pool, in_block in self._pools_of(kind, layers):
+            pool.read_block(in_pool, heads, pages.slots(table, tokens, pool.page_size), into[in_block])
 
-    def restore(self, kind: int, batches: Sequence[Batch], keys: Tensor, values: Tensor) -> None:
-        """Stores what `export` gave, in a cache of any backend, page size or dtype."""
-        for pool, table, layers in self._pools_of(kind):
-            pool.restore(batches[table], keys[layers], values[layers])
+    def write_block(
+        self, kind: int, layers: range, heads: slice, pages: SequencePages, tokens: range, block: Tensor
+    ) -> None:
+        """Stores what `read_block` gave, in a cache of any backend, page size or dtype."""
+        for pool, table, in_pool, in_block in self._pools_of(kind, layers):
+            pool.write_block(in_pool, heads, pages.slots(table, tokens, pool.page_size), block[in_block])
 
     def read_state(self, pages: Sequence[int], start: int, into: Tensor) -> None:
         """Fills a vector with a sequence's recurrent state, from its number `start` on."""
@@ -91,11 +106,14 @@ class KvCache:
             yield self.state_memory[pages[index], offset : offset + count], slice(done, done + count)
             done += count
 
-    def _pools_of(self, kind: int) -> Iterator[tuple[KvPool, int, slice]]:
-        """Yields each pool of a kind, with its page table and the kind's layers that it holds."""
+    def _pools_of(self, kind: int, layers: range) -> Iterator[tuple[KvPool, int, slice, slice]]:
+        """Yields each pool that has some of these layers, its page table, and where they are in it and in `layers`."""
         for segment, pool in zip(self.spec.segments, self.pools, strict=True):
-            if segment.kind == kind:
-                yield pool, segment.table, slice(segment.first_layer, segment.first_layer + segment.shape.layers)
+            first = max(layers.start, segment.first_layer)
+            end = min(layers.stop, segment.first_layer + segment.shape.layers)
+            if segment.kind == kind and first < end:
+                in_pool = slice(first - segment.first_layer, end - segment.first_layer)
+                yield pool, segment.table, in_pool, slice(first - layers.start, end - layers.start)
 
 
 def _aligned(size: int) -> int:

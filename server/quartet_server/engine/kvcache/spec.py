@@ -79,9 +79,12 @@ class KvSpec:
         """Returns what one rank holds of a kind."""
         return replace(kind.shape, heads=kv_heads_per_rank(kind.shape.heads, self.ranks if kind.sharded else 1))
 
-    def ranks_per_head(self, kind: KvKind) -> int:
-        """Returns how many neighbouring ranks hold copies of the same head."""
-        return self.ranks * self.rank_shape(kind).heads // kind.shape.heads
+    def held_heads(self, rank: int) -> list[tuple[int, int]]:
+        """Returns, for each kind, the first of the heads that a rank holds and the end of them."""
+        firsts = [kind.shape.heads * rank // self.ranks if kind.sharded else 0 for kind in self.shape.kinds]
+        return [
+            (first, first + self.rank_shape(kind).heads) for first, kind in zip(firsts, self.shape.kinds, strict=True)
+        ]
 
     @property
     def token_bytes(self) -> int:

@@ -1,8 +1,10 @@
-"""Packing KV and embeddings for another pod, and checking what another pod has sent."""
+"""Packing embeddings and chunks of KV for another pod, and checking what another pod has sent.
 
-from collections.abc import Mapping
+Only a pod whose release has no KV connector sends chunks, or asks for them.
+"""
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -29,43 +31,18 @@ def chunk_tokens(token_bytes: int) -> int:
     return max(1, multiples) * CHUNK_TOKEN_MULTIPLE
 
 
-def pack_kv(start: int, tokens: int, kv_by_kind: Mapping[int, tuple[Tensor, Tensor]]) -> KvChunk:
-    """Packs keys and values, each [layers, tokens, heads, head size], of the tokens from `start` on."""
-    tensors: dict[str, Tensor] = {}
-    for kind, kv in kv_by_kind.items():
-        tensors |= {name: tensor.contiguous() for name, tensor in zip(_names(kind), kv, strict=True)}
-    return KvChunk(start, memoryview(safetensors.torch.save(tensors)), tokens)
+def pack_kv(start: int, block: Tensor) -> KvChunk:
+    """Packs a block (see `KvShape.block`) of the tokens from `start` on."""
+    keys, values = (half.cpu().clone(memory_format=torch.contiguous_format) for half in block.unbind(1))
+    return KvChunk(start, memoryview(safetensors.torch.save({"keys": keys, "values": values})))
 
 
-def unpack_kv(chunk: KvChunk, shapes: Mapping[int, KvShape]) -> tuple[int, dict[int, tuple[Tensor, Tensor]]]:
-    """Returns how many tokens a chunk covers, and the keys and values of these kinds, which must have these shapes."""
-    tensors = _unpack(bytes(chunk.tensors), *(name for kind in shapes for name in _names(kind)))
-    kv_by_kind = dict(zip(shapes, zip(tensors[::2], tensors[1::2], strict=True), strict=True))
-    tokens = chunk.tokens or (tensors[0].shape[1] if tensors and tensors[0].ndim > 1 else 0)
-    for kind, (keys, values) in kv_by_kind.items():
-        shape = shapes[kind]
-        heads = (shape.layers, tokens, shape.heads)
-        if keys.shape != (*heads, shape.head_size) or values.shape != (*heads, 0 if shape.latent else shape.head_size):
-            sizes = f"keys of {tuple(keys.shape)} and values of {tuple(values.shape)}"
-            raise BadHandoffError(f"{sizes} do not fit the model")
-    return tokens, kv_by_kind
-
-
-def _names(kind: int) -> tuple[str, str]:
-    return (f"keys.{kind}", f"values.{kind}") if kind else ("keys", "values")
-
-
-def pack_state(length: int, part: Tensor) -> KvChunk:
-    """Packs the next part of the recurrent state that follows from a prompt of this length."""
-    return KvChunk(length, memoryview(safetensors.torch.save({"state": part})))
-
-
-def unpack_state(chunk: KvChunk, missing: int) -> Tensor:
-    """Returns the next part of a recurrent state, of which `missing` numbers are still to come."""
-    (part,) = _unpack(bytes(chunk.tensors), "state")
-    if part.ndim != 1 or len(part) > missing:
-        raise BadHandoffError(f"a state of {tuple(part.shape)} came when {missing} numbers were missing")
-    return part
+def unpack_kv(chunk: KvChunk, shape: KvShape) -> Tensor:
+    """Returns a chunk as a block, which must be of this shape."""
+    keys, values = _unpack(bytes(chunk.tensors), "keys", "values")
+    if keys.shape != values.shape or (*keys.shape[:1], *keys.shape[2:]) != (shape.layers, shape.heads, shape.head_size):
+        raise BadHandoffError(f"keys of {tuple(keys.shape)} and values of {tuple(values.shape)} do not fit the model")
+    return torch.stack([keys, values], dim=1)
 
 
 def pack_embedding(embedding: Tensor) -> Embedding:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from quartet_server.kernels.backend import Attention, KvShape
-from quartet_server.kernels.batch import Batch
-from quartet_server.kernels.cpu.binding import Kernels, Pointer, Struct
+from quartet_server.kernels.batch import Batch, Slots
+from quartet_server.kernels.cpu.binding import Kernels, Struct
+from quartet_server.kernels.fp8 import saturated
 
 
 def attention_struct(kernels: Kernels, attention: Attention, query_heads: int) -> Struct:
@@ -101,7 +102,7 @@ class PanelPool:
     def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
         kernels = self._kernels
         self._check_layer(layer)
-        slots = self._slots(batch)
+        slots = self.batch_struct(batch, with_slots=True).slots
         rows = len(batch.slots)
         shape = (rows, self.shape.heads, self.shape.head_size)
         keys = keys.contiguous()
@@ -130,14 +131,11 @@ class PanelPool:
         )
         return output
 
-    def export(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        keys = torch.empty(self._exported_shape(batch), dtype=self.dtype)
-        values = torch.empty_like(keys)
-        self._copy(batch, keys, values, into_pool=False)
-        return keys, values
+    def read_block(self, layers: slice, heads: slice, slots: Slots, into: Tensor) -> None:
+        self._copy(layers, heads, slots, into, into_pool=False)
 
-    def restore(self, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        self._copy(batch, keys.to(self.dtype).contiguous(), values.to(self.dtype).contiguous(), into_pool=True)
+    def write_block(self, layers: slice, heads: slice, slots: Slots, block: Tensor) -> None:
+        self._copy(layers, heads, slots, saturated(block, self.dtype).contiguous(), into_pool=True)
 
     def _check(self, batch: Batch, *, rows_are_tokens: bool) -> None:
         """Refuses a batch that would lead a kernel outside the pool's memory."""
@@ -153,20 +151,19 @@ class PanelPool:
         if not 0 <= layer < self.shape.layers:
             raise ValueError(f"The pool has {self.shape.layers} layers, and no layer {layer}.")
 
-    def _slots(self, batch: Batch) -> Pointer:
-        return self.batch_struct(batch, with_slots=True).slots
-
-    def _exported_shape(self, batch: Batch) -> tuple[int, ...]:
-        return self.shape.layers, len(batch.slots), self.shape.heads, self.shape.head_size
-
-    def _copy(self, batch: Batch, keys: Tensor, values: Tensor, *, into_pool: bool) -> None:
+    def _copy(self, layers: slice, heads: slice, slots: Slots, block: Tensor, *, into_pool: bool) -> None:
+        if slots.view(np.uint64).max() >= self.pages * self.page_size:
+            raise ValueError("The slots are not this pool's.")
         kernels = self._kernels
-        shape = self._exported_shape(batch)
-        kernels.api.qt_kv_copy(
-            self.struct,
-            self._slots(batch),
-            len(batch.slots),
-            kernels.pointer(keys, shape, self.dtype),
-            kernels.pointer(values, shape, self.dtype),
-            into_pool,
+        own_layers = range(self.shape.layers)[layers]
+        own_heads = range(self.shape.heads)[heads]
+        part = kernels.struct(
+            "KvPart",
+            first_layer=own_layers.start,
+            layers=len(own_layers),
+            first_head=own_heads.start,
+            heads=len(own_heads),
         )
+        shape = (len(own_layers), 2, len(slots), len(own_heads), self.shape.head_size)
+        pointer = kernels.pointer(block, shape, self.dtype)
+        kernels.api.qt_kv_copy(self.struct, part, kernels.array_pointer(slots), len(slots), pointer, into_pool)

@@ -113,6 +113,10 @@ class DataParallelRanks:
         all_pages = sum(stats.kv_pages for stats in runner_stats)
         return used_pages / max(1, all_pages)
 
+    def notes(self, model: str) -> list[str]:
+        """What the ranks have found, as they ran the model, not to work as the spec asks."""
+        return sorted({note for stats in self._runner_stats(model) for note in stats.notes})
+
     def _runner_stats(self, model: str) -> list[RunnerStats]:
         return [stats for replica in self.replicas for stats in replica.runner_stats.get(model, {}).values()]
 

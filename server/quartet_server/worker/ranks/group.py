@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import socket
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import Literal, NoReturn
@@ -20,6 +21,7 @@ from quartet_server.runtime.process import CrashedError, RefusedError
 from quartet_server.wire.affinity import AffinityIndex
 from quartet_server.wire.engine_events import RunnerStats
 from quartet_server.wire.errors import ServingError, crashed_worker
+from quartet_server.wire.fetch import Fetch
 from quartet_server.wire.frames import frame, read_frame
 from quartet_server.wire.messages import Failure, Paused
 from quartet_server.wire.rank_messages import (
@@ -98,6 +100,12 @@ class DataParallelReplica:
     @property
     def started(self) -> bool:
         return self.up.is_set()
+
+    def pass_connection(self, fetch: Fetch, connection: socket.socket) -> None:
+        """Gives a rank a copy of another pod's connection. If the rank cannot take it, the caller sees it closed."""
+        if 0 <= fetch.rank < len(self._ranks):
+            with contextlib.suppress(OSError):
+                socket.send_fds(self._ranks[fetch.rank].fetches, [msgspec.msgpack.encode(fetch)], [connection.fileno()])
 
     def graph_bytes(self, model: str) -> int:
         """The memory that the model's CUDA graphs take."""
@@ -194,6 +202,7 @@ class DataParallelReplica:
             self._watch_for_stall(),
             self._listen(on_start, out_of_memory),
             self._answer_out_of_memory(out_of_memory, relieve),
+            *(self._watch_for_refusal(follower) for follower in self._ranks[1:]),
             *(self._watch_for_exit(rank) for rank in range(len(self._ranks))),
         ]
         tasks = [asyncio.create_task(watcher) for watcher in watchers]
@@ -202,6 +211,11 @@ class DataParallelReplica:
         finally:
             for task in tasks:
                 task.cancel()
+
+    async def _watch_for_refusal(self, follower: RankProcess) -> None:
+        """That it cannot run is all that a follower ever says. Its GPU may lack what the leader's has."""
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            raise RefusedError(msgspec.msgpack.decode(await read_frame(follower.reader), type=Refused).reason)
 
     async def _watch_for_exit(self, rank: int) -> NoReturn:
         code = await self._ranks[rank].process.wait()

@@ -24,6 +24,8 @@ class RankProcess:
     process: asyncio.subprocess.Process
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
+    fetches: socket.socket
+    """Connections from other pods' ranks are passed to it on this."""
 
 
 @contextlib.asynccontextmanager
@@ -34,12 +36,15 @@ async def launch(settings: WorkerSettings, replica: int) -> AsyncIterator[list[R
         with contextlib.ExitStack() as inherited:
             rendezvous = inherited.enter_context(tempfile.TemporaryFile()).fileno()  # no name, so no crash leaves it
             for rank, peers in enumerate(_connect_peers(settings.tensor_parallel, inherited)):
-                setup = Setup(settings.model_dump_json(), peers, rendezvous)
-                ranks.append(await _start(settings, replica, rank, setup))
+                ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                ours.setblocking(False)
+                setup = Setup(settings.model_dump_json(), peers, rendezvous, inherited.enter_context(theirs).fileno())
+                ranks.append(await _start(settings, replica, rank, setup, ours))
         yield ranks
     finally:
         for started in ranks:
             started.writer.transport.abort()
+            started.fetches.close()
             with contextlib.suppress(ProcessLookupError):
                 started.process.kill()
         await asyncio.gather(*(started.process.wait() for started in ranks))
@@ -56,7 +61,9 @@ def _connect_peers(rank_count: int, inherited: contextlib.ExitStack) -> list[lis
     return [leader_peers, *follower_peers]
 
 
-async def _start(settings: WorkerSettings, replica: int, rank: int, setup: Setup) -> RankProcess:
+async def _start(
+    settings: WorkerSettings, replica: int, rank: int, setup: Setup, fetches: socket.socket
+) -> RankProcess:
     ours, theirs = socket.socketpair()
     with theirs:
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=READ_BUFFER_BYTES)
@@ -66,10 +73,10 @@ async def _start(settings: WorkerSettings, replica: int, rank: int, setup: Setup
             *(sys.executable, "-P", "-m", "quartet_server.rank", settings.role),
             *(f"--{name}={value}" for name, value in options.items()),
             stdin=asyncio.subprocess.DEVNULL,
-            pass_fds=[theirs.fileno(), setup.rendezvous, *setup.peers],
+            pass_fds=[theirs.fileno(), setup.rendezvous, setup.fetches, *setup.peers],
             env=_environment(settings),
         )
-    return RankProcess(process, reader, writer)
+    return RankProcess(process, reader, writer, fetches)
 
 
 def _environment(settings: WorkerSettings) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""KV and embeddings that one engine computes for another."""
+"""Embeddings, and KV in chunks, as pods of a release with no KV connector send them and take them."""
 
 import pytest
 import torch
@@ -57,9 +57,7 @@ def test_a_seeded_answer_is_the_same_alone_batched_and_handed_off(decoder):
         pytest.param(lambda frames: frames[:-2] + frames[-1:], id="cut short"),
         pytest.param(lambda frames: frames[:1] + frames, id="a repeat"),
         pytest.param(lambda frames: [KvChunk(0, frames[0].tensors[:-8]), *frames[1:]], id="damaged"),
-        pytest.param(
-            lambda frames: [pack_kv(0, 600, {0: torch.zeros(2, 3, 600, 2, 12)}), frames[-1]], id="another model's"
-        ),
+        pytest.param(lambda frames: [pack_kv(0, torch.zeros(3, 2, 600, 2, 12)), frames[-1]], id="another model's"),
         pytest.param(lambda frames: [*frames[:-1], Tokens([10**6])], id="an unknown token"),
     ],
 )
@@ -85,18 +83,3 @@ def test_an_embedding_of_the_wrong_length_fails_its_request_alone(reference, dec
     engine.run()
     assert "places for 1 embedding rows, and 2 came" in engine.failure(0).message
     assert engine.answer(1) == reference_answer(reference, [5, 20, 21, 6, 22])
-
-
-def test_kv_leaves_while_the_next_chunk_is_computed_and_arrives_the_same(load_llama):
-    asynchronous_decoder = load_llama()
-    asynchronous_decoder.backend.asynchronous = True
-    plain = Engine(load_llama())
-    asynchronous = Engine(asynchronous_decoder)
-    for engine in (plain, asynchronous):
-        engine.start(0, generation(random_prompt(700)), Handoff.SEND)
-        engine.step()
-    assert sum(isinstance(event, KvChunk) for event in plain.events[0]) == 1
-    assert sum(isinstance(event, KvChunk) for event in asynchronous.events[0]) == 0
-    plain.run()
-    asynchronous.run()
-    assert plain.events == asynchronous.events

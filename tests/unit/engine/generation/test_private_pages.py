@@ -5,10 +5,10 @@ import torch
 import transformers
 
 from quartet_server.engine.oom import StepOutOfMemoryError
-from quartet_server.wire.engine_events import Admitted, Handoff
-from quartet_server.wire.messages import KvChunk, Paused, Sampling
+from quartet_server.wire.messages import Paused, Sampling
 from tests.support.engine import Engine, generation, load_decoder, random_prompt
-from tests.support.paths import POOL_TOKENS, TOLERANCE, error_of, hand_off, native_backend
+from tests.support.handoffs import cut_after, hand_off
+from tests.support.paths import POOL_TOKENS, TOLERANCE, error_of, native_backend
 from tests.support.shrinking import save_shrunk
 
 RECURRENT = "lfm2"
@@ -101,17 +101,12 @@ def test_later_turns_are_handed_off_in_part(tiny):
 
 
 @each_kind
-def test_a_hand_off_that_lacks_its_last_chunk_is_never_decoded_from(tiny):
+def test_a_hand_off_that_lacks_its_last_byte_is_never_decoded_from(tiny):
     _, decoder = tiny
-    prefill = Engine(decoder, POOL_TOKENS)
-    request = generation(random_prompt(200))
-    prefill.start(0, request, Handoff.SEND)
-    prefill.run()
-    *frames, last_chunk, token = (event for event in prefill.events[0] if not isinstance(event, Admitted))
-    assert isinstance(last_chunk, KvChunk)
     decode = Engine(decoder, POOL_TOKENS)
-    decode.start(0, request, Handoff.RECEIVE, [*frames, token])
-    assert decode.failure(0).code == "bad_handoff"
+    hand_off(Engine(decoder, POOL_TOKENS), decode, 0, generation(random_prompt(200)), cut_after(-1))
+    assert "did not arrive" in decode.failure(0).message
+    assert decode.generator.stats.kv_pages_cached == 0
 
 
 @each_kind

@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from quartet_server.wire import prompt_logprobs
-from quartet_server.wire.engine_events import Admitted, Handoff
 from quartet_server.wire.messages import Tokens
 from tests.support.engine import Engine, generation, load_decoder, random_prompt, reference_answer, torch_backend
+from tests.support.handoffs import hand_off
 from tests.support.paths import POOL_TOKENS, native_backend
 from tests.support.shrinking import save_shrunk
 
@@ -80,13 +80,7 @@ def test_they_are_handed_off_when_both_pods_have_the_prompt_cached(reference, de
     for engine in (prefill, decode):
         engine.start(0, generation(prompt))
         engine.run()
-    decode.start(1, scored(prompt), Handoff.RECEIVE)
-    skip = decode.events[1][0].cached
-    assert skip > 0
-    prefill.start(1, scored(prompt), Handoff.SEND, skip=skip)
-    prefill.run()
-    decode.feed(1, [event for event in prefill.events[1] if not isinstance(event, Admitted)])
-    decode.run()
+    assert hand_off(prefill, decode, 1, scored(prompt)).start > 0
     check(decode, 1, reference, prompt)
     assert decode.answer(1) == reference_answer(reference, prompt, 3)
 

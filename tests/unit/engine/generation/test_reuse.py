@@ -6,10 +6,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from quartet_server.engine.kvcache.transfer import pack_embedding, unpack_kv
-from quartet_server.wire.engine_events import Admitted, Handoff
-from quartet_server.wire.messages import KvChunk, MediaRef, Sampling
+from quartet_server.engine.kvcache.transfer import pack_embedding
+from quartet_server.wire.messages import MediaRef, Sampling
 from tests.support.engine import Engine, generation, random_prompt, reference_logits, torch_backend
+from tests.support.handoffs import hand_off
 
 RANDOM_SAMPLING = Sampling(seed=5, temperature=1.5, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.4)
 
@@ -102,19 +102,8 @@ def test_a_hand_off_sends_only_what_decode_lacks(reference, decoder, same_prefil
     for request_id, prompt in enumerate([random_prompt(900)[:513], random_prompt(900)]):
         if not same_prefill_pod:
             prefill = Engine(decoder)
-        request = generation(prompt)
-        decode.start(request_id, request, Handoff.RECEIVE)
-        prefill.start(request_id, request, Handoff.SEND, skip=decode.events[request_id][0].cached)
-        prefill.run()
-        frames = [event for event in prefill.events[request_id] if not isinstance(event, Admitted)]
-        decode.feed(request_id, frames)
-        decode.run()
-        chunks = [
-            unpack_kv(frame, {0: decoder.cache_shape.kinds[0].shape})[1][0]
-            for frame in frames
-            if isinstance(frame, KvChunk)
-        ]
-        sent_tokens.append(sum(keys.shape[1] for keys, _ in chunks))
+        offer = hand_off(prefill, decode, request_id, generation(prompt))
+        sent_tokens.append(offer.end - offer.start)
         answer = decode.answer(request_id)
         assert answer == reference_logits(reference, prompt, answer).argmax(-1).tolist()
     assert sent_tokens == [513, 900 - 512]

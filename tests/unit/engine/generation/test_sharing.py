@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quartet_server.wire.engine_events import Admitted, Handoff
+from quartet_server.wire.engine_events import Admitted, Handoff, Offered
 from quartet_server.wire.messages import Generation, Sampling
 from tests.support.engine import Engine, generation, random_prompt, reference_answer
+from tests.support.handoffs import listening, wait_for_end
 from tests.support.scheduling import CHEAP_ROWS, Harness
 
 SHORT = 9999
@@ -173,18 +174,21 @@ def test_a_prefill_pod_makes_room_without_its_decode_pods_noticing(reference, de
     requests = [generation(random_prompt(length)) for length in (200, 201, 202, 3)]
     prefill = Engine(decoder, max_running=3)
     for request_id, request in enumerate(requests[:3]):
-        prefill.start(request_id, request, Handoff.SEND, claimant="heavy")
+        prefill.start(request_id, request, Handoff.SEND, claimant="heavy", takes_offer=True)
     prefill.step()
-    prefill.start(3, requests[3], Handoff.SEND)
+    prefill.start(3, requests[3], Handoff.SEND, takes_offer=True)
     prefill.step()
     assert [bool(prefill.answer(request_id)) for request_id in range(4)] == [False, False, False, True]
 
-    prefill.run()
     decode = Engine(decoder)
-    for request_id, request in enumerate(requests):
-        admitted, *frames = prefill.events[request_id]
-        assert isinstance(admitted, Admitted)
-        decode.start(request_id, request, Handoff.RECEIVE, frames)
+    with listening(prefill) as pod:
+        for request_id in (3, 0, 1, 2):  # a prompt keeps its place until its KV has been taken
+            prefill.run()
+            admitted, offer, first_token = prefill.events[request_id]
+            assert isinstance(admitted, Admitted)
+            decode.start(request_id, requests[request_id], Handoff.RECEIVE, [Offered(pod, offer), first_token])
+            wait_for_end(decode, request_id)
+            prefill.cancel(request_id)
     decode.run()
     for request_id, request in enumerate(requests):
         assert decode.answer(request_id) == reference_answer(reference, request.prompt)

@@ -13,7 +13,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Python finds a member by its name: kBfloat16 is torch.bfloat16, and kGeluPytorchTanh is "gelu_pytorch_tanh".
-typedef enum { kFloat32, kFloat16, kBfloat16, kInt8 } Dtype;
+typedef enum { kFloat32, kFloat16, kBfloat16, kInt8, kFloat8E4m3fn } Dtype;
 typedef enum { kUint2, kUint3, kUint4, kUint5, kUint6, kUint8, kFp4, kFp8, kIq4 } Encoding;
 typedef enum { kIdentity, kGelu, kGeluPytorchTanh, kSilu, kReluSquared } Activation;
 typedef enum { kUngated, kHalves, kAlternating } Gating;
@@ -114,6 +114,14 @@ typedef struct {
   int32_t head_size;
   Dtype dtype;
 } KvPool;
+
+// Some neighbouring layers of a pool, and some neighbouring heads of each.
+typedef struct {
+  int32_t first_layer;
+  int32_t layers;
+  int32_t first_head;
+  int32_t heads;
+} KvPart;
 
 // The tokens of several sequences, packed into one run of rows.
 typedef struct {
@@ -288,8 +296,9 @@ EXPORT void qt_resize_down(const Filter* filter, const uint8_t* input, int32_t w
 // Stores one layer's keys and values, each [rows][heads][head_size].
 EXPORT void qt_kv_write(const KvPool* pool, int32_t layer, const int64_t* slots, int32_t rows, const float* keys,
                         const float* values);
-// Copies between the pool and [layers][rows][heads][head_size] in the pool's dtype.
-EXPORT void qt_kv_copy(const KvPool* pool, const int64_t* slots, int32_t rows, void* keys, void* values,
+// Copies between the pool and a block of [layers][keys, values][rows][heads][head_size] in the pool's dtype. It uses
+// only the calling thread, and so can run beside a step.
+EXPORT void qt_kv_copy(const KvPool* pool, const KvPart* part, const int64_t* slots, int32_t rows, void* block,
                        int32_t into_pool);
 // Has each row attend over its own sequence. The queries and the output are [rows][heads][head_size].
 EXPORT void qt_attend(const KvPool* pool, int32_t layer, const Batch* batch, const Attention* attention,

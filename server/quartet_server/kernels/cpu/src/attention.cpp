@@ -292,7 +292,7 @@ void attend(const KvPool& pool, int layer, const Batch& batch, const Attention& 
   const bool is_few = int(tasks.size()) < 2 * thread_count() && tasks.size() % thread_count();
   const bool is_long = std::any_of(batch.lengths, batch.lengths + batch.sequences,
                                    [](int length) { return length >= kLongTokens; });
-  with_type(pool.dtype, [&](auto type) {
+  with_kv_type(pool.dtype, [&](auto type) {
     const LayerPages<decltype(type)> kv{pool, layer};
     if (is_few && is_long) run_stage_by_stage(kv, batch, attention, tasks, queries, output);
     else run_whole_tasks(kv, batch, attention, tasks, queries, output);

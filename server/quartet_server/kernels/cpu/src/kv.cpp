@@ -1,6 +1,8 @@
 // Moves keys and values into the pool and out of it.
 #include "kv.h"
 
+#include <type_traits>
+
 #include "threads.h"
 
 namespace {
@@ -29,13 +31,100 @@ INLINE void write_head(const LayerPages<T>& pages, int64_t slot, int head, const
   write_panel(first, padded[0], padded[1], size - first);
 }
 
+// Transposes a square, by shuffling its two halves together once for each bit of a row's number.
+template <class T>
+INLINE void transpose(const T* from, T* to) {
+  constexpr int kHalf = kPanel * kPanel / 2;
+  const auto shuffle = [](const T* __restrict source, T* __restrict target) {
+    for (int i = 0; i < kHalf; ++i) {
+      target[2 * i] = source[i];
+      target[2 * i + 1] = source[kHalf + i];
+    }
+  };
+  alignas(64) T between[2][2 * kHalf];
+  int round = 0;
+  for (int side = kPanel; side > 2; side /= 2, round ^= 1) {
+    shuffle(from, between[round]);
+    from = between[round];
+  }
+  shuffle(from, to);
+}
+
+// Copies the part of one head that lies in a square of a page's keys and in one of its values. In the block, a token
+// is `stride` elements after the one before it. The elements are moved as integers of their size.
+template <class T, bool kIntoPool>
+struct SquareCopy {
+  using Element = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
+
+  Element* pool_keys;
+  Element* pool_values;
+  Element* keys;
+  Element* values;
+  size_t stride;
+
+  static INLINE void copy(Element& in_pool, Element& in_block) {
+    if (kIntoPool) in_pool = in_block;
+    else in_block = in_pool;
+  }
+
+  INLINE void some(int first_token, int tokens, int columns) const {
+    for (int row = 0; row < tokens; ++row)
+      for (int i = 0; i < columns; ++i) {
+        copy(pool_keys[i * kPanel + T::place(first_token + row)], keys[row * stride + i]);
+        copy(pool_values[(first_token + row) * kPanel + T::place(i)], values[row * stride + i]);
+      }
+  }
+
+  INLINE void whole() const {
+    alignas(64) Element by_token[kPanel * kPanel];
+    if (!kIntoPool) transpose(pool_keys, by_token);
+    for (int token = 0; token < kPanel; ++token) {
+      Element* __restrict const key = keys + token * stride;
+      Element* __restrict const value = values + token * stride;
+      Element* __restrict const pool_value = pool_values + token * kPanel;
+      for (int i = 0; i < kPanel; ++i) copy(by_token[T::place(token) * kPanel + i], key[i]);
+      for (int i = 0; i < kLanes; ++i) {
+        copy(pool_value[T::place(0) + i * T::place(1)], value[i]);
+        copy(pool_value[T::place(kLanes) + i * T::place(1)], value[kLanes + i]);
+      }
+    }
+    if (kIntoPool) transpose(by_token, pool_keys);
+  }
+};
+
+template <class T, bool kIntoPool>
+void copy_block(const KvPool& pool, const KvPart& part, const int64_t* slots, int rows, void* block) {
+  using Copy = SquareCopy<T, kIntoPool>;
+  using Element = typename Copy::Element;
+  const size_t stride = size_t(part.heads) * pool.head_size;
+  for (int row = 0, tokens; row < rows; row += tokens) {
+    const int page = slots[row] / kPanel;
+    const int first_token = slots[row] % kPanel;
+    for (tokens = 1; row + tokens < rows && first_token + tokens < kPanel; ++tokens)
+      if (slots[row + tokens] != slots[row] + tokens) break;
+    for (int layer = 0; layer < part.layers; ++layer) {
+      const LayerPages<Element> pages{pool, part.first_layer + layer};
+      for (int head = 0; head < part.heads; ++head)
+        for (int first = 0; first < pool.head_size; first += kPanel) {
+          Element* const keys =
+              static_cast<Element*>(block) + (size_t(2) * layer * rows + row) * stride + head * pool.head_size + first;
+          const Copy copy{pages.keys(page, part.first_head + head) + first * kPanel,
+                          pages.values(page, part.first_head + head, first / kPanel), keys, keys + rows * stride, stride};
+          const int columns = std::min(kPanel, pool.head_size - first);
+          if (tokens == kPanel && columns == kPanel) copy.whole();
+          else copy.some(first_token, tokens, columns);
+        }
+    }
+  }
+}
+
 }  // namespace
 
 // Neighbouring tokens' keys share cache lines, so the threads divide the heads, and not the tokens.
 void write_tokens(const KvPool& pool, int layer, const int64_t* slots, int rows, const float* keys, const float* values,
                   size_t stride) {
   const int tasks = std::min<int64_t>(pool.heads, int64_t(rows) * pool.heads * pool.head_size / kElementsPerTask + 1);
-  with_type(pool.dtype, [&](auto type) {
+  with_kv_type(pool.dtype, [&](auto type) {
     const LayerPages<decltype(type)> pages{pool, layer};
     parallel(tasks, [&](int task) {
       for (int head = pool.heads * task / tasks; head < pool.heads * (task + 1) / tasks; ++head)
@@ -52,27 +141,10 @@ void qt_kv_write(const KvPool* pool, int32_t layer, const int64_t* slots, int32_
   write_tokens(*pool, layer, slots, rows, keys, values, pool->heads * pool->head_size);
 }
 
-void qt_kv_copy(const KvPool* pool, const int64_t* slots, int32_t rows, void* keys, void* values, int32_t into_pool) {
-  const size_t width = pool->heads * pool->head_size;
-  with_type(pool->dtype, [&](auto type) {
-    using T = decltype(type);
-    parallel(pool->layers, [&](int layer) {
-      const LayerPages<T> pages{*pool, layer};
-      for (int row = 0; row < rows; ++row) {
-        T* const row_keys = static_cast<T*>(keys) + (size_t(layer) * rows + row) * width;
-        T* const row_values = static_cast<T*>(values) + (size_t(layer) * rows + row) * width;
-        if (into_pool) {
-          pages.each_element(slots[row], [&](int i, T& key, T& value) {
-            key = row_keys[i];
-            value = row_values[i];
-          });
-        } else {
-          pages.each_element(slots[row], [&](int i, T& key, T& value) {
-            row_keys[i] = key;
-            row_values[i] = value;
-          });
-        }
-      }
-    });
+void qt_kv_copy(const KvPool* pool, const KvPart* part, const int64_t* slots, int32_t rows, void* block,
+                int32_t into_pool) {
+  with_kv_type(pool->dtype, [&](auto type) {
+    if (into_pool) copy_block<decltype(type), true>(*pool, *part, slots, rows, block);
+    else copy_block<decltype(type), false>(*pool, *part, slots, rows, block);
   });
 }

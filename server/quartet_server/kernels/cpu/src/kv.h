@@ -22,20 +22,6 @@ struct LayerPages {
   T* values(int page, int head, int panel) const {
     return keys(page, head) + size_t(pool.head_size + panel * kPanel) * kPanel;
   }
-
-  // Calls visit(i, key, value) on the stored elements of one token, where i counts through [heads][head_size].
-  template <class Visit>
-  INLINE void each_element(int64_t slot, Visit visit) const {
-    const int page = slot / kPanel;
-    const int token = slot % kPanel;
-    const int head_size = pool.head_size;
-    for (int head = 0; head < pool.heads; ++head) {
-      T* const key = keys(page, head) + T::place(token);
-      T* const value = values(page, head, 0) + token * kPanel;
-      for (unsigned i = 0; i < unsigned(head_size); ++i)
-        visit(head * head_size + i, key[i * kPanel], value[i / kPanel * kPanel * kPanel + T::place(i % kPanel)]);
-    }
-  }
 };
 
 // Stores tokens' keys and values, rounding them to the pool's dtype. A row is [heads][head_size], and the next one is

@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set that this build is compiled for, and the three float types that panels hold.
+// Vectors as wide as the instruction set that this build is compiled for, and the float types that panels hold.
 #pragma once
 
 #include <algorithm>
@@ -235,12 +235,50 @@ struct Bfloat16 {
   }
 };
 
+// A float of 1 + 4 + 3 bits, which only KV is kept in. Shifted by 7 bits, it is a float16 that is 256 times too small.
+struct Float8 {
+  uint8_t bits;
+
+  static constexpr int place(int column) { return column; }
+
+  // Rounds to even. A value that is too large, or a NaN, becomes the largest one.
+  static INLINE Float8 from(float value) {
+    const uint32_t sign = read<uint32_t>(&value) >> 24 & 0x80;
+    const float magnitude = std::fabs(value) < 448.f ? std::fabs(value) : 448.f;
+    const uint32_t wide = read<uint32_t>(&magnitude);
+    const float units = magnitude + 0x1p14f;  // its last bit counts 2^-9, as a subnormal's does
+    const uint32_t normal = (wide - (120u << 23) + 0x7ffff + (wide >> 20 & 1)) >> 20;
+    return {uint8_t(sign | (magnitude < 0x1p-6f ? read<uint32_t>(&units) & 0xf : normal))};
+  }
+
+  static INLINE void narrow(const float* values, Float8* row) {
+    for (int i = 0; i < kPanel; ++i) row[i] = from(values[i]);
+  }
+
+  static INLINE void widen(const Float8* row, Vec& low, Vec& high) {
+    using Bytes = int8_t __attribute__((vector_size(kPanel)));
+    using Shorts = int16_t __attribute__((vector_size(2 * kPanel)));
+    const Shorts halves = __builtin_convertvector(read<Bytes>(row), Shorts) << 7 & int16_t(0xbf80);
+    Float16 wider[kPanel];
+    std::memcpy(wider, &halves, sizeof wider);
+    Float16::widen(wider, low, high);
+    low *= 256.f;
+    high *= 256.f;
+  }
+};
+
 // Calls `body` with a value of the element type that `dtype` names, so that `body` is compiled for each of them.
 template <class Body>
 INLINE void with_type(Dtype dtype, Body body) {
   if (dtype == kFloat32) body(Float32{});
   else if (dtype == kFloat16) body(Float16{});
   else body(Bfloat16{});
+}
+
+template <class Body>
+INLINE void with_kv_type(Dtype dtype, Body body) {
+  if (dtype == kFloat8E4m3fn) body(Float8{});
+  else with_type(dtype, body);
 }
 
 // Working memory that is kept between calls, aligned for vectors.
