@@ -37,7 +37,7 @@ def microseconds_by_kind(server_pid: int) -> Counter[str]:
     used: Counter[str] = Counter()
     for process in psutil.Process(server_pid).children(recursive=True):
         for kind in KINDS:
-            if f"quartet_server.{kind}" in process.cmdline():
+            if any(word.startswith("quartet_server.") and word.endswith(kind) for word in process.cmdline()):
                 times = process.cpu_times()
                 used[kind] += round(1e6 * (times.user + times.system))
     return used

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, get_args
 
 import msgspec
@@ -26,10 +27,11 @@ def check(data: bytes) -> None:
 
 
 async def _read_replies(data: bytes) -> None:
-    stream: Any = asyncio.StreamReader()
+    stream = asyncio.StreamReader()
     stream.feed_data(data)
     stream.feed_eof()
-    replies = Replies("pod", None, stream)
+    content: Any = SimpleNamespace(readany=lambda: stream.read(100))
+    replies = Replies("pod", None, content)
     while True:
         _assert_can_be_sent_on(await replies.next(*get_args(messages.Reply)))
 

@@ -86,6 +86,8 @@ class Decoder(ABC):
     """The number of encoder rows that each sequence cross-attends to."""
     short_context: int | None = None
     """Under LongRoPE, the length past which all of a sequence's tokens are rotated differently."""
+    constrains: bool = False
+    """Whether `constrain` has any rules."""
     replayable: bool = False
     """Whether `forward` never waits for the device, and so can be recorded as a CUDA graph."""
 

@@ -34,6 +34,10 @@ async def together(steps: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 @asynccontextmanager
 async def side_by_side(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncIterator[AsyncIterator[tuple[int, T]]]:
     """Gives the streams' items as they come, each with its stream's number. Leaving the block closes them all."""
+    if len(streams) == 1:  # as most are. A queue and a second task would double what each item costs the event loop.
+        async with aclosing(streams[0]) as stream:
+            yield ((0, item) async for item in stream)
+        return
     queue: _ItemQueue[T] = asyncio.Queue(MAX_QUEUED_ITEMS)
     async with _running(_pump(number, stream, queue) for number, stream in enumerate(streams)):
         yield _drain([queue] * len(streams))  # the one queue gets an end from every stream

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from quartet_server.kernels.transfer import upload
+
+FEW_SPANS = 16
+"""Up to this many, a loop in Python is quicker than a few calls of NumPy."""
 
 Slots = npt.NDArray[np.int64]
 """Where some tokens' keys and values lie: for each, its page times the page size, plus its place in the page."""
@@ -54,16 +57,22 @@ class Batch:
     @cached_property
     def tables(self) -> npt.NDArray[np.int32]:
         """Each sequence's page table (vLLM's block table), padded with zeros."""
-        width = max(len(span.pages) for span in self.spans)
-        tables = np.zeros((len(self.spans), width), dtype=np.int32)
-        for table, span in zip(tables, self.spans, strict=True):
-            table[: len(span.pages)] = span.pages
+        pages = [span.pages for span in self.spans]
+        if len(pages) == 1:
+            return np.array(pages, dtype=np.int32)
+        widths = np.fromiter(map(len, pages), np.int32, len(pages))
+        tables = np.zeros((len(pages), widths.max()), dtype=np.int32)
+        tables[np.arange(tables.shape[1]) < widths[:, None]] = np.fromiter(chain.from_iterable(pages), np.int32)
         return tables
 
     @cached_property
     def slots(self) -> Slots:
         """Where each row's keys and values go."""
         size = self.page_size
+        if self.most_rows == 1 and len(self.spans) > FEW_SPANS:
+            pages, offsets = np.divmod(self.lengths - np.int64(1), size)
+            last_slots: Slots = self.tables[np.arange(len(pages)), pages] * np.int64(size) + offsets
+            return last_slots
         slots = [
             pages[position // size] * size + position % size
             for pages, rows, length in self.spans

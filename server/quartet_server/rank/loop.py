@@ -38,6 +38,7 @@ from quartet_server.engine.runner import Runner, StartCommand
 from quartet_server.models.family import DECODER
 from quartet_server.rank.load_queue import LoadQueue
 from quartet_server.rank.loader import Loader
+from quartet_server.rank.outbox import Outbox
 from quartet_server.rank.profiling import RankProfiler
 from quartet_server.rank.runners import PartKey, RunnerCallbacks, Runners, addressed_part
 from quartet_server.runtime import heap
@@ -88,8 +89,7 @@ class RankLoop:
         """The runner of each request that is not yet closed."""
         self._listener_runner_by_request: dict[int, Runner[Any]] = {}
         """The same for the requests that the listener started. Only the listener uses it."""
-        self._events: list[tuple[int, Outcome]] = []
-        """What has been emitted since the last update."""
+        self._outbox = Outbox()
 
         # Other ranks could not follow a step inside a pass, and a GPU is quick anyway.
         self._may_interleave = settings.tensor_parallel == 1 and not on_gpu
@@ -136,7 +136,7 @@ class RankLoop:
         self._handle(self._inbox.get())
         while self._turn() or self._held_command is not None:
             pass
-        self._flush()
+        self._flush(everything=True)
         if self._needs_trimming:
             self._needs_trimming = False
             heap.trim()
@@ -168,7 +168,7 @@ class RankLoop:
         if runner is None:  # a command has removed it since the turn began
             return False
         runner.admit()
-        if self._events:
+        if self._outbox.due:
             self._flush()  # before the step, which may be long
         self._slice_started_at = time.monotonic()
         try:
@@ -244,6 +244,7 @@ class RankLoop:
                 self._runner_by_request[request_id].feed(request_id, item)
             case rank_messages.Close(request_id) if request_id in self._runner_by_request:
                 self._runner_by_request.pop(request_id).cancel(request_id)
+                self._outbox.forget(request_id)
             case rank_messages.Retry(model, part):
                 self._awaiting_retry.discard((model, part))
             case rank_messages.InspectModel() | rank_messages.LoadModel():
@@ -314,14 +315,13 @@ class RankLoop:
         self._parent.send(frame(Pong(self._profiler.accelerators())))
 
     def _emit(self, request_id: int, event: Outcome) -> None:
-        self._events.append((request_id, event))
+        self._outbox.add(request_id, event)
         if isinstance(event, KvChunk):  # a cached prefix comes all in one step, and may be gigabytes
             self._flush()
 
-    def _flush(self) -> None:
+    def _flush(self, *, everything: bool = False) -> None:
         """Sends the events so far, with every runner's stats. Even with no events, that shows the rank to be alive."""
-        self._parent.send(frame(Update(self._events, self.runners.stats())))
-        self._events = []
+        self._parent.send(frame(Update(self._outbox.take(everything=everything), self.runners.stats())))
 
     def _emit_from_any_thread(self, request_id: int, event: Outcome) -> None:
         self._parent.send(frame(Update([(request_id, event)])))

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -147,6 +148,7 @@ async def _serve(
 
     async def serve() -> None:
         async with starting as service:
+            gc.freeze()  # or every full collection would go through all that was imported
             server = HttpServer(service.app, service.stall_seconds)
 
             async def drain() -> None:

@@ -13,8 +13,9 @@ from quartet_server.contract.roles import Role
 from quartet_server.runtime.tracing import onward_headers
 from quartet_server.wire.claim import current_claim
 from quartet_server.wire.errors import ServingError, crashed_worker
-from quartet_server.wire.frames import KEEPALIVE_SECONDS, message_in, read_frame
-from quartet_server.wire.messages import Encode, Failure, Isolated, Reply, Request, Warm, Warmed, stage_of
+from quartet_server.wire.frames import KEEPALIVE_SECONDS, message_in, take_frame
+from quartet_server.wire.joining import can_join, join
+from quartet_server.wire.messages import Encode, Failure, Isolated, Reply, Request, Tokens, Warm, Warmed, stage_of
 
 ReplyT = TypeVar("ReplyT", bound=Reply)
 
@@ -39,22 +40,28 @@ class WorkerLostError(ServingError):
 
 
 class Replies:
-    """The stream of frames that answers one call."""
+    """The stream of frames that answers one call. Tokens that have come together are given as one reply."""
 
     def __init__(self, pod: str, stage: Role | None, content: aiohttp.StreamReader) -> None:
         self._pod = pod
         self._stage = stage
         self._alone = False
         self._content = content
+        self._unread = bytearray()
+        self._ahead: Reply | None = None
+        """A reply that was read to see whether it joins the one before it, and that did not."""
 
     async def next(self, *expected: type[ReplyT]) -> ReplyT:
         """The next reply, which must be of an expected type. A `Failure` is raised as the error that it holds."""
         try:
-            reply = message_in(await read_frame(self._content), _decoder)
-            while isinstance(reply, Isolated):
-                self._alone = reply.alone
-                reply = message_in(await read_frame(self._content), _decoder)
-        except (asyncio.IncompleteReadError, aiohttp.ClientError, OSError) as error:
+            reply = self._take()
+            while reply is None:
+                data = await self._content.readany()
+                if not data:
+                    raise ConnectionResetError
+                self._unread += data
+                reply = self._take()
+        except (aiohttp.ClientError, OSError) as error:
             if self._alone and self._stage:
                 raise crashed_worker(self._stage) from error
             raise WorkerLostError(self._pod, self._stage) from error
@@ -63,6 +70,26 @@ class Replies:
         if not isinstance(reply, expected):
             raise ServingError(502, f"A worker sent {type(reply).__name__} out of turn.")
         return reply
+
+    def _take(self) -> Reply | None:
+        reply = self._ahead or self._read()
+        self._ahead = None
+        while isinstance(reply, Tokens) and self._unread:
+            self._ahead = self._read()
+            if not (isinstance(self._ahead, Tokens) and can_join(reply, self._ahead)):
+                break
+            reply = join(reply, self._ahead)
+            self._ahead = None
+        return reply
+
+    def _read(self) -> Reply | None:
+        """Returns the next reply whose frame has come whole, if any has."""
+        while data := take_frame(self._unread):
+            reply: Reply = message_in(data, _decoder)
+            if not isinstance(reply, Isolated):
+                return reply
+            self._alone = reply.alone
+        return None
 
 
 class WorkerClient:

@@ -40,6 +40,19 @@ async def read_frame(reader: Reader) -> bytes:
     return await reader.readexactly(length)
 
 
+def take_frame(received: bytearray) -> bytearray | None:
+    """Removes the first message's bytes from what has been received, and returns them, if all have come."""
+    while len(received) >= HEADER_BYTES:
+        end = HEADER_BYTES + int.from_bytes(received[:HEADER_BYTES])
+        if len(received) < end:
+            break
+        message = received[HEADER_BYTES:end]
+        del received[:end]
+        if message:
+            return message
+    return None
+
+
 def message_in(data: bytes | bytearray, decoder: "msgspec.msgpack.Decoder[MessageT]") -> MessageT:
     """Decodes what another pod has sent. Raises a 502 if that is no message of the decoder's types."""
     try:

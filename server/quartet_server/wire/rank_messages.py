@@ -23,6 +23,8 @@ from quartet_server.wire.page_layout import PageLayout
 
 LOAD_SECONDS = 300
 """The least time after which a rank that reads a model's files counts as hung."""
+MOST_HELD_TOKENS = 16
+"""A rank sends a stream's tokens before it has kept more than this many back."""
 REFUSED_CHECKPOINT = "refused_checkpoint"
 """The code of a load's `Failure` if the same files would fail again."""
 

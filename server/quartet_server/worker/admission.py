@@ -13,12 +13,12 @@ from quartet_server.contract.settings import StageSettings, WorkerSettings
 from quartet_server.wire.affinity import PrefixHashes
 from quartet_server.wire.claim import Claim, current_claim
 from quartet_server.wire.errors import ServingError, overloaded
-from quartet_server.wire.messages import Isolated, Reply
+from quartet_server.wire.messages import Isolated, Reply, Tokens
 from quartet_server.wire.rank_messages import Outcome
 from quartet_server.worker.queues import Place, StageQueues
 from quartet_server.worker.ranks.data_parallel import DataParallelRanks
 from quartet_server.worker.ranks.group import DataParallelReplica
-from quartet_server.worker.ranks.isolation import TRIAL_REPLIES
+from quartet_server.worker.ranks.isolation import TRIAL_TOKENS
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.residency.controller import ResidencyController
 from quartet_server.worker.residency.entry import ModelEntry
@@ -41,7 +41,7 @@ class AdmittedRequest:
     send: SendReply
     trial: AsyncExitStack
     """While the job is isolated, this keeps other requests out of its replica."""
-    trial_replies: int = 0
+    trial_tokens: int = 0
 
     async def wait_until_running(self, *expected: type[EventT]) -> EventT:
         """Waits for the request's turn in the rank's own queue, and returns the job's first event."""
@@ -58,9 +58,9 @@ class AdmittedRequest:
     async def stream(self, reply: Reply) -> None:
         """Sends one of a stream's replies. An isolated stream that has come this far shares its replica again."""
         await self.send(reply)
-        if self.job.isolated:
-            self.trial_replies += 1
-            if self.trial_replies == TRIAL_REPLIES:
+        if self.job.isolated and isinstance(reply, Tokens):
+            self.trial_tokens += len(reply.ids)
+            if self.trial_tokens >= TRIAL_TOKENS:
                 await self.end_trial()
 
     async def end_trial(self) -> None:

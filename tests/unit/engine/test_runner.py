@@ -32,6 +32,7 @@ class AnyPart:
     backend = torch_backend(page_size=4)
     cache_shape = CacheShape.of(KvShape(1, 1, 2))
     short_context = None
+    constrains = False
     step_tokens = backend.step_tokens
     context = 16
     vocabulary = 8

@@ -32,3 +32,9 @@ async def pair():
     async with gateway_before(first, second) as gateway:
         await gateway.sees(first, second)
         yield gateway, first, second
+
+
+@pytest.fixture(autouse=True)
+def token_by_token(monkeypatch):
+    """A scripted worker writes its whole answer at once. A test means each of its replies to be read by itself."""
+    monkeypatch.setattr("quartet_server.wire.client.can_join", lambda *_: False)

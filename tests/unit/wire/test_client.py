@@ -1,13 +1,17 @@
 """How a call is sent to a worker."""
 
+import asyncio
 import socket
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from quartet_server.wire import client
-from quartet_server.wire.client import WorkerClient, WorkerLostError, encode_in_parts
-from quartet_server.wire.messages import Encode
+from quartet_server.wire.client import Replies, WorkerClient, WorkerLostError, encode_in_parts
+from quartet_server.wire.errors import ServingError
+from quartet_server.wire.frames import KEEPALIVE, frame
+from quartet_server.wire.messages import Encode, Failure, Isolated, Tokens
 
 
 @pytest.mark.parametrize("size", [0, 5, 70_000])
@@ -28,3 +32,16 @@ async def test_a_frozen_pod_that_takes_none_of_a_large_file_counts_as_lost(monke
             with pytest.raises(WorkerLostError):
                 async with workers.call(pod, Encode("m", "f", "image", bytes(30_000_000))):
                     pass
+
+
+@pytest.mark.parametrize(("read_bytes", "ids"), [(1, [[1], [2], [3], [4]]), (1 << 20, [[1, 2, 3], [4]])])
+async def test_tokens_that_have_come_together_are_one_reply(read_bytes, ids):
+    stream = asyncio.StreamReader()
+    stream.feed_data(frame(Tokens([1], cached=7)) + KEEPALIVE + frame(Tokens([2])) + frame(Isolated(False)))
+    stream.feed_data(frame(Tokens([3])) + frame(Tokens([4], sound=b"x")) + frame(Failure(503, "It has ended.")))
+    replies = Replies("pod", None, SimpleNamespace(readany=lambda: stream.read(read_bytes)))
+    received = [await replies.next(Tokens) for _ in ids]
+    assert [tokens.ids for tokens in received] == ids
+    assert received[0].cached == 7
+    with pytest.raises(ServingError, match="It has ended"):
+        await replies.next(Tokens)

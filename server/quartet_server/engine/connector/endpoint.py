@@ -22,7 +22,7 @@ from quartet_server.wire.messages import Embedding, EmbeddingOffer
 
 log = logging.getLogger(__name__)
 
-CPU_BLOCK_BYTES = 512 << 10
+CPU_BLOCK_BYTES = 1 << 20
 """A block this small stays in the core's cache between the socket and the pages."""
 GPU_BLOCK_BYTES = 4 << 20
 NIXL_BLOCK_BYTES = {"cpu": 2 << 20, "cuda": 16 << 20}

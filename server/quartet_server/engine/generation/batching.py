@@ -63,6 +63,11 @@ class BatchBuilder:
         two_way: list[TwoWayRows] = []
         for index, (sequence, rows) in enumerate(chunks):
             start = sequence.computed
+            if rows == 1 and start >= sequence.prompt_length and not sequence.speech_embeddings:
+                if start + 1 == len(sequence.tokens):  # as most rows are: a stream's next token
+                    keep.append(len(ids))
+                ids.append(sequence.tokens[start])
+                continue
             end = start + rows
             offset = len(ids) - start  # from a token's index in its sequence to its row in the step
             for media_index, embedding in sequence.media_embeddings.items():
@@ -112,6 +117,7 @@ class BatchBuilder:
             keep=torch.arange(len(chunks)),
             cross_attention=self.cross_attention(chunks) if self.cross_attention_tokens else None,
             further_batches=further_batches,
+            state_pages=[self.state_pages(sequence) for sequence, _ in chunks] if self.layout.state_pages else (),
             long_rows=_long_rows(chunks) if self.has_long_rope else None,
         )
 
@@ -119,7 +125,8 @@ class BatchBuilder:
         """Returns a batch for each page table. A run is a sequence, its rows, and its length with those rows."""
         tables = []
         if self.layout.grows or not self.layout.rings:  # a model with no attention has one table, which is empty
-            tables.append([Span(sequence.pages[self.cross_attention_pages :], *run) for sequence, *run in runs])
+            first = self.cross_attention_pages
+            tables.append([Span(sequence.pages[first:], rows, length) for sequence, rows, length in runs])
         for ring in range(self.layout.rings):
             tables.append(
                 [Span(self._ring_table(sequence, ring, length), rows, length) for sequence, rows, length in runs]
@@ -139,6 +146,8 @@ def _long_rows(chunks: list[Chunk]) -> Tensor:
 
 def _positions(chunks: list[Chunk], skip: int = 0) -> Tensor:
     """Returns the rows' positions. If any sequence has three axes, the others' one axis is repeated to match."""
+    if all(rows == 1 and sequence.grid_positions is None for sequence, rows in chunks):
+        return torch.from_numpy(np.array([sequence.computed + skip for sequence, _ in chunks], np.int64))
     by_sequence = [sequence.positions(rows, skip) for sequence, rows in chunks]
     if any(len(positions) > 1 for positions in by_sequence):
         by_sequence = [np.broadcast_to(positions, (3, positions.shape[1])) for positions in by_sequence]

@@ -287,7 +287,7 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
         due_rows = {}
         row = 0
         for sequence, rows in batch.chunks:
-            scored_rows = sequence.scored_rows(rows)
+            scored_rows = 0 if sequence.prompt_logprobs is None else sequence.scored_rows(rows)
             if scored_rows:
                 prompt_logprobs[sequence] = prompt_scoring.score_rows(sequence, batch.outputs[row : row + scored_rows])
                 row += scored_rows

@@ -66,6 +66,11 @@ class TokenSampler:
         errors: dict[Sequence, ServingError] = {}
         for index, sequence in enumerate(sequences):
             generation = sequence.generation
+            has_rules = (
+                self._decoder.constrains or sequence.matcher or generation.sampling.logit_bias or generation.min_tokens
+            )
+            if not has_rules and generation.top_logprobs is None:
+                continue
             row = logits[index]
             if generation.top_logprobs is not None:
                 raw_logits[sequence] = without_nan(row)

@@ -25,14 +25,16 @@ class SamplingRow(NamedTuple):
 
 def uniform(seed: int, position: int) -> float:
     """Returns a number in [0, 1) that depends on nothing else, so that any pod can go on with a generation."""
-    digest = hashlib.blake2b(f"{seed % 2**64}:{position}".encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(b"%d:%d" % (seed % 2**64, position), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53  # a float has 53 bits
 
 
 def sample(logits: Tensor, rows: list[SamplingRow]) -> Tensor:
     """Returns one token for each row of float32 `logits`, or `NO_TOKEN`, on their device. It overwrites them."""
     for index, row in enumerate(rows):
-        _apply_penalties(logits, index, row)
+        options = row.options
+        if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
+            _apply_penalties(logits, index, row)
     return sampling_kernels.sample(logits, [sampling_params(row.options, len(row.tokens)) for row in rows])
 
 

@@ -35,6 +35,8 @@ from quartet_server.wire.engine_events import Handoff
 CROWDED_SHARE = 0.85
 """Once this share of the pool is in use, every sequence is taken to run to the end of its segment."""
 
+_ONE_STREAM = fairness.Demand(fairness.Rows(streams=1, prompt=0), begun=True)
+
 
 class Chunk(NamedTuple):
     """A sequence's part in a step: its next `rows` tokens that have no KV yet."""
@@ -137,7 +139,11 @@ class Scheduler:
 
     def make_room(self) -> list[Sequence]:
         """Gives pages to each sequence that has outgrown its own. Returns the sequences preempted to that end."""
-        growing = [sequence for sequence in self.running.values() if self._missing_pages(sequence) > 0]
+        growing = [
+            sequence
+            for sequence in self.running.values()
+            if len(sequence.tokens) > sequence.room and self._missing_pages(sequence) > 0
+        ]
         preempted = []
         while sum(map(self._missing_pages, growing)) > self.allocator.available:
             victim = self._choose_victim()
@@ -153,6 +159,8 @@ class Scheduler:
 
         Those tokens are only a way to go faster, so they never take the pages that running sequences may need next.
         """
+        if len(sequence.tokens) + extra_tokens <= sequence.room:
+            return True
         missing_pages = self._missing_pages(sequence, extra_tokens)
         if missing_pages <= 0:
             return True
@@ -166,6 +174,9 @@ class Scheduler:
 
         However many sequences decode, prompts are offered at least half a step, so that they get on too.
         """
+        running = self.running.values()
+        if len(running) <= max_rows and all(sequence.is_streaming for sequence in running):
+            return [Chunk(sequence, 1) for sequence in running]  # there is nothing to share out
         ready: defaultdict[str, list[Sequence]] = defaultdict(list)
         for sequence in self.running.values():
             if sequence.is_ready:
@@ -178,11 +189,14 @@ class Scheduler:
             prompt_rows = min(prompt_rows, max_prompt_rows_beside_decode)
         decode_chunks: list[Chunk] = []
         prompt_chunks: list[Chunk] = []
-        awaits_first_token = any(self._awaits_first_token(sequence, ready) for sequence in self.running.values())
+        awaits_first_token = any(
+            self._awaits_first_token(sequence, ready) for sequence in running if sequence.handoff is Handoff.RECEIVE
+        )
         shares = fairness.share_step(demands, prompt_rows, cheap_rows, awaits_first_token)
         for sequences, share in zip(ready.values(), shares, strict=True):
             decode_chunks += _decode_chunks(sequences, share.streams)
-            prompt_chunks += _prompt_chunks(sequences, share.prompt, self._most_rows)
+            if share.prompt:
+                prompt_chunks += _prompt_chunks(sequences, share.prompt, self._most_rows)
         return _within_logit_rows(decode_chunks[:max_rows] + prompt_chunks, self._config.max_running)
 
     def snapshot(self, sequence: Sequence) -> None:
@@ -204,7 +218,7 @@ class Scheduler:
 
     def _awaits_first_token(self, sequence: Sequence, ready_claimants: Collection[str]) -> bool:
         """Tells whether a prefill pod is about to send the first token of a request that has nothing running here."""
-        if sequence.handoff is not Handoff.RECEIVE or sequence.produced:
+        if sequence.produced:
             return False
         return (
             sequence.claimant not in ready_claimants
@@ -243,6 +257,7 @@ class Scheduler:
         missing_private = private_count - len(sequence.private_pages)
         sequence.private_pages += pages[:missing_private]
         sequence.pages += pages[missing_private:]
+        sequence.room = self._token_pages(sequence, extra_tokens) * self._page_size
 
     def _stop(self, sequence_id: int) -> Sequence | None:
         """Takes a sequence's place and pages, and returns it, if it runs."""
@@ -360,6 +375,8 @@ def _charged_pages(sequences: Iterable[Sequence]) -> int:
 
 def _demand(sequences: list[Sequence]) -> fairness.Demand:
     """Returns what one claimant's ready sequences ask of a step."""
+    if len(sequences) == 1 and sequences[0].is_streaming:
+        return _ONE_STREAM
     pending = [sequence.pending for sequence in sequences]
     streams = pending.count(1)
     begun = any(sequence.produced for sequence in sequences)
@@ -376,7 +393,11 @@ def _decode_chunks(sequences: list[Sequence], count: int) -> list[Chunk]:
 
 def _within_logit_rows(chunks: list[Chunk], most_rows: int) -> list[Chunk]:
     """Shortens the chunks of prompts that are scored, so that a step has no more logits than memory is planned for."""
-    scored = [index for index, (sequence, rows) in enumerate(chunks) if sequence.scored_rows(rows)]
+    scored = [
+        index
+        for index, (sequence, rows) in enumerate(chunks)
+        if sequence.prompt_logprobs is not None and sequence.scored_rows(rows)
+    ]
     spare_rows = most_rows - (len(chunks) - len(scored))
     for done, index in enumerate(sorted(scored, key=lambda index: chunks[index].rows)):
         sequence, rows = chunks[index]

@@ -44,6 +44,8 @@ class Sequence:
     """How many tokens' KV came from the prefix cache."""
     pages: list[int] = field(default_factory=list)
     """The pages of its cross-attention KV, and then those of the layers that see every token."""
+    room: int = 0
+    """It has pages for at least this many tokens."""
     private_pages: list[int] = field(default_factory=list)
     """The pages that it overwrites: its recurrent state and its sliding windows, in the order of `PageLayout`."""
     copied_pages: int = 0
@@ -71,6 +73,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.tokens = self.generation.prompt + self.generation.generated
+        self.prompt_length = len(self.generation.prompt)
         self.media_rows = media_rows(self.generation)
         """For each media, the indices of the tokens that its embedding replaces."""
         self.two_way_runs = [
@@ -89,11 +92,7 @@ class Sequence:
         self.prompt_logprobs = bytearray() if scores_prompt else None
         """Those of the rows computed so far, if they are to be computed here, until they leave with the first token."""
         self._digests: list[bytes] = []
-        self._grid_positions = grid_positions(self.prompt_length, self.generation.media, self.media_rows)
-
-    @property
-    def prompt_length(self) -> int:
-        return len(self.generation.prompt)
+        self.grid_positions = grid_positions(self.prompt_length, self.generation.media, self.media_rows)
 
     @property
     def produced(self) -> int:
@@ -115,6 +114,11 @@ class Sequence:
         if self.handoff is Handoff.RECEIVE or self.missing_media or self.computed == len(self.tokens):
             return False
         return self.matcher is None or self.matcher.is_ready()
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether it is ready, and has only the token that it last generated to compute."""
+        return self.computed == len(self.tokens) - 1 >= self.prompt_length and self.is_ready
 
     @property
     def can_start_over(self) -> bool:
@@ -150,11 +154,11 @@ class Sequence:
     def positions(self, rows: int, skip: int = 0) -> npt.NDArray[np.int64]:
         """Returns the positions of its next rows: [1, rows], or [3, rows] if it has media with a grid."""
         indices = np.arange(self.computed + skip, self.computed + skip + rows)
-        if self._grid_positions is None:
+        if self.grid_positions is None:
             return indices[None]
         # The table ends with the first token after the prompt. From there on, every axis counts up by one.
         in_table = np.minimum(indices, self.prompt_length)
-        positions: npt.NDArray[np.int64] = self._grid_positions[:, in_table] + (indices - in_table)
+        positions: npt.NDArray[np.int64] = self.grid_positions[:, in_table] + (indices - in_table)
         return positions
 
 

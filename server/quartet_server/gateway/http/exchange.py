@@ -113,7 +113,9 @@ class Exchange:
             self._size += size
             await self._limiter.charge_fetched(self.context.memory, size, self._size, param)
 
-        await self._fetcher.download(self.context, list(files), count_bytes, param)
+        links = list(files)
+        if links:
+            await self._fetcher.download(self.context, links, count_bytes, param)
 
     async def respond(self, response: Response) -> None:
         """Sends a whole response."""

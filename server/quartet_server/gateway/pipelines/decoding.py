@@ -80,7 +80,12 @@ class ChoiceDecoder:
         if self._options.max_tokens == 0:  # a pod samples a token after any prompt
             return [delta, Finish("length")]
         reason = tokens.finish
-        for position, token in enumerate(tokens.ids):
+        is_plain = not (reason or tokens.logprobs or self._thought or self._options.stop)
+        if is_plain:  # nothing depends on which token a piece of the text came from
+            delta.text = "".join(map(self._text.push, tokens.ids))
+            delta.token_ids += tokens.ids
+            self.token_ids.extend(tokens.ids)
+        for position, token in enumerate(() if is_plain else tokens.ids):
             if position and self._is_over_budget:
                 reason = None
                 break

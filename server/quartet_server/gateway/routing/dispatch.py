@@ -85,8 +85,11 @@ class DecodeCall:
             first_reply = self._first_reply
             self._first_reply = None
             return first_reply
-        with _suspecting(self._directory, *self._chain):
+        try:
             reply: Tokens | Paused = await self._replies.next(Tokens, Paused)
+        except ServingError:
+            with _suspecting(self._directory, *self._chain):  # only here, since it would cost every token
+                raise
         return reply
 
 

@@ -20,6 +20,8 @@ class Detokenizer:
         self._context = list(prompt[-_CHARACTER_TOKENS:])
         self._context_length = len(tokenizer.decode(self._context).rstrip(_REPLACEMENT))
         self._pending: list[int] = []
+        self._is_settled = not prompt
+        """Whether the tokens so far are known to end with a whole character."""
         self.unsettled = ""
         """The text that follows what `push` has returned, if no more tokens come."""
 
@@ -30,9 +32,14 @@ class Detokenizer:
             self._pending = []
             self.unsettled = ""
             return text
+        if self._is_settled and (text := self._tokenizer.fixed_text(token)):
+            self._context = [token]
+            self._context_length = len(text)
+            return text
         if not self._tokenizer.has_text(token):
             return ""
         self._pending.append(token)
+        self._is_settled = False
         text = self._tokenizer.decode(self._context + self._pending)[self._context_length :]
         # Half a character decodes as U+FFFD. A run of raw bytes turns wholly into those if any later byte is wrong.
         is_partial = text.endswith(_REPLACEMENT)
@@ -40,6 +47,7 @@ class Detokenizer:
         if (is_partial or self._tokenizer.is_raw_byte(token)) and len(self._pending) < limit:
             self.unsettled = text
             return ""
+        self._is_settled = not is_partial
         self._context = self._pending
         self._context_length = len(self._tokenizer.decode(self._context))
         self._pending = []

@@ -17,6 +17,8 @@ from tokenizers import Tokenizer
 # Digits pass unchanged through a template's filters, and nobody can send a guard that they cannot guess.
 _GUARD = "".join(secrets.choice("0123456789") for _ in range(24))
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_MOST_FIXED_TEXTS = 1 << 14
+
 # A byte-level vocabulary spells these bytes as themselves, and the others, in order, from U+0100 on.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHER_BYTES = [byte for byte in range(256) if byte not in _VISIBLE_BYTES]
@@ -54,6 +56,8 @@ class ModelTokenizer:
         self._added_by_text = {token["content"]: token["id"] for token in added if token["content"].strip()}
         self._special_texts = {token["id"]: token["content"] for token in added if token["special"]}
         self._byte_level = b'"ByteLevel"' in bytes(sections["decoder"])
+        self._has_fixed_texts = (msgspec.json.decode(sections["decoder"]) or {}).get("type") == "ByteLevel"
+        self._fixed_texts: dict[int, str] = {}
         # One of the extra ones may be no token at all, as SmolVLM2's `<video>` is not.
         spellings = [*(token["content"] for token in controls), *filter(None, extra_controls)]
         self._control_start = _control_starts(spellings)
@@ -102,6 +106,17 @@ class ModelTokenizer:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
+    def fixed_text(self, token: int) -> str:
+        """Returns a token's text if that is the same after any whole character, and otherwise "". This is quick."""
+        text = self._fixed_texts.get(token)
+        if text is None:
+            text = self.decode([token]) if self._has_fixed_texts else ""
+            if "\ufffd" in text:
+                text = ""
+            if len(self._fixed_texts) < _MOST_FIXED_TEXTS:
+                self._fixed_texts[token] = text
+        return text
+
     def spelling(self, token: int) -> str | None:
         """Returns a token as the vocabulary lists it, or None if there is no such token."""
         spelling: str | None = self._tokenizer.id_to_token(token)
@@ -123,6 +138,8 @@ class ModelTokenizer:
 
     def has_text(self, token: int) -> bool:
         """Returns False for special tokens, and for the rows that pad a model's output beyond its vocabulary."""
+        if self._fixed_texts.get(token):
+            return True
         return token not in self._special and self._tokenizer.id_to_token(token) is not None
 
     def added_token(self, text: str) -> int | None:

@@ -88,6 +88,8 @@ class WhisperDecoder(Decoder):
     A layer's cross-attention KV has the shape of its self-attention KV, so both live in one pool.
     """
 
+    constrains = True
+
     def __init__(self, weights: Weights) -> None:
         config = weights.checkpoint.config
         generation_config = weights.checkpoint.generation_config

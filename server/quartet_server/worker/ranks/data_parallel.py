@@ -208,7 +208,7 @@ class DataParallelRanks:
             replica.pools.pop(model.name, None)
             for job in replica.jobs.values():
                 if job.model == model.name:  # requests still run only if the model has failed in another replica
-                    job.events.put_nowait(Failure(503, f'Model "{model.name}" had to be unloaded.', "model_failed"))
+                    job.put(Failure(503, f'Model "{model.name}" had to be unloaded.', "model_failed"))
         await _run_on_each(affected, lambda job_id: rank_messages.UnloadModel(job_id, model.name))
 
     def _drop_embeddings(self, model: ModelEntry) -> None:

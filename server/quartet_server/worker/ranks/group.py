@@ -134,7 +134,7 @@ class DataParallelReplica:
         """Ends a job in the ranks now, however long its handler takes, in a way that costs its request no attempt."""
         del self.jobs[job.id]
         job.close()
-        job.events.put_nowait(Paused() if job.stage is Role.DECODE else _DISPLACED)
+        job.put(Paused() if job.stage is Role.DECODE else _DISPLACED)
 
     @contextlib.contextmanager
     def job(self) -> Iterator[Job]:
@@ -187,12 +187,12 @@ class DataParallelReplica:
         claimants = {job.claimant for job in self.jobs.values()}
         for job in self.jobs.values():
             if job.stage is None:
-                job.events.put_nowait(_RESTARTING)
+                job.put(_RESTARTING)
             elif job.isolated and len(claimants) == 1:
                 log.error('A request for model "%s" crashed the ranks while it was alone in %s.', job.model, job.stage)
-                job.events.put_nowait(Failure.of(crashed_worker(job.stage)))
+                job.put(Failure.of(crashed_worker(job.stage)))
             else:
-                job.events.put_nowait(Failure(503, _RESTARTING.message, "rank_lost", job.stage))
+                job.put(Failure(503, _RESTARTING.message, "rank_lost", job.stage))
         self.jobs = {}
 
     async def _watch(self, on_start: Callable[[], None], relieve: Relieve) -> None:
@@ -282,7 +282,7 @@ class DataParallelReplica:
                 for job_id, event in notice.events:
                     job = self.jobs.get(job_id)
                     if job:
-                        job.events.put_nowait(event)
+                        job.put(event)
 
     def _note_pong(self, pong: Pong, on_start: Callable[[], None]) -> None:
         self.accelerators = pong.accelerators

@@ -12,8 +12,10 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-TRIAL_REPLIES = 4
-"""A stream's trial ends after this many replies. It resumes where it was lost, so a crash would come again by then."""
+from quartet_server.wire.rank_messages import MOST_HELD_TOKENS
+
+TRIAL_TOKENS = MOST_HELD_TOKENS + 4
+"""A stream's trial ends after this many tokens. It resumes where it was lost, so a crash would come again by then."""
 LOAD_WAIT_SECONDS = 30
 """A load that has run for this long holds up no more trials. A crash beside it is blamed on nobody."""
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from typing import TypeVar
 
 from quartet_server.contract.roles import Role
 from quartet_server.wire.engine_events import Admitted, failure
 from quartet_server.wire.errors import ServingError
+from quartet_server.wire.joining import can_join, join
 from quartet_server.wire.messages import Failure, Tokens
 from quartet_server.wire.rank_messages import Close, Command, Outcome
 
@@ -21,7 +23,8 @@ class Job:
         self.id = job_id
         self._send = send
         self._closed = False
-        self.events: asyncio.Queue[Outcome] = asyncio.Queue()
+        self._events: deque[Outcome] = deque()
+        self._arrival: asyncio.Future[None] | None = None
         self.model: str | None = None
         """The model that a request runs on. None for the pod's own jobs, such as loads."""
         self.stage: Role | None = None
@@ -52,9 +55,22 @@ class Job:
         self.send(Close(self.id))
         self._closed = True
 
+    def put(self, event: Outcome) -> None:
+        """Adds an event for `next`. Tokens join those that still wait, so that a busy process writes less often."""
+        last = self._events[-1] if self._events else None
+        if isinstance(last, Tokens) and isinstance(event, Tokens) and can_join(last, event):
+            self._events[-1] = join(last, event)
+        else:
+            self._events.append(event)
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
     async def next(self, *expected: type[EventT]) -> EventT:
         """The job's next event, which must be of an expected type. A `Failure` is raised as the error that it holds."""
-        event = await self.events.get()
+        while not self._events:
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        event = self._events.popleft()
         if isinstance(event, Failure):
             raise event.error()
         if not isinstance(event, expected):
@@ -73,7 +89,7 @@ class Job:
         def report_failure(task: asyncio.Task[None]) -> None:
             error = None if task.cancelled() else task.exception()
             if error:
-                self.events.put_nowait(failure(error))
+                self.put(failure(error))
 
         task = asyncio.create_task(work)
         task.add_done_callback(report_failure)

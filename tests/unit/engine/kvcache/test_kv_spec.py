@@ -18,7 +18,7 @@ def test_the_sizes_agree_with_the_heads_that_each_rank_holds(ranks, heads_held):
     head_bytes = 2 * 3 * 5 * 2  # keys and values, layers, head size, float16
     assert [[0, 1][TensorParallelGroup(rank, ranks).kv_cut(2)] for rank in range(ranks)] == heads_held
     assert spec.rank_shape(kind) == KvShape(3, len(heads_held[0]), 5)
-    assert spec.ranks_per_head(kind) == sum(0 in heads for heads in heads_held)
+    assert [list(range(*spec.held_heads(rank)[0])) for rank in range(ranks)] == heads_held
     assert spec.token_bytes == 2 * head_bytes
     assert spec.replica_page_bytes == 7 * head_bytes * sum(len(heads) for heads in heads_held)
 

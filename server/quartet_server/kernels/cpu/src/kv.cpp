@@ -1,6 +1,7 @@
 // Moves keys and values into the pool and out of it.
 #include "kv.h"
 
+#include <cstddef>
 #include <type_traits>
 
 #include "threads.h"
@@ -31,23 +32,26 @@ INLINE void write_head(const LayerPages<T>& pages, int64_t slot, int head, const
   write_panel(first, padded[0], padded[1], size - first);
 }
 
-// Transposes a square, by shuffling its two halves together once for each bit of a row's number.
-template <class T>
-INLINE void transpose(const T* from, T* to) {
-  constexpr int kHalf = kPanel * kPanel / 2;
-  const auto shuffle = [](const T* __restrict source, T* __restrict target) {
-    for (int i = 0; i < kHalf; ++i) {
-      target[2 * i] = source[i];
-      target[2 * i + 1] = source[kHalf + i];
+constexpr int kTile = 8;
+
+// Transposes a tile in registers, by shuffling its two halves together once for each bit of a row's number.
+template <class Element, class From, class To>
+INLINE void transpose(From from, To to) {
+  typedef Element Row __attribute__((vector_size(kTile * sizeof(Element))));
+  Row rows[kTile];
+  for (int i = 0; i < kTile; ++i) std::memcpy(&rows[i], from(i), sizeof(Row));
+#pragma GCC unroll 3
+  for (int side = kTile; side > 1; side /= 2) {
+    Row shuffled[kTile];
+    for (int i = 0; i < kTile / 2; ++i) {
+      const Row& a = rows[i];
+      const Row& b = rows[kTile / 2 + i];
+      shuffled[2 * i] = Row{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+      shuffled[2 * i + 1] = Row{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
     }
-  };
-  alignas(64) T between[2][2 * kHalf];
-  int round = 0;
-  for (int side = kPanel; side > 2; side /= 2, round ^= 1) {
-    shuffle(from, between[round]);
-    from = between[round];
+    for (int i = 0; i < kTile; ++i) rows[i] = shuffled[i];
   }
-  shuffle(from, to);
+  for (int i = 0; i < kTile; ++i) std::memcpy(to(i), &rows[i], sizeof(Row));
 }
 
 // Copies the part of one head that lies in a square of a page's keys and in one of its values. In the block, a token
@@ -61,6 +65,7 @@ struct SquareCopy {
   Element* keys;
   Element* values;
   size_t stride;
+  std::ptrdiff_t next_head;
 
   static INLINE void copy(Element& in_pool, Element& in_block) {
     if (kIntoPool) in_pool = in_block;
@@ -76,19 +81,29 @@ struct SquareCopy {
   }
 
   INLINE void whole() const {
-    alignas(64) Element by_token[kPanel * kPanel];
-    if (!kIntoPool) transpose(pool_keys, by_token);
+    constexpr int kStep = T::place(1);  // a row's places hold its columns in order, or its two halves' in turns
+    for (int place = 0; place < kPanel; place += kTile)
+      for (int column = 0; column < kPanel; column += kTile) {
+        const auto in_pool = [&](int i) { return pool_keys + (column + i) * kPanel + place; };
+        const auto in_block = [&](int i) { return keys + ((place + i) / kStep + i % kStep * kLanes) * stride + column; };
+        if (kIntoPool) transpose<Element>(in_block, in_pool);
+        else transpose<Element>(in_pool, in_block);
+      }
     for (int token = 0; token < kPanel; ++token) {
-      Element* __restrict const key = keys + token * stride;
       Element* __restrict const value = values + token * stride;
       Element* __restrict const pool_value = pool_values + token * kPanel;
-      for (int i = 0; i < kPanel; ++i) copy(by_token[T::place(token) * kPanel + i], key[i]);
+      // The next head is what follows in the pool, and the processor's own prefetching stops at every 4 KiB.
+      __builtin_prefetch(pool_keys + token * kPanel + next_head, kIntoPool, 2);
+      __builtin_prefetch(pool_value + next_head, kIntoPool, 2);
+      if (kStep == 1) {
+        std::memcpy(kIntoPool ? pool_value : value, kIntoPool ? value : pool_value, kPanel * sizeof(Element));
+        continue;
+      }
       for (int i = 0; i < kLanes; ++i) {
-        copy(pool_value[T::place(0) + i * T::place(1)], value[i]);
-        copy(pool_value[T::place(kLanes) + i * T::place(1)], value[kLanes + i]);
+        copy(pool_value[2 * i], value[i]);
+        copy(pool_value[2 * i + 1], value[kLanes + i]);
       }
     }
-    if (kIntoPool) transpose(by_token, pool_keys);
   }
 };
 
@@ -109,7 +124,8 @@ void copy_block(const KvPool& pool, const KvPart& part, const int64_t* slots, in
           Element* const keys =
               static_cast<Element*>(block) + (size_t(2) * layer * rows + row) * stride + head * pool.head_size + first;
           const Copy copy{pages.keys(page, part.first_head + head) + first * kPanel,
-                          pages.values(page, part.first_head + head, first / kPanel), keys, keys + rows * stride, stride};
+                          pages.values(page, part.first_head + head, first / kPanel), keys, keys + rows * stride, stride,
+                          pages.keys(0, 1) - pages.keys(0, 0)};
           const int columns = std::min(kPanel, pool.head_size - first);
           if (tokens == kPanel && columns == kPanel) copy.whole();
           else copy.some(first_token, tokens, columns);
