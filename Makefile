@@ -14,6 +14,10 @@ CPU_IMAGE ?= quartet-server:0.1.0-cpu
 CUDA_IMAGE ?= quartet-server:0.1.0-cuda
 # 1 puts piper-tts, which is under the GPL, in the server's images.
 PIPER ?=
+# 1 puts NIXL, which has proprietary modules, in them.
+NIXL ?=
+# The CUDA image's major version. 13 needs driver 580, and 12 driver 525.
+CUDA ?= 13
 
 # The GPU machine with no network that `make gpu-bundle` gathers wheels for. docs/gpu.md explains each parameter.
 GPU_BUNDLE ?= build/gpu-bundle
@@ -113,10 +117,10 @@ $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard server/qu
 
 images: ## The operator's image and the server's CPU image
 	docker build -f Dockerfile.operator -t $(OPERATOR_IMAGE) .
-	docker build -f Dockerfile.server -t $(CPU_IMAGE) --build-arg TORCH_INDEX_URL=$(CPU_TORCH_INDEX_URL) --build-arg PIPER=$(PIPER) .
+	docker build -f Dockerfile.server -t $(CPU_IMAGE) --build-arg TORCH_INDEX_URL=$(CPU_TORCH_INDEX_URL) --build-arg PIPER=$(PIPER) --build-arg NIXL=$(NIXL) .
 
 image-cuda: ## The server's CUDA image
-	docker build -f Dockerfile.server -t $(CUDA_IMAGE) --build-arg PIPER=$(PIPER) .
+	docker build -f Dockerfile.server -t $(CUDA_IMAGE) --build-arg CUDA=$(CUDA) --build-arg PIPER=$(PIPER) --build-arg NIXL=$(NIXL) .
 
 build/release-%: ## A release's source, from git's history
 	mkdir -p build
@@ -125,6 +129,7 @@ build/release-%: ## A release's source, from git's history
 	rm $@.tar
 
 test-kind: PIPER := 1
+test-kind: NIXL := 1
 test-kind: export KUBECONFIG := $(CURDIR)/build/kubeconfig
 test-kind: export QUARTET_OPERATOR_IMAGE := $(OPERATOR_IMAGE)
 test-kind: export QUARTET_SERVER_IMAGE := $(CPU_IMAGE)

@@ -7,6 +7,7 @@ spec:
   device: cpu
   gpuResourceName: example.com/gpu
   rolloutTimeout: 10m
+  kvTransport: nixl
   suspend: true
   models:
     - name: chat

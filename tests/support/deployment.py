@@ -21,6 +21,8 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WHISPER = "openai/whisper-tiny"
 PIPER = "rhasspy/piper-voices/en/en_US/ljspeech/medium"
 TOKEN = "a-token-for-tests"
+TRANSPORT = os.environ.get("QUARTET_TEST_TRANSPORT")
+"""The `kvTransport` of every deployment that names none. NIXL gets no shared memory here, as between two pods."""
 FOUR_ROLES = {role: {"replicas": 1} for role in ("visual", "audio", "prefill", "decode")}
 ONE_POD = {"decode": {"replicas": 1}}
 
@@ -155,7 +157,8 @@ def serve(folder: Path, spec: dict, environment: dict | None = None):
     """Serves the spec during the block. The log goes to `serve.log` in `folder`, and is printed at the end."""
     manifest = folder / "deployment.yaml"
     resource = {"apiVersion": "quartet.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": "test"}}
-    manifest.write_text(yaml.safe_dump({**resource, "spec": {"device": "cpu", **spec}}))
+    transport = {"kvTransport": TRANSPORT} if TRANSPORT else {}
+    manifest.write_text(yaml.safe_dump({**resource, "spec": {"device": "cpu", **transport, **spec}}))
     log = folder / "serve.log"
     with log.open("wb") as output:
         # The module also runs where the project is not installed, and so has no `quartet` script.
@@ -163,7 +166,7 @@ def serve(folder: Path, spec: dict, environment: dict | None = None):
             [sys.executable, "-m", "quartet_operator.cli", "serve", "-f", manifest, "--port", "0"],
             stdout=output,
             stderr=subprocess.STDOUT,
-            env={**os.environ, "QUARTET_TOKEN": TOKEN, **(environment or {})},
+            env={**os.environ, "QUARTET_TOKEN": TOKEN, "UCX_TLS": "^sm", **(environment or {})},
         )
 
     def announced_url():

@@ -100,6 +100,7 @@ class Engine:
         self.events = defaultdict(list)
         self.logits = defaultdict(list)
         self.passes = 0
+        self.overlapped_passes = 0
         self._requests = {}
         self._claimants = {}
         self._unemitted_logits = {}
@@ -117,12 +118,19 @@ class Engine:
 
     def _count_passes(self, model):
         forward = model.forward
+        forward_sampled = model.forward_sampled
 
         def counting_forward(step):
             self.passes += 1
             return forward(step)
 
+        def counting_forward_sampled(step, ids):
+            self.passes += 1
+            self.overlapped_passes += 1
+            return forward_sampled(step, ids=ids)
+
         model.forward = counting_forward
+        model.forward_sampled = counting_forward_sampled
 
     def _record_logits(self, sampler):
         sample = sampler.sample

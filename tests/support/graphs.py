@@ -1,41 +1,42 @@
 """CUDA graphs, as far as a CPU can stand in for them."""
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from quartet_server.kernels.graphs import Graphs, RecordedGraph
+from quartet_server.kernels.reference import TorchBackend
+from quartet_server.kernels.waits import finding_waits
 
-# On a GPU, each of these makes the host and the device wait for each other.
-_SYNCHRONISING_OPERATIONS = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "_unique2", "equal")
-
-
-class _OnlyRecordableOperations(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        assert function.overloadpacket.__name__ not in _SYNCHRONISING_OPERATIONS, f"{function} cannot be in a graph"
-        return function(*arguments, **(keywords or {}))
+CPU = torch.device("cpu")
 
 
 class FakeGraphs(Graphs):
-    """Replays a recording by running its function again.
+    """Replays a recording by running its function, which may then wait for nothing.
 
-    As with a real graph, a replay knows only the first call's function and tensors, and overwrites the outputs of the
-    other recordings.
+    As with a real graph, recording computes nothing, and a replay knows only the first call's function and tensors.
     """
 
     def __init__(self, device):
         super().__init__(device)
-        self.outputs = []
-        self.replays = 0
+        self.recordings = 0
 
     def record(self, work):
-        with _OnlyRecordableOperations():
-            output = work()
-        self.outputs.append(output)
+        self.recordings += 1
 
         def replay():
-            self.replays += 1
-            for recorded_output in self.outputs:
-                recorded_output.fill_(torch.nan)
-            output.copy_(work())
+            with finding_waits() as waits:
+                work()
+            assert not waits, f"{waits} cannot be in a graph"
 
-        return RecordedGraph(replay, output, output.nbytes)
+        return RecordedGraph(replay, 0)
+
+
+class StandInBackend(TorchBackend):
+    """Plain torch on the CPU with a GPU's ways: graphs, overlapped steps, and experts in one grouped product."""
+
+    def __init__(self, dtype=torch.float32, page_size=64, step_tokens=100, **options):
+        super().__init__(
+            CPU, dtype, dtype, page_size, step_tokens, asynchronous=True, graphs=FakeGraphs(CPU), **options
+        )
+
+    def has_grouped_mm(self, shape):
+        return not any(side % 8 for side in shape)

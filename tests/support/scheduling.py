@@ -29,6 +29,7 @@ class FakeModelRunner:
     """Has the sizes of a decoder and its pool, and no memory behind them."""
 
     host_pages = 0
+    can_warm_up = False
     tp_group = SimpleNamespace(size=1)
     connector = NoHandoffs()
 

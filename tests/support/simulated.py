@@ -165,8 +165,8 @@ class CountingRanks:
 class SimulatedPod:
     """What requests and the operator can do to a worker, without HTTP."""
 
-    def __init__(self, role, entries, policy, tasks):
-        self.ranks = CountingRanks(role)
+    def __init__(self, role, entries, policy, tasks, ranks_type=CountingRanks):
+        self.ranks = ranks_type(role)
         self.residency = ResidencyController(ModelInventory(role, self.ranks, policy), self.ranks, tasks)
         self.residency.configure(entries, policy)
         self.models = self.residency.models
@@ -223,10 +223,10 @@ class SimulatedPod:
 
 
 @contextlib.asynccontextmanager
-async def simulated(*entries, role=Role.DECODE, **policy):
+async def simulated(*entries, role=Role.DECODE, ranks_type=CountingRanks, **policy):
     """Yields a running pod with these models, once its first loads have ended and with no call on record."""
     async with asyncio.TaskGroup() as tasks:
-        pod = SimulatedPod(role, list(entries), MemoryPolicy(**policy), tasks)
+        pod = SimulatedPod(role, list(entries), MemoryPolicy(**policy), tasks, ranks_type)
         running = tasks.create_task(pod.residency.run())
         await asyncio.sleep(LOAD_SECONDS * len(entries) + 1)
         pod.ranks.calls.clear()

@@ -33,6 +33,7 @@ CONTROL_TOKENS = [
 ]
 IDS = {token: 256 + index for index, token in enumerate(CONTROL_TOKENS)}
 TEXT = {**TINY, "vocab_size": 301, "max_position_embeddings": 4608, "eos_token_id": None}
+WIDE = {"hidden_size": 2048, "head_dim": 8, "initializer_range": 0.04}
 VISION_TOWER = {"hidden_size": 40, "intermediate_size": 57, "initializer_range": 0.3}
 AUDIO_TOWER = {
     "d_model": 32,
@@ -180,11 +181,11 @@ def save_idefics3(folder):
     return Reference(model, processor_inputs(processor, input_data_format="channels_last"), ("image",))
 
 
-def save_llava(folder, tower="clip", **options):
+def save_llava(folder, tower="clip", text=TEXT, **options):
     vision = {**VISION_TOWER, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 24, "patch_size": 4}
     config = transformers.LlavaConfig(
         vision_config={"model_type": f"{tower}_vision_model", **vision},
-        text_config={"model_type": "llama", **TEXT},
+        text_config={"model_type": "llama", **text},
         image_token_index=IDS["<image>"],
         **options,
     )
@@ -383,6 +384,7 @@ ZOO = {
 # "ending" has an end token, which the models above lack, and "endless" is a talker that never stops by itself.
 OTHERS = {
     "whisper": save_transcriber,
+    "wide llava": lambda folder: save_llava(folder, text=TEXT | WIDE),
     "ending": lambda folder: save_text(folder, "llama", eos_token_id=IDS["<end_of_utterance>"]),
     "pocket": lambda folder: save_talker(folder, "pocket_tts"),
     "phonon": lambda folder: save_talker(folder, "gradium_phonon_tts"),

@@ -27,6 +27,8 @@ def test_every_kernel_compiles_and_fits_a_small_gpus_shared_memory(capability, t
         "_rotate",
         "_store",
         "_multiply",
+        "_round_rows",
+        "_sample",
     }
     assert max(int(size) for _, size in compiled) <= 99 << 10
 
@@ -36,40 +38,45 @@ def compile_what_a_layer_launches(capability):
     import torch
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.runtime.jit import JITFunction, mangle_type
+    from triton.runtime.jit import JITFunction
 
+    from quartet_server.kernels import sampling
     from quartet_server.kernels.backend import Attention, KvShape, LlamaPass, LlamaWeights, Projection
     from quartet_server.kernels.batch import Batch, Span
     from quartet_server.kernels.cuda.backend import CudaBackend
+    from quartet_server.kernels.fp8 import FP8
     from quartet_server.kernels.int8 import Int8
     from quartet_server.kernels.quantized import Encoding
     from tests.unit.kernels.test_native import quantized_weight
 
+    class AbsentGpu:
+        """As much of a driver as the JIT asks, so that it specialises each kernel for its arguments as on a GPU."""
+
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+        def get_current_target(self):
+            return GPUTarget("cuda", capability, 32)
+
+    run = JITFunction.run
+
     def compile_instead(kernel, *arguments, grid, warmup, **options):
-        types = {}
-        constants = {}
-        alignments = {}
-        for parameter, value in zip(kernel.params, arguments, strict=True):
-            if parameter.is_constexpr or value is None:
-                types[parameter.name] = "constexpr"
-                constants[parameter.name] = value
-            else:
-                types[parameter.name] = mangle_type(value)
-            if torch.is_tensor(value):
-                alignments[(parameter.num,)] = [["tt.divisibility", 16]]
-        source = triton.compiler.ASTSource(kernel, types, constants, alignments)
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-        print(kernel.__name__, compiled.metadata.shared)
+        print(kernel.__name__, run(kernel, *arguments, grid=grid, warmup=True, **options).metadata.shared)
 
     def projection(outputs, inputs, biased):
         return Projection(torch.ones(outputs, inputs), torch.ones(outputs) if biased else None)
 
+    triton.runtime.driver.set_active(AbsentGpu())
     JITFunction.run = compile_instead
-    for dtype, head_size, attention, head_norm in [
-        (torch.bfloat16, 128, Attention(0.1), None),
-        (torch.float16, 256, Attention(0.1, window=512, softcap=30.0), torch.ones(256)),
-        (torch.bfloat16, 64, Attention(0.1, chunk=512, sinks=torch.ones(4)), None),
-        (torch.float32, 12, Attention(0.1, causal=False), None),
+    for dtype, kv_dtype, head_size, attention, head_norm in [
+        (torch.bfloat16, torch.bfloat16, 128, Attention(0.1), None),
+        (torch.bfloat16, FP8, 128, Attention(0.1), None),
+        (torch.float16, torch.float16, 256, Attention(0.1, window=512, softcap=30.0), torch.ones(256)),
+        (torch.bfloat16, torch.bfloat16, 64, Attention(0.1, chunk=512, sinks=torch.ones(4)), None),
+        (torch.float32, torch.float32, 12, Attention(0.1, causal=False), None),
     ]:
         backend = CudaBackend(torch.device("cpu"), dtype, dtype, page_size=64, step_tokens=100, rounding=Int8())
         biased = head_norm is not None
@@ -88,7 +95,7 @@ def compile_what_a_layer_launches(capability):
             attention=attention,
         )
         layers = backend.llama_layers(1, [weights].__getitem__)
-        pool = backend.pool(KvShape(1, 1, head_size), 16, dtype)
+        pool = backend.pool(KvShape(1, 1, head_size), 16, kv_dtype)
         for rows in (1, 100):
             angles = torch.ones(rows, head_size, dtype=dtype)
             batch = Batch([Span(range(16), rows, 1000)], 64)
@@ -96,6 +103,11 @@ def compile_what_a_layer_launches(capability):
     backend = CudaBackend(torch.device("cpu"), torch.bfloat16, torch.bfloat16, page_size=64, step_tokens=100)
     for encoding in get_args(Encoding):
         backend.matrix(Projection(quantized_weight(encoding, 64, 64)))(torch.ones(1, 64).bfloat16())
+    for weight in (torch.ones(64, 64), quantized_weight("fp8", 64, 64)):
+        group = backend.matrix_group(3, lambda _, weight=weight: Projection(weight, torch.ones(64)))
+        group(torch.ones(100, 64).bfloat16(), torch.ones(3, dtype=torch.int32))
+    backend.to_fp8(torch.ones(1, 14336).bfloat16())
+    sampling.sample_in_triton(torch.ones(1, 128_256), [sampling.SamplingParams(1)])
 
 
 if __name__ == "__main__":

@@ -5,19 +5,22 @@ from typing import get_args
 import pytest
 import torch
 
-from quartet_server.kernels.backend import KvShape, Projection
+from quartet_server.kernels import sampling
+from quartet_server.kernels.backend import Attention, KvShape, Projection
+from quartet_server.kernels.fp8 import FP8, saturated
+from quartet_server.kernels.int4 import Int4
 from quartet_server.kernels.int8 import Int8
 from quartet_server.kernels.quantized import Encoding
+from quartet_server.kernels.waits import finding_waits
 from tests.support.engine import largest_error, load_decoder, torch_backend
 from tests.support.families import check_whisper, save_family
+from tests.support.pools import make_batch, scattered_pool
 from tests.unit.kernels.test_native import (
     ATTENTIONS,
     REFERENCE,
     assert_close,
     for_heads,
-    make_batch,
     quantized_weight,
-    scattered_pool,
 )
 
 
@@ -26,7 +29,7 @@ from tests.unit.kernels.test_native import (
 @pytest.mark.parametrize(
     ("lengths", "rows"),
     [([1, 64, 65, 150], [1, 1, 65, 41]), ([600, 3], [1, 2])],
-    ids=["prompts", "split among programs"],
+    ids=["prompts", "a long stream beside a prompt"],
 )
 def test_paged_attention_equals_torchs(cuda, dtype, heads, kv_heads, size, attention, lengths, rows):
     keys, values = torch.randn(2, sum(lengths), kv_heads, size).to(dtype)
@@ -42,6 +45,84 @@ def test_paged_attention_equals_torchs(cuda, dtype, heads, kv_heads, size, atten
         batch = make_batch(backend, tables, rows, lengths)
         outputs.append(pool.attend(1, batch, placed, for_heads(attention, heads, backend.device)).float().cpu())
     assert_close(*outputs, 3e-3 if dtype == torch.float16 else 2e-5)
+
+
+def test_fp8_kv_is_rounded_and_attended_to_as_in_torch(cuda):
+    lengths = [70, 40]
+    keys, values = (torch.randn(2, sum(lengths), 2, 16) * torch.logspace(-3, 0.5, 16)).half()
+    values[:, :, 0] *= 1e6  # more than FP8 holds
+    queries = torch.randn(41, 4, 16).half()
+    outputs = []
+    for backend in (cuda(torch.float16), REFERENCE):
+        pool, tables = scattered_pool(backend, KvShape(1, 2, 16), FP8, lengths)
+        whole = make_batch(backend, tables, lengths, lengths)
+        pool.write(0, whole, keys.to(backend.device), values.to(backend.device))
+        stored = torch.empty(1, 2, sum(lengths), 2, 16, dtype=FP8)
+        pool.read_block(slice(None), slice(None), whole.slots, stored)
+        assert torch.equal(stored[0].float(), saturated(torch.stack([keys, values]), FP8).float())
+        placed = queries.to(backend.device, backend.dtype)
+        outputs.append(
+            pool.attend(0, make_batch(backend, tables, [1, 40], lengths), placed, Attention(0.2)).float().cpu()
+        )
+    torch.testing.assert_close(outputs[0][..., 1:], outputs[1][..., 1:], atol=3e-3, rtol=3e-3)
+
+
+def test_rows_are_rounded_to_fp8_as_in_torch(cuda):
+    backend = cuda()
+    rows = torch.randn(4, 100) * torch.tensor([[0], [1e-4], [1], [300]])
+    rows[1, 0] = torch.nan
+    codes, scales = (tensor.cpu() for tensor in backend.to_fp8(rows.to(backend.device)))
+    expected_codes, expected_scales = REFERENCE.to_fp8(rows)
+    torch.testing.assert_close(scales, expected_scales, atol=0, rtol=1e-6, equal_nan=True)
+    assert torch.equal(codes.float()[[0, 2, 3]], expected_codes.float()[[0, 2, 3]])
+
+
+@pytest.mark.parametrize("form", ["floats", "int8", "int4", "fp8", "uint5"])
+def test_a_grouped_product_equals_torchs_and_waits_for_nothing(cuda, form):
+    rounding = {"int8": Int8(), "int4": Int4()}.get(form)
+    weights = [torch.randn(33, 64) / 8 for _ in range(5)]
+    if form in get_args(Encoding):
+        weight = quantized_weight(form, 5 * 33, 64)
+        weights = [weight[start : start + 33] for start in range(0, 5 * 33, 33)]
+    projections = [Projection(weight, torch.randn(33), ("experts",)) for weight in weights]
+    backend = cuda(rounding=rounding)
+    group = backend.matrix_group(5, projections.__getitem__)
+    reference = torch_backend(rounding=rounding).matrix_group(5, projections.__getitem__)
+    for ends in ([0, 1, 1, 20, 22], [70, 70, 71, 71, 140]):  # some experts have no rows, and the last rows no expert
+        rows = torch.randn(ends[-1] + 2, 64)
+        ends = torch.tensor(ends, dtype=torch.int32)
+        placed = (rows.to(backend.device), ends.to(backend.device))
+        with finding_waits() as waits:
+            output = group(*placed)
+        assert not waits
+        assert_close(output.cpu()[:-2], reference(rows, ends)[:-2], 1e-4)
+
+
+@pytest.mark.parametrize("vocabulary", [7, 5000])
+def test_sampling_gives_the_tokens_that_a_sort_gives(cuda, vocabulary):
+    filters = [
+        (0, 1, 0),
+        (40, 1, 0),
+        (0, 0.9, 0),
+        (40, 0.5, 0),
+        (0, 0.999, 0.05),
+        (1, 1, 0),
+        (0, 0, 0),
+        (10**6, 0.3, 0),
+    ]
+    options = [sampling.SamplingParams(0.8, *fields, torch.rand(()).item()) for fields in filters]
+    options += [
+        sampling.SamplingParams(0),
+        *(sampling.SamplingParams(1, 0, 0.9, 0, point) for point in (0, 1 - 2**-53)),
+    ]
+    logits = (3 * torch.randn(len(options) + 1, vocabulary)).bfloat16().float()  # with many ties
+    logits[:, 3] = -torch.inf
+    logits[-1] = torch.nan
+    options.append(options[2])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sampling, "CANDIDATES", vocabulary)
+        expected = sampling.sample_in_torch(logits, options)
+    assert sampling.sample_in_triton(logits.to(cuda().device), options).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize(("outputs", "inputs", "rows"), [(1, 1, 1), (33, 65, 3), (100, 200, 70)])
@@ -69,7 +150,7 @@ def test_logits_equal_transformers_through_graphs_and_overlapped_steps(cuda, tmp
     model = save_family(tmp_path, name)
     backend = cuda()
     assert largest_error(load_decoder(tmp_path, backend), model, lengths=(1, 62, 30)) < 2e-3
-    assert bool(backend.graphs.nbytes) == (name != "gemma2")
+    assert backend.graphs.replays
 
 
 @pytest.mark.long

@@ -133,10 +133,10 @@ spec:
                     x-kubernetes-int-or-string: true
                   maxBatchSize:
                     description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
-                      it is the requests that run at once, embeddings and scores too, and the default is 64. For visual
-                      and audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or
-                      fewer if they would take over 15% of the memory. It also holds for the stage of a role that is left
-                      out and runs here, if that stage counts the same thing.
+                      it is the requests that run at once, embeddings and scores too, and the default is 64 on the CPU
+                      and 256 on CUDA. For visual and audio, it is the tiles, images or audio windows in one encoder pass,
+                      and the default is 8, or fewer if they would take over 15% of the memory. It also holds for the
+                      stage of a role that is left out and runs here, if that stage counts the same thing.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -314,10 +314,10 @@ spec:
                     type: string
                   maxBatchSize:
                     description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
-                      it is the requests that run at once, embeddings and scores too, and the default is 64. For visual
-                      and audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or
-                      fewer if they would take over 15% of the memory. It also holds for the stage of a role that is left
-                      out and runs here, if that stage counts the same thing.
+                      it is the requests that run at once, embeddings and scores too, and the default is 64 on the CPU
+                      and 256 on CUDA. For visual and audio, it is the tiles, images or audio windows in one encoder pass,
+                      and the default is 8, or fewer if they would take over 15% of the memory. It also holds for the
+                      stage of a role that is left out and runs here, if that stage counts the same thing.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -807,10 +807,10 @@ spec:
                   properties:
                     activations:
                       default: auto
-                      description: Says how far activations may be rounded on the CPU, for speed. `int8` rounds those
-                        that meet a language model's quantized weights to 8 bits. `bfloat16` also rounds those that meet
-                        bfloat16 weights, in the encoders too, if the processor has such products. `wide` does neither.
-                        `auto` is `int8`, unless `dtype` or `kvCache.dtype` is `float32`.
+                      description: Says how far activations may be rounded, for speed. `int8` rounds those that meet a
+                        language model's quantized weights to 8 bits; on CUDA, only for FP8 weights. `bfloat16` also rounds
+                        those that meet bfloat16 weights, in the encoders too, if the CPU has such products. `wide` does
+                        neither. `auto` is `int8`, unless `dtype` or `kvCache.dtype` is `float32`.
                       enum:
                       - auto
                       - wide
@@ -1097,10 +1097,10 @@ spec:
                     type: string
                   maxBatchSize:
                     description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
-                      it is the requests that run at once, embeddings and scores too, and the default is 64. For visual
-                      and audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or
-                      fewer if they would take over 15% of the memory. It also holds for the stage of a role that is left
-                      out and runs here, if that stage counts the same thing.
+                      it is the requests that run at once, embeddings and scores too, and the default is 64 on the CPU
+                      and 256 on CUDA. For visual and audio, it is the tiles, images or audio windows in one encoder pass,
+                      and the default is 8, or fewer if they would take over 15% of the memory. It also holds for the
+                      stage of a role that is left out and runs here, if that stage counts the same thing.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -1311,10 +1311,10 @@ spec:
                     x-kubernetes-int-or-string: true
                   maxBatchSize:
                     description: Limits the batch of each model in each data-parallel replica. For prefill and decode,
-                      it is the requests that run at once, embeddings and scores too, and the default is 64. For visual
-                      and audio, it is the tiles, images or audio windows in one encoder pass, and the default is 8, or
-                      fewer if they would take over 15% of the memory. It also holds for the stage of a role that is left
-                      out and runs here, if that stage counts the same thing.
+                      it is the requests that run at once, embeddings and scores too, and the default is 64 on the CPU
+                      and 256 on CUDA. For visual and audio, it is the tiles, images or audio windows in one encoder pass,
+                      and the default is 8, or fewer if they would take over 15% of the memory. It also holds for the
+                      stage of a role that is left out and runs here, if that stage counts the same thing.
                     maximum: 2147483647
                     minimum: 1
                     type: integer

@@ -4,13 +4,19 @@ import os
 from pathlib import Path
 from typing import Any
 
-from quartet_operator.plan import GATEWAY, hub_variables, tracing_variables
+from quartet_operator.plan import GATEWAY, WorkerGroup, hub_variables, tracing_variables
 from quartet_operator.spec.manifest import validate
 from quartet_operator.spec.pod_groups import WorkerSpec
 from quartet_operator.spec.quantity import whole
 from quartet_operator.spec.resource import API_VERSION, KIND, Spec
 from quartet_operator.spec.rules import SpecError
-from quartet_server.contract.settings import CPU_LIMIT_VARIABLE, MEMORY_LIMIT_VARIABLE, Quantization
+from quartet_server.contract.roles import Role
+from quartet_server.contract.settings import (
+    CPU_LIMIT_VARIABLE,
+    GPU_PLACES_VARIABLE,
+    MEMORY_LIMIT_VARIABLE,
+    Quantization,
+)
 
 _LIMIT_VARIABLES = {"memory": MEMORY_LIMIT_VARIABLE, "cpu": CPU_LIMIT_VARIABLE}
 
@@ -63,6 +69,18 @@ def worker_variables(spec: Spec, workers: WorkerSpec) -> dict[str, str]:
         if limit:
             variables[variable] = str(limit)
     return variables
+
+
+def gpu_places(groups: dict[Role, WorkerGroup]) -> dict[tuple[Role, int], dict[str, str]]:
+    """The environment that gives each pod, by its role and index, other GPUs than the pods before it."""
+    total = sum(group.gpus_per_pod * group.spec.replicas for group in groups.values())
+    places = {}
+    first = 0
+    for role, group in groups.items():
+        for index in range(group.spec.replicas):
+            places[role, index] = {GPU_PLACES_VARIABLE: f"{first}/{total}"} if group.gpus_per_pod else {}
+            first += group.gpus_per_pod
+    return places
 
 
 def gateway_variables(spec: Spec) -> dict[str, str]:

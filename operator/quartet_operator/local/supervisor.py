@@ -15,7 +15,7 @@ import aiohttp
 from pydantic import BaseModel
 
 from quartet_operator.health import GATEWAY_STATUS_PATH, GatewayView, load_failures, model_statuses
-from quartet_operator.local.adapt import gateway_variables, worker_variables
+from quartet_operator.local.adapt import gateway_variables, gpu_places, worker_variables
 from quartet_operator.local.pod import LocalPod, describe_exit
 from quartet_operator.memory.controller import MemoryController
 from quartet_operator.plan import (
@@ -67,9 +67,10 @@ def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> 
 
         workers = []
         addresses: dict[Role, list[str]] = {role: [] for role in groups}
+        places = gpu_places(groups)
         for role, group in groups.items():
-            variables = worker_variables(spec, group.spec)
             for index in range(group.spec.replicas):
+                variables = worker_variables(spec, group.spec) | places[role, index]
                 listener = stack.enter_context(_listen(LOOPBACK, 0))
                 worker = new_pod(f"{role}-{index}", WORKER_MODULE, group.settings, variables, listener)
                 workers.append(worker)

@@ -10,6 +10,8 @@ When there is room again, `reload_candidates` and `choose_reload` bring evicted 
 for them. A reload must fit under the low watermark, and the room must have lasted for `minResidency`. That, and the gap
 between the watermarks, keeps a model from being evicted and reloaded over and over.
 
+KV pools fill a GPU, and shrink when their pod needs the room. So they do not count toward the watermarks.
+
 The parts of a model are spread over the roles, and a request needs all of them. So a model is judged as one thing: it
 is busy, or was lately used, if any role's part is or was.
 """
@@ -18,7 +20,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from quartet_server.contract.eviction import enough_of, eviction_order, release_order, size_text
+from quartet_server.contract.eviction import CEILING, enough_of, eviction_order, release_order, size_text
 from quartet_server.contract.report import ModelReport, WorkerReport
 from quartet_server.contract.settings import MemoryPolicy
 
@@ -46,7 +48,7 @@ def plan_releases(reports: Reports, policy: MemoryPolicy) -> list[MemoryAction]:
             if excess <= 0:
                 break
             actions.append(MemoryAction("release", name, (pod,), _describe_pressure(report)))
-            excess -= report.models[name].releasable_bytes
+            excess -= _relief_by_release(report.models[name])
     return actions
 
 
@@ -59,7 +61,7 @@ def plan_evictions(reports: Reports, policy: MemoryPolicy) -> list[MemoryAction]
     # An eviction that is planned for one pod can take the model from others too, and counts towards their relief.
     evicted = {(pod, action.model) for action in actions for pod in action.pods}
     for pod, report in _under_pressure(reports, policy):
-        sizes = {name: model.weight_bytes + model.releasable_bytes for name, model in report.models.items()}
+        sizes = {name: model.weight_bytes + _relief_by_release(model) for name, model in report.models.items()}
         already_freed = sum(size for name, size in sizes.items() if (pod, name) in evicted)
         excess = _bytes_over_low_watermark(report, policy) - already_freed
         remaining = {name: _across_roles(reports, pod, name) for name in report.models if (pod, name) not in evicted}
@@ -150,7 +152,9 @@ def _pod_with_most_room(reports: Reports, name: str, policy: MemoryPolicy) -> st
     for pod, report in reports.items():
         model = report.models[name]
         # Reserved bytes are not in use yet, but the resident models may come to use them.
-        spare = -_bytes_over_low_watermark(report, policy) - report.device.reserved_bytes - model.load_bytes
+        under_ceiling = CEILING * report.device.budget_bytes - report.device.used_bytes  # no pool shrinks for this
+        room = min(-_bytes_over_low_watermark(report, policy), under_ceiling)
+        spare = room - report.device.reserved_bytes - model.load_bytes
         if model.state == "evicted" and spare >= 0:
             spare_bytes[pod] = spare
     return max(spare_bytes, key=lambda pod: spare_bytes[pod], default=None)
@@ -195,12 +199,16 @@ def _idle_too_long(model: ModelReport, policy: MemoryPolicy) -> bool:
 
 def _under_pressure(reports: Reports, policy: MemoryPolicy) -> Iterator[tuple[str, WorkerReport]]:
     """The pods that are above the high watermark, each with its report."""
-    return ((pod, report) for pod, report in reports.items() if report.device.share > policy.high_watermark)
+    return ((pod, report) for pod, report in reports.items() if report.pressure > policy.high_watermark)
+
+
+def _relief_by_release(model: ModelReport) -> int:
+    return model.releasable_bytes - model.pool_bytes
 
 
 def _bytes_over_low_watermark(report: WorkerReport, policy: MemoryPolicy) -> float:
-    return report.device.used_bytes - policy.low_watermark * report.device.budget_bytes
+    return report.pressure_bytes - policy.low_watermark * report.device.budget_bytes
 
 
 def _describe_pressure(report: WorkerReport) -> str:
-    return f"{report.role} was using {report.device.share:.0%} of {size_text(report.device.budget_bytes)}"
+    return f"{report.role} was using {report.pressure:.0%} of {size_text(report.device.budget_bytes)}"

@@ -108,10 +108,10 @@ class ModelSpec(SchemaObject):
     """Lists the layers that are never quantized, such as `lm_head`, `layers.0` or `mlp.*_proj`. An entry matches any
     consecutive dotted parts of a tensor's name, and `*` matches any text."""
     activations: Activations = "auto"
-    """Says how far activations may be rounded on the CPU, for speed. `int8` rounds those that meet a language model's
-    quantized weights to 8 bits. `bfloat16` also rounds those that meet bfloat16 weights, in the encoders too, if the
-    processor has such products. `wide` does neither. `auto` is `int8`, unless `dtype` or `kvCache.dtype` is
-    `float32`."""
+    """Says how far activations may be rounded, for speed. `int8` rounds those that meet a language model's quantized
+    weights to 8 bits; on CUDA, only for FP8 weights. `bfloat16` also rounds those that meet bfloat16 weights, in the
+    encoders too, if the CPU has such products. `wide` does neither. `auto` is `int8`, unless `dtype` or
+    `kvCache.dtype` is `float32`."""
     speculation: Speculation = "none"
     """`promptLookup` turns on speculative decoding with n-gram prompt lookup. Draft tokens are copied from earlier in
     the context, which speeds up answers that repeat their prompt."""

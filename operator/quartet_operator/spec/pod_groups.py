@@ -154,9 +154,10 @@ class WorkerSpec(PodGroupSpec):
     """Overrides `spec.device` for this role."""
     max_batch_size: Count | None = None
     """Limits the batch of each model in each data-parallel replica. For prefill and decode, it is the requests that run
-    at once, embeddings and scores too, and the default is 64. For visual and audio, it is the tiles, images or audio
-    windows in one encoder pass, and the default is 8, or fewer if they would take over 15% of the memory. It also holds
-    for the stage of a role that is left out and runs here, if that stage counts the same thing."""
+    at once, embeddings and scores too, and the default is 64 on the CPU and 256 on CUDA. For visual and audio, it is
+    the tiles, images or audio windows in one encoder pass, and the default is 8, or fewer if they would take over 15%
+    of the memory. It also holds for the stage of a role that is left out and runs here, if that stage counts the same
+    thing."""
     max_waiting: Count = MAX_WAITING
     """At most this many requests, or media files, queue for one model in one pod, at each stage that the role runs.
     Any more are refused with a 429."""

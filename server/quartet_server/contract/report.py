@@ -69,6 +69,8 @@ class ModelReport(BaseModel):
     """What a release would free: the used part of the KV pool, CUDA graphs and cached embeddings."""
     reserved_bytes: int = 0
     """The part of the KV pool that has not been touched, and so is not yet in use."""
+    pool_bytes: int = 0
+    """The part of `releasable_bytes` that is a KV pool on a GPU, which takes whatever room there is."""
     releasing: bool = False
     awaits_room: bool = False
     """Its requests wait for other models to give up memory. If it is `ready`, it lacks only its KV pool."""
@@ -127,6 +129,15 @@ class WorkerReport(BaseModel):
     def device(self) -> DeviceReport:
         """The device that the pod's models are on: its fullest GPU, or else the host's memory."""
         return max(self.devices, key=lambda device: (device.device != "cpu", device.share))
+
+    @property
+    def pressure_bytes(self) -> int:
+        """What the watermarks are compared with: the memory in use on `device`, without the pools that fill a GPU."""
+        return self.device.used_bytes - sum(model.pool_bytes for model in self.models.values())
+
+    @property
+    def pressure(self) -> float:
+        return self.pressure_bytes / self.device.budget_bytes
 
 
 class MemoryOrder(BaseModel):

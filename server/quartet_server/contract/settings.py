@@ -25,6 +25,8 @@ MEMORY_LIMIT_VARIABLE = "QUARTET_MEMORY_LIMIT"
 """The container's memory limit in bytes, if it has one."""
 CPU_LIMIT_VARIABLE = "QUARTET_CPU_LIMIT"
 """The container's CPU limit in whole cores, rounded up, if it has one."""
+GPU_PLACES_VARIABLE = "QUARTET_GPU_PLACES"
+"""Where pods see the same GPUs, this is `FIRST/ALL`: how many ranks come before this pod's, and how many there are."""
 
 API_KEY_VARIABLE = "QUARTET_API_KEY"
 """Keys that the gateway wants of its clients, besides those in its `api_key_folder`. Optional."""

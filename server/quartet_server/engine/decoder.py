@@ -89,7 +89,7 @@ class Decoder(ABC):
     constrains: bool = False
     """Whether `constrain` has any rules."""
     replayable: bool = False
-    """Whether `forward` never waits for the device, and so can be recorded as a CUDA graph."""
+    """Whether `forward` needs only token ids to decode, so that a CUDA graph is worth a try."""
 
     @property
     def step_tokens(self) -> int:

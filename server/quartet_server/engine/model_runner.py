@@ -4,13 +4,15 @@ This is a model runner in vLLM's sense, and not a `Runner`: it has no requests a
 `Generator` decides what to compute, and calls the methods here, which then run on all ranks.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from quartet_server.distributed.group import GroupMember, TensorParallelGroup, broadcast_to_followers
 from quartet_server.engine.connector.connector import KvConnector
 from quartet_server.engine.connector.endpoint import Endpoint
-from quartet_server.engine.cuda_graphs import is_replayable, replay
+from quartet_server.engine.cuda_graphs import DecodeGraphs, GraphShape, idle_step, is_replayable
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.kvcache.memory import KvCache, SequencePages
 from quartet_server.engine.kvcache.spec import KvSpec
@@ -41,15 +43,40 @@ class ModelRunner(GroupMember):
         self._cache = KvCache(decoder.backend, self.kv_spec, pages)
         self._host_pool = torch.empty(host_pages, self._cache.pages.shape[1], dtype=torch.uint8)
         """The pages that the prefix cache has moved to the host's memory."""
+        graphs = decoder.backend.graphs
+        self._graphs = DecodeGraphs(graphs, decoder, self._cache, tp_group) if graphs and decoder.replayable else None
         self.connector = KvConnector(tp_group, f"{name}/connector", self._cache, endpoint or Endpoint(self._device))
 
     @broadcast_to_followers
     def forward(self, step: Step) -> Tensor:
         """Stores the step's KV and returns its logits, from a CUDA graph where that is possible."""
-        backend = self.decoder.backend
-        if backend.graphs and self.decoder.replayable and is_replayable(step):
-            return replay(backend.graphs, self.decoder, step, self._cache)
-        return self.decoder.forward(step.to(self._device, backend.dtype), self._cache)
+        return self._forward(step)
+
+    @broadcast_to_followers
+    def forward_sampled(self, step: Step, *, ids: Tensor | None = None) -> Tensor:
+        """Runs a step on tokens that only the leader's device knows yet. They reach the other ranks from there."""
+        if ids is None:
+            ids = torch.empty_like(step.ids, device=self._device)
+        return self._forward(replace(step, ids=self.tp_group.broadcast(ids)))
+
+    @property
+    def can_warm_up(self) -> bool:
+        return self._graphs is not None
+
+    @broadcast_to_followers
+    def warm_up(self, shape: GraphShape | None) -> Tensor | None:
+        """Records the graph of this shape or, given None, runs a long prompt's step. No request's cache changes."""
+        assert self._graphs is not None
+        if shape:
+            return self._graphs.forward(idle_step(self.decoder, self._cache, 1, 1), shape)
+        rows = min(self.decoder.step_tokens, self.kv_spec.most_rows, self.decoder.context)
+        return self._forward(idle_step(self.decoder, self._cache, rows, rows))
+
+    def _forward(self, step: Step) -> Tensor:
+        logits = self._graphs.forward(step) if self._graphs and is_replayable(step) else None
+        if logits is None:
+            logits = self.decoder.forward(step.to(self._device, self.decoder.backend.dtype), self._cache)
+        return logits
 
     @broadcast_to_followers
     def store_cross_attention_kv(self, embedding: Tensor, batch: Batch) -> None:
@@ -90,6 +117,6 @@ class ModelRunner(GroupMember):
 
 
 def _copy_pages(source: Tensor, source_pages: list[int], target: Tensor, target_pages: list[int]) -> None:
-    """Copies one page at a time, which needs no memory in between."""
+    """Copies one page at a time, which needs no memory in between, and so cannot run out of it."""
     for source_page, target_page in zip(source_pages, target_pages, strict=True):
         target[target_page] = source[source_page]

@@ -1,5 +1,7 @@
 """Running out of memory in a step. The step changes nothing, so it can be tried again with more room or less work."""
 
+import re
+
 import torch
 
 from quartet_server.wire.errors import ServingError
@@ -7,15 +9,18 @@ from quartet_server.wire.errors import ServingError
 UNLIMITED = 1 << 30
 STEPS_BEFORE_DOUBLING = 32
 
+# In the words of torch's CPU allocator; of the driver, which Triton and NCCL pass on; and of cuBLAS and cuDNN.
+_ALLOCATION_FAILURES = re.compile(r"can't allocate memory|out of memory|OUT_OF_MEMORY|_ALLOC(ATION)?_FAILED")
+
 
 class StepOutOfMemoryError(Exception):
     """A step ran out of memory, and left its requests as they were."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Tells whether an allocation failed. torch's CPU allocator has no error class of its own for that."""
-    on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    """Tells whether an allocation failed. Only torch's CUDA allocator has an error class of its own for that."""
+    says_so = isinstance(error, RuntimeError) and _ALLOCATION_FAILURES.search(str(error)) is not None
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def out_of_memory() -> ServingError:

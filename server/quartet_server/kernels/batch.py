@@ -85,6 +85,19 @@ class Batch:
         """The most rows that any one sequence has."""
         return max((span.rows for span in self.spans), default=1)
 
+    @cached_property
+    def streams(self) -> int:
+        """How many of the first sequences have one row each. A step lists those that decode before its prompts."""
+        return next((index for index, span in enumerate(self.spans) if span.rows > 1), len(self.spans))
+
+    @property
+    def rows(self) -> int:
+        return int(self.starts[-1])
+
+    def starts_on(self, device: torch.device) -> Tensor:
+        """Unlike `on`, this also serves a model that has no attention, and so no pages."""
+        return upload(torch.from_numpy(self.starts), device)
+
     def on(self, device: torch.device) -> Indices:
         """The arrays on the device. Every layer of a step asks for them, and only the first copies them."""
         if "_indices" not in self.__dict__:
@@ -102,6 +115,19 @@ class FixedBatch(Batch):
     """A batch for a CUDA graph. It has a row for each sequence, and only the device knows its arrays."""
 
     indices: Indices
+    state_pages: Tensor | None = None
+    """The pages of each row's recurrent state, as [rows, pages]."""
+
+    @cached_property
+    def streams(self) -> int:
+        return len(self.indices.lengths)
+
+    @property
+    def rows(self) -> int:
+        return self.streams
+
+    def starts_on(self, device: torch.device) -> Tensor:
+        return self.indices.starts
 
     def on(self, device: torch.device) -> Indices:
         return self.indices

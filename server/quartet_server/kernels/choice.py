@@ -1,28 +1,15 @@
 """Chooses the backend that runs a model."""
 
-import logging
-import os
-import shutil
-from functools import cache
-from importlib.util import find_spec
-
 import torch
 
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
+from quartet_server.kernels.cuda.support import ADA, AMPERE, capability_of, triton_problem
 from quartet_server.kernels.graphs import Graphs
 from quartet_server.kernels.narrowing import Narrowing
 from quartet_server.kernels.reference import TorchBackend
 from quartet_server.kernels.rounding import Rounding
-
-log = logging.getLogger(__name__)
-
-PLAIN_VARIABLE = "QUARTET_PLAIN_CUDA"
-"""The environment variable that, set to 1, has a GPU run plain torch in place of the Triton kernels."""
-
-_CUDA_PAGE_SIZE = 64
-_CUDA_STEP_TOKENS = 4096
 
 
 def select_backend(
@@ -35,10 +22,10 @@ def select_backend(
     """The fastest backend that can run on the device.
 
     `asked` is the user's dtype, if any, and `stored` is the checkpoint's. On the CPU, sums are float32 regardless.
-    Of `narrowing`, the native kernels take what is faster on this processor.
+    Of `narrowing`, a backend takes what is faster on this device.
     """
     if device.type == "cuda":
-        return _cuda_backend(device, asked or stored, rounding)
+        return _cuda_backend(device, asked, stored, rounding, narrowing)
     instruction_set = library.best()
     if instruction_set:
         allowed = narrowing if multiplies_bfloat16() else narrowing & ~Narrowing.BFLOAT16
@@ -60,29 +47,31 @@ def multiplies_bfloat16() -> bool:
     return bool(instruction_set and library.load(instruction_set).api.qt_multiplies_bfloat16())
 
 
-def _cuda_backend(device: torch.device, dtype: torch.dtype, rounding: Rounding | None) -> Backend:
-    if not _can_use_triton():
-        return TorchBackend(device, dtype, dtype, _CUDA_PAGE_SIZE, _CUDA_STEP_TOKENS, rounding=rounding)
-    from quartet_server.kernels.cuda.backend import CudaBackend  # here, because it imports Triton
+def _cuda_backend(
+    device: torch.device,
+    asked: torch.dtype | None,
+    stored: torch.dtype,
+    rounding: Rounding | None,
+    narrowing: Narrowing,
+) -> Backend:
+    capability = capability_of(device)
+    dtype = asked or (torch.float16 if stored == torch.bfloat16 and capability < AMPERE else stored)
+    backend_type = TorchBackend
+    has_triton = triton_problem(device) is None
+    if has_triton:
+        from quartet_server.kernels.cuda.backend import CudaBackend  # here, because it imports Triton
 
-    return CudaBackend(
+        backend_type = CudaBackend
+    return backend_type(
         device,
         dtype,
         kv_dtype=dtype,
-        page_size=_CUDA_PAGE_SIZE,
-        step_tokens=_CUDA_STEP_TOKENS,
+        page_size=64,
+        step_tokens=4096,
+        mixed_prefill_tokens=2048,
         rounding=rounding,
         memory_bound_rows=64,
-        asynchronous=True,
+        asynchronous=has_triton,  # without it, sampling waits for the GPU
         graphs=Graphs(device),
+        multiplies_fp8=capability >= ADA and dtype == torch.bfloat16 and Narrowing.INT8 in narrowing,
     )
-
-
-@cache
-def _can_use_triton() -> bool:
-    if os.environ.get(PLAIN_VARIABLE) == "1":
-        return False
-    if find_spec("triton") and (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return True
-    log.warning("Triton, or the C compiler that it needs, is missing, so the slower torch path runs.")
-    return False

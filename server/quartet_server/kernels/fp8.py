@@ -5,6 +5,8 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FP8).max
+LEAST_SCALE = 1e-12
+"""A row of zeros is divided by this."""
 
 
 def saturated(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from quartet_server.kernels.rounding import Rounding
+from quartet_server.kernels.transfer import upload_weight
 
 GROUP = 64
 """How many weights share a scale. The torch path runs without api.h, so a test holds this equal to its `kGroup`."""
@@ -28,7 +29,7 @@ def quantise(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     all_scales = []
     for rows in weight.split(_ROWS_AT_ONCE):
         padding = -rows.shape[1] % GROUP
-        groups = functional.pad(rows.to(device).float(), (0, padding)).view(len(rows), -1, GROUP)
+        groups = functional.pad(upload_weight(rows, device, torch.float32), (0, padding)).view(len(rows), -1, GROUP)
         scales = (groups.abs().amax(2).clamp(min=1e-20) / _LARGEST_LEVEL).bfloat16()
         levels = (groups / scales[..., None]).round().clamp(-_LARGEST_LEVEL, _LARGEST_LEVEL).to(torch.int8)
         all_levels.append(levels)

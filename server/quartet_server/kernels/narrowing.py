@@ -1,4 +1,4 @@
-"""What a model's `activations` allows the native kernels."""
+"""What a model's `activations` allows the kernels."""
 
 from enum import Flag, auto
 
@@ -8,6 +8,6 @@ class Narrowing(Flag):
 
     NONE = 0
     INT8 = auto()
-    """For quantised weights."""
+    """For quantised weights. On a GPU this allows FP8, for weights in FP8."""
     BFLOAT16 = auto()
     """For weights in bfloat16."""

@@ -1,7 +1,7 @@
 """Every kernel in plain torch. It runs on any device, and is what the native kernels are tested against."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,12 +21,15 @@ from quartet_server.kernels.backend import (
 )
 from quartet_server.kernels.bit_fields import pack_planes, plane_bits, split_fields
 from quartet_server.kernels.decoder_layer import DecoderLayers, llama_layer
+from quartet_server.kernels.fp8 import FP8, LARGEST, LEAST_SCALE, saturated
+from quartet_server.kernels.fp8_matrix import Fp8Matrix
 from quartet_server.kernels.graphs import Graphs
 from quartet_server.kernels.int4 import Int4, in_int4
 from quartet_server.kernels.int8 import Int8, dequantise, quantise
 from quartet_server.kernels.quantized import JoinedWeight, QuantizedWeight, code_bits, code_values, dense
 from quartet_server.kernels.rounding import Rounding
 from quartet_server.kernels.torch_pool import TorchPool
+from quartet_server.kernels.transfer import upload_weight
 
 
 @dataclass
@@ -47,6 +50,8 @@ class TorchBackend:
     panel_width: int = 1
     asynchronous: bool = False
     graphs: Graphs | None = None
+    multiplies_fp8: bool = False
+    """Whether FP8 weights are multiplied as they are, by activations that are rounded to FP8 too."""
 
     @property
     def pooling_tokens(self) -> int:
@@ -57,7 +62,7 @@ class TorchBackend:
 
     def place(self, tensor: Tensor) -> Tensor:
         """A copy of a weight on the device, in the type of the activations."""
-        return tensor.to(self.device, self.dtype, copy=True)
+        return upload_weight(tensor, self.device, self.dtype)
 
     def matrix(self, projection: Projection) -> Matrix:
         rounding = self._rounding_of(projection)
@@ -67,11 +72,13 @@ class TorchBackend:
             return _JoinedMatrix([self.matrix(part) for part in unjoined(projection)])
         bias = None if projection.bias is None else self.place(projection.bias)
         if isinstance(projection.weight, QuantizedWeight):
+            if self.multiplies_fp8 and Fp8Matrix.takes(projection.weight):
+                return Fp8Matrix(projection.weight, bias, self.device, self.dtype, self.to_fp8)
             return self.quantized_matrix(projection.weight, bias)
         if isinstance(rounding, Int8):
             return self.int8_matrix(projection.weight, bias)
         rounded = projection.weight.to(self.weight_dtype or projection.weight.dtype)
-        return _FloatMatrix(self.place(rounded), bias)
+        return FloatMatrix(self.place(rounded), bias)
 
     def _rounding_of(self, projection: Projection) -> Rounding | None:
         return self.rounding and self.rounding.of_matrix(projection.names)
@@ -85,9 +92,24 @@ class TorchBackend:
     def matrix_group(self, count: int, read: Callable[[int], Projection]) -> MatrixGroup:
         first = read(0)
         is_quantized = not isinstance(first.weight, Tensor) or self._rounding_of(first)
-        if not is_quantized and _has_grouped_mm(self.device, self.dtype, first.weight.shape):
+        if not is_quantized and self.has_grouped_mm(first.weight.shape):
             return StackedMatrices(self, count, read)
-        return _SeparateMatrices([self.matrix(read(index)) for index in range(count)], len(first.weight))
+        wide = replace(self, multiplies_fp8=False)  # that product has no grouped form on most GPUs
+        return self.group_of([wide.matrix(read(index)) for index in range(count)], len(first.weight))
+
+    def has_grouped_mm(self, shape: torch.Size) -> bool:
+        """torch's grouped product takes bfloat16 in multiples of 16 bytes, and waits for most GPUs but Hopper's."""
+        if self.device.type != "cuda" or self.dtype != torch.bfloat16 or any(side % 8 for side in shape):
+            return False
+        return torch.cuda.get_device_capability(self.device)[0] in (9, 10)
+
+    def group_of(self, matrices: list[Matrix], outputs: int) -> MatrixGroup:
+        return _SeparateMatrices(matrices, outputs)
+
+    def to_fp8(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Rounds each row to FP8 under a scale of its own. The scales are [rows, 1], in float32."""
+        scales = (rows.abs().amax(1, keepdim=True).float() / LARGEST).clamp(min=LEAST_SCALE)
+        return saturated(rows / scales, FP8), scales
 
     def llama_layers(self, count: int, read: Callable[[int], LlamaWeights]) -> LlamaLayers:
         return DecoderLayers(self, [llama_layer(self, read(index)) for index in range(count)])
@@ -131,7 +153,7 @@ class TorchBackend:
         return output.transpose(1, 2)
 
 
-class _FloatMatrix(Matrix):
+class FloatMatrix(Matrix):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.weight = torch.nn.Buffer(weight)
@@ -170,7 +192,7 @@ class QuantizedMatrix(Matrix):
         super().__init__()
 
         def kept(tensor: Tensor) -> Tensor:
-            return torch.nn.Buffer(tensor.to(device, copy=True, memory_format=torch.contiguous_format))
+            return torch.nn.Buffer(upload_weight(tensor, device, tensor.dtype))
 
         self.encoding = weight.encoding
         self.shared_zero = weight.shared_zero
@@ -215,13 +237,6 @@ class _JoinedMatrix(Matrix):
         return torch.cat([part(inputs) for part in self.parts], dim=-1)
 
 
-def _has_grouped_mm(device: torch.device, dtype: torch.dtype, shape: torch.Size) -> bool:
-    """torch's grouped product needs a GPU from Ampere on, bfloat16, and rows that are multiples of 16 bytes."""
-    if device.type != "cuda" or dtype != torch.bfloat16 or any(side % 8 for side in shape):
-        return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
-
-
 class StackedMatrices(MatrixGroup):
     """Matrices in one tensor, which one call multiplies without the host learning how many rows each has."""
 
@@ -234,7 +249,7 @@ class StackedMatrices(MatrixGroup):
         self.biases = None if first.bias is None else torch.nn.Buffer(self.weights.new_empty(count, len(first.bias)))
         for index in range(count):
             projection = read(index)
-            self.weights[index] = dense(projection.weight)
+            self.weights[index] = backend.place(dense(projection.weight))
             if self.biases is not None and projection.bias is not None:
                 self.biases[index] = projection.bias
 

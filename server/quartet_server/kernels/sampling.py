@@ -18,9 +18,12 @@ from torch import Tensor
 
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.binding import Kernels
+from quartet_server.kernels.cuda.support import triton_problem
 from quartet_server.kernels.transfer import upload
 
 NO_TOKEN = -1
+CANDIDATES = 1024
+"""Plain torch looks for a threshold among this many of a row's largest weights, and sorts only if it is not there."""
 
 
 class SamplingParams(NamedTuple):
@@ -36,10 +39,12 @@ class SamplingParams(NamedTuple):
 
 
 def sample(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
-    """Samples a token for each row of float32 logits, without ever waiting for a GPU."""
+    """Samples a token for each row of float32 logits. With the Triton kernels, this never waits for the GPU."""
     instruction_set = library.best() if logits.is_cpu else None
     if instruction_set:
         return sample_natively(library.load(instruction_set), logits, options)
+    if logits.is_cuda and triton_problem(logits.device) is None:
+        return sample_in_triton(logits, options)
     return sample_in_torch(logits, options)
 
 
@@ -59,6 +64,17 @@ def sample_natively(kernels: Kernels, logits: Tensor, options: Sequence[Sampling
 def _native_fields(kernels: Kernels) -> Callable[[SamplingParams], tuple[float, ...]]:
     """A function that reads the fields of the header's struct from a `SamplingParams`, in the header's order."""
     return attrgetter(*kernels.header.fields("SamplingParams"))
+
+
+def sample_in_triton(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
+    from quartet_server.kernels.cuda.sampling import sample_into  # here, because it imports Triton
+
+    logits = without_nan(logits)
+    top, tokens = logits.max(-1)
+    if any(params.temperature for params in options):
+        fields = upload(torch.tensor(options, dtype=torch.float64), logits.device)
+        sample_into(tokens, _unfiltered_weights(logits, fields[:, :1]), fields)
+    return tokens.where(top.isfinite(), NO_TOKEN)
 
 
 def sample_in_torch(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
@@ -88,19 +104,35 @@ def weights(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
     On that scale every filter is a threshold, and min-p is its own.
     """
     temperature, top_k, top_p, min_p, _ = _columns(options, logits.device)
-    divisor = temperature.where(temperature > 0, 1).float()
-    scaled: Tensor = ((logits - logits.amax(-1, keepdim=True)) / divisor).exp_()
+    scaled = _unfiltered_weights(logits, temperature)
     threshold = min_p
     if any(params.top_k or params.top_p < 1 for params in options):
-        last = logits.shape[1] - 1
-        ordered = scaled.sort(descending=True).values
-        top_k_index = torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long()
-        top_k_threshold = ordered.gather(1, top_k_index)
-        cumulative = ordered.masked_fill(ordered < top_k_threshold, 0).cumsum(-1, dtype=torch.float64)
-        top_p_index = torch.searchsorted(cumulative, top_p * cumulative[:, -1:]).clamp(max=last)
-        top_p_threshold = ordered.gather(1, top_p_index)
-        threshold = torch.maximum(min_p, torch.where(top_p < 1, top_p_threshold, top_k_threshold))
+        candidates = min(logits.shape[1], max(CANDIDATES, *(params.top_k for params in options)))
+        found = _threshold(scaled, top_k, top_p, candidates)
+        if found.isnan().any():
+            found = _threshold(scaled, top_k, top_p, logits.shape[1])
+        threshold = torch.maximum(min_p, found)
     return scaled.masked_fill_(scaled < threshold.float(), 0)
+
+
+def _unfiltered_weights(logits: Tensor, temperature: Tensor) -> Tensor:
+    divisor = temperature.where(temperature > 0, 1).float()
+    scaled: Tensor = (logits - logits.amax(-1, keepdim=True)).div_(divisor).exp_()
+    return scaled
+
+
+def _threshold(scaled: Tensor, top_k: Tensor, top_p: Tensor, candidates: int) -> Tensor:
+    """Returns each row's threshold for top-k and top-p, or NaN if it is not among the `candidates` largest."""
+    last = candidates - 1
+    ordered = scaled.topk(candidates).values
+    top_k_threshold = ordered.gather(1, (top_k - 1).clamp(0, last).long()).where(top_k > 0, 0)
+    total = scaled.masked_fill(scaled < top_k_threshold, 0).sum(-1, keepdim=True, dtype=torch.float64)
+    cumulative = ordered.masked_fill(ordered < top_k_threshold, 0).cumsum(-1, dtype=torch.float64)
+    index = torch.searchsorted(cumulative, top_p * total)
+    top_p_threshold = torch.maximum(top_k_threshold, ordered.gather(1, index.clamp(max=last)))
+    if candidates < scaled.shape[1]:
+        top_p_threshold = top_p_threshold.where(index <= last, torch.nan)
+    return torch.where(top_p < 1, top_p_threshold, top_k_threshold)
 
 
 def _columns(options: Sequence[SamplingParams], device: torch.device) -> Tensor:

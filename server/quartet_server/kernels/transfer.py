@@ -1,6 +1,7 @@
 """Moving tensors between the host and a GPU without making either wait. On the CPU, nothing moves."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from quartet_server.kernels.streams import shared_stream
 
 SIDE_STREAM_BYTES = 1 << 20  # a larger upload takes the side stream, and so overlaps the step that is running
+PIECE_BYTES = 32 << 20
+PIECES_UNDER_WAY = 2
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -25,6 +28,22 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     main.wait_stream(side)
     uploaded.record_stream(main)  # or its memory could be reused while the main stream still reads it
     return uploaded
+
+
+def upload_weight(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Returns a dense copy on the device. A large one goes in pieces, so that a file is read while the bus is busy."""
+    if device.type == "cpu" or not tensor.is_cpu or tensor.nbytes < SIDE_STREAM_BYTES:
+        return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    target = torch.empty(tensor.shape, dtype=dtype, device=device)
+    rows = max(1, PIECE_BYTES * len(tensor) // tensor.nbytes)
+    under_way: deque[Callable[[], None]] = deque()
+    for piece, into in zip(tensor.split(rows), target.split(rows), strict=True):
+        if len(under_way) == PIECES_UNDER_WAY:
+            under_way.popleft()()  # torch then has a pinned buffer to hand out again
+        pinned = torch.empty(piece.shape, dtype=piece.dtype, pin_memory=True).copy_(piece)
+        into.copy_(pinned.to(device, non_blocking=True))
+        under_way.append(mark(device))
+    return target
 
 
 def download(tensor: Tensor) -> Callable[[], Tensor]:

@@ -21,6 +21,7 @@ from quartet_server.models.checkpoint_files import (
     list_files,
     map_bytes,
     missing_file,
+    read_ahead,
     read_config,
     read_entries,
     read_sample,
@@ -57,6 +58,8 @@ class Checkpoint:
     """
 
     quantization: QuantizationSettings | None = None
+    reads_ahead = False
+    """Whether a tensor begins to be read when it is asked for. A layer's are then read while its first is uploaded."""
     _quantized: Mapping[str, Mapping[str, str]] = {}
     """The stored tensors of each quantised weight, by their suffixes."""
     _weight_names: Collection[str] = ()
@@ -233,6 +236,8 @@ class Checkpoint:
         if name not in self._entries:
             raise LoadError(f"The checkpoint has no tensor {name}.")
         data = map_bytes(self._entries[name])
+        if self.reads_ahead:
+            read_ahead(self._entries[name])
         entry = self._entries[name].stored
         dtype = _dtype_of(name, entry, further_dtypes)
         if entry.start % dtype.itemsize:  # older files are not aligned, and `view` refuses such bytes

@@ -1,5 +1,6 @@
 """Reads a checkpoint's config, its list of shards and their headers, and says what is wrong with any of them."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -113,6 +114,12 @@ def map_bytes(entry: Entry) -> Tensor:
     # safetensors' own reader would parse the header again for each tensor, or keep all that was read mapped.
     end = entry.stored.start + entry.stored.size
     return torch.from_file(str(entry.file), size=end, dtype=torch.uint8)[entry.stored.start :]
+
+
+def read_ahead(entry: Entry) -> None:
+    """Has the system begin to read a tensor's bytes in the background."""
+    with entry.file.open("rb", buffering=0) as stream:
+        os.posix_fadvise(stream.fileno(), entry.stored.start, entry.stored.size, os.POSIX_FADV_WILLNEED)
 
 
 def read_sample(entry: Entry) -> bytes:

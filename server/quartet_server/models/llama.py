@@ -29,8 +29,6 @@ _ROTARY_CLASSES = {
     "qwen3": "Qwen3RotaryEmbedding",
     "qwen3_vl_text": "Qwen3VLTextRotaryEmbedding",
 }
-# These read the largest position on the host to choose their frequencies, which a CUDA graph cannot do.
-_DYNAMIC_ROPE_TYPES = ("dynamic", "longrope")
 # Where checkpoints keep a language model. transformers has renamed these over time, and reads them all.
 _MODEL_PREFIXES = [
     f"{outer}{inner}."
@@ -119,7 +117,7 @@ class LlamaDecoder(Decoder):
         norm = checkpoint.tensor(f"{prefix}norm.weight", config.hidden_size)
         self._norm = norm.to(backend.device, backend.dtype, copy=True)
         self._rotary = _rotary_embedding(config).to(backend.device)
-        self.replayable = weights.tp_group.size == 1 and config.rope_parameters["rope_type"] not in _DYNAMIC_ROPE_TYPES
+        self.replayable = True
         self.weight_bytes = self._layers.nbytes + tensor_bytes(self._embed_tokens, self._lm_head, self._norm)
 
     @property

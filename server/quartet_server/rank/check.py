@@ -14,7 +14,7 @@ import torch
 from quartet_server.contract.eviction import size_text
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import StageSettings, WorkerModel, WorkerSettings
-from quartet_server.kernels.choice import PLAIN_VARIABLE
+from quartet_server.kernels.cuda.support import PLAIN_VARIABLE
 from quartet_server.models.errors import LoadError
 from quartet_server.models.failures import explain
 from quartet_server.rank.plan import LoadPlan, inspect_model

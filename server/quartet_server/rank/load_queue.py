@@ -1,4 +1,4 @@
-"""The inspections and loads that the leading rank has begun on its loading thread, and has yet to answer."""
+"""The inspections, loads and parkings that the leading rank has begun on its loading thread, and not answered."""
 
 import threading
 import time
@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 from quartet_server.rank.loader import Loader
 from quartet_server.wire.messages import Failure
-from quartet_server.wire.rank_messages import Inspected, InspectModel, LoadModel, Outcome
+from quartet_server.wire.rank_messages import Inspected, InspectModel, LoadModel, Outcome, ParkModel
 
 FOLLOWER_POLL_SECONDS = 0.02
 """How often the leader asks whether the other ranks have read their shards. They speak only when they are asked."""
 
+Task = InspectModel | LoadModel | ParkModel
+
 
 class _Begun(NamedTuple):
-    command: InspectModel | LoadModel
+    command: Task
     inspection: Future[Inspected | Failure] | None
     """None for a load, whose result the loader keeps."""
 
@@ -32,13 +34,15 @@ class LoadQueue:
         """When the oldest task's turn came. The time for which it waited behind others is not held against it."""
         self._poll: threading.Timer | None = None
 
-    def begin(self, command: InspectModel | LoadModel) -> None:
+    def begin(self, command: Task) -> None:
         if not self._begun:
             self._first_since = time.monotonic()
         inspection = None
         if isinstance(command, InspectModel):
             inspection = self._loader.inspect(command.entry, command.folder)
             inspection.add_done_callback(lambda _: self._wake())
+        elif isinstance(command, ParkModel):
+            self._loader.begin_parking(command.model, on_read=self._wake)
         else:
             self._loader.begin_load(command.entry, command.folder, command.fingerprint, on_read=self._wake)
         self._begun.append(_Begun(command, inspection))
@@ -62,7 +66,8 @@ class LoadQueue:
             return
         command = self._begun[0].command
         if time.monotonic() - self._first_since > command.limit_seconds:
-            raise TimeoutError(f"Reading {command.folder} has taken over {command.limit_seconds:g} seconds.")
+            task = f"Parking {command.model}" if isinstance(command, ParkModel) else f"Reading {command.folder}"
+            raise TimeoutError(f"{task} has taken over {command.limit_seconds:g} seconds.")
 
     def _commit(self) -> Outcome | None:
         if not self._loader.has_read():

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from quartet_server.engine.connector.endpoint import Endpoint
 from quartet_server.engine.encoder import ShardedEncoder
 from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.engine.oom import is_out_of_memory
+from quartet_server.kernels.parking import HostCopy
 from quartet_server.models.cards import end_tokens
 from quartet_server.models.errors import LoadError
 from quartet_server.models.failures import explain
@@ -27,7 +29,7 @@ from quartet_server.rank.loading_thread import LoadingThread
 from quartet_server.rank.plan import LoadPlan, inspect_model
 from quartet_server.runtime import heap
 from quartet_server.wire.messages import Failure
-from quartet_server.wire.rank_messages import REFUSED_CHECKPOINT, Inspected, Loaded, PoolSize
+from quartet_server.wire.rank_messages import REFUSED_CHECKPOINT, Done, Inspected, Loaded, PoolSize
 
 T = TypeVar("T")
 
@@ -48,6 +50,9 @@ class LoadedModel:
     """The group that runs each part: the replica's, or a group of one."""
     model_runner: ModelRunner | None = None
     """The decoder with its KV pool, from `open` until `release`."""
+    host_copy: HostCopy | None = None
+    """The weights in the host's memory, once the model has been parked. They are kept, so parking again is free."""
+    is_parked: bool = False
 
     def release(self) -> bool:
         """Drops the KV pool, and the CUDA graphs, which hold its address. Returns whether anything was dropped."""
@@ -62,7 +67,7 @@ class LoadedModel:
 
 
 class Loader(GroupMember):
-    """Takes a model through its life in a rank: an inspection, a load, `open`, `release` and `unload`.
+    """Takes a model through its life in a rank: an inspection, a load, `open`, `release`, parking and `unload`.
 
     All of it is called on the inference thread. Files are read on the loading thread, which changes no loaded model
     and talks to no other rank: a load takes effect only in `commit_load`, at the same point on every rank.
@@ -79,6 +84,7 @@ class Loader(GroupMember):
     ) -> None:
         super().__init__(tp_group, "loader")
         self.models: dict[str, LoadedModel] = {}
+        self._parked: dict[str, LoadedModel] = {}
         self._settings = settings
         self._device = device
         self._endpoint = endpoint
@@ -109,29 +115,59 @@ class Loader(GroupMember):
         `on_read` is called, on any thread, when the leader's own reading has ended.
         """
 
+        name = WorkerModel.model_validate_json(entry).name
+        if name in self._parked and self._parked[name].plan.fingerprint == fingerprint:
+            self._begin(partial(_restore, self._parked.pop(name)), on_read)
+            return
+
         def read() -> LoadedModel | Failure:
             if not self._freezes:  # a follower inspects nothing, and nor does a rank that has restarted
                 self._freeze_imports()
-            return _result_or_failure(lambda: self._read_weights(self._plan(entry, folder), fingerprint))
+            return self._read_weights(self._plan(entry, folder), fingerprint)
 
-        reading = self._thread.submit(read)
+        self._begin(read, on_read)
+
+    @broadcast_to_followers
+    def begin_parking(self, name: str, *, on_read: Callable[[], None] = lambda: None) -> None:
+        """Begins to move a model's weights to the host's memory. `commit_load` ends this as it does a load."""
+        loaded = self.models.pop(name)
+        loaded.release()
+        self._begin(partial(_park, loaded, self._device), on_read)
+
+    @broadcast_to_followers
+    def drop_host_copy(self, name: str) -> None:
+        if name in self.models:
+            self.models[name].host_copy = None
+        if name in self._parked:
+            self._forget(self._parked, name)
+        self._wait_for_all_ranks()
+
+    def _begin(self, work: Callable[[], LoadedModel | Failure], on_end: Callable[[], None]) -> None:
+        reading = self._thread.submit(partial(_result_or_failure, work))
         self._reading.append(reading)
-        reading.add_done_callback(lambda _: on_read())
+        reading.add_done_callback(lambda _: on_end())
 
     def has_read(self) -> bool:
         """Tells whether this rank has finished its part of the oldest load."""
         return self._reading[0].done()
 
     @broadcast_to_followers
-    def commit_load(self) -> Loaded | Failure | None:
+    def commit_load(self) -> Loaded | Done | Failure | None:
         """Ends the oldest load on all ranks, or returns None if one of them still reads. It waits for no reading."""
         if not all(self.tp_group.all_gather(self.has_read())):
             return None
         loaded = self._on_all_ranks_or_none(lambda: self._reading.popleft().result())
         if isinstance(loaded, Failure):
+            if self._device.type == "cuda":  # a model that was to be parked, or to come back, may have been frozen
+                gc.unfreeze()
+                self._freeze()
             self._return_freed_memory()
             return loaded
         self._empty_device_cache()
+        if loaded.is_parked:
+            self._parked[loaded.plan.model.name] = loaded
+            self._wait_for_all_ranks()
+            return Done()
         self.models[loaded.plan.model.name] = loaded
         return Loaded(self.tp_group.all_gather({name: part.weight_bytes for name, part in loaded.parts.items()}))
 
@@ -156,12 +192,15 @@ class Loader(GroupMember):
 
     @broadcast_to_followers
     def unload(self, name: str) -> None:
-        is_frozen = self.models.pop(name).earlier_freezes < self._freezes
+        self._forget(self.models, name)
+        self._wait_for_all_ranks()
+
+    def _forget(self, models: dict[str, LoadedModel], name: str) -> None:
+        is_frozen = models.pop(name).earlier_freezes < self._freezes
         if is_frozen:  # its reference cycles would otherwise never be collected
             gc.unfreeze()
             self._freeze()
         self._return_freed_memory()
-        self._wait_for_all_ranks()
 
     def _freeze_imports(self) -> None:
         """Has the collector skip what was imported. Going through all of transformers would stall every stream."""
@@ -187,6 +226,7 @@ class Loader(GroupMember):
             if not is_sharded and not self.tp_group.leads:
                 continue
             tp_group = self.tp_group if is_sharded else TensorParallelGroup()
+            planned.checkpoint.reads_ahead = self._device.type == "cuda"
             part = planned.part.load(Weights(planned.checkpoint, planned.backend, tp_group))
             if name in plan.family.encoders:
                 part = ShardedEncoder(tp_group, f"{plan.model.name}/{name}", part)
@@ -219,6 +259,20 @@ class Loader(GroupMember):
     def _empty_device_cache(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+def _park(loaded: LoadedModel, device: torch.device) -> LoadedModel:
+    loaded.host_copy = loaded.host_copy or HostCopy(loaded.parts, device)
+    loaded.host_copy.park()
+    loaded.is_parked = True
+    return loaded
+
+
+def _restore(loaded: LoadedModel) -> LoadedModel:
+    assert loaded.host_copy is not None
+    loaded.host_copy.restore()
+    loaded.is_parked = False
+    return loaded
 
 
 def _model_runner(name: str, loaded: LoadedModel, pool: PoolSize, endpoint: Endpoint | None) -> ModelRunner | None:

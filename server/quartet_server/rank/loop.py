@@ -258,6 +258,14 @@ class RankLoop:
             case rank_messages.UnloadModel(request_id, model):
                 self._cancel_generations(model)
                 self._answer(request_id, self.runners.unload(model))
+            case rank_messages.ParkModel(_, model):
+                self._cancel_generations(model)
+                self.runners.remove_all(model)
+                self._loads.begin(command)
+            case rank_messages.DropHostCopy(request_id, model):
+                self._answer(request_id, self.runners.drop_host_copy(model))
+            case rank_messages.WarmUp(request_id, model):
+                self._answer(request_id, self.runners.warm_up(model))
             case rank_messages.StartProfile(request_id):
                 self._profiler.start_profile()
                 self._profile_request_id = request_id

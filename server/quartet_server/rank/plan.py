@@ -20,6 +20,7 @@ from quartet_server.contract.settings import Dtype, StageSettings, WorkerModel, 
 from quartet_server.engine.kvcache.spec import STATE_DTYPE, KvSpec
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.choice import multiplies_bfloat16, select_backend
+from quartet_server.kernels.cuda.support import is_plain_by_choice, triton_problem
 from quartet_server.kernels.fp8 import FP8
 from quartet_server.kernels.int4 import Int4
 from quartet_server.kernels.int8 import Int8
@@ -37,6 +38,7 @@ from quartet_server.wire.messages import Card
 from quartet_server.wire.rank_messages import KvProfile, ModelProfile, Unsupported, WeightsNeeded
 
 DEFAULT_MAX_SEQUENCES = 64  # in a batch of a decoder or a scorer
+DEFAULT_GPU_SEQUENCES = 256
 DEFAULT_MAX_TILES = 8  # in a batch of an encoder
 ENCODER_MEMORY_SHARE = 0.15  # of the device's memory, beyond which an encoder's default batch is smaller
 UNLIMITED_CONTEXT = 2**31
@@ -46,6 +48,8 @@ LIVE_VALUES = 24  # in a layer, for each value of its input
 LIVE_LOGITS = 4  # copies of a decoder's logits, in float32
 LIVE_STATES = 8  # for a recurrent layer's scan, in units of one sequence's whole state
 LIVE_MASKS = 2  # attention masks of a scorer, each of its longest input squared
+
+GRAPH_BYTES = 256 << 20  # a decoder's CUDA graphs, with their activations and their logits
 
 LOADING_OVERHEAD_BYTES = 32 << 20  # a tokenizer, and modules that are imported late
 
@@ -180,8 +184,8 @@ class LoadPlan:
         dtype = torch_dtype(stage.dtype or self.model.dtype)
         backend = select_backend(self._device, dtype, checkpoint.dtype, rounding, _narrowing(name, self.model))
         ranks = self._settings.tensor_parallel if self._settings.tensor_parallel in part.tensor_parallel_sizes else 1
-        if ranks > 1:
-            backend.graphs = None  # a graph would have to hold the ranks' sums
+        if ranks > 1 and name != DECODER:
+            backend.graphs = None  # only a decoder's ranks agree on whether a capture has succeeded
         max_batch = self._max_batch(name, part, stage, backend)
         return PlannedPart(part, stages, ranks, backend, max_batch, checkpoint, rounding)
 
@@ -199,7 +203,7 @@ class LoadPlan:
         if stage.max_batch_size:
             return stage.max_batch_size
         if name in (DECODER, SCORER):
-            return DEFAULT_MAX_SEQUENCES
+            return DEFAULT_GPU_SEQUENCES if self._on_gpu else DEFAULT_MAX_SEQUENCES
         if self._on_gpu:
             budget = self._settings.memory.gpu_budget or torch.cuda.get_device_properties(backend.device).total_memory
         else:
@@ -241,6 +245,7 @@ class LoadPlan:
         if isinstance(part, DecoderPart):
             size += LIVE_LOGITS * planned.max_batch * part.vocabulary * torch.float32.itemsize
             size += LIVE_STATES * part.cache_shape(1).state_size * STATE_DTYPE.itemsize
+            size += GRAPH_BYTES if backend.graphs else 0
         return size if self._on_gpu else size * self._settings.data_parallel
 
     def _kv_profile(self, planned: PlannedPart) -> KvProfile:
@@ -264,6 +269,8 @@ class LoadPlan:
     def _notes(self, name: str, planned: PlannedPart) -> Iterator[str]:
         part = planned.part
         yield from part.notes
+        if self._on_gpu and name == DECODER and not is_plain_by_choice() and (problem := triton_problem(self._device)):
+            yield f"It runs on plain torch, which is slower than the Triton kernels, since {problem}"
         if name == DECODER and self.checkpoint.quantization and self.checkpoint.quantization.quantizes_activations:
             yield "Its weights are held as they are quantised. Its scales for activations and KV are not used."
         if self.model.activations == "bfloat16" and name != VOCODER and not self._on_gpu and not multiplies_bfloat16():

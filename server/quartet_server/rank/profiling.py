@@ -12,9 +12,10 @@ from quartet_server.wire.rank_messages import Accelerator
 class RankProfiler(GroupMember):
     """Measures each rank, and gathers the results on the leader."""
 
-    def __init__(self, tp_group: TensorParallelGroup, device: torch.device) -> None:
+    def __init__(self, tp_group: TensorParallelGroup, device: torch.device, is_shared: bool = False) -> None:
         super().__init__(tp_group, "probe")  # its calls have this name in a profile
         self._device = device
+        self._is_shared = is_shared
         self._torch_profile: torch.profiler.profile | None = None
 
     @broadcast_to_followers
@@ -25,7 +26,9 @@ class RankProfiler(GroupMember):
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # raises if the device has failed for good, which ends the rank
             free, total = torch.cuda.mem_get_info(device)
-            accelerator = Accelerator(str(device), total, total - free, torch.cuda.memory_reserved(device))
+            accelerator = Accelerator(
+                str(device), total, total - free, torch.cuda.memory_reserved(device), self._is_shared
+            )
         return [Accelerator(*fields) for fields in self.tp_group.all_gather(accelerator) if fields]
 
     @broadcast_to_followers

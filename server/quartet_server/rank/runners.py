@@ -4,9 +4,12 @@ This is the only module of the rank that names the kinds of runner. A new kind n
 and its command one in `addressed_part`.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from msgspec.structs import replace
 
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import WorkerSettings
@@ -19,17 +22,22 @@ from quartet_server.engine.generation.sampler import Sampler, TokenSampler
 from quartet_server.engine.generation.scheduler import SchedulerConfig
 from quartet_server.engine.generation.talker import FrameSampler, Talker
 from quartet_server.engine.model_runner import ModelRunner
+from quartet_server.engine.oom import is_out_of_memory
 from quartet_server.engine.pooling_runner import PoolingRunner, Scorer
 from quartet_server.engine.runner import Runner, StartCommand
 from quartet_server.engine.vocoder_runner import Codec, Synthesizer, VocoderRunner
+from quartet_server.kernels.graphs import Graphs
 from quartet_server.models.cards import load_tokenizer
+from quartet_server.models.failures import explain
 from quartet_server.models.family import DECODER, SCORER, VOCODER
 from quartet_server.rank.loader import LoadedModel, Loader
 from quartet_server.wire import rank_messages
 from quartet_server.wire.engine_events import Emit, RunnerStats
 from quartet_server.wire.messages import Failure
 from quartet_server.wire.modalities import MODALITIES
-from quartet_server.wire.rank_messages import AllocatePool, Done
+from quartet_server.wire.rank_messages import AllocatePool, Done, WarmedUp
+
+log = logging.getLogger(__name__)
 
 PartKey = tuple[str, str]
 """A model's name, and the name of one of its parts."""
@@ -81,6 +89,17 @@ def addressed_part(command: StartCommand) -> PartKey:
             return command.model, VOCODER
 
 
+def _with_graphs(stats: RunnerStats, part: str, graphs: Graphs) -> RunnerStats:
+    notes = [f"Its {part} part runs without CUDA graphs, since {graphs.problem}"] if graphs.problem else []
+    return replace(
+        stats,
+        graph_bytes=graphs.nbytes,
+        graph_steps=graphs.replays,
+        eager_steps=graphs.eager_runs,
+        notes=stats.notes + notes,
+    )
+
+
 class Runners:
     """Keeps the runners in step with what the loader holds. Only `find_for_listener` is for another thread."""
 
@@ -123,7 +142,8 @@ class Runners:
                 stats_by_part[DECODER] = self._history(model).stats_without_pool()
             for part, stats in stats_by_part.items():
                 graphs = loaded.plan.parts[part].backend.graphs
-                stats.graph_bytes = graphs.nbytes if graphs else 0
+                if graphs:
+                    stats_by_part[part] = _with_graphs(stats, part, graphs)
             stats_by_model[model] = stats_by_part
         return stats_by_model
 
@@ -155,10 +175,28 @@ class Runners:
         self._loader.release(model)
         return Done()
 
-    def unload(self, model: str) -> Done:
+    def warm_up(self, model: str) -> WarmedUp | Failure:
+        generator = self.find((model, DECODER))
+        try:
+            return WarmedUp(isinstance(generator, Generator) and generator.warm_up())
+        except Exception as error:
+            log.exception("A model failed its warm-up.")
+            return Failure(
+                503, f"Its first pass failed: {explain(error)}", "out_of_memory" if is_out_of_memory(error) else None
+            )
+
+    def drop_host_copy(self, model: str) -> Done:
+        self._loader.drop_host_copy(model)
+        return Done()
+
+    def remove_all(self, model: str) -> None:
+        """Drops a model's runners, before the loader gives up its weights."""
         for part in list(self._by_model[model]):
             self._remove(model, part)
         del self._by_model[model]
+
+    def unload(self, model: str) -> Done:
+        self.remove_all(model)
         self._loader.unload(model)
         return Done()
 

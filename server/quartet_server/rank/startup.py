@@ -13,6 +13,7 @@ from quartet_server.contract.settings import TOKEN_VARIABLE, WorkerSettings
 from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.connector.endpoint import Endpoint
 from quartet_server.engine.connector.nixl import NixlUnavailableError
+from quartet_server.rank.devices import NoGpuError, take_device
 from quartet_server.rank.exit_on_failure import exit_on_failure
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.loop import RankLoop
@@ -31,14 +32,17 @@ def serve(setup: Setup, replica: int, rank: int, parent: Channel) -> None:
     transformers.logging.disable_default_handler()
     transformers.logging.enable_propagation()
     settings = WorkerSettings.model_validate_json(setup.settings)
-    device = _take_device(settings, replica, rank, parent)
+    try:
+        device, is_shared = take_device(settings, replica, rank)
+        endpoint = Endpoint(device, os.environ[TOKEN_VARIABLE], settings.kv_transport)
+    except (NoGpuError, NixlUnavailableError) as error:
+        _refuse(parent, str(error))
     tp_group = _join_group(setup, rank, settings.tensor_parallel, device)
-    endpoint = _open_endpoint(settings, device, parent)
     fetches = socket.socket(fileno=setup.fetches)
     threading.Thread(target=exit_on_failure()(endpoint.listen), args=(fetches,), name="fetches", daemon=True).start()
     # Followers need these two as well, for the calls that the leader broadcasts.
     loader = Loader(tp_group, settings, device, endpoint)
-    profiler = RankProfiler(tp_group, device)
+    profiler = RankProfiler(tp_group, device, is_shared)
     with torch.inference_mode():
         if not tp_group.leads:
             tp_group.follow()
@@ -47,42 +51,10 @@ def serve(setup: Setup, replica: int, rank: int, parent: Channel) -> None:
         loop.run()
 
 
-def _take_device(settings: WorkerSettings, replica: int, rank: int, parent: Channel) -> torch.device:
-    """Returns this rank's device. If the pod lacks GPUs, it tells the parent why and never returns."""
-    on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
-    if not on_gpu:
-        return torch.device("cpu")
-    reason = _missing_gpus(settings)
-    if reason:
-        _refuse(parent, reason)
-    device = torch.device("cuda", replica * settings.tensor_parallel + rank)
-    torch.cuda.set_device(device)
-    return device
-
-
-def _open_endpoint(settings: WorkerSettings, device: torch.device, parent: Channel) -> Endpoint:
-    try:
-        return Endpoint(device, os.environ[TOKEN_VARIABLE], settings.kv_transport)
-    except NixlUnavailableError as error:
-        _refuse(parent, str(error))
-
-
 def _refuse(parent: Channel, reason: str) -> NoReturn:
     parent.send(frame(Refused(reason)))
     while True:  # or the parent might see this rank's exit before it has read the reason
         threading.Event().wait()
-
-
-def _missing_gpus(settings: WorkerSettings) -> str | None:
-    """Returns a message if the pod sees fewer GPUs than it has ranks."""
-    wanted = settings.data_parallel * settings.tensor_parallel
-    visible = torch.cuda.device_count()
-    if not visible:
-        cause = "no CUDA device is visible" if torch.version.cuda else "this torch was built without CUDA"
-        return f"{settings.role} is set to device: cuda, but {cause}. Give it a GPU, or set device: cpu."
-    if visible < wanted:
-        return f"{settings.role} needs {wanted} GPUs for dataParallel x tensorParallel, and sees {visible}."
-    return None
 
 
 def _join_group(setup: Setup, rank: int, size: int, device: torch.device) -> TensorParallelGroup:

@@ -96,6 +96,31 @@ class UnloadModel(Struct, frozen=True, tag=True):
     model: str
 
 
+class ParkModel(Struct, frozen=True, tag=True):
+    """Frees all that a model has on its GPU, and keeps its weights in the host's memory for its next `LoadModel`.
+
+    The answer is `Done`, or a `Failure` after which the model is unloaded.
+    """
+
+    id: int
+    model: str
+    limit_seconds: float = LOAD_SECONDS
+
+
+class DropHostCopy(Struct, frozen=True, tag=True):
+    """Frees the copy of a model's weights that parking has made, whether the model is parked now or loaded."""
+
+    id: int
+    model: str
+
+
+class WarmUp(Struct, frozen=True, tag=True):
+    """Has a decoder that has its KV pool run one pass ahead of need. The answer is `WarmedUp`."""
+
+    id: int
+    model: str
+
+
 class Retry(Struct, frozen=True, tag=True):
     """Answers `OutOfMemory`: the remedy has been tried, and the step may run again."""
 
@@ -181,6 +206,7 @@ class Ping(Struct, frozen=True, tag=True):
 
 Command = (
     (InspectModel | LoadModel | AllocatePool | ReleaseModel | UnloadModel | Retry)
+    | (ParkModel | DropHostCopy | WarmUp)
     | (StartEncode | StartGeneration | StartScore | StartVoicing | Feed | Close)
     | (StartProfile | StopProfile | Barrier | Ping)
 )
@@ -257,8 +283,14 @@ class Done(Struct, frozen=True, tag=True):
     """Answers a command that has no result."""
 
 
+class WarmedUp(Struct, frozen=True, tag=True):
+    """Answers `WarmUp`."""
+
+    has_more: bool
+
+
 Inspected = ModelProfile | WeightsNeeded | Unsupported
-Outcome = Event | Inspected | Loaded | Done | Traces
+Outcome = Event | Inspected | Loaded | Done | WarmedUp | Traces
 """All that a job can be told."""
 
 
@@ -270,6 +302,8 @@ class Accelerator(NamedTuple):
     used: int
     torch_bytes: int
     """What torch's allocator holds of `used`."""
+    is_shared: bool = False
+    """Whether another pod is known to use it too."""
 
 
 class Pong(Struct, frozen=True, tag=True):

@@ -65,9 +65,13 @@ def _runner_metrics(replicas: list[DataParallelReplica]) -> Iterator[Metric]:
     decoder_gauges = {field: _gauge(field, text, "model", "group") for field, text in _DECODER_GAUGES.items()}
     decoder_metrics = decoder_counters | decoder_gauges
     steps = _counter("steps", "Forward passes.", "model", "group", "part")
+    graph_steps = _counter("graph_steps", "Passes replayed from a CUDA graph.", "model", "group", "part")
+    eager_steps = _counter("eager_steps", "Passes that ran without the graph meant for them.", "model", "group", "part")
     encoded_items = _counter("encoded_items", "Files encoded.", "model", "group", "stage")
     for model, group, part, stats in _each_runner(replicas):
         steps.add_metric([model, group, part], stats.steps)
+        graph_steps.add_metric([model, group, part], stats.graph_steps)
+        eager_steps.add_metric([model, group, part], stats.eager_steps)
         if part == "decoder":
             for field, metric in decoder_metrics.items():
                 metric.add_metric([model, group], getattr(stats, field))
@@ -75,6 +79,8 @@ def _runner_metrics(replicas: list[DataParallelReplica]) -> Iterator[Metric]:
             encoded_items.add_metric([model, group, part], stats.encoded_items)
     yield from decoder_metrics.values()
     yield steps
+    yield graph_steps
+    yield eager_steps
     yield encoded_items
 
 

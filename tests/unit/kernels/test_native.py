@@ -1,8 +1,6 @@
 """Each native kernel, in each build that this processor runs, against plain torch."""
 
 import dataclasses
-import math
-import random
 from dataclasses import replace
 from typing import get_args
 
@@ -18,6 +16,7 @@ from quartet_server.kernels.int8 import Int8
 from quartet_server.kernels.quantized import Encoding, QuantizedWeight, code_bits, code_values, concatenated, dense
 from quartet_server.kernels.reference import StackedMatrices
 from tests.support.engine import torch_backend
+from tests.support.pools import make_batch, scattered_pool
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 KV_DTYPES = [*DTYPES, FP8]
@@ -46,19 +45,6 @@ def native(request):
 
 def assert_close(actual, expected, tolerance=2e-5):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
-
-
-def scattered_pool(backend, shape, dtype, lengths):
-    """Returns a pool, and for each sequence a table of pages that are in no order."""
-    page_counts = [math.ceil(length / backend.page_size) for length in lengths]
-    pages = sum(page_counts)
-    shuffled = random.Random(0).sample(range(pages), pages)
-    tables = [[shuffled.pop() for _ in range(count)] for count in page_counts]
-    return backend.pool(shape, pages, dtype), tables
-
-
-def make_batch(backend, tables, rows, lengths):
-    return Batch([Span(*span) for span in zip(tables, rows, lengths, strict=True)], backend.page_size)
 
 
 def test_the_kernels_were_built():

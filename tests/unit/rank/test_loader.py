@@ -1,6 +1,7 @@
 """Loading and freeing tiny models in one rank."""
 
 import contextlib
+import shutil
 import socket
 import threading
 from queue import SimpleQueue
@@ -11,14 +12,18 @@ import torch
 
 from quartet_server.contract.settings import FolderSource, WorkerModel, WorkerSettings
 from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.kernels import parking
 from quartet_server.models.errors import LoadError
+from quartet_server.rank import plan as plan_module
 from quartet_server.rank.load_queue import LoadQueue
 from quartet_server.rank.loader import Loader
 from quartet_server.rank.plan import LoadPlan
 from quartet_server.runtime import heap
 from quartet_server.wire.channel import Channel
 from quartet_server.wire.messages import Failure
-from quartet_server.wire.rank_messages import Loaded, LoadModel, ModelProfile, PoolSize
+from quartet_server.wire.rank_messages import Done, Loaded, LoadModel, ModelProfile, PoolSize
+from tests.support.engine import Engine, generation, reference_logits
+from tests.support.graphs import StandInBackend
 
 CPU = torch.device("cpu")
 SETTINGS = WorkerSettings(role="decode", stages={"visual": {}, "prefill": {}, "decode": {}}, device="cpu", models=[])
@@ -119,3 +124,36 @@ def test_a_load_is_committed_on_all_ranks_or_none_and_only_once_the_slowest_has_
         assert len(finished[7].weight_bytes) == 2
         assert list(leader.models) == list(follower.models) == ["m"]
     ends[0]._socket.shutdown(socket.SHUT_RDWR)
+
+
+@torch.inference_mode()
+def test_a_parked_model_comes_back_without_its_files_until_its_copy_is_dropped(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(parking, "LEAST_BYTES", 1024)
+    monkeypatch.setattr(plan_module, "select_backend", lambda *_: StandInBackend())
+    assert zoo["llava"]
+    folder = shutil.copytree(zoo.root / "llava", tmp_path / "llava")
+    model = WorkerModel(name="m", source=FolderSource(path=str(folder)))
+    fingerprint = LoadPlan(SETTINGS, model, folder, CPU).fingerprint
+    loader = Loader(TensorParallelGroup(), SETTINGS, CPU)
+
+    def outcome_of(begin, *arguments):
+        ended = threading.Event()
+        begin(*arguments, on_read=ended.set)
+        assert ended.wait(300)
+        return loader.commit_load()
+
+    load_arguments = (model.model_dump_json(), str(folder), fingerprint)
+    loaded = outcome_of(loader.begin_load, *load_arguments)
+    assert loader.open("m", PoolSize(8)) is None
+    shutil.rmtree(folder)
+    assert outcome_of(loader.begin_parking, "m") == Done()
+    assert not loader.models
+    assert outcome_of(loader.begin_load, *load_arguments) == loaded
+    engine = Engine(loader.models["m"].parts["decoder"])
+    engine.start(0, generation([5, 6, 7]))
+    engine.run()
+    assert engine.answer(0) == reference_logits(zoo["llava"].model, [5, 6, 7], engine.answer(0)).argmax(-1).tolist()
+
+    assert outcome_of(loader.begin_parking, "m") == Done()
+    loader.drop_host_copy("m")
+    assert isinstance(outcome_of(loader.begin_load, *load_arguments), Failure)

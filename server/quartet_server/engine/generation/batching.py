@@ -103,15 +103,15 @@ class BatchBuilder:
             long_rows=_long_rows(chunks) if self.has_long_rope else None,
         )
 
-    def following_step(self, chunks: list[Chunk], ids: Tensor) -> Step:
+    def following_step(self, chunks: list[Chunk]) -> Step:
         """Returns the inputs of the step after one in which each sequence has one row, for overlap scheduling.
 
-        `ids` are that step's tokens, still on the device. No sequence has been advanced past that step yet, so each is
-        taken to be one token further on than it says.
+        Its ids are left blank, since that step's tokens are still on the device. No sequence has been advanced past
+        that step yet, so each is taken to be one token further on than it says.
         """
         batch, *further_batches = self._batches([(sequence, 1, sequence.computed + 2) for sequence, _ in chunks])
         return Step(
-            ids=ids,
+            ids=torch.zeros(len(chunks), dtype=torch.int64),
             positions=_positions(chunks, skip=1),
             batch=batch,
             keep=torch.arange(len(chunks)),

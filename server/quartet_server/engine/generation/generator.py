@@ -29,6 +29,7 @@ from quartet_server.engine.generation.prompt_lookup import NgramProposer
 from quartet_server.engine.generation.sampler import Sampler
 from quartet_server.engine.generation.scheduler import Chunk, Scheduler, SchedulerConfig
 from quartet_server.engine.generation.sequence import Sequence
+from quartet_server.engine.generation.warm_up import WarmUp
 from quartet_server.engine.kvcache.spec import MOST_TWO_WAY_ROWS
 from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.engine.oom import is_out_of_memory, out_of_memory
@@ -98,15 +99,15 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
             history.answer_lengths,
             on_removal=self._receiver.end_transfers,
         )
-        asynchronous = decoder.backend.asynchronous and model.tp_group.size == 1
         self._can_rewind = not self._layout.state_pages
         """Whether a computed row can be dropped, or computed again. A recurrent state has taken it in for good."""
         self._speculates = config.prompt_lookup and self._can_rewind
         # Draft tokens follow from tokens that the host has read.
-        self._overlaps = asynchronous and self._can_rewind and not self._speculates
+        self._overlaps = decoder.backend.asynchronous and not self._speculates
         self._launched: ForwardPass | None = None
         """Under overlap scheduling, the next step's pass, which the device has already been given."""
         self.context = min(decoder.context, self._scheduler.max_sequence_length)
+        self._warm_up = WarmUp(model, config.max_running, self.context)
 
     @property
     def stats(self) -> RunnerStats:
@@ -120,6 +121,10 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
         stats.notes = list(filter(None, [self._model.connector.problem]))
         stats.forecast_tokens = self._scheduler.answer_lengths.expected(0)
         return stats
+
+    def warm_up(self) -> bool:
+        """Does a piece of what the first requests would otherwise wait for, and returns whether there is more."""
+        return self._warm_up.advance()
 
     # Requests come and go.
 
@@ -303,9 +308,13 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
         due = list(due_rows)
         first_rows = list(due_rows.values())
         sampled = self._sampler.sample(due, outputs if len(outputs) == len(due) else outputs[first_rows])
-        if self._overlaps and sampled.ids is not None and overlap.reserve_next_step(chunks, self._scheduler):
+        if (
+            self._overlaps
+            and sampled.ids is not None
+            and overlap.reserve_next_step(chunks, self._scheduler, self._can_rewind)
+        ):
             ids = sampled.ids.clamp(min=0)  # a row that has no token will be dropped, but must embed something
-            next_outputs = self._model.forward(self._batches.following_step(chunks, ids))
+            next_outputs = self._model.forward_sampled(self._batches.following_step(chunks), ids=ids)
             self._launched = ForwardPass(chunks, next_outputs)
         return list(zip(due, first_rows, sampled.wait(), strict=True))
 

@@ -10,12 +10,14 @@ from quartet_server.engine.generation.scheduler import Chunk, Scheduler
 from quartet_server.wire.engine_events import Handoff
 
 
-def reserve_next_step(chunks: list[Chunk], scheduler: Scheduler) -> bool:
+def reserve_next_step(chunks: list[Chunk], scheduler: Scheduler, can_rewind: bool) -> bool:
     """Tells whether the next step will decode these sequences again, unless one ends, and if so gets them pages."""
     if len(chunks) != sum(sequence.is_ready for sequence in scheduler.running.values()):
         return False  # another sequence is waiting to join
     if not all(sequence.handoff is Handoff.NONE and sequence.pending == 1 for sequence, _ in chunks):
         return False  # not all of them are decoding
+    if not can_rewind and any(sequence.matcher for sequence, _ in chunks):
+        return False  # a row whose mask is late is computed again, which a recurrent state does not allow
     if not any(len(sequence.tokens) + 1 < sequence.max_length for sequence, _ in chunks):
         return False  # this step ends them all
     return all(scheduler.reserve_ahead(sequence, 1) for sequence, _ in chunks)

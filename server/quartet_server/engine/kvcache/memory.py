@@ -52,6 +52,9 @@ class KvCache:
             size = backend.page_bytes(segment.shape, spec.dtype)
             columns.append(slice(start, start + size))
             used_by_table[segment.table] = _aligned(start + size)
+        self.spare_page = pages
+        """With CUDA graphs there is one more page, which no sequence has. Their rows of padding write there."""
+        pages += backend.graphs is not None
         self.pages = backend.page_memory(pages, max([_aligned(spec.page_bytes), *used_by_table.values()]))
         """[pages, bytes]"""
         self.pools = [
@@ -88,22 +91,32 @@ class KvCache:
 
     def read_state(self, pages: Sequence[int], start: int, into: Tensor) -> None:
         """Fills a vector with a sequence's recurrent state, from its number `start` on."""
-        for stored, part in self._state_parts(pages, start, len(into)):
-            into[part] = stored
+        for index, columns, part in self._state_parts(start, len(into)):
+            into[part] = self.state_memory[pages[index], columns]
 
     def write_state(self, pages: Sequence[int], start: int, vector: Tensor) -> None:
         """Stores a vector in a sequence's recurrent state, from its number `start` on."""
-        for stored, part in self._state_parts(pages, start, len(vector)):
-            stored.copy_(vector[part])
+        for index, columns, part in self._state_parts(start, len(vector)):
+            self.state_memory[pages[index], columns] = vector[part]
 
-    def _state_parts(self, pages: Sequence[int], start: int, size: int) -> Iterator[tuple[Tensor, slice]]:
-        """Yields each page's part of a run of the state, and where that part lies in the run."""
+    def read_states(self, pages: Tensor, start: int, into: Tensor) -> None:
+        """Does what `read_state` does for each row, given its pages on the device. A row of padding gets zeros."""
+        is_padding = pages[:, :1] == self.spare_page
+        for index, columns, part in self._state_parts(start, into.shape[1]):
+            into[:, part] = self.state_memory[pages[:, index], columns].masked_fill_(is_padding, 0)
+
+    def write_states(self, pages: Tensor, start: int, vectors: Tensor) -> None:
+        for index, columns, part in self._state_parts(start, vectors.shape[1]):
+            self.state_memory[pages[:, index], columns] = vectors[:, part].to(STATE_DTYPE)
+
+    def _state_parts(self, start: int, size: int) -> Iterator[tuple[int, slice, slice]]:
+        """Cuts a run of the state at its pages. Yields each page's index, and the part's place in it and in the run."""
         page_size = self.state_memory.shape[1]
         done = 0
         while done < size:
             index, offset = divmod(start + done, page_size)
             count = min(size - done, page_size - offset)
-            yield self.state_memory[pages[index], offset : offset + count], slice(done, done + count)
+            yield index, slice(offset, offset + count), slice(done, done + count)
             done += count
 
     def _pools_of(self, kind: int, layers: range) -> Iterator[tuple[KvPool, int, slice, slice]]:

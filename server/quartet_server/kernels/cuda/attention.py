@@ -4,7 +4,8 @@ A row here is one query head of one token. The query heads that share a KV head 
 KV head is read once for all of them. A program takes one such block of one sequence through that sequence's tokens.
 
 A decoding step has too few blocks to fill a GPU. Each sequence's tokens are then split among several programs, as in
-Flash-Decoding, and a second kernel joins their results.
+Flash-Decoding, and a second kernel joins their results. The prompts of a step are launched apart from its streams, so
+that each gets the blocks that suit it.
 """
 
 import torch
@@ -13,19 +14,21 @@ import triton.language as tl
 from torch import Tensor
 
 from quartet_server.kernels.backend import Attention
-from quartet_server.kernels.batch import Indices
+from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.cuda.elementwise import with_dense_rows
+from quartet_server.kernels.cuda.small_floats import from_stored
 
 BUSY_PROGRAMS = 256  # with fewer programs than this, most of a GPU would idle
 LEAST_SPLIT_TOKENS = 128
 MOST_SPLITS = 32
 LEAST_BLOCK_SIDE = 16  # `tl.dot` takes nothing smaller
+TALL_BLOCK_ROWS = 128
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit(do_not_specialize=["table_width", "first_sequence"])
 def _attend(
     queries, keys, values, output, log_totals, starts, lengths, tables, sinks,
-    query_stride, page_stride, table_width, scale,
+    query_stride, page_stride, table_width, first_sequence, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
@@ -37,7 +40,7 @@ def _attend(
     """
     group = HEADS // KV_HEADS
     first_row = tl.program_id(0) * BLOCK_ROWS
-    sequence = tl.program_id(2)
+    sequence = first_sequence + tl.program_id(2)
     kv_head = tl.program_id(1) // SPLITS
     split = tl.program_id(1) % SPLITS
     start = tl.load(starts + sequence)
@@ -80,7 +83,7 @@ def _attend(
         in_page = (tokens % PAGE_SIZE * KV_HEADS + kv_head) * HEAD_SIZE
         offsets = (pages * page_stride + in_page)[:, None] + columns[None, :]
         kv_mask = (tokens < end)[:, None] & (columns < HEAD_SIZE)[None, :]
-        key = tl.load(keys + offsets, kv_mask, 0).to(query.dtype)
+        key = from_stored(tl.load(keys + offsets, kv_mask, 0)).to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # SOFTCAP * tanh(scores / SOFTCAP)
@@ -95,7 +98,7 @@ def _attend(
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp(scores - new_top[:, None])
         rescale = tl.exp(top - new_top)
-        value = tl.load(values + offsets, kv_mask, 0).to(query.dtype)
+        value = from_stored(tl.load(values + offsets, kv_mask, 0)).to(query.dtype)
         mixed = mixed * rescale[:, None] + tl.dot(weights.to(query.dtype), value, input_precision="ieee")
         total = total * rescale + tl.sum(weights, 1)
         top = new_top
@@ -120,45 +123,47 @@ def _join(partials, log_totals, output, HEAD_SIZE: tl.constexpr, BLOCK_COLUMNS: 
     tl.store(target, tl.sum(partial * weights[:, None], 0) / tl.sum(weights, 0), columns < HEAD_SIZE)
 
 
-def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, indices: Indices, most_rows: int, attention: Attention
-) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, attention: Attention) -> Tensor:
     """Has each of the queries, which are [batch rows, heads, head size], attend over its own sequence.
 
-    `keys` and `values` are one layer's [pages, page size, KV heads, head size]. No sequence has more than `most_rows`.
+    `keys` and `values` are one layer's [pages, page size, KV heads, head size].
     """
     queries = with_dense_rows(queries)
-    batch_rows, heads, head_size = queries.shape
+    indices = batch.on(queries.device)
+    _, heads, head_size = queries.shape
     _, page_size, kv_heads, _ = keys.shape
     sequences, table_width = indices.tables.shape
-    rows_per_kv_head = most_rows * heads // kv_heads
+    group = heads // kv_heads
     block_columns = max(LEAST_BLOCK_SIDE, triton.next_power_of_2(head_size))
     block_tokens = _block_tokens(block_columns * max(queries.itemsize, keys.itemsize))
-    if rows_per_kv_head <= LEAST_BLOCK_SIDE:
-        block_rows = LEAST_BLOCK_SIDE
-        wanted = min(BUSY_PROGRAMS // (sequences * kv_heads), table_width * page_size // LEAST_SPLIT_TOKENS)
-        splits = triton.next_power_of_2(max(1, min(wanted, MOST_SPLITS)))
-    else:
-        block_rows = block_tokens
-        splits = 1
-
     output = queries.new_empty(queries.shape)
-    if splits > 1:
-        partials = queries.new_empty(batch_rows, heads, splits, head_size, dtype=torch.float32)
-        log_totals = queries.new_empty(batch_rows, heads, splits, 1, dtype=torch.float32)
-    else:
-        partials = output
-        log_totals = output  # never written, but the kernel needs a pointer
-    _attend[triton.cdiv(rows_per_kv_head, block_rows), kv_heads * splits, sequences](
-        queries, keys, values, partials, log_totals, indices.starts, indices.lengths, indices.tables, attention.sinks,
-        queries.stride(0), keys.stride(0), table_width, attention.scale,
-        heads, kv_heads, head_size, page_size,
-        attention.causal, attention.window or 0, attention.chunk or 0, attention.softcap or 0,
-        block_rows, block_tokens, block_columns, splits,
-        num_stages=2,
-    )  # fmt: skip
-    if splits > 1:
-        _join[(batch_rows * heads,)](partials, log_totals, output, head_size, block_columns, splits)
+
+    def launch(
+        first: int, count: int, rows: int, block_rows: int, into: Tensor, log_totals: Tensor, splits: int
+    ) -> None:
+        _attend[triton.cdiv(rows, block_rows), kv_heads * splits, count](
+            queries, keys, values, into, log_totals, indices.starts, indices.lengths, indices.tables, attention.sinks,
+            queries.stride(0), keys.stride(0), table_width, first, attention.scale,
+            heads, kv_heads, head_size, page_size,
+            attention.causal, attention.window or 0, attention.chunk or 0, attention.softcap or 0,
+            block_rows, block_tokens, block_columns, splits,
+            num_stages=2, num_warps=8 if block_rows == TALL_BLOCK_ROWS else 4,
+        )  # fmt: skip
+
+    streams = batch.streams
+    if streams:
+        wanted = min(BUSY_PROGRAMS // (streams * kv_heads), table_width * page_size // LEAST_SPLIT_TOKENS)
+        splits = triton.next_power_of_2(max(1, min(wanted, MOST_SPLITS)))
+        if splits > 1:
+            partials = queries.new_empty(streams, heads, splits, head_size, dtype=torch.float32)
+            log_totals = queries.new_empty(streams, heads, splits, 1, dtype=torch.float32)
+            launch(0, streams, group, LEAST_BLOCK_SIDE, partials, log_totals, splits)
+            _join[(streams * heads,)](partials, log_totals, output, head_size, block_columns, splits)
+        else:
+            launch(0, streams, group, LEAST_BLOCK_SIDE, output, output, 1)  # with one split, no totals are written
+    if streams < sequences:  # one block for prompts of any length, so that none has to wait for a compiler
+        block_rows = TALL_BLOCK_ROWS if block_columns * queries.itemsize <= 256 and keys.itemsize <= 2 else block_tokens
+        launch(streams, sequences - streams, batch.most_rows * group, block_rows, output, output, 1)
     return output
 
 

@@ -10,13 +10,16 @@ from quartet_server.kernels.backend import (
     KvPool,
     KvShape,
     Matrix,
+    MatrixGroup,
     Norm,
 )
 from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.cuda import elementwise
 from quartet_server.kernels.cuda.attention import attend
+from quartet_server.kernels.cuda.groups import CudaMatrixGroup, can_stack
 from quartet_server.kernels.cuda.int8 import CudaInt8Matrix
 from quartet_server.kernels.cuda.quantized import CudaQuantizedMatrix
+from quartet_server.kernels.fp8 import FP8
 from quartet_server.kernels.graphs import bucket, padded
 from quartet_server.kernels.quantized import QuantizedWeight
 from quartet_server.kernels.reference import TorchBackend
@@ -34,6 +37,12 @@ class CudaBackend(TorchBackend):
 
     def quantized_matrix(self, weight: QuantizedWeight, bias: Tensor | None) -> Matrix:
         return CudaQuantizedMatrix(weight, bias, self.device, self.dtype)
+
+    def group_of(self, matrices: list[Matrix], outputs: int) -> MatrixGroup:
+        return CudaMatrixGroup(matrices) if can_stack(matrices) else super().group_of(matrices, outputs)
+
+    def to_fp8(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return elementwise.round_rows(rows)
 
     def add_and_norm(self, hidden: Tensor, addition: Tensor | None, norm: Norm) -> Tensor:
         return elementwise.add_and_norm(hidden, addition, norm)
@@ -66,8 +75,12 @@ class _CudaPool(TorchPool):
 
     def write(self, layer: int, batch: Batch, keys: Tensor, values: Tensor) -> None:
         slots = batch.on(keys.device).slots
-        elementwise.store(keys, values, self._keys[layer], self._values[layer], slots)
+        elementwise.store(keys, values, *self._layer(layer), slots)
 
     def attend(self, layer: int, batch: Batch, queries: Tensor, attention: Attention) -> Tensor:
-        indices = batch.on(queries.device)
-        return attend(queries, self._keys[layer], self._values[layer], indices, batch.most_rows, attention)
+        return attend(queries, *self._layer(layer), batch, attention)
+
+    def _layer(self, layer: int) -> tuple[Tensor, Tensor]:
+        """The kernels take FP8 as bytes."""
+        dtype = torch.uint8 if self.dtype == FP8 else self.dtype
+        return self._keys[layer].view(dtype), self._values[layer].view(dtype)

@@ -6,11 +6,14 @@ a program takes of it, with the excess masked.
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from quartet_server.kernels.backend import Norm
+from quartet_server.kernels.cuda.small_floats import to_fp8
+from quartet_server.kernels.fp8 import FP8, LARGEST, LEAST_SCALE
 
 _GATE_BLOCK = 1024
 
@@ -118,16 +121,19 @@ def _store(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     slot = tl.load(slots + row)
-    mask = (columns < SIZE) & (slot >= 0)
+    mask = columns < SIZE
     key = tl.load(keys + row * key_stride + columns, mask)
     value = tl.load(values + row * value_stride + columns, mask)
+    if stored_keys.dtype.element_ty == tl.uint8:
+        key = to_fp8(key)
+        value = to_fp8(value)
     offsets = slot // PAGE_SIZE * page_stride + slot % PAGE_SIZE * SIZE + columns
     tl.store(stored_keys + offsets, key, mask)
     tl.store(stored_values + offsets, value, mask)
 
 
 def store(keys: Tensor, values: Tensor, stored_keys: Tensor, stored_values: Tensor, slots: Tensor) -> None:
-    """Writes each row's keys and values to its slot of the pool. A row whose slot is negative is padding."""
+    """Writes each row's keys and values to its slot of the pool. A pool of bytes holds FP8."""
     keys = with_dense_rows(keys)
     values = with_dense_rows(values)
     rows, heads, head_size = keys.shape
@@ -135,3 +141,26 @@ def store(keys: Tensor, values: Tensor, stored_keys: Tensor, stored_values: Tens
     block = triton.next_power_of_2(size)
     strides = (keys.stride(0), values.stride(0), stored_keys.stride(0))
     _store[(rows,)](keys, values, stored_keys, stored_values, slots, *strides, stored_keys.shape[1], size, block)
+
+
+@triton.jit
+def _round_rows(
+    rows, codes, scales, LARGEST: tl.constexpr, LEAST_SCALE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
+    columns = tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
+    row = tl.load(rows + offsets, columns < SIZE, 0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(row), 0) / LARGEST, LEAST_SCALE) + tl.sum(row * 0, 0)  # NaN stays, in the scale
+    tl.store(codes + offsets, to_fp8(row / scale), columns < SIZE)
+    tl.store(scales + tl.program_id(0), scale)
+
+
+def round_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds each row to FP8 under a scale of its own. The scales are [rows, 1], in float32."""
+    count, size = rows.shape
+    codes = rows.new_empty(rows.shape, dtype=torch.uint8)
+    scales = rows.new_empty(count, 1, dtype=torch.float32)
+    block = triton.next_power_of_2(size)
+    warps = 4 if block < 2048 else 16
+    _round_rows[(count,)](rows.contiguous(), codes, scales, LARGEST, LEAST_SCALE, size, block, num_warps=warps)
+    return codes.view(FP8), scales

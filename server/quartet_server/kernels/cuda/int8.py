@@ -1,4 +1,4 @@
-"""Products with int8 weights, which are widened in registers. Inputs keep their own width."""
+"""Products with int8 weights, which are widened in registers, and grouped ones with floats. Inputs keep their width."""
 
 import math
 
@@ -6,51 +6,57 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quartet_server.kernels.cuda.tiles import own_rows, tiling
 from quartet_server.kernels.int8 import GROUP
 from quartet_server.kernels.reference import Int8Matrix
-
-# A program's block of the output, as (rows, columns). A step of few rows takes narrow ones, to have enough programs.
-_SMALL_BLOCK = (16, 32)
-_LARGE_BLOCK = (64, 64)
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _multiply(
-    inputs, levels, scales, bias, output, row_count,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    inputs, levels, scales, bias, output, ends, row_count,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, GROUP: tl.constexpr,
+    MATRICES: tl.constexpr, MATRIX_BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Computes one block of the output, a group of inputs at a time, so that a group's scale applies to its sum."""
+    matrix, first_row, end_row = own_rows(ends, row_count, MATRICES, MATRIX_BLOCK, BLOCK_ROWS)
+    if first_row >= end_row:
+        return
     groups: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    rows = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
+    rows = (first_row + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
     columns = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)).to(tl.int64)
+    in_stack = columns + matrix.to(tl.int64) * OUTPUTS
     sums = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
     for group in range(groups):
         depths = group * GROUP + tl.arange(0, GROUP)
-        input_mask = (rows < row_count)[:, None] & (depths < INPUTS)[None, :]
+        input_mask = (rows < end_row)[:, None] & (depths < INPUTS)[None, :]
         block = tl.load(inputs + rows[:, None] * INPUTS + depths[None, :], input_mask, 0)
-        weights = tl.load(
-            levels + columns[None, :] * (groups * GROUP) + depths[:, None], (columns < OUTPUTS)[None, :], 0
-        )
-        scale = tl.load(scales + columns * groups + group, columns < OUTPUTS, 0).to(tl.float32)
-        sums += tl.dot(block, weights.to(block.dtype), input_precision="ieee") * scale[None, :]
+        mask = (depths < STRIDE)[:, None] & (columns < OUTPUTS)[None, :]
+        weights = tl.load(levels + in_stack[None, :] * STRIDE + depths[:, None], mask, 0)
+        product = tl.dot(block, weights.to(block.dtype), input_precision="ieee")
+        if scales is not None:
+            product *= tl.load(scales + in_stack * groups + group, columns < OUTPUTS, 0).to(tl.float32)[None, :]
+        sums += product
     if bias is not None:
-        sums += tl.load(bias + columns, columns < OUTPUTS, 0).to(tl.float32)[None, :]
+        sums += tl.load(bias + in_stack, columns < OUTPUTS, 0).to(tl.float32)[None, :]
     target = output + rows[:, None] * OUTPUTS + columns[None, :]
-    tl.store(target, sums, (rows < row_count)[:, None] & (columns < OUTPUTS)[None, :])
+    tl.store(target, sums, (rows < end_row)[:, None] & (columns < OUTPUTS)[None, :])
+
+
+def multiply(inputs: Tensor, levels: Tensor, scales: Tensor | None, bias: Tensor | None, ends: Tensor | None) -> Tensor:
+    """Without scales, the levels are the weights. With `ends`, the outputs are those of a `MatrixGroup`, end to end."""
+    rows = math.prod(inputs.shape[:-1])
+    outputs = len(levels) // (1 if ends is None else len(ends))
+    output = inputs.new_empty(*inputs.shape[:-1], outputs)
+    grid, constants = tiling(rows, outputs, ends)
+    _multiply[grid](
+        inputs.contiguous(), levels, scales, bias, output, ends, rows,
+        inputs.shape[-1], outputs, levels.stride(0), GROUP, *constants,
+    )  # fmt: skip
+    return output
 
 
 class CudaInt8Matrix(Int8Matrix):
     """An int8 matrix whose product makes no dequantised copy of the weights."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        rows = math.prod(inputs.shape[:-1])
-        outputs = len(self.levels)
-        output = inputs.new_empty(*inputs.shape[:-1], outputs)
-        block_rows, block_columns = _SMALL_BLOCK if rows <= _SMALL_BLOCK[0] else _LARGE_BLOCK
-        _multiply[triton.cdiv(rows, block_rows), triton.cdiv(outputs, block_columns)](
-            inputs.contiguous(), self.levels, self.scales, self.bias, output, rows,
-            self.inputs, outputs, GROUP,
-            block_rows, block_columns,
-        )  # fmt: skip
-        return output
+    def forward(self, inputs: Tensor, ends: Tensor | None = None) -> Tensor:
+        return multiply(inputs, self.levels, self.scales, self.bias, ends)

@@ -117,7 +117,7 @@ class WhisperDecoder(Decoder):
         self.weight_bytes = tensor_bytes(
             self._embed_tokens, self._lm_head, self._embed_positions, *self._layers, self._norm
         )
-        self.replayable = weights.tp_group.size == 1
+        self.replayable = True
         self._logits_processor = WhisperLogitsProcessor(generation_config, self.backend.device)
 
     def store_cross_attention_kv(self, embedding: Tensor, cache: KvCache, batch: Batch) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.kernels.backend import tensor_bytes
+from quartet_server.kernels.batch import FixedBatch
 from quartet_server.kernels.cpu.native import NativeBackend
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.configs import context_of, short_context_of
@@ -20,7 +21,7 @@ from quartet_server.models.family import DecoderPart
 from quartet_server.models.generic import probe
 from quartet_server.models.generic.assembly import Assembly
 from quartet_server.models.generic.fusion.install import fuse
-from quartet_server.models.generic.paged import PagedPass, run_model
+from quartet_server.models.generic.paged import GraphPass, PagedPass, run_model
 from quartet_server.models.generic.recurrent import run_by_sequence
 from quartet_server.models.generic.skeleton import build_skeleton, language_model_of, remove_modules, towers_of
 from quartet_server.models.generic.sparse import index_by_sequence
@@ -131,6 +132,7 @@ class GenericDecoder(Decoder):
         self.cache_shape = trace.cache_shape
         self.context = context_of(config.get_text_config())
         self.short_context = short_context_of(config.get_text_config())
+        self.replayable = True
         self.weight_bytes = tensor_bytes(model)
         self.fused: Counter[str] = Counter()
         """How many modules of each kind run as native blocks."""
@@ -153,7 +155,8 @@ class GenericDecoder(Decoder):
             if self._media_expert_tokens:
                 route = partial(self._route_media, step.ids)
                 hooks.enter_context(self._language_model.register_forward_pre_hook(route, with_kwargs=True))
-            paged_pass = PagedPass(step, cache, self._calls, self._tp_group)
+            pass_type = GraphPass if isinstance(step.batch, FixedBatch) else PagedPass
+            paged_pass = pass_type(step, cache, self._calls, self._tp_group)
             return run_model(self._model, step.ids, step.positions, step.keep, paged_pass)
 
     def _insert_media(self, rows: Tensor, embeddings: Tensor, _: Any, __: object, given: dict[str, Any]) -> None:
@@ -173,7 +176,7 @@ class GenericDecoder(Decoder):
         given["deepstack_features"] = dict(zip(self._deepstack_layers, features, strict=True))
 
     def _route_media(self, ids: Tensor, _: Any, __: object, given: dict[str, Any]) -> None:
-        given["moe_mm_token_type_ids"] = torch.isin(ids, ids.new_tensor(self._media_expert_tokens))[None]
+        given["moe_mm_token_type_ids"] = torch.stack([ids == token for token in self._media_expert_tokens]).any(0)[None]
 
     def _rotate(self, step: Step, rotary: Any, arguments: tuple[Tensor, ...], _: object) -> tuple[Tensor, ...]:
         return rotate_by_length(rotary.forward, arguments[0], step, self.short_context)

@@ -1,7 +1,9 @@
 """Answers a transformers model's calls for masks, attention and its cache, when its rows are several sequences'."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -11,20 +13,24 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.utils import import_utils
 
 from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.decoder import Step
 from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.kernels.backend import Attention, KvPool
-from quartet_server.kernels.batch import Batch, Span
+from quartet_server.kernels.batch import Batch, FixedBatch, Span
 from quartet_server.kernels.cpu.binding import Kernels
 from quartet_server.kernels.cpu.mixers import States
 from quartet_server.kernels.torch_pool import TorchPool
+from quartet_server.kernels.waits import on_host
 from quartet_server.models.errors import LoadError
 from quartet_server.models.generic.latent import LatentProjection
 
 PAGED_ATTENTION = "quartet_paged"
 """The name under which transformers finds `_paged_attention` and `_local_mask`."""
+
+_thread = threading.local()
 
 
 class LocalMask(NamedTuple):
@@ -78,6 +84,15 @@ class ModelPass(transformers.Cache, ABC):  # type: ignore[misc]
     @abstractmethod
     def write_state(self, sequence: int, start: int, vector: Tensor) -> None: ...
 
+    def read_states(self, sequences: Sequence[int], start: int, into: Tensor) -> None:
+        """Fills a row for each of these sequences."""
+        for sequence, vector in zip(sequences, into, strict=True):
+            self.read_state(sequence, start, vector)
+
+    def write_states(self, sequences: Sequence[int], start: int, vectors: Tensor) -> None:
+        for sequence, vector in zip(sequences, vectors, strict=True):
+            self.write_state(sequence, start, vector)
+
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         """Stores nothing, since `attend` does. The keys carry the pass, for models that drop keywords on the way."""
         keys.__dict__["quartet_pass"] = self
@@ -97,6 +112,8 @@ class ModelPass(transformers.Cache, ABC):  # type: ignore[misc]
     @cached_property
     def _row_offsets(self) -> Tensor:
         batch = self.batch
+        if isinstance(batch, FixedBatch):
+            return (batch.indices.lengths - batch.indices.starts[1:]).long()
         offsets = np.repeat(batch.lengths - batch.starts[1:], np.diff(batch.starts))
         return torch.from_numpy(offsets).to(self.device, torch.int64)
 
@@ -161,6 +178,20 @@ class PagedPass(ModelPass):
         self._cache.write_state(self._state_pages[sequence], start, vector)
 
 
+class GraphPass(PagedPass):
+    """A pass in a CUDA graph, where only the device knows the pages. States are read and written for runs of rows."""
+
+    def read_states(self, sequences: Sequence[int], start: int, into: Tensor) -> None:
+        self._cache.read_states(self._pages_of(sequences), start, into)
+
+    def write_states(self, sequences: Sequence[int], start: int, vectors: Tensor) -> None:
+        self._cache.write_states(self._pages_of(sequences), start, vectors)
+
+    def _pages_of(self, sequences: Sequence[int]) -> Tensor:
+        assert isinstance(self.batch, FixedBatch) and self.batch.state_pages is not None
+        return self.batch.state_pages[sequences[0] : sequences[-1] + 1]
+
+
 def run_model(model: Any, ids: Tensor, positions: Tensor, keep: Tensor, model_pass: ModelPass) -> Tensor:
     """Returns the logits of the rows in `keep`, as [kept rows, vocabulary]."""
 
@@ -169,7 +200,10 @@ def run_model(model: Any, ids: Tensor, positions: Tensor, keep: Tensor, model_pa
         (hidden,) = arguments
         return hidden if hidden.shape[1] == len(keep) else hidden[:, keep]
 
-    with model.get_output_embeddings().register_forward_pre_hook(only_kept_rows):
+    with ExitStack() as scope:
+        scope.enter_context(model.get_output_embeddings().register_forward_pre_hook(only_kept_rows))
+        _thread.is_in_graph = isinstance(model_pass, GraphPass)
+        scope.callback(setattr, _thread, "is_in_graph", False)
         output = model(
             input_ids=ids[None],
             attention_mask=torch.ones_like(ids)[None],
@@ -244,7 +278,8 @@ def _local_mask(
     """Implements transformers' mask interface. It tells the kinds of mask apart by what one row sees."""
 
     def sees(position: int, token: int) -> bool:
-        return bool(mask_function(*map(torch.tensor, (0, 0, position, token))))
+        with on_host():
+            return bool(mask_function(*map(torch.tensor, (0, 0, position, token))))
 
     if use_vmap or sees(0, 1):  # `use_vmap` means that the model has laid a rule of its own over the mask
         raise LoadError("Its attention is not causal, so it cannot generate text token by token.")
@@ -254,5 +289,12 @@ def _local_mask(
     return LocalMask(chunk=local_size) if is_chunked else LocalMask(window=local_size)
 
 
+def _is_in_graph() -> bool:
+    """transformers skips its checks of values in a capture. The passes that prepare one must run the same code."""
+    return getattr(_thread, "is_in_graph", False) or _is_capturing()
+
+
+_is_capturing = import_utils.is_cuda_stream_capturing
+import_utils.is_cuda_stream_capturing = _is_in_graph
 transformers.AttentionInterface.register(PAGED_ATTENTION, _paged_attention)
 transformers.AttentionMaskInterface.register(PAGED_ATTENTION, _local_mask)

@@ -6,7 +6,7 @@ rows, as a batch, with a cache of transformers' own that holds just their states
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,10 +18,13 @@ from torch.utils._pytree import tree_map
 from transformers.cache_utils import LinearAttentionLayer
 
 from quartet_server.engine.kvcache.spec import STATE_DTYPE
+from quartet_server.kernels.batch import FixedBatch
 from quartet_server.models.generic.paged import ModelPass
 
 GROUP_STATE_BYTES = 32 << 20
 """A mixer makes several copies of its states, so one call gets no more of them than this, or else one."""
+GRAPH_STATE_BYTES = 128 << 20
+"""The same in a CUDA graph, where every call makes the graph larger."""
 
 
 class StateTensor(NamedTuple):
@@ -57,13 +60,14 @@ def run_by_sequence(module: nn.Module, mixer: Mixer, dtype: torch.dtype) -> None
 
 def _forward(forward: Callable[..., Any], mixer: Mixer, dtype: torch.dtype, *arguments: Any, **keywords: Any) -> Any:
     model_pass = next(value for value in (*arguments, *keywords.values()) if isinstance(value, ModelPass))
-    starts = model_pass.batch.starts.tolist()
+    starts = model_pass.batch.starts_on(model_pass.device)
+    row_count = model_pass.batch.rows
 
     def run(cache: Any, rows: Tensor) -> Any:
         """Calls the mixer on some of the pass's rows, given as [sequences, tokens]."""
 
         def narrow(value: object) -> object:
-            if isinstance(value, Tensor) and value.shape[:2] == (1, starts[-1]):
+            if isinstance(value, Tensor) and value.shape[:2] == (1, row_count):
                 return value[0][rows]
             return cache if value is model_pass else value
 
@@ -73,8 +77,9 @@ def _forward(forward: Callable[..., Any], mixer: Mixer, dtype: torch.dtype, *arg
     output_rows = []
     for sequences, tokens, goes_on in _groups(model_pass, mixer):
         cache = _load_states(model_pass, mixer, dtype, sequences, goes_on)
-        rows = torch.tensor([range(starts[index], starts[index] + tokens) for index in sequences])
-        for call_rows in rows.to(model_pass.device).split(1 if mixer.token_by_token and goes_on else tokens, dim=1):
+        first_rows = starts[sequences.start : sequences.stop] if isinstance(sequences, range) else starts[sequences]
+        rows = first_rows[:, None].long() + torch.arange(tokens, device=model_pass.device)
+        for call_rows in rows.split(1 if mixer.token_by_token and goes_on else tokens, dim=1):
             outputs.append(run(cache, call_rows))
             output_rows.append(call_rows.flatten())
         _store_states(model_pass, mixer, sequences, cache)
@@ -86,27 +91,34 @@ def _forward(forward: Callable[..., Any], mixer: Mixer, dtype: torch.dtype, *arg
     return tree_map(join, *outputs)
 
 
-def _groups(model_pass: ModelPass, mixer: Mixer) -> Iterator[tuple[list[int], int, bool]]:
+def _groups(model_pass: ModelPass, mixer: Mixer) -> Iterator[tuple[list[int] | range, int, bool]]:
     """Yields sequences that one call can take, with their number of rows, and whether they have a state yet."""
+    state_bytes = sum(tensor.size for tensor in mixer.tensors) * STATE_DTYPE.itemsize
+    if isinstance(model_pass.batch, FixedBatch):
+        most = max(1, GRAPH_STATE_BYTES // state_bytes)
+        for first in range(0, model_pass.batch.rows, most):
+            yield range(first, min(first + most, model_pass.batch.rows)), 1, True
+        return
     alike: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
     for index, span in enumerate(model_pass.batch.spans):
         alike[span.rows, span.length > span.rows].append(index)
-    state_bytes = sum(tensor.size for tensor in mixer.tensors) * STATE_DTYPE.itemsize
     most = max(1, GROUP_STATE_BYTES // state_bytes)
     for (tokens, goes_on), sequences in alike.items():
         for first in range(0, len(sequences), most):
             yield sequences[first : first + most], tokens, goes_on
 
 
-def _load_states(model_pass: ModelPass, mixer: Mixer, dtype: torch.dtype, sequences: list[int], goes_on: bool) -> Any:
+def _load_states(
+    model_pass: ModelPass, mixer: Mixer, dtype: torch.dtype, sequences: Sequence[int], goes_on: bool
+) -> Any:
     state_count = 1 + max(tensor.index for tensor in mixer.tensors)
     layers = {tensor.layer: LinearAttentionLayer(state_count) for tensor in mixer.tensors}
     for tensor in mixer.tensors:
         # A convolution's state is its last inputs. A recurrent state stays as wide as it is stored.
         state_dtype = dtype if tensor.is_convolution and tensor.dtype.is_floating_point else tensor.dtype
         states = torch.zeros(len(sequences), *tensor.shape, dtype=state_dtype, device=model_pass.device)
-        for sequence, state in zip(sequences if goes_on else (), states, strict=False):
-            model_pass.read_state(sequence, tensor.start, state.view(-1))
+        if goes_on:
+            model_pass.read_states(sequences, tensor.start, states.view(len(sequences), -1))
         layer = layers[tensor.layer]
         layer.has_previous_state[tensor.index] = goes_on
         if tensor.is_convolution:
@@ -119,9 +131,8 @@ def _load_states(model_pass: ModelPass, mixer: Mixer, dtype: torch.dtype, sequen
     return transformers.Cache(layers=[layers.get(index) for index in range(max(layers) + 1)])
 
 
-def _store_states(model_pass: ModelPass, mixer: Mixer, sequences: list[int], cache: Any) -> None:
+def _store_states(model_pass: ModelPass, mixer: Mixer, sequences: Sequence[int], cache: Any) -> None:
     for tensor in mixer.tensors:
         layer = cache.layers[tensor.layer]
         states = (layer.conv_states if tensor.is_convolution else layer.recurrent_states)[tensor.index]
-        for sequence, state in zip(sequences, states, strict=True):
-            model_pass.write_state(sequence, tensor.start, state.flatten())
+        model_pass.write_states(sequences, tensor.start, states.reshape(len(sequences), -1))

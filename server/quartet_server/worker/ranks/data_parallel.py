@@ -26,6 +26,7 @@ from quartet_server.wire.rank_messages import (
     Loaded,
     ModelProfile,
     PoolSize,
+    WarmedUp,
 )
 from quartet_server.worker import bodies
 from quartet_server.worker.embedding_cache import EmbeddingCache
@@ -75,14 +76,21 @@ class DataParallelRanks:
     def measure(self) -> MemoryUse:
         return self.use_of_models_device(self.devices())
 
-    @staticmethod
-    def use_of_models_device(devices: list[DeviceReport]) -> MemoryUse:
+    def use_of_models_device(self, devices: list[DeviceReport]) -> MemoryUse:
         """Picks from `devices()` the one that decides what fits: the fullest GPU, or else the host's memory."""
         host, *gpus = devices
         device = max(gpus, key=lambda gpu: gpu.share, default=host)
         margin = min(int(MARGIN_SHARE * device.budget_bytes), MOST_MARGIN_BYTES)
         if gpus:
-            return MemoryUse(device.budget_bytes, device.used_bytes, margin, host_budget=host.budget_bytes)
+            is_shared = any(gpu.is_shared for replica in self.replicas for gpu in replica.accelerators)
+            return MemoryUse(
+                device.budget_bytes,
+                device.used_bytes,
+                margin,
+                host_budget=host.budget_bytes,
+                host_used=host.used_bytes,
+                has_whole_gpu=bool(self.gpu_budget) or not is_shared,
+            )
         return MemoryUse(host.budget_bytes, host.used_bytes, margin, body_bytes=int(BODY_SHARE * host.budget_bytes))
 
     def ready(self, model: ModelEntry) -> list[bool]:
@@ -96,14 +104,16 @@ class DataParallelRanks:
         if profile is None:
             return OptionalMemory()
         pool_bytes = kv_sizing.pool_bytes(profile.kv, model.pool)
+        embedding_bytes = sum(cache.idle_bytes_of(model.name) for cache in self._caches)
         if profile.on_gpu:  # a pool there takes all its memory at once
             graph_bytes = max(replica.graph_bytes(model.name) for replica in self.replicas)
-            return OptionalMemory(releasable=pool_bytes + graph_bytes)
+            host_pages = sum(stats.kv_host_pages_cached for stats in self._runner_stats(model.name))
+            offloaded_bytes = host_pages * profile.kv.replica_page_bytes if profile.kv and model.pool else 0
+            return OptionalMemory(releasable=pool_bytes + graph_bytes, on_host=offloaded_bytes + embedding_bytes)
         touched_bytes = 0
         if profile.kv and model.pool:
             touched_pages = sum(stats.kv_pages_touched for stats in self._runner_stats(model.name))
             touched_bytes = min(pool_bytes, touched_pages * profile.kv.replica_page_bytes)
-        embedding_bytes = sum(cache.idle_bytes_of(model.name) for cache in self._caches)
         return OptionalMemory(releasable=touched_bytes + embedding_bytes, reserved=pool_bytes - touched_bytes)
 
     def kv_use(self, model: str) -> float:
@@ -148,7 +158,8 @@ class DataParallelRanks:
         if loads:
             bytes_by_rank = [sum(parts.values()) for loaded in loads for parts in loaded.weight_bytes]
             on_gpu = model.profile is not None and model.profile.on_gpu
-            model.note_weights(max(bytes_by_rank) if on_gpu else sum(bytes_by_rank))  # CPU ranks share one memory
+            all_bytes = sum(bytes_by_rank)
+            model.note_weights(max(bytes_by_rank) if on_gpu else all_bytes, all_bytes)  # CPU ranks share one memory
 
     async def _apply_to(self, replica: DataParallelReplica, model: ModelEntry) -> None:
         if model.name in replica.loaded:
@@ -182,7 +193,7 @@ class DataParallelRanks:
     def _limit_host_pages(self, profile: ModelProfile, pool: PoolSize) -> PoolSize:
         """Cuts the prefix cache's second level down to half of the host's free memory, shared among the replicas.
 
-        A GPU pod's memory accounting covers only the GPU, so nothing else bounds these pages.
+        Under pressure an idle model gives these pages up, but a busy one keeps them.
         """
         if not (profile.on_gpu and profile.kv and pool.host_pages):
             return pool
@@ -190,6 +201,16 @@ class DataParallelRanks:
         free_bytes = max(0, int(CEILING * host.budget_bytes) - host.used_bytes)
         allowed_bytes = free_bytes // (2 * len(self.replicas))
         return replace(pool, host_pages=min(pool.host_pages, allowed_bytes // profile.kv.replica_page_bytes))
+
+    async def warm_up(self, model: ModelEntry) -> bool:
+        async def one_pass(replica: DataParallelReplica) -> bool:
+            async with replica.gate.loading():
+                with replica.job() as job:
+                    job.extra_stall_seconds = LOAD_SECONDS  # it may have to compile every kernel
+                    job.send(rank_messages.WarmUp(job.id, model.name))
+                    return (await job.next(WarmedUp)).has_more
+
+        return any(await asyncio.gather(*map(one_pass, self.replicas)))
 
     async def release(self, model: ModelEntry) -> None:
         self._drop_embeddings(model)
@@ -201,6 +222,16 @@ class DataParallelRanks:
         await _run_on_each(affected, lambda job_id: rank_messages.ReleaseModel(job_id, model.name))
 
     async def unload(self, model: ModelEntry) -> None:
+        await _run_on_each(self._vacate(model), lambda job_id: rank_messages.UnloadModel(job_id, model.name))
+
+    async def park(self, model: ModelEntry) -> None:
+        await _run_on_each(self._vacate(model), lambda job_id: rank_messages.ParkModel(job_id, model.name))
+
+    async def drop_host_copy(self, model: ModelEntry) -> None:
+        await _run_on_each(self.replicas, lambda job_id: rank_messages.DropHostCopy(job_id, model.name))
+
+    def _vacate(self, model: ModelEntry) -> list[DataParallelReplica]:
+        """Forgets that the replicas have the model, and returns those that had it."""
         self._drop_embeddings(model)
         affected = [replica for replica in self.replicas if model.name in replica.loaded]
         for replica in affected:
@@ -209,7 +240,7 @@ class DataParallelRanks:
             for job in replica.jobs.values():
                 if job.model == model.name:  # requests still run only if the model has failed in another replica
                     job.put(Failure(503, f'Model "{model.name}" had to be unloaded.', "model_failed"))
-        await _run_on_each(affected, lambda job_id: rank_messages.UnloadModel(job_id, model.name))
+        return affected
 
     def _drop_embeddings(self, model: ModelEntry) -> None:
         freed_bytes = sum(cache.drop(model.name) for cache in self._caches)

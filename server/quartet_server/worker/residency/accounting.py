@@ -14,6 +14,11 @@ HARD_WATERMARK = CEILING - 0.05
 It is below the ceiling because the pod's own use grows a little as it runs.
 """
 
+GPU_FILL = 0.9
+"""The share of a GPU up to which KV pools fill it. They can give the room back, so the watermarks leave them out."""
+MOST_PARKED_SHARE = 0.5
+"""The share of the host's budget that parked weights may take. Without a limit, that budget is the whole node's."""
+
 MOST_DECODING_SHARE = 1 / 3
 """The most of the budget that is kept for decoding images and sound."""
 CROWDED_DECODING_SHARE = 1 / 10
@@ -71,16 +76,17 @@ def least_pool(pod: PodSnapshot, model: ModelSnapshot, profile: ModelProfile) ->
         return None
     pinned = [other.profile for other in _pinned(pod) if other.profile and other is not model]
     taken = pod.base_bytes + sum(other.weight_bytes for other in pinned) + profile.weight_bytes + profile.working_bytes
-    under_low_watermark = pod.policy.low_watermark * pod.memory.budget - taken
+    under_fill = _fill_share(pod) * pod.memory.budget - taken
     under_hard_watermark = HARD_WATERMARK * pod.memory.budget - taken
-    return kv_sizing.least_pool(profile.kv, model.settings, under_low_watermark, under_hard_watermark)
+    return kv_sizing.least_pool(profile.kv, model.settings, under_fill, under_hard_watermark)
 
 
 def pool_size(pod: PodSnapshot, model: ModelSnapshot) -> PoolSize | None:
     """The KV pool to open for the model now: its least pool, plus a share of the spare memory.
 
-    The spare memory is what would be left under the low watermark if every model were loaded with its least pool. The
-    models that have no pool yet share it equally.
+    The spare memory is what would be left if every model were loaded with its least pool: under the low watermark, or
+    on a GPU under `GPU_FILL`. The models that have no pool yet share it equally. A pool on a GPU shrinks when it has
+    to, and so leaves no room for an absent model that nobody has asked for.
     """
     if not (model.profile and model.profile.kv and model.least_pool):
         return None
@@ -89,16 +95,38 @@ def pool_size(pod: PodSnapshot, model: ModelSnapshot) -> PoolSize | None:
     for other in pod.models:
         if other is model or other.error or other.pool is not None:
             continue
+        if pod.memory.has_whole_gpu and not _is_in_or_coming(other):
+            continue
         if other.profile is None or other.profile.kv is not None:  # one that is not inspected yet may need a pool
             sharers += 1
         if other.profile:
             still_to_come += kv_sizing.pool_bytes(other.profile.kv, other.least_pool)
             if not other.in_memory:
                 still_to_come += other.profile.weight_bytes
-    under_low_watermark = -shortfall(pod, model, pod.policy.low_watermark)
+    under_fill = -shortfall(pod, model, _fill_share(pod))
     beside_inputs = -shortfall(pod, model) - _input_bytes(pod, pod.models)
-    spare = min(under_low_watermark, beside_inputs) - still_to_come
+    spare = min(under_fill, beside_inputs) - still_to_come
     return kv_sizing.larger_pool(model.profile.kv, model.settings, model.least_pool, spare / sharers)
+
+
+def pool_bytes_on_gpu(model: ModelSnapshot) -> int:
+    return kv_sizing.pool_bytes(model.profile.kv, model.pool) if model.profile and model.profile.on_gpu else 0
+
+
+def pool_surplus(model: ModelSnapshot) -> int:
+    """What a model on a GPU would free by going back to its least pool."""
+    least_bytes = kv_sizing.pool_bytes(model.profile.kv, model.least_pool) if model.profile else 0
+    return max(0, pool_bytes_on_gpu(model) - least_bytes)
+
+
+def has_room_to_park(pod: PodSnapshot, model: ModelSnapshot) -> bool:
+    """Tells whether the host can keep the weights of a model that leaves its GPU, and stay under the low watermark."""
+    host_budget = pod.memory.host_budget
+    if host_budget is None or model.has_host_copy:
+        return model.has_host_copy
+    parked = sum(other.all_weight_bytes for other in pod.models if other.has_host_copy) + model.all_weight_bytes
+    used = pod.memory.host_used + model.all_weight_bytes
+    return parked <= MOST_PARKED_SHARE * host_budget and used <= pod.policy.low_watermark * host_budget
 
 
 def misfits(pod: PodSnapshot) -> dict[str, str]:
@@ -135,6 +163,14 @@ def no_room_message(pod: PodSnapshot, model: ModelSnapshot, pinned: list[ModelSn
         f'Model "{model.name}" needs {size_text(_peak_bytes(model))} on {pod.role}, whose budget is '
         f"{size_text(pod.memory.budget)}. It may fill {CEILING:.0%} of that, and {taken}. {remedy}."
     )
+
+
+def _fill_share(pod: PodSnapshot) -> float:
+    return GPU_FILL if pod.memory.has_whole_gpu else pod.policy.low_watermark
+
+
+def _is_in_or_coming(model: ModelSnapshot) -> bool:
+    return model.in_memory or model.wants_preload or bool(model.waiters) or model.settings.pinned
 
 
 def _pinned(pod: PodSnapshot) -> list[ModelSnapshot]:

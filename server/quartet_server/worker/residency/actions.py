@@ -27,6 +27,28 @@ class OpenPool:
 
 
 @dataclass(frozen=True)
+class WarmUp:
+    """Give a model on a GPU its KV pool, and begin to run its first passes, for as long as the pod has no request."""
+
+    model: str
+    pool: PoolSize | None
+
+
+@dataclass(frozen=True)
+class SkipWarmUp:
+    """Leave a model's kernels and graphs to its first requests."""
+
+    model: str
+
+
+@dataclass(frozen=True)
+class DropHostCopy:
+    """Free the copy of a model's weights that parking has left in the host's memory."""
+
+    model: str
+
+
+@dataclass(frozen=True)
 class Restore:
     """Begin to give a resident model's weights and pool to the replicas that lack them."""
 
@@ -107,6 +129,8 @@ class SetTurn:
     model: str | None
 
 
-Action = (Load | OpenPool | Restore | Release | Evict) | (
-    Drain | Pause | Resume | Grant | Refuse | Fail | SkipPreload | SetTurn
+Action = (
+    (Load | OpenPool | Restore | Release | Evict)
+    | (WarmUp | SkipWarmUp | DropHostCopy)
+    | (Drain | Pause | Resume | Grant | Refuse | Fail | SkipPreload | SetTurn)
 )

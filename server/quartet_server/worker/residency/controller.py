@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Literal, NamedTuple, NoReturn, assert_never
 
 from quartet_server.contract.backoff import Backoff
@@ -42,7 +42,7 @@ MOST_ERROR_CHARACTERS = 600
 
 
 class _Load(NamedTuple):
-    """A load, or a restarted replica's reload, that is under way."""
+    """A load, a restarted replica's reload or a warm-up that is under way."""
 
     model: ModelEntry
     since: float
@@ -167,6 +167,7 @@ class ResidencyController:
         for model in list(self.inventory.retired):
             await self._evict(model, "spec")
             if not model.in_memory:
+                await self._drop_host_copy(model)
                 self.inventory.retired.remove(model)
         memory = self._ranks.measure()
         if self.inventory.at_rest(memory):
@@ -185,13 +186,21 @@ class ResidencyController:
             case actions.Load():
                 self.inventory.measure_before_load()
                 model.begin_load()
-                self._begin_load(model)
+                self._begin_load(model, self._apply)
             case actions.OpenPool():
                 await self._open_pool(model, action.pool)
+            case actions.WarmUp():
+                model.set_pool(action.pool)
+                model.begin_warm_up()
+                self._begin_load(model, self._warm_up)
+            case actions.SkipWarmUp():
+                model.end_warm_up()
+            case actions.DropHostCopy():
+                await self._drop_host_copy(model)
             case actions.Restore():
                 self.inventory.measure_before_load()
                 model.begin_restore()
-                self._begin_load(model)
+                self._begin_load(model, self._apply)
             case actions.Release():
                 await self._release(model)
             case actions.Evict():
@@ -247,8 +256,10 @@ class ResidencyController:
 
     # Loading
 
-    def _begin_load(self, model: ModelEntry) -> None:
-        task = self._tasks.create_task(self._apply(model))
+    def _begin_load(
+        self, model: ModelEntry, work: Callable[[ModelEntry], Coroutine[None, None, ServingError | None]]
+    ) -> None:
+        task = self._tasks.create_task(work(model))
         task.add_done_callback(lambda _: self.wake())
         self._load = _Load(model, self._now(), task)
 
@@ -261,6 +272,8 @@ class ResidencyController:
             await self._recover(model, error)
         elif model.state is State.LOADING:
             await self._finish_load(model, self._now() - load.since)
+        if model.warming_up:
+            model.end_warm_up()
 
     async def _finish_load(self, model: ModelEntry, seconds: float) -> None:
         model.finish_load(self._now(), seconds)
@@ -283,6 +296,16 @@ class ResidencyController:
         try:
             with model.applying():
                 await self._ranks.apply(model)
+        except Exception as error:
+            return _as_serving_error(error)
+        return None
+
+    async def _warm_up(self, model: ModelEntry) -> ServingError | None:
+        try:
+            with model.applying():
+                await self._ranks.apply(model)
+                while await self._ranks.warm_up(model) and not self.inventory.snapshot().has_requests:
+                    pass
         except Exception as error:
             return _as_serving_error(error)
         return None
@@ -331,6 +354,7 @@ class ResidencyController:
         model.begin_failure(message, error.outlook if isinstance(error, SourceError) else "lasting")
         if model.in_memory:
             await self._ranks.unload(model)
+        await self._drop_host_copy(model)
         model.finish_failure()
 
     # Freeing
@@ -365,17 +389,28 @@ class ResidencyController:
         if not planner.may_evict(before, reason):
             return None
         size = before.weight_bytes + before.optional.releasable
+        parks = reason != "spec" and accounting.has_room_to_park(self.inventory.snapshot(), before)
         model.begin_eviction()
-        await asyncio.shield(self._tasks.create_task(self._unload(model)))  # it has to end even if the caller leaves
+        await asyncio.shield(self._tasks.create_task(self._unload(model, parks)))  # it ends even if the caller leaves
         self.evictions[model.name, reason] += 1
         role = self.inventory.role
         log.info('Evicted model "%s" from %s (%s; cause: %s).', model.name, role, size_text(size), reason)
         return size
 
-    async def _unload(self, model: ModelEntry) -> None:
-        await self._ranks.unload(model)
+    async def _unload(self, model: ModelEntry, parks: bool = False) -> None:
+        if parks:
+            await self._ranks.park(model)
+        else:
+            await self._ranks.unload(model)
+            await self._drop_host_copy(model)
+        model.note_host_copy(parks)
         model.finish_unload()
         self.wake()
+
+    async def _drop_host_copy(self, model: ModelEntry) -> None:
+        if model.has_host_copy:
+            model.note_host_copy(False)
+            await self._ranks.drop_host_copy(model)
 
 
 def _as_serving_error(error: Exception) -> ServingError:

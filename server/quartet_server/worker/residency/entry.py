@@ -65,6 +65,13 @@ class ModelEntry:
     """The model's KV pool. There is none until a request needs it, and none again after a release."""
     weight_bytes: int = 0
     """The size of the weights, as measured at the last load."""
+    all_weight_bytes: int = 0
+    """The same over all GPUs of all replicas, which is what a copy in the host's memory takes."""
+    has_host_copy: bool = False
+    """The model has been parked, and the ranks still have the copy. It stays when the model is loaded again."""
+    wants_warm_up: bool = False
+    """The model was loaded ahead of need, and has yet to get its pool and run its first passes."""
+    warming_up: bool = False
     loads: int = 0
     loaded_at: float = 0.0
     load_seconds: float = 0.0
@@ -127,6 +134,10 @@ class ModelEntry:
             least_pool=self.least_pool,
             pool=self.pool,
             weight_bytes=self.weight_bytes,
+            all_weight_bytes=self.all_weight_bytes,
+            has_host_copy=self.has_host_copy,
+            wants_warm_up=self.wants_warm_up,
+            warming_up=self.warming_up,
             error=self.error,
             error_is_passing=self.error_is_passing,
             wants_preload=self.wants_preload,
@@ -213,8 +224,12 @@ class ModelEntry:
                 waiter.on_load()
         self.state = State.LOADING
 
-    def note_weights(self, measured_bytes: int) -> None:
+    def note_weights(self, measured_bytes: int, all_bytes: int = 0) -> None:
         self.weight_bytes = measured_bytes
+        self.all_weight_bytes = all_bytes
+
+    def note_host_copy(self, exists: bool) -> None:
+        self.has_host_copy = exists
 
     def finish_load(self, now: float, seconds: float = 0.0) -> None:
         self._require("finish loading", State.LOADING)
@@ -222,8 +237,25 @@ class ModelEntry:
         self.loaded_at = now
         self.load_seconds = seconds
         self.loads += 1
-        self.failures = 0
+        was_over = self.first_load_over
         self.end_preload()
+        self.wants_warm_up = bool(self.profile and self.profile.on_gpu and self.profile.kv and not self.waiters)
+        if self.wants_warm_up:
+            self.first_load_over = was_over
+        else:
+            self.failures = 0
+
+    def begin_warm_up(self) -> None:
+        self._require("warm up", State.RESIDENT)
+        self.wants_warm_up = False
+        self.warming_up = True
+
+    def end_warm_up(self) -> None:
+        """Records that no warm-up is due any more, because it has happened or will not."""
+        self.wants_warm_up = False
+        self.warming_up = False
+        self.first_load_over = True
+        self.failures = 0
 
     def begin_restore(self) -> None:
         self._require("be restored", State.RESIDENT)
@@ -277,6 +309,7 @@ class ModelEntry:
         self.state = State.UNLOADING
         self.pool = None
         self.draining_since = None
+        self.end_warm_up()
 
     def finish_unload(self) -> None:
         """Ends an eviction, or the cleaning up after a load that crashed."""
@@ -303,6 +336,8 @@ class ModelEntry:
         self.profile = None
         self.folder = None
         self.wants_preload = False
+        self.wants_warm_up = False
+        self.warming_up = False
         self.first_load_over = True
         self.failures += 1
         self._failed.set()
@@ -387,8 +422,17 @@ class Ranks(Protocol):
     async def apply(self, model: ModelEntry) -> None:
         """Gives every replica the model's weights, and its pool if there is one."""
 
+    async def warm_up(self, model: ModelEntry) -> bool:
+        """Has each replica run one pass of a model that has its pool, and returns whether any more are due."""
+
     async def release(self, model: ModelEntry) -> None:
         """Frees the model's KV pool with the prefixes in it, its embeddings, and the allocator's cache."""
 
     async def unload(self, model: ModelEntry) -> None:
-        """Frees all that the model has."""
+        """Frees all that a model in memory has."""
+
+    async def park(self, model: ModelEntry) -> None:
+        """Frees all that the model has on its GPUs, and keeps a copy of its weights in the host's memory."""
+
+    async def drop_host_copy(self, model: ModelEntry) -> None:
+        """Frees that copy."""

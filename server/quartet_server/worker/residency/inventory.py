@@ -64,11 +64,12 @@ class ModelInventory:
 
         Whatever can make the planner act has to be listed here.
         """
-        if memory.over_ceiling or self.turn is not None:
+        if memory.over_ceiling or memory.host_over_ceiling or self.turn is not None:
             return False
         return not any(
             model.waiters
             or model.wants_preload
+            or model.wants_warm_up
             or model.draining_since is not None
             or (model.state is State.ABSENT and model.settings.pinned)
             or model.lost_by_a_replica(self._ranks)

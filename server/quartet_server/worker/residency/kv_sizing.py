@@ -29,18 +29,18 @@ def pool_bytes(kv: KvProfile | None, pool: PoolSize | None) -> int:
     return kv.page_bytes * pages
 
 
-def least_pool(kv: KvProfile, model: WorkerModel, under_low_watermark: float, under_hard_watermark: float) -> PoolSize:
-    """The smallest pool that the model will run with, given the bytes that are spare under each watermark.
+def least_pool(kv: KvProfile, model: WorkerModel, under_fill: float, under_hard_watermark: float) -> PoolSize:
+    """The smallest pool that the model will run with, given the bytes that are spare under two shares of the budget.
 
-    Unless the spec gives a size, the pool holds as much of one full context as fits under the low watermark. If that
-    is less than a useful context, it grows toward one, as far as the hard watermark. Every later pool is at least this
-    large, so the model's context never changes.
+    Unless the spec gives a size, the pool holds as much of one full context as fits under the share that pools fill. If
+    that is less than a useful context, it grows toward one, as far as the hard watermark. Every later pool is at least
+    this large, so the model's context never changes.
     """
     least_pages = kv.pages_for(min(kv.context, LEAST_CONTEXT))
     host_pages = 0 if kv.cross_attention_tokens else model.host_cache_bytes // kv.replica_page_bytes
     if model.kv_cache_bytes is None:
         host_bytes = pool_bytes(kv, PoolSize(0, host_pages))
-        easy_pages = int(under_low_watermark - host_bytes) // kv.page_bytes
+        easy_pages = int(under_fill - host_bytes) // kv.page_bytes
         hard_pages = int(under_hard_watermark - host_bytes) // kv.page_bytes
         affordable = max(easy_pages, min(hard_pages, kv.pages_for(USEFUL_CONTEXT)))
         pages = max(least_pages, min(kv.pages_for(kv.context), affordable))

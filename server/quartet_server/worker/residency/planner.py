@@ -22,6 +22,7 @@ from quartet_server.worker.residency import accounting, turns
 from quartet_server.worker.residency.actions import (
     Action,
     Drain,
+    DropHostCopy,
     Evict,
     EvictionReason,
     Fail,
@@ -35,6 +36,8 @@ from quartet_server.worker.residency.actions import (
     Resume,
     SetTurn,
     SkipPreload,
+    SkipWarmUp,
+    WarmUp,
 )
 from quartet_server.worker.residency.reports import model_reports
 from quartet_server.worker.residency.snapshot import ModelSnapshot, PodSnapshot, State
@@ -49,9 +52,9 @@ def plan(pod: PodSnapshot) -> list[Action]:
     """The pod's next actions, in the order in which to carry them out.
 
     The most urgent need goes first: a replica that has restarted, then memory above the ceiling, then requests that
-    wait, and last the models that are to be loaded ahead of need.
+    wait, and last the models that are to be loaded and warmed up ahead of need.
     """
-    urgent = _restore_replicas(pod) or _stay_under_ceiling(pod)
+    urgent = _restore_replicas(pod) or _stay_under_ceiling(pod) or _relieve_host(pod) or _skip_warm_up(pod)
     if urgent:
         return [urgent]
     actions, turn = _serve_waiters(pod)
@@ -59,7 +62,7 @@ def plan(pod: PodSnapshot) -> list[Action]:
         return actions
     pod = _after_answers(pod, actions)
     if turn is None:
-        return actions + _drain_only(pod, []) + _preload(pod)
+        return actions + _drain_only(pod, []) + (_preload(pod) or _warm_up(pod))
     actions += _make_room(pod, turn)
     if calls_for_another_plan(actions):
         return actions
@@ -103,7 +106,7 @@ def may_evict(model: ModelSnapshot, reason: EvictionReason) -> bool:
 
 def may_release(model: ModelSnapshot) -> bool:
     """Tells whether the model is idle and has optional memory to give up."""
-    has_some = bool(model.optional.releasable or model.optional.reserved)
+    has_some = bool(model.optional.releasable or model.optional.reserved or model.optional.on_host)
     return model.state is State.RESIDENT and not model.holds and has_some
 
 
@@ -127,6 +130,36 @@ def _stay_under_ceiling(pod: PodSnapshot) -> Release | Evict | None:
         return release
     idle = [name for name in eviction_order(reports, 0) if not reports[name].busy]
     return Evict(idle[0], "full") if idle else None
+
+
+def _relieve_host(pod: PodSnapshot) -> DropHostCopy | Release | None:
+    """A pod whose models are on a GPU can still fill the host's memory. Parked weights go first, and then caches."""
+    if not pod.memory.host_over_ceiling:
+        return None
+    by_last_use = sorted(pod.models, key=lambda model: model.last_used)
+    for model in by_last_use:
+        if model.has_host_copy and model.state in (State.ABSENT, State.RESIDENT):
+            return DropHostCopy(model.name)
+    releasable = (
+        model for model in by_last_use if model.optional.on_host and may_release(model) and not model.releasing
+    )
+    return next((Release(model.name) for model in releasable), None)
+
+
+def _skip_warm_up(pod: PodSnapshot) -> SkipWarmUp | None:
+    """A warm-up would hold up every request, for many passes of which it needs only a few."""
+    due = next((model for model in pod.models if model.wants_warm_up), None)
+    return SkipWarmUp(due.name) if due and pod.has_requests else None
+
+
+def _warm_up(pod: PodSnapshot) -> list[Action]:
+    """Warms a model up once all that are to be loaded are there, since only then is the size of its pool known."""
+    due = next((model for model in pod.models if model.wants_warm_up), None)
+    if due is None or pod.loading or any(model.wants_preload or model.inspecting for model in pod.models):
+        return []
+    if accounting.room_to_make(pod, due) > 0:
+        return [SkipWarmUp(due.name)]
+    return [WarmUp(due.name, plan_pool(pod, due).pool)]
 
 
 def _serve_waiters(pod: PodSnapshot) -> tuple[list[Action], ModelSnapshot | None]:
@@ -175,11 +208,12 @@ def _make_room(pod: PodSnapshot, model: ModelSnapshot) -> list[Action]:
     """One step toward room for the model that has the turn. The remedies are tried from the cheapest to the dearest.
 
     1. Release an idle model's optional memory, which is quick to build again.
-    2. Evict the victims: the first models in the eviction order whose sizes cover the shortfall. If one of them is
+    2. Drain busy models whose pools could shrink by enough. They are then released, and come back with smaller ones.
+    3. Evict the victims: the first models in the eviction order whose sizes cover the shortfall. If one of them is
        busy, all of them drain first, and none is evicted until all are idle. `turns` says when their generations are
        paused.
-    3. If evicting all that may go would not be enough, see `_wait_for_more_victims`.
-    4. If nothing is left to free, see `_load_or_fail`.
+    4. If evicting all that may go would not be enough, see `_wait_for_more_victims`.
+    5. If nothing is left to free, see `_load_or_fail`.
 
     An empty list means that the model has to wait for something that is under way.
     """
@@ -187,10 +221,13 @@ def _make_room(pod: PodSnapshot, model: ModelSnapshot) -> list[Action]:
     release = _next_release(others, reservations=True)  # an untouched pool is free to give up, and counts as taken
     if release:
         return [release]
-    if any(other.state is State.UNLOADING for other in pod.in_memory()):
+    if any(other.state is State.UNLOADING or other.warming_up for other in pod.in_memory()):
         return []  # memory is about to come back, and may be enough
 
     shortfall = accounting.room_to_make(pod, model)
+    surplus = {other.name: accounting.pool_surplus(other) for other in pod.models if other is not model}
+    if sum(surplus.values()) >= shortfall > 0:
+        return _drain_only(pod, enough_of(sorted(surplus, key=lambda name: -surplus[name]), surplus, shortfall))
     evictable = eviction_order(others, pod.policy.min_residency, for_request=True)
     sizes = {name: other.weight_bytes + other.releasable_bytes + other.reserved_bytes for name, other in others.items()}
     victims = enough_of(evictable, sizes, shortfall)
@@ -247,7 +284,10 @@ def _preload(pod: PodSnapshot) -> list[Action]:
     if any(model.inspecting and not model.error for model in pod.models):
         return []  # that model is about to be a candidate too, and may have a higher priority
     model = max(candidates, key=lambda candidate: candidate.settings.priority)
-    share = pod.policy.low_watermark if pod.in_memory() else CEILING  # an empty pod takes any model that fits
+    pools_share = sum(map(accounting.pool_bytes_on_gpu, pod.in_memory())) / pod.memory.budget
+    share = min(pod.policy.low_watermark + pools_share, CEILING)
+    if not pod.in_memory():  # an empty pod takes any model that fits
+        share = CEILING
     requests_wait = any(other.waiters and other.profile for other in pod.models)
     if model.state is State.ABSENT and not requests_wait and accounting.shortfall(pod, model, share) <= 0:
         return [Load(model.name)]

@@ -43,6 +43,7 @@ def _report(pod: PodSnapshot, model: ModelSnapshot, error: str | None) -> ModelR
         load_bytes=kv_sizing.peak_bytes(profile, model.least_pool),
         releasable_bytes=model.optional.releasable if resident else 0,
         reserved_bytes=model.optional.reserved if resident else 0,
+        pool_bytes=accounting.pool_bytes_on_gpu(model) if resident else 0,
         releasing=model.releasing,
         awaits_room=model.name == pod.turn,
         busy=model.holds > 0,

@@ -39,6 +39,13 @@ class MemoryUse(Struct, frozen=True):
     """What files and scoring inputs in flight may take, beyond the share of the budget that is above the ceiling."""
     host_budget: int | None = None
     """The host's budget, if this device is a GPU."""
+    host_used: int = 0
+    has_whole_gpu: bool = False
+    """The device is a GPU, and no other pod is known to count on the same memory."""
+
+    @property
+    def host_over_ceiling(self) -> bool:
+        return self.host_budget is not None and self.host_used > CEILING * self.host_budget
 
     @property
     def over_ceiling(self) -> bool:
@@ -52,6 +59,8 @@ class OptionalMemory(Struct, frozen=True):
     """The memory in use by its KV pool, its CUDA graphs and its cached embeddings."""
     reserved: int = 0
     """The part of its KV pool that was never touched. No measurement shows it, but requests may fill it any time."""
+    on_host: int = 0
+    """What a model on a GPU has in the host's memory: offloaded prefixes and cached embeddings."""
 
 
 class GenerationSnapshot(Struct, frozen=True):
@@ -75,6 +84,10 @@ class ModelSnapshot(Struct, frozen=True, kw_only=True):
     least_pool: PoolSize | None = None
     pool: PoolSize | None = None
     weight_bytes: int = 0
+    all_weight_bytes: int = 0
+    has_host_copy: bool = False
+    wants_warm_up: bool = False
+    warming_up: bool = False
     error: str | None = None
     error_is_passing: bool = False
     wants_preload: bool = False
@@ -138,14 +151,18 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
 
     @property
     def loading(self) -> bool:
-        """Tells whether a load is under way. There is at most one."""
-        return any(model.being_read for model in self.in_memory())
+        """Tells whether a load or a warm-up is under way. There is at most one."""
+        return any(model.being_read or model.warming_up for model in self.in_memory())
 
     @property
     def other_bytes(self) -> int:
         """The memory in use that belongs to no loaded model. It grows while a load reads its weights."""
         loaded = [model for model in self.in_memory() if model.state is not State.LOADING]
         return self.memory.used - sum(model.weight_bytes + model.optional.releasable for model in loaded)
+
+    @property
+    def has_requests(self) -> bool:
+        return any(model.waiters or model.holds > (model.being_read or model.warming_up) for model in self.models)
 
     def model(self, name: str) -> ModelSnapshot:
         """The listed model of this name."""
