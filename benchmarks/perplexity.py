@@ -1,4 +1,4 @@
-"""Measures perplexity at each width of weights and activations, on the language reference that every Python carries.
+"""Measures perplexity at each width of weights, activations and KV, on the language reference that Python carries.
 
 The text is cut as llama.cpp's `llama-perplexity` cuts it, so that both programs score the same tokens.
 """
@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import torch
 from servers import TEXT_MODEL
@@ -22,6 +23,7 @@ from quartet_server.engine.kvcache.spec import KvSpec
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
 from quartet_server.kernels.cpu.native import NativeBackend
+from quartet_server.kernels.fp8 import FP8
 from quartet_server.kernels.int4 import Int4
 from quartet_server.kernels.int8 import Int8
 from quartet_server.kernels.narrowing import Narrowing
@@ -36,42 +38,48 @@ CHUNK_TOKENS = 512
 """Only the second half of each chunk is scored."""
 WORDS_A_TOPIC = 400
 
-MODES: dict[str, tuple[Rounding | None, Narrowing]] = {
-    "16 bits": (None, Narrowing.NONE),
-    "bfloat16": (None, Narrowing.BFLOAT16),
-    "int8": (Int8(), Narrowing.INT8),
-    "int8, wide": (Int8(), Narrowing.NONE),
-    "int4": (Int4(), Narrowing.INT8),
-    "int4, wide": (Int4(), Narrowing.NONE),
+
+class Mode(NamedTuple):
+    rounding: Rounding | None = None
+    narrowing: Narrowing = Narrowing.NONE
+    kv_dtype: torch.dtype = torch.float16
+
+
+MODES = {
+    "16 bits": Mode(),
+    "bfloat16": Mode(narrowing=Narrowing.BFLOAT16),
+    "fp8 KV": Mode(kv_dtype=FP8),
+    "int8": Mode(Int8(), Narrowing.INT8),
+    "int8, wide": Mode(Int8()),
+    "int4": Mode(Int4(), Narrowing.INT8),
+    "int4, wide": Mode(Int4()),
 }
 
 
-def scored_logits(decoder: Decoder, ids: torch.Tensor) -> torch.Tensor:
+def scored_logits(decoder: Decoder, ids: torch.Tensor, kv_dtype: torch.dtype) -> torch.Tensor:
     """Returns the logits that predict the tokens after a chunk's middle one, from one step over the whole chunk."""
     backend = decoder.backend
     rows = len(ids) - 1
     positions = torch.arange(rows)
     pages = math.ceil(rows / backend.page_size)
     batch = Batch([Span(range(pages), rows, rows)], backend.page_size)
-    spec = KvSpec(decoder.cache_shape, backend.kv_dtype, backend.page_size, ranks=1, step_tokens=rows)
+    spec = KvSpec(decoder.cache_shape, kv_dtype, backend.page_size, ranks=1, step_tokens=rows)
     step = Step(ids[:-1], positions, batch, positions[CHUNK_TOKENS // 2 :])
     return decoder.forward(step, KvCache(backend, spec, pages))
 
 
-def score(
-    path: Path, chunks: torch.Tensor, rounding: Rounding | None, narrowing: Narrowing
-) -> tuple[float, torch.Tensor]:
+def score(path: Path, chunks: torch.Tensor, mode: Mode) -> tuple[float, torch.Tensor]:
     """Returns the perplexity, and the first chunk's logits."""
     checkpoint = open_checkpoint(path)
     part = family_of(checkpoint).decoder
     instruction_set = library.best()
     assert part is not None
     assert instruction_set is not None
-    backend = NativeBackend(instruction_set, None, rounding, narrowing)
+    backend = NativeBackend(instruction_set, None, mode.rounding, mode.narrowing)
     decoder = part.load(Weights(checkpoint, backend, TensorParallelGroup()))
     losses = []
     for ids in reversed(chunks):
-        logits = scored_logits(decoder, ids)
+        logits = scored_logits(decoder, ids, mode.kv_dtype)
         losses.append(float(torch.nn.functional.cross_entropy(logits, ids[CHUNK_TOKENS // 2 + 1 :])))
     return math.exp(sum(losses) / len(losses)), logits
 
@@ -100,12 +108,12 @@ def main() -> None:
     ids = load_tokenizer(open_checkpoint(folder)).encode(text, add_special_tokens=False)
     chunks = torch.tensor(ids[: arguments.chunks * CHUNK_TOKENS]).view(arguments.chunks, CHUNK_TOKENS)
 
-    runs = {"16 bits": (folder, *MODES["16 bits"])} | {name: (folder, *MODES[name]) for name in arguments.modes}
-    runs |= {file.name: (file, None, Narrowing.INT8) for file in arguments.gguf}
+    runs = {"16 bits": (folder, Mode())} | {name: (folder, MODES[name]) for name in arguments.modes}
+    runs |= {file.name: (file, Mode(narrowing=Narrowing.INT8)) for file in arguments.gguf}
     print("| Weights | Perplexity | Change | Change of a logit, mean and largest | llama.cpp |\n" + "|---" * 5 + "|")
     baseline = None
-    for name, (path, rounding, narrowing) in runs.items():
-        perplexity, logits = score(path, chunks, rounding, narrowing)
+    for name, (path, mode) in runs.items():
+        perplexity, logits = score(path, chunks, mode)
         baseline = baseline or (perplexity, logits)
         moved = (logits - baseline[1]).abs()
         peer = ""

@@ -26,7 +26,7 @@ PARTS = [*TEST_PARTS, "benchmark"]
 # On the CPU the benchmark only shows that it still runs, so it is as short as it can be.
 BENCHMARK_ARGUMENTS = {
     "cuda": ["--device=cuda:0"],
-    "cpu": ["--device=cpu", "--shape=tiny", "--rounds=1", "--answer-tokens=16"],
+    "cpu": ["--device=cpu", "--shape=tiny", "--rounds=1", "--answer-tokens=4", "--longest-prompt=3000"],
 }
 # After an interrupt, this is the time that pytest has to stop its servers and write its report.
 GRACE_SECONDS = 15

@@ -1,12 +1,13 @@
 """The device that the GPU tests run on: the first GPU, or the CPU if QUARTET_TEST_DEVICE asks it to stand in."""
 
+import dataclasses
 import os
 
 import pytest
 import torch
 
 from quartet_server.kernels.choice import select_backend
-from quartet_server.kernels.reference import TorchBackend
+from tests.support.graphs import StandInBackend
 
 
 @pytest.fixture(scope="session")
@@ -22,10 +23,17 @@ def device():
 def make_backend(device):
     """Gives a function from a dtype to the device's backend."""
 
-    def make(dtype=torch.float32):
+    def make(dtype=torch.float32, **options):
         if device.type == "cuda":
-            return select_backend(device, dtype, torch.float32)
-        # With a GPU's settings, the engine computes in `dtype` and overlaps its steps, as it does there.
-        return TorchBackend(device, dtype, dtype, page_size=64, step_tokens=4096, asynchronous=True)
+            return dataclasses.replace(select_backend(device, dtype, torch.float32), **options)
+        return StandInBackend(dtype, **{"step_tokens": 4096} | options)
 
     return make
+
+
+@pytest.fixture
+def gpu(device):
+    """The device, for a test in which nothing can stand in for it."""
+    if device.type != "cuda":
+        pytest.skip("only a GPU has this")
+    return device

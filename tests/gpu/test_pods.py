@@ -43,6 +43,8 @@ def served(request, tmp_path_factory, device, zoo):
         "prefill": {"replicas": 1},
         "decode": decode,
     }
+    for role in ("prefill", "decode"):  # every model's warm-up then records few graphs
+        spec[role] = spec[role] | {"maxBatchSize": 4}
     folder = tmp_path_factory.mktemp("pods")
     with serve(folder, spec, {"NVIDIA_TF32_OVERRIDE": "0"}) as deployment:
         yield deployment, folder / "serve.log"
@@ -64,3 +66,17 @@ def test_a_family_passes_through_separate_pods(deployment, zoo, family):
     check(deployment, family, reference, question(reference))
     repeated = check(deployment, family, reference, question(reference))
     assert repeated.usage.prompt_tokens_details.cached_tokens >= 256
+
+
+def test_decode_had_its_graphs_before_it_was_ready_on_each_of_its_gpus(gpu, deployment, zoo):
+    with deployment.growth("decode", "graph_steps", "eager_steps", "steps", model="llama", part="decoder") as grown:
+        check(deployment, "llama", zoo["llama"], ["Why is this?"])
+    graph_steps, eager_steps, steps = grown
+    assert graph_steps >= steps > 0
+    assert eager_steps == 0
+
+
+def test_each_pod_has_gpus_of_its_own_while_there_are_enough(gpu, deployment):
+    reports = [pod["report"] for pod in deployment.status()["pods"]]
+    gpus = [device["device"] for report in reports for device in report["devices"][1:]]
+    assert len(set(gpus)) == min(len(gpus), torch.cuda.device_count())
