@@ -22,13 +22,18 @@ def device():
 @pytest.fixture
 def make_backend(device):
     """Gives a function from a dtype to the device's backend."""
+    backends = []
 
     def make(dtype=torch.float32, **options):
         if device.type == "cuda":
-            return dataclasses.replace(select_backend(device, dtype, torch.float32), **options)
+            backends.append(dataclasses.replace(select_backend(device, dtype, torch.float32), **options))
+            return backends[-1]
         return StandInBackend(dtype, **{"step_tokens": 4096} | options)
 
-    return make
+    yield make
+    for backend in backends:
+        if backend.graphs:
+            backend.graphs.drop()  # which gives its stream back, of which torch has only 32
 
 
 @pytest.fixture

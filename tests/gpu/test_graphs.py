@@ -98,3 +98,8 @@ def test_after_a_failed_capture_the_thread_and_the_next_capture_are_sound(gpu):
     graphs.drop()
     assert [graphs.run("negates", torch.neg, count * ones).tolist() for count in (1, 2)] == [[-1, -1], [-2, -2]]
     assert graphs.replays == 1
+
+    torch.empty(1 << 30, dtype=torch.uint8, device=gpu)
+    reserved = torch.cuda.memory_reserved(gpu)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved(gpu) <= reserved - (1 << 30)

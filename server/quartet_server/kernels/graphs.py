@@ -15,6 +15,8 @@ from quartet_server.kernels.transfer import upload
 
 log = logging.getLogger(__name__)
 
+CAPTURE_ROOM_BYTES = 2 << 30
+
 Agreement = Callable[[str | None], str | None]
 """From what went wrong on this rank to what did on any. NCCL needs all ranks to replay a pass, or none."""
 
@@ -132,6 +134,8 @@ class Graphs:
             raise RuntimeError(f"{STREAMS_PER_PRIORITY} other models have graphs on this GPU")
         self._memory_pool = self._memory_pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
+        if torch.cuda.mem_get_info(self._device)[0] < CAPTURE_ROOM_BYTES:
+            torch.cuda.empty_cache()  # during a capture, torch cannot free its cache to make room
         reserved_before = torch.cuda.memory_reserved(self._device)
         with _collector_paused(), self._on_own_stream():
             # Other threads use the device meanwhile, which the default mode would take for an error.
@@ -140,10 +144,19 @@ class Graphs:
                 work()
             except BaseException:
                 with contextlib.suppress(RuntimeError):  # it would only say that an earlier error has spoilt it
-                    graph.capture_end()
+                    self._end_capture(graph)
                 raise
-            graph.capture_end()
+            self._end_capture(graph)
         return RecordedGraph(graph.replay, max(0, torch.cuda.memory_reserved(self._device) - reserved_before))
+
+    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # torch 2.11's allocator would take the capture to be going on for ever, and free nothing again.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._memory_pool)
+            raise
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:

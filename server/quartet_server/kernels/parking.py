@@ -3,6 +3,7 @@
 Only the storages are emptied and filled again. Every tensor, view and module stays as it was, in any format.
 """
 
+import contextlib
 import gc
 import mmap
 import weakref
@@ -25,7 +26,7 @@ class HostCopy:
         # torch's own pinned memory would be rounded up to a power of two, and never be given back.
         memory = torch.frombuffer(mmap.mmap(-1, max(1, sum(sizes)), flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
         if device.type == "cuda":
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), 0))
+            _pin(memory, device)
             weakref.finalize(self, _unpin, memory).atexit = False
         self._copies = list(zip(storages, memory[: sum(sizes)].split(sizes), strict=True))
         for storage, copy in self._copies:
@@ -60,6 +61,15 @@ def _storages_of(owner: object, device: torch.device) -> Iterator[UntypedStorage
                 if id(referent) not in seen:
                     seen[id(referent)] = referent
                     unvisited.append(referent)
+
+
+def _pin(memory: Tensor, device: torch.device) -> None:
+    try:
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), 0))
+    except RuntimeError:
+        with contextlib.suppress(RuntimeError):  # the thread's next kernel reports the error again, so let it be this
+            torch.ones(1, device=device)
+        raise
 
 
 def _unpin(memory: Tensor) -> None:

@@ -115,7 +115,8 @@ def cuda(monkeypatch):
 
     main = SimpleNamespace(wait_stream=lambda _: None)
     calls = {"Stream": new_stream, "stream": on_stream, "current_stream": lambda _: main, "CUDAGraph": Graph}
-    for name, value in (calls | {"graph_pool_handle": object, "memory_reserved": lambda _: 0}).items():
+    calls |= {"graph_pool_handle": object, "memory_reserved": lambda _: 0, "mem_get_info": lambda _: (0, 0)}
+    for name, value in calls.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(streams, "_leased", set())
     monkeypatch.setattr(graphs_module, "upload", lambda tensor, _: tensor)

@@ -225,9 +225,21 @@ class DataParallelRanks:
         await _run_on_each(self._vacate(model), lambda job_id: rank_messages.UnloadModel(job_id, model.name))
 
     async def park(self, model: ModelEntry) -> None:
-        await _run_on_each(self._vacate(model), lambda job_id: rank_messages.ParkModel(job_id, model.name))
+        async def park_on(replica: DataParallelReplica) -> None:
+            replica.host_copies.discard(model.name)
+            with contextlib.suppress(ServingError), replica.job() as job:  # the model is then unloaded
+                job.send(rank_messages.ParkModel(job.id, model.name))
+                await job.next(Done)
+                replica.host_copies.add(model.name)
+
+        await asyncio.gather(*map(park_on, self._vacate(model)))
+
+    def has_host_copy(self, model: ModelEntry) -> bool:
+        return all(model.name in replica.host_copies for replica in self.replicas)
 
     async def drop_host_copy(self, model: ModelEntry) -> None:
+        for replica in self.replicas:
+            replica.host_copies.discard(model.name)
         await _run_on_each(self.replicas, lambda job_id: rank_messages.DropHostCopy(job_id, model.name))
 
     def _vacate(self, model: ModelEntry) -> list[DataParallelReplica]:

@@ -86,6 +86,8 @@ class DataParallelReplica:
         self.up.clear()
         self.loaded: dict[str, Loaded] = {}
         self.pools: dict[str, PoolSize] = {}
+        self.host_copies: set[str] = set()
+        """The models that these ranks have parked, and still have the copy of."""
         self.runner_stats: dict[str, dict[str, RunnerStats]] = {}
         """The latest stats, by model and part."""
         self.affinity = AffinityIndex()

@@ -124,8 +124,10 @@ def has_room_to_park(pod: PodSnapshot, model: ModelSnapshot) -> bool:
     host_budget = pod.memory.host_budget
     if host_budget is None or model.has_host_copy:
         return model.has_host_copy
-    parked = sum(other.all_weight_bytes for other in pod.models if other.has_host_copy) + model.all_weight_bytes
-    used = pod.memory.host_used + model.all_weight_bytes
+    leaving = [other for other in pod.models if other.state is State.UNLOADING and not other.has_host_copy]
+    to_come = sum(other.all_weight_bytes for other in (model, *leaving))
+    parked = sum(other.all_weight_bytes for other in pod.models if other.has_host_copy) + to_come
+    used = pod.memory.host_used + to_come
     return parked <= MOST_PARKED_SHARE * host_budget and used <= pod.policy.low_watermark * host_budget
 
 

@@ -169,6 +169,9 @@ class ResidencyController:
             if not model.in_memory:
                 await self._drop_host_copy(model)
                 self.inventory.retired.remove(model)
+        for model in list(self.models.values()):
+            if model.has_host_copy and not self._ranks.has_host_copy(model) and model.state is not State.UNLOADING:
+                await self._drop_host_copy(model)  # what is left of it would spare no load
         memory = self._ranks.measure()
         if self.inventory.at_rest(memory):
             return False
@@ -268,11 +271,15 @@ class ResidencyController:
         model = load.model
         model.end_restore()
         error = load.task.result()
-        if error:
+        if error and model.warming_up and model.has_repeated_warm_up:
+            await self._fail(model, error)
+        elif error:
             await self._recover(model, error)
+            if model.warming_up:
+                model.repeat_warm_up()
         elif model.state is State.LOADING:
             await self._finish_load(model, self._now() - load.since)
-        if model.warming_up:
+        elif model.warming_up:
             model.end_warm_up()
 
     async def _finish_load(self, model: ModelEntry, seconds: float) -> None:
@@ -389,7 +396,7 @@ class ResidencyController:
         if not planner.may_evict(before, reason):
             return None
         size = before.weight_bytes + before.optional.releasable
-        parks = reason != "spec" and accounting.has_room_to_park(self.inventory.snapshot(), before)
+        parks = planner.should_park(self.inventory.snapshot(), before, reason)
         model.begin_eviction()
         await asyncio.shield(self._tasks.create_task(self._unload(model, parks)))  # it ends even if the caller leaves
         self.evictions[model.name, reason] += 1

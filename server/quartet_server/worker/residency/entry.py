@@ -72,6 +72,7 @@ class ModelEntry:
     wants_warm_up: bool = False
     """The model was loaded ahead of need, and has yet to get its pool and run its first passes."""
     warming_up: bool = False
+    has_repeated_warm_up: bool = False
     loads: int = 0
     loaded_at: float = 0.0
     load_seconds: float = 0.0
@@ -237,6 +238,7 @@ class ModelEntry:
         self.loaded_at = now
         self.load_seconds = seconds
         self.loads += 1
+        self.has_repeated_warm_up = False
         was_over = self.first_load_over
         self.end_preload()
         self.wants_warm_up = bool(self.profile and self.profile.on_gpu and self.profile.kv and not self.waiters)
@@ -249,6 +251,12 @@ class ModelEntry:
         self._require("warm up", State.RESIDENT)
         self.wants_warm_up = False
         self.warming_up = True
+
+    def repeat_warm_up(self) -> None:
+        self._require("warm up", State.RESIDENT)
+        self.wants_warm_up = True
+        self.warming_up = False
+        self.has_repeated_warm_up = True
 
     def end_warm_up(self) -> None:
         """Records that no warm-up is due any more, because it has happened or will not."""
@@ -433,6 +441,9 @@ class Ranks(Protocol):
 
     async def park(self, model: ModelEntry) -> None:
         """Frees all that the model has on its GPUs, and keeps a copy of its weights in the host's memory."""
+
+    def has_host_copy(self, model: ModelEntry) -> bool:
+        """Tells whether every replica has that copy. Parking can fail, and a restart loses it."""
 
     async def drop_host_copy(self, model: ModelEntry) -> None:
         """Frees that copy."""

@@ -87,6 +87,7 @@ class ModelInventory:
             models=tuple(model.snapshot(self._ranks) for model in self.models.values()),
             retired=tuple(model.snapshot(self._ranks) for model in self.retired),
             any_replica_up=any(self._ranks.up),
+            all_replicas_up=all(self._ranks.up),
             turn=self.turn,
             other_bytes_before_load=self._other_bytes_before_load,
         )

@@ -104,6 +104,13 @@ def may_evict(model: ModelSnapshot, reason: EvictionReason) -> bool:
     return not model.settings.pinned
 
 
+def should_park(pod: PodSnapshot, model: ModelSnapshot, reason: EvictionReason) -> bool:
+    """Parking would wait for a load that is under way. A step that lacks memory cannot wait for a first copy either."""
+    if reason == "spec" or pod.loading or (reason == "out_of_memory" and not model.has_host_copy):
+        return False
+    return accounting.has_room_to_park(pod, model)
+
+
 def may_release(model: ModelSnapshot) -> bool:
     """Tells whether the model is idle and has optional memory to give up."""
     has_some = bool(model.optional.releasable or model.optional.reserved or model.optional.on_host)
@@ -156,6 +163,8 @@ def _warm_up(pod: PodSnapshot) -> list[Action]:
     """Warms a model up once all that are to be loaded are there, since only then is the size of its pool known."""
     due = next((model for model in pod.models if model.wants_warm_up), None)
     if due is None or pod.loading or any(model.wants_preload or model.inspecting for model in pod.models):
+        return []
+    if not pod.all_replicas_up:
         return []
     if accounting.room_to_make(pod, due) > 0:
         return [SkipWarmUp(due.name)]
@@ -289,8 +298,17 @@ def _preload(pod: PodSnapshot) -> list[Action]:
     if not pod.in_memory():  # an empty pod takes any model that fits
         share = CEILING
     requests_wait = any(other.waiters and other.profile for other in pod.models)
-    if model.state is State.ABSENT and not requests_wait and accounting.shortfall(pod, model, share) <= 0:
+    if model.state is not State.ABSENT or requests_wait:
+        return [SkipPreload(model.name)]
+    shortfall = accounting.shortfall(pod, model, share)
+    if shortfall <= 0:
         return [Load(model.name)]
+    if pools_share and accounting.shortfall(pod, model, pod.policy.low_watermark + pools_share) <= 0:
+        if any(other.releasing for other in pod.models):
+            return []
+        idle = [other for other in pod.models if may_release(other) and accounting.pool_surplus(other)]
+        if sum(map(accounting.pool_surplus, idle)) >= shortfall:  # pools that fill a GPU are all that is in the way
+            return [Release(max(idle, key=accounting.pool_surplus).name)]
     return [SkipPreload(model.name)]
 
 

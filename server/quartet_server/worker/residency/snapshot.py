@@ -144,6 +144,7 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
     retired: tuple[ModelSnapshot, ...] = ()
     """The models that were changed or removed, and whose requests have yet to end."""
     any_replica_up: bool = True
+    all_replicas_up: bool = True
     turn: str | None = None
     """The model that room is being made for."""
     other_bytes_before_load: int = 0
@@ -162,7 +163,8 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
 
     @property
     def has_requests(self) -> bool:
-        return any(model.waiters or model.holds > (model.being_read or model.warming_up) for model in self.models)
+        models = (*self.models, *self.retired)
+        return any(model.waiters or model.holds > (model.being_read or model.warming_up) for model in models)
 
     def model(self, name: str) -> ModelSnapshot:
         """The listed model of this name."""

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from quartet_operator.memory.planner import plan_evictions, plan_releases
+from quartet_server.contract.report import MemoryOrder
 from quartet_server.contract.settings import MemoryPolicy
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.rank_messages import KvProfile
@@ -30,6 +31,8 @@ class GpuRanks(CountingRanks):
         self.host_copies = {}
         self.host_extra = 0
         self.passes = {}
+        self.crashes = 0
+        self.host_peak = 0
 
     def pool_bytes(self, name):
         return self.pools[name].pages * PAGE
@@ -58,6 +61,11 @@ class GpuRanks(CountingRanks):
         assert model.name in self.pools
         if model.name.startswith("broken"):
             raise ServingError(503, "Its first pass failed: no kernel image is available.")
+        if model.name.startswith("crashes") and self.crashes < int(model.name[-1]):
+            self.crashes += 1
+            self.weights.clear()
+            self.pools.clear()
+            raise ServingError(503, "A rank has died.", code="worker_lost")
         await asyncio.sleep(1)
         self.passes[model.name] = self.passes.get(model.name, 0) + 1
         return self.passes[model.name] % WARM_UP_PASSES > 0
@@ -68,8 +76,13 @@ class GpuRanks(CountingRanks):
         self.host_copies[model.name] = self.weights.pop(model.name)
         self.pools.pop(model.name, None)
 
+        self.host_peak = max(self.host_peak, self.measure().host_used)
+
+    def has_host_copy(self, model):
+        return model.name in self.host_copies
+
     async def drop_host_copy(self, model):
-        del self.host_copies[model.name]
+        self.host_copies.pop(model.name, None)
 
 
 def scenario(*entries, warm=True):
@@ -125,6 +138,46 @@ async def test_a_model_whose_first_pass_fails_is_reported_with_the_cause_and_tri
     assert pod.report().models["b"].state == "ready"
     await asyncio.sleep(300)
     assert len(pod.did("load")) <= 5
+
+
+@scenario(entry("crashes 1", 200))
+async def test_a_warm_up_that_loses_a_rank_once_is_run_again(pod):
+    await asyncio.sleep(WARM_UP_PASSES)
+    assert pod.ranks.passes == {"crashes 1": WARM_UP_PASSES}
+    assert pod.report().models["crashes 1"].state == "ready"
+
+
+@scenario(entry("crashes 9", 200))
+async def test_a_model_whose_warm_up_always_loses_a_rank_has_failed(pod):
+    assert "A rank has died" in pod.report().models["crashes 9"].error
+
+
+@scenario(entry("a", 200))
+async def test_an_idle_pool_makes_way_for_a_model_that_is_added(pod):
+    assert pools(pod) == {"a": 600}
+    pod.residency.configure([entry("a", 200), entry("b", 100)], MemoryPolicy())
+    await asyncio.sleep(20)
+    assert pod.ranks.weights.keys() == {"a", "b"}
+    await pod.use("a")
+    assert pools(pod) == {"a": 250, "b": 250}
+
+
+@scenario(entry("a", 280), entry("b", 280))
+async def test_two_evictions_at_once_do_not_both_take_the_hosts_last_room(pod):
+    pod.ranks.host_extra = 450
+    await asyncio.gather(*(pod.residency.obey(MemoryOrder(action="evict", model=name)) for name in "ab"))
+    assert not pod.ranks.weights
+    assert pod.ranks.host_peak == 450 + 280
+
+
+@scenario(entry("a", 450), entry("b", 450))
+async def test_a_copy_that_a_restart_has_lost_is_not_made_again_without_room(pod):
+    await pod.use("b")
+    pod.ranks.host_copies.clear()
+    pod.ranks.host_extra = 600
+    for name in "ab":
+        await pod.use(name)
+    assert pod.did("park") == ["a"]
 
 
 @scenario(entry("busy", 400, pinned=True), entry("other", 300))
