@@ -2,6 +2,9 @@
 
 import base64
 import io
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from fractions import Fraction
 
 import av
@@ -15,6 +18,11 @@ SLIDE_QUESTION = "What is in this video?"
 
 def encode_video(frames, rate=10, container="mp4", codec="libx264", times=None, rotation=0, **options):
     """Returns a file of these RGB arrays. `times` has each one's millisecond, for a rate that varies."""
+    if codec == "libsvtav1" and os.geteuid() == 0:
+        # As root, this encoder gives the calling thread real-time priority for good. All later threads and pods would
+        # inherit that, and could starve the machine.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(_encode_as_nobody, frames, rate, container, codec, times, rotation, **options).result()
     file = io.BytesIO()
     with av.open(file, "w", format=container) as output:
         stream = output.add_stream(codec, rate=rate)
@@ -31,6 +39,11 @@ def encode_video(frames, rate=10, container="mp4", codec="libx264", times=None, 
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
     return file.getvalue()
+
+
+def _encode_as_nobody(*arguments, **options):
+    os.setuid(65534)
+    return encode_video(*arguments, **options)
 
 
 def lossless(frames, rate):
