@@ -13,6 +13,7 @@ from quartet_operator.spec.rules import SpecError
 from quartet_server.contract.limits import Limits
 from quartet_server.contract.roles import Role, placement
 from quartet_server.contract.settings import (
+    CallerSettings,
     FolderSource,
     GatewayModel,
     GatewaySettings,
@@ -109,6 +110,8 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
         fetch_media=spec.gateway.fetch_media,
         allowed_media_hosts=spec.gateway.allowed_media_hosts,
         allowed_origins=spec.gateway.allowed_origins,
+        callers=[CallerSettings(**caller.model_dump()) for caller in spec.gateway.callers],
+        isolate_caches=spec.gateway.isolate_caches,
     )
 
 

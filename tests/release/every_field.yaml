@@ -56,6 +56,8 @@ spec:
   gateway:
     autoscaling: {minReplicas: 2, maxReplicas: 4, targetRequests: 64}
     apiKeySecret: api-keys
+    isolateCaches: true
+    callers: [{name: team-a, requestsPerMinute: 600, tokensPerMinute: 200000, priority: 1, models: [chat]}]
     holdTimeout: 2m
     fetchMedia: false
     allowedMediaHosts: [store.team.svc, "*.corp.example"]

@@ -73,7 +73,7 @@ class Deployment:
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=300)
 
     def status(self):
-        return json.loads(fetch(f"{self.url}/status"))
+        return json.loads(fetch(urllib.request.Request(f"{self.url}/status", headers={"x-api-key": TOKEN})))
 
     def pods(self, role):
         """Returns the `host:port` of each of the role's pods."""

@@ -11,6 +11,7 @@ from quartet_server.engine.generation.scheduler import SchedulerConfig
 from quartet_server.engine.kvcache.spec import CacheShape, KvSpec
 from quartet_server.engine.kvcache.transfer import pack_embedding
 from quartet_server.kernels.backend import KvShape
+from quartet_server.wire.claim import UNNAMED
 from quartet_server.wire.engine_events import Admitted, Handoff
 from quartet_server.wire.messages import Failure, Generation, MediaRef, Paused, Tokens
 
@@ -90,7 +91,7 @@ class Harness:
         self._media = [MediaRef("audio", cross_attention_tokens)] if cross_attention_tokens else []
         self._embedding = pack_embedding(torch.zeros(cross_attention_tokens, 1))
         self._requests = {}
-        self._claimants = {}
+        self._claims = {}
         self._answers = {}
         self._unanswered_events = []
         self._last_plan = []
@@ -108,13 +109,13 @@ class Harness:
     def _emit(self, request_id, event):
         self._unanswered_events.append((request_id, event))
 
-    def add(self, request_id, prompt_length, answer_length, token=None, claimant=""):
+    def add(self, request_id, prompt_length, answer_length, token=None, claimant="", caller=UNNAMED):
         """Starts a request whose prompt repeats one token. By default no other request has that token."""
         prompt = [request_id if token is None else token] * prompt_length
         self._requests[request_id] = Generation("m", "f", prompt, answer_length, media=self._media)
         self._answers[request_id] = []
-        self._claimants[request_id] = claimant
-        self.generator.start(request_id, self._requests[request_id], Handoff.NONE, claimant=claimant)
+        self._claims[request_id] = {"claimant": claimant, "caller": caller}
+        self.generator.start(request_id, self._requests[request_id], Handoff.NONE, **self._claims[request_id])
 
     def has_begun(self, request_id):
         return bool(self._answers[request_id])
@@ -145,7 +146,7 @@ class Harness:
                     self.generator.feed(request_id, self._embedding)
             elif isinstance(event, Paused):
                 resumed = replace(self._requests[request_id], generated=list(answer), paused=True)
-                self.generator.start(request_id, resumed, Handoff.NONE, claimant=self._claimants[request_id])
+                self.generator.start(request_id, resumed, Handoff.NONE, **self._claims[request_id])
             else:
                 answer += event.ids
                 if event.finish:

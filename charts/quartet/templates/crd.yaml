@@ -509,6 +509,56 @@ spec:
                         else'
                       rule: 'self.external ? !has(self.maxReplicas) && self.minReplicas == 1 && self.targetRequests ==
                         128 && self.scaleDownDelay == ''5m'' : has(self.maxReplicas) && self.minReplicas <= self.maxReplicas'
+                  callers:
+                    default: []
+                    description: Gives limits, models and a priority to callers, each of whom is an entry of `apiKeySecret`.
+                      An entry that is not listed has no limits. Gateways follow a change without restarting.
+                    items:
+                      description: What the keys of one entry of `apiKeySecret` may do.
+                      properties:
+                        models:
+                          description: Lists the models that the caller may use. By default it may use all, and with an
+                            empty list none.
+                          items:
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          maxItems: 64
+                          type: array
+                        name:
+                          description: Names the caller's entry in `apiKeySecret`.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: names an entry of a Secret, so it takes letters, digits, -, _ and .
+                            rule: self.matches(r'^([-._a-zA-Z0-9]+)$')
+                        priority:
+                          default: 0
+                          description: The requests of a caller with a higher priority go first, and can preempt those
+                            of one with a lower.
+                          maximum: 2147483647
+                          minimum: -2147483648
+                          type: integer
+                        requestsPerMinute:
+                          description: Limits the caller's requests to models in a minute, at each gateway pod. By default
+                            there is no limit.
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                        tokensPerMinute:
+                          description: Limits its prompt and completion tokens in a minute, at each gateway pod. By default
+                            there is no limit.
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                      required:
+                      - name
+                      type: object
+                    maxItems: 256
+                    type: array
+                    x-kubernetes-validations:
+                    - message: two callers have the same name
+                      rule: self.all(a, self.exists_one(b, a.name == b.name))
                   fetchMedia:
                     default: true
                     description: Lets the gateway fetch the files that requests name by an http or https URL.
@@ -522,6 +572,10 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a duration above zero, such as 90s or 1m30s
                       rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+                  isolateCaches:
+                    default: false
+                    description: Keeps each caller's cached prefixes and embeddings from all other callers.
+                    type: boolean
                   limits:
                     description: Limits what one request may ask for.
                     properties:

@@ -17,6 +17,7 @@ from quartet_operator.spec.duration import seconds
 from quartet_operator.spec.gateway import GatewayServiceSpec, GatewaySpec
 from quartet_operator.spec.pod_groups import WorkerSpec
 from quartet_operator.spec.resource import Spec
+from quartet_operator.spec.rules import SpecError
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import LIVE_FIELDS, PORT
 
@@ -89,6 +90,9 @@ def desired_objects(
     settings = gateway_settings(spec, addresses)
     if spec.gateway.api_key_secret:
         settings = settings.model_copy(update={"api_key_folder": pods.API_KEY_FOLDER})
+    elif spec.gateway.field_that_needs_callers:
+        field_name = spec.gateway.field_that_needs_callers
+        raise SpecError([f"spec.gateway.{field_name}: needs apiKeySecret, whose entries are the callers"])
     gateways = _Workload(
         role=GATEWAY,
         replicas=_replicas(spec, spec.gateway, context.autoscaled_replicas.get(GATEWAY)),

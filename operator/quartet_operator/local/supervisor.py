@@ -33,7 +33,13 @@ from quartet_server.contract.backoff import Backoff
 from quartet_server.contract.listening import listen
 from quartet_server.contract.report import REPORT_PATH, WorkerReport
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import API_KEY_VARIABLE, REFUSED_EXIT_CODE, TOKEN_VARIABLE, MemoryPolicy
+from quartet_server.contract.settings import (
+    API_KEY_FOLDER_VARIABLE,
+    API_KEY_VARIABLE,
+    REFUSED_EXIT_CODE,
+    TOKEN_VARIABLE,
+    MemoryPolicy,
+)
 
 LOOPBACK = "127.0.0.1"  # even a host whose network is all IPv6 has this
 STARTUP_POLL_SECONDS = 0.1
@@ -49,10 +55,25 @@ class ServeError(Exception):
     """The deployment cannot be served."""
 
 
+def _key_folder(spec: Spec) -> str | None:
+    """Returns the folder that stands for the key Secret. No field that needs keys is let run without them."""
+    folder = os.environ.get(API_KEY_FOLDER_VARIABLE)
+    if folder:
+        if not Path(folder).is_dir():
+            raise ServeError(f"{API_KEY_FOLDER_VARIABLE} names {folder}, which is not a folder.")
+        return str(Path(folder).absolute())
+    if spec.gateway.field_that_needs_callers:
+        remedy = f"Set {API_KEY_FOLDER_VARIABLE} to a folder that has a file of keys for each."
+        raise ServeError(f"gateway.{spec.gateway.field_that_needs_callers} needs callers. {remedy}")
+    if spec.gateway.api_key_secret and not os.environ.get(API_KEY_VARIABLE, "").strip():
+        remedy = f"Put the key in {API_KEY_VARIABLE}, or set {API_KEY_FOLDER_VARIABLE} to a folder of them."
+        raise ServeError(f"gateway.apiKeySecret cannot be read without a cluster. {remedy}")
+    return None
+
+
 def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> None:
     """Serves until SIGTERM, and then until the open requests have ended. Ctrl-C does not wait for them."""
-    if spec.gateway.api_key_secret and not os.environ.get(API_KEY_VARIABLE, "").strip():
-        raise ServeError(f"gateway.apiKeySecret cannot be read without a cluster. Put the key in {API_KEY_VARIABLE}.")
+    key_folder = _key_folder(spec)
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(32)
     with contextlib.ExitStack() as stack:
         public_listener = stack.enter_context(_listen(host, port))
@@ -77,7 +98,7 @@ def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> 
                 addresses[role].append(f"{LOOPBACK}:{worker.port}")
 
         # Nothing is autoscaled here, so no role can be at zero.
-        settings = gateway_settings(spec, addresses).model_copy(update={"sleepers": []})
+        settings = gateway_settings(spec, addresses).model_copy(update={"sleepers": [], "api_key_folder": key_folder})
         # The gateways accept from one socket, as they would stand behind one Service.
         gateways = [
             new_pod(f"{GATEWAY}-{index}", GATEWAY_MODULE, settings, gateway_variables(spec), public_listener)

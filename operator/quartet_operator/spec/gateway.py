@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from quartet_operator.spec.base import DNS_LABEL_PATTERN, Count, ObjectName, SchemaObject
+from quartet_operator.spec.callers import CallerList
 from quartet_operator.spec.duration import Duration
 from quartet_operator.spec.pod_groups import PodGroupSpec, ScalingBounds, bounded_or_external
 from quartet_operator.spec.quantity import Bytes
@@ -125,6 +126,11 @@ class GatewaySpec(PodGroupSpec):
     api_key_secret: ObjectName | None = None
     """Names a Secret of API keys for authentication: each line of each of its values is one key. By default the gateway
     asks for no key."""
+    callers: CallerList = []
+    """Gives limits, models and a priority to callers, each of whom is an entry of `apiKeySecret`. An entry that is not
+    listed has no limits. Gateways follow a change without restarting."""
+    isolate_caches: bool = False
+    """Keeps each caller's cached prefixes and embeddings from all other callers."""
     hold_timeout: Duration = f"{HOLD_SECONDS // 60}m"
     """A request waits at most this long for a cold start: for a role that has no pod, or for a model's first load."""
     limits: RequestLimitsSpec = RequestLimitsSpec()
@@ -138,3 +144,8 @@ class GatewaySpec(PodGroupSpec):
     """Lists the origins whose web pages may call the gateway (CORS), such as `https://app.example`, or `*` for all."""
     service: GatewayServiceSpec = GatewayServiceSpec()
     """Configures the Service that clients call. The Service has the resource's name, and listens on port 80."""
+
+    @property
+    def field_that_needs_callers(self) -> str | None:
+        """The first field that is set, of those that would do nothing without named keys."""
+        return "callers" if self.callers else "isolateCaches" if self.isolate_caches else None

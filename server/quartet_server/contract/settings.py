@@ -16,7 +16,7 @@ PORT = 8000
 NIXL_PORTS = range(8100, 8356)
 """With `kv_transport` set to nixl, a pod's ranks listen on some of these. No token guards them."""
 
-LIVE_FIELDS = {"models", "memory", "required"}
+LIVE_FIELDS = {"callers", "models", "memory", "required"}
 """A pod follows changes of these in its file. A change of any other needs a new pod."""
 
 TOKEN_VARIABLE = "QUARTET_TOKEN"
@@ -30,6 +30,8 @@ GPU_PLACES_VARIABLE = "QUARTET_GPU_PLACES"
 
 API_KEY_VARIABLE = "QUARTET_API_KEY"
 """Keys that the gateway wants of its clients, besides those in its `api_key_folder`. Optional."""
+API_KEY_FOLDER_VARIABLE = "QUARTET_API_KEYS_DIR"
+"""For `quartet serve`, a folder that is laid out as the key Secret would be mounted. Optional."""
 
 LOG_FORMAT_VARIABLE = "QUARTET_LOG_FORMAT"
 """Logs are JSON if this is `json`, and otherwise text."""
@@ -164,6 +166,16 @@ class GatewayModel(_Settings):
     defaults: RequestDefaults = RequestDefaults()
 
 
+class CallerSettings(_Settings):
+    """What one entry of the key Secret may do. None is no limit."""
+
+    name: str
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    priority: int = 0
+    models: list[str] | None = None
+
+
 class GatewaySettings(_Settings):
     """The settings file of a gateway pod."""
 
@@ -179,3 +191,5 @@ class GatewaySettings(_Settings):
     fetch_media: bool = True
     allowed_media_hosts: list[str] = []
     allowed_origins: list[str] = []
+    callers: list[CallerSettings] = []
+    isolate_caches: bool = False

@@ -22,11 +22,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from quartet_server.engine.caller_shares import tile_weight
 from quartet_server.engine.encoder import Encoder, EncoderInputs, Tile
 from quartet_server.engine.kvcache import transfer
 from quartet_server.engine.runner import BatchingRunner
 from quartet_server.media.pool import THREADS_PER_LANE, DecodingPool, Task, most_task_bytes, process_pool
 from quartet_server.media.preparation import KeepGoing, Preparation, ReleasedError, header_cost
+from quartet_server.wire.claim import Caller
 from quartet_server.wire.engine_events import Emit, RunnerStats, failure
 from quartet_server.wire.messages import MediaRef, Prepared
 from quartet_server.wire.modalities import MediaKind
@@ -43,6 +45,7 @@ class _EncodeJob:
     key: str
     """The start of the keys under which its embeddings are stored."""
     claimant: str
+    caller: Caller
     kind: MediaKind
     room: int
     """The memory of the decoding pool, as the worker gave it with this request."""
@@ -107,7 +110,7 @@ class EncoderRunner(BatchingRunner[StartEncode, _Batch, None]):
     def submit(self, command: StartEncode) -> None:
         request = command.request
         claimant = command.claimant or f"job {command.id}"
-        job = _EncodeJob(command.id, command.key, claimant, request.kind, command.decoding_bytes)
+        job = _EncodeJob(command.id, command.key, claimant, command.caller, request.kind, command.decoding_bytes)
         plan = partial(self._encoder.plan, request, most_task_bytes(job.room))
         with self._lock:
             self._jobs[job.id] = job
@@ -193,7 +196,9 @@ class EncoderRunner(BatchingRunner[StartEncode, _Batch, None]):
         job.slots_per_tile = max(unit.batch_slots for unit in inputs.units)
         job.tiles_per_unit.extend(len(unit.tiles) for unit in inputs.units)
         own_times = (other.finish_time for other in self._jobs.values() if other.claimant == job.claimant)
-        job.finish_time = max(self._virtual_time, *own_times) + job.ready_slots
+        callers = {other.claimant: other.caller for other in self._jobs.values()}
+        weight = tile_weight(list(callers.values()), job.caller)
+        job.finish_time = max(self._virtual_time, *own_times) + weight * job.ready_slots
 
     def _drop(self, job: _EncodeJob) -> None:
         del self._jobs[job.id]
@@ -206,7 +211,9 @@ class EncoderRunner(BatchingRunner[StartEncode, _Batch, None]):
     def _take_batch(self) -> _Batch:
         """Takes as many prepared tiles as fit, but none while a fuller batch is about to come. The lock is held."""
         batch: _Batch = []
-        ready = sorted((job for job in self._jobs.values() if job.tiles), key=lambda job: job.finish_time)
+        ready = sorted(
+            (job for job in self._jobs.values() if job.tiles), key=lambda job: (-job.caller.priority, job.finish_time)
+        )
         more_soon = not self._waited_in_vain and any(job.comes_soon for job in self._jobs.values())
         if not ready or (more_soon and sum(job.ready_slots for job in ready) < self._max_batch):
             return batch

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from quartet_server.engine.caller_shares import next_caller
 from quartet_server.engine.fairness import Applicant, next_turn
+from quartet_server.wire.claim import UNNAMED, Caller
 
 JobT = TypeVar("JobT")
 
@@ -22,6 +24,7 @@ class _Entry(Generic[JobT]):
     claimant: str
     size: int
     resumed: bool
+    caller: Caller
     passed_by: int = 0
 
 
@@ -36,8 +39,10 @@ class FairQueue(Generic[JobT]):
     def __len__(self) -> int:
         return len(self._by_id)
 
-    def add(self, job_id: int, job: JobT, claimant: str, size: int, resumed: bool = False) -> None:
-        entry = _Entry(job_id, job, claimant, size, resumed)
+    def add(
+        self, job_id: int, job: JobT, claimant: str, size: int, resumed: bool = False, caller: Caller = UNNAMED
+    ) -> None:
+        entry = _Entry(job_id, job, claimant, size, resumed, caller)
         self._by_id[job_id] = entry
         insort(self._by_claimant.setdefault(claimant, []), entry, key=lambda queued: not queued.resumed)
 
@@ -51,11 +56,23 @@ class FairQueue(Generic[JobT]):
             del self._by_claimant[entry.claimant]
         return entry.job
 
-    def take(self, places: Mapping[str, int], can_start: Callable[[JobT], bool] = lambda _: True) -> JobT | None:
-        """Removes and returns the next job, if it can start. `places` says how many each claimant has already."""
+    def take(
+        self,
+        places: Mapping[str, int],
+        loads: Callable[[], Mapping[Caller, float]],
+        can_start: Callable[[JobT], bool] = lambda _: True,
+    ) -> JobT | None:
+        """Removes and returns the next job, if it can start.
+
+        `places` says how many each claimant has already, and `loads` how much each caller holds.
+        """
         entries = [queued[0] for queued in self._by_claimant.values()]
         if not entries:
             return None
+        callers = dict.fromkeys(entry.caller for entry in entries)
+        if len(callers) > 1:
+            caller = next_caller(callers, loads())
+            entries = [entry for entry in entries if entry.caller == caller]
         turn = next_turn(
             [Applicant(places.get(entry.claimant, 0), entry.resumed, entry.size, entry.passed_by) for entry in entries]
         )

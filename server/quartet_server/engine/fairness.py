@@ -2,14 +2,16 @@
 
 It is all pure functions over *claimants*. A claimant is one request of a client, however many choices, texts or
 sentences it has. Short work passes long work, and each way of passing is bounded, so that long work still finishes.
-
-Claimants are ranked in one place, `Applicant.precedence`, and nothing here looks at what a claimant is. So a priority
-would be a first field of that key, and a caller's requests would share one allowance by having one claimant.
+Where requests are of several callers, `engine.caller_shares` first divides the runner among those.
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from quartet_server.engine import caller_shares
+from quartet_server.wire.claim import UNNAMED, Caller
 
 OLDEST_PROMPT_SHARE = 0.25
 """The oldest prompt gets at least this share of a step's prompt rows, however many shorter ones come."""
@@ -80,6 +82,7 @@ class Demand(NamedTuple):
     rows: Rows
     begun: bool
     """Whether its answer has a first token."""
+    caller: Caller = UNNAMED
 
 
 def share_step(
@@ -87,33 +90,54 @@ def share_step(
 ) -> list[Rows]:
     """Divides a step among claimants, which are given oldest first.
 
-    Every stream gets its row. The oldest prompt gets its share of `prompt_budget`, and the rest goes to the shortest.
+    Every stream gets its row. The oldest prompt gets its share of `prompt_budget`, and the rest is divided among the
+    callers, each of whose part goes to its shortest.
 
     A request that gets its first token from the step waits for all of it. So then no other claimant has more streams,
     or more prompt rows, than those requests have rows together, or than the `cheap_rows` that cost next to nothing.
+    Nor has any caller of the same or a lower priority more than the first token's caller.
     With `awaits_first_token`, such a token may come from another pod during the step, and would wait for its end too.
     """
-    prompt_rows = _share_prompt_rows([demand.rows.prompt for demand in demands], prompt_budget)
+    prompt_rows = _share_prompt_rows(demands, prompt_budget)
     shares = [Rows(demand.rows.streams, rows) for demand, rows in zip(demands, prompt_rows, strict=True)]
-    first_token_rows = sum(
-        sum(share) for demand, share in zip(demands, shares, strict=True) if share == demand.rows and not demand.begun
-    )
-    if not first_token_rows:
+    first_token_rows: Counter[Caller] = Counter()
+    for demand, share in zip(demands, shares, strict=True):
+        if share == demand.rows and not demand.begun:
+            first_token_rows[demand.caller] += sum(share)
+    if not first_token_rows.total():
         return [Rows(min(streams, cheap_rows), prompt) for streams, prompt in shares] if awaits_first_token else shares
-    most = max(first_token_rows, cheap_rows)
-    return [Rows(min(share.streams, most), min(share.prompt, most)) for share in shares]
+    most = max(first_token_rows.total(), cheap_rows)
+    shares = [Rows(min(share.streams, most), min(share.prompt, most)) for share in shares]
+
+    rows: Counter[Caller] = Counter()
+    for demand, share in zip(demands, shares, strict=True):
+        rows[demand.caller] += sum(share)
+    favoured = caller_shares.next_caller(+first_token_rows, rows)
+    most = max(rows[favoured], cheap_rows)
+    left = {caller: Rows(most, most) for caller in rows if caller != favoured and caller.priority <= favoured.priority}
+    for index, (demand, share) in enumerate(zip(demands, shares, strict=True)):
+        if demand.caller in left:
+            streams, prompt = left[demand.caller]
+            shares[index] = Rows(min(share.streams, streams), min(share.prompt, prompt))
+            left[demand.caller] = Rows(streams - shares[index].streams, prompt - shares[index].prompt)
+    return shares
 
 
-def _share_prompt_rows(wanted: Sequence[int], budget: int) -> list[int]:
+def _share_prompt_rows(demands: Sequence[Demand], budget: int) -> list[int]:
+    wanted = [demand.rows.prompt for demand in demands]
     granted = [0] * len(wanted)
     prompts = [index for index, rows in enumerate(wanted) if rows]
     if not prompts:
         return granted
     oldest = prompts[0]
     granted[oldest] = min(wanted[oldest], math.ceil(OLDEST_PROMPT_SHARE * budget))
-    budget -= granted[oldest]
+    wanted_by_caller: Counter[Caller] = Counter()
+    for index in prompts:
+        wanted_by_caller[demands[index].caller] += wanted[index] - granted[index]
+    budgets = caller_shares.share_rows(wanted_by_caller, budget - granted[oldest])
     for index in sorted(prompts, key=lambda index: wanted[index]):
-        rows = min(wanted[index] - granted[index], budget)
+        caller = demands[index].caller
+        rows = min(wanted[index] - granted[index], budgets[caller])
         granted[index] += rows
-        budget -= rows
+        budgets[caller] -= rows
     return granted

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from quartet_server.engine.fair_queue import FairQueue, claimant_of
 from quartet_server.engine.runner import BatchingRunner, not_finite
 from quartet_server.kernels.backend import Backend
+from quartet_server.wire.claim import Caller
 from quartet_server.wire.engine_events import Admitted, Emit, Handoff, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Score, Scores
@@ -45,6 +46,7 @@ class _ScoreJob:
     id: int
     request: Score
     claimant: str
+    caller: Caller
     tokens: int
     """The length of all its inputs together."""
     pending: deque[int]
@@ -89,8 +91,10 @@ class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
             return
         longest_first = sorted(range(len(inputs)), key=lambda number: -len(inputs[number]))
         claimant = claimant_of(command.id, command.claimant)
-        job = _ScoreJob(command.id, command.request, claimant, sum(map(len, inputs)), deque(longest_first))
-        self._waiting.add(job.id, job, claimant, job.tokens)
+        job = _ScoreJob(
+            command.id, command.request, claimant, command.caller, sum(map(len, inputs)), deque(longest_first)
+        )
+        self._waiting.add(job.id, job, claimant, job.tokens, caller=job.caller)
 
     def cancel(self, request_id: int) -> None:
         self._waiting.remove(request_id)
@@ -98,7 +102,7 @@ class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
 
     def admit(self) -> None:
         while self._waiting and len(self._jobs) < self._max_batch:
-            job = self._waiting.take(Counter(job.claimant for job in self._jobs.values()))
+            job = self._waiting.take(Counter(job.claimant for job in self._jobs.values()), self._loads)
             assert job is not None
             self._jobs[job.id] = job
             self._emit(job.id, Admitted(Handoff.NONE, 0, []))
@@ -112,7 +116,7 @@ class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
             return True
         self._stats.steps += 1
         self._stats.prefill_tokens += sum(entry.length for entry in batch)
-        self._end_turn(batch[0].job.claimant)
+        self._end_turn(batch[0].job)
         for (job, number, _), vector in zip(batch, vectors, strict=True):
             if job.id not in self._jobs:  # an earlier input of this pass has failed it
                 continue
@@ -126,10 +130,19 @@ class PoolingRunner(BatchingRunner[StartScore, list[_Input], list[bytes]]):
                 self._emit(job.id, Scores([vector for _, vector in sorted(job.vectors.items())]))
         return True
 
-    def _end_turn(self, leader: str) -> None:
-        """Moves the leading claimant's requests to the back, and alternates between the two kinds of pass."""
+    def _loads(self) -> Counter[Caller]:
+        tokens: Counter[Caller] = Counter()
+        for job in self._jobs.values():
+            tokens[job.caller] += job.tokens
+        return tokens
+
+    def _end_turn(self, leader: _ScoreJob) -> None:
+        """Moves the leading caller's requests to the back, the leader's last, and alternates the two kinds of pass."""
         self._short_requests_are_due = not self._passing_jobs()
-        self._jobs = dict(sorted(self._jobs.items(), key=lambda item: item[1].claimant == leader))
+        jobs = sorted(
+            self._jobs.values(), key=lambda job: (job.caller == leader.caller, job.claimant == leader.claimant)
+        )
+        self._jobs = {job.id: job for job in jobs}
 
     def _passing_jobs(self) -> list[_ScoreJob]:
         """Returns the short requests, if the next pass is theirs alone."""

@@ -10,6 +10,7 @@ from quartet_server.engine.fair_queue import FairQueue, claimant_of
 from quartet_server.engine.generation.talker import unpack_latents
 from quartet_server.engine.oom import is_out_of_memory, out_of_memory
 from quartet_server.engine.runner import Runner
+from quartet_server.wire.claim import UNNAMED, Caller
 from quartet_server.wire.engine_events import Admitted, Emit, FedItem, Handoff, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Paused, Read, Tokens
@@ -46,6 +47,7 @@ class _Reading:
 
     id: int
     claimant: str
+    caller: Caller
     synthesizer: Synthesizer
     request: Read
     is_ready = True
@@ -110,6 +112,7 @@ class VocoderRunner(Runner[StartVoicing]):
         self._emit = emit
         self._waiting: FairQueue[_Reading] = FairQueue()
         self._last_claimant = ""
+        self._last_caller = UNNAMED
         self._requests: dict[int, _Reading | _Utterance] = {}
         self._stats = RunnerStats()
 
@@ -122,8 +125,8 @@ class VocoderRunner(Runner[StartVoicing]):
         source = command.source
         vocoder = self._vocoder
         if isinstance(source, Read) and isinstance(vocoder, Synthesizer):
-            reading = _Reading(command.id, claimant_of(command.id, command.claimant), vocoder, source)
-            self._waiting.add(reading.id, reading, reading.claimant, len(source.text))
+            reading = _Reading(command.id, claimant_of(command.id, command.claimant), command.caller, vocoder, source)
+            self._waiting.add(reading.id, reading, reading.claimant, len(source.text), caller=reading.caller)
         elif isinstance(source, list) and isinstance(vocoder, Codec):
             self._requests[command.id] = _Utterance(vocoder.latent_size, vocoder.stream(), list(source))
             self._emit(command.id, Admitted(Handoff.NONE, 0, []))
@@ -133,9 +136,11 @@ class VocoderRunner(Runner[StartVoicing]):
     def admit(self) -> None:
         if self._requests:
             return
-        reading = self._waiting.take({self._last_claimant: 1})  # whoever had the last pass lets the others go first
+        # Whoever had the last pass lets the others go first.
+        reading = self._waiting.take({self._last_claimant: 1}, lambda: {self._last_caller: 1})
         if reading is not None:
             self._last_claimant = reading.claimant
+            self._last_caller = reading.caller
             self._requests[reading.id] = reading
             self._emit(reading.id, Admitted(Handoff.NONE, 0, []))
 

@@ -12,6 +12,7 @@ from quartet_server.contract.settings import GatewaySettings
 from quartet_server.gateway import admin, page
 from quartet_server.gateway.anthropic import errors as anthropic_errors
 from quartet_server.gateway.anthropic import routes as anthropic_routes
+from quartet_server.gateway.callers import Callers
 from quartet_server.gateway.http.auth import ApiKeyMiddleware
 from quartet_server.gateway.http.cors import allowing_origins
 from quartet_server.gateway.http.exchange import HttpServices
@@ -56,7 +57,10 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
                 *page.routes(),
             ]
             routes.append(openapi.route(routes))
-            app = ApiKeyMiddleware(_router(routes), routes, settings.api_key_folder, token, _error_body_at, metrics)
+            callers = Callers(settings.callers, settings.isolate_caches)
+            app = ApiKeyMiddleware(
+                _router(routes), routes, settings.api_key_folder, callers, token, _error_body_at, metrics
+            )
 
             async def drain() -> None:
                 monitoring.draining = True
@@ -69,6 +73,7 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
 
             def configure(changed: GatewaySettings) -> None:
                 catalog.configure(changed.models)
+                callers.configure(changed.callers)
                 metrics.add_models(catalog.names)
 
             with_cors = allowing_origins(app, settings.allowed_origins)

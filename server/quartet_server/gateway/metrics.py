@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from quartet_server.gateway.memory import MemoryBudget
+from quartet_server.gateway.usage import UsageAccount
 
 _SECONDS_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
@@ -52,6 +53,24 @@ class GatewayMetrics:
         self.tokens = Counter(
             "quartet_gateway_tokens_total", "Tokens, as in `usage`.", ["model", "kind"], registry=registry
         )
+        self.caller_requests = Counter(
+            "quartet_gateway_caller_requests_total",
+            "Requests that have ended, by the entry of the key Secret that they came with.",
+            ["caller", "model", "status"],
+            registry=registry,
+        )
+        self.caller_tokens = Counter(
+            "quartet_gateway_caller_tokens_total",
+            "Each caller's tokens, as in `usage`. The `cached` ones are among the `prompt` ones.",
+            ["caller", "model", "kind"],
+            registry=registry,
+        )
+        self.caller_audio = Counter(
+            "quartet_gateway_caller_audio_seconds_total",
+            "The sound that each caller has had transcribed or translated, as in `usage`.",
+            ["caller", "model"],
+            registry=registry,
+        )
         self.duration = Histogram(
             "quartet_gateway_request_seconds",
             "From the arrival of a request to the end of its successful answer.",
@@ -76,6 +95,13 @@ class GatewayMetrics:
         }
         for name, (description, read) in gauges.items():
             Gauge(f"quartet_gateway_{name}", description, registry=self.registry).set_function(read)
+
+    def count_usage(self, caller: str, model: str, status: int, usage: UsageAccount) -> None:
+        self.caller_requests.labels(caller, model, status).inc()
+        for kind, tokens in usage.tokens.items():
+            self.caller_tokens.labels(caller, model, kind).inc(tokens)
+        if usage.audio_seconds:
+            self.caller_audio.labels(caller, model).inc(usage.audio_seconds)
 
     def add_models(self, models: Iterable[str]) -> None:
         """Starts the models' rare counters at 0, since a counter that first appears at 1 has no rate."""

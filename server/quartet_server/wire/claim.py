@@ -10,12 +10,26 @@ from collections import Counter
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
+from urllib.parse import quote, unquote
 
 from quartet_server.contract.roles import Role
 
 _CLAIMANT_HEADER = "x-quartet-claimant"
 _ISOLATED_HEADER = "x-quartet-isolated-in"
+_CALLER_HEADER = "x-quartet-caller"
+_PRIORITY_HEADER = "x-quartet-priority"
+
+
+class Caller(NamedTuple):
+    """Whose key a request came with. All requests that have no named key are one caller's."""
+
+    name: str = ""
+    priority: int = 0
+    """The highest goes first."""
+
+
+UNNAMED = Caller()
 
 
 @dataclass(frozen=True)
@@ -29,12 +43,16 @@ class Claim:
 
     Each has the number of the request's calls that were lost there and have not yet been made good.
     """
+    caller: Caller = UNNAMED
 
     def is_isolated_in(self, *stages: Role) -> bool:
         return any(self.isolated_in[stage] > 0 for stage in stages)
 
     def headers(self) -> dict[str, str]:
-        return {_CLAIMANT_HEADER: self.claimant, _ISOLATED_HEADER: ",".join(+self.isolated_in)}
+        headers = {_CLAIMANT_HEADER: self.claimant, _ISOLATED_HEADER: ",".join(+self.isolated_in)}
+        if self.caller != UNNAMED:
+            headers |= {_CALLER_HEADER: quote(self.caller.name), _PRIORITY_HEADER: str(self.caller.priority)}
+        return headers
 
     @classmethod
     def from_headers(cls, headers: Mapping[str, str]) -> Self:
@@ -42,7 +60,8 @@ class Claim:
         if _CLAIMANT_HEADER not in headers:
             return cls()
         names = headers.get(_ISOLATED_HEADER, "").split(",")
-        return cls(headers[_CLAIMANT_HEADER], Counter(stage for stage in Role if stage in names))
+        caller = Caller(unquote(headers.get(_CALLER_HEADER, "")), int(headers.get(_PRIORITY_HEADER, 0)))
+        return cls(headers[_CLAIMANT_HEADER], Counter(stage for stage in Role if stage in names), caller)
 
 
 current_claim: ContextVar[Claim | None] = ContextVar("current_claim", default=None)

@@ -194,6 +194,8 @@ class Encode(Struct, frozen=True):
     clip: tuple[float, float] | None = None
     """The first and last second of the part to transcribe."""
     video: VideoOptions | None = None
+    cache_salt: str = ""
+    """Only requests with the same salt share embeddings."""
 
 
 class Generate(Struct, frozen=True):

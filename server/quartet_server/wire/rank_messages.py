@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from quartet_server.contract.roles import Role
+from quartet_server.wire.claim import UNNAMED, Caller
 from quartet_server.wire.engine_events import Event, FedItem, Handoff, RunnerStats
 from quartet_server.wire.messages import (
     Card,
@@ -134,6 +135,7 @@ class StartScore(Struct, frozen=True, tag=True):
     id: int
     request: Score
     claimant: str = ""
+    caller: Caller = UNNAMED
 
 
 class StartEncode(Struct, frozen=True, tag=True):
@@ -145,6 +147,7 @@ class StartEncode(Struct, frozen=True, tag=True):
     claimant: str = ""
     decoding_bytes: int = 0
     """The host memory that this replica may use for all the files that it decodes. Zero leaves that to the rank."""
+    caller: Caller = UNNAMED
 
 
 class StartGeneration(Struct, frozen=True, tag=True):
@@ -158,6 +161,7 @@ class StartGeneration(Struct, frozen=True, tag=True):
     claimant: str = ""
     """The same in all jobs of one client's request, as in `Claim`. Empty makes the job a claimant by itself."""
     takes_offer: bool = False
+    caller: Caller = UNNAMED
 
 
 class StartVoicing(Struct, frozen=True, tag=True):
@@ -167,6 +171,7 @@ class StartVoicing(Struct, frozen=True, tag=True):
     model: str
     source: Read | list[bytes]
     claimant: str = ""
+    caller: Caller = UNNAMED
 
 
 class Feed(Struct, frozen=True, tag=True):

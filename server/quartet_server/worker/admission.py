@@ -121,7 +121,7 @@ class AdmissionControl:
         claim = current_claim.get() or Claim()
         isolated = claim.is_isolated_in(stage, *also_runs)
         max_waiting = None if resumed else self.stage_settings(stage).max_waiting
-        with self._queues.place(model, stage, claim.claimant, max_waiting) as place:
+        with self._queues.place(model, stage, claim.claimant, max_waiting, claim.caller.name) as place:
             while True:
                 hold = self.residency.hold(
                     model, admitted_elsewhere=admitted_elsewhere, admitted_here=admitted_here, on_load=on_load
@@ -141,7 +141,7 @@ class AdmissionControl:
                     if not self._ranks.ready(model)[replica.index]:
                         continue  # another request's trial has crashed the replica, which is no fault of this one
                     with replica.job() as job:
-                        job.assign(model.name, stage, claim.claimant, isolated)
+                        job.assign(model.name, stage, claim, isolated)
                         if isolated:
                             await send(Isolated(True))
                         yield AdmittedRequest(job, replica, place, deadline, send, trial)

@@ -95,7 +95,7 @@ class Handlers:
         model = self._admission.find_model(request.model, Role.PREFILL, request.fingerprint)
         async with self._admission.admit(model, Role.PREFILL, PrefixHashes(), send) as admitted:
             job = admitted.job
-            job.send(StartScore(job.id, request, job.claimant))
+            job.send(StartScore(job.id, request, job.claimant, job.caller))
             await admitted.wait_until_running(Admitted)
             scores = await job.next(Scores)
         await send(scores)
@@ -111,7 +111,7 @@ class Handlers:
             async with self._admission.admit(model, stage, PrefixHashes(), send) as admitted:
                 job = admitted.job
                 decoding_bytes = self._admission.residency.decoding_bytes()
-                job.send(StartEncode(job.id, request, key, job.claimant, decoding_bytes))
+                job.send(StartEncode(job.id, request, key, job.claimant, decoding_bytes, job.caller))
                 prepared = await admitted.wait_until_running(Prepared)
                 file.prepared.set_result(prepared)
                 for media in prepared.media:
@@ -161,6 +161,7 @@ class Handlers:
                     request.skip,
                     claimant=job.claimant,
                     takes_offer=request.takes_offer,
+                    caller=job.caller,
                 )
             )
             needs = await admitted.wait_until_running(Admitted)
@@ -191,7 +192,11 @@ class Handlers:
         handoff = Handoff.RECEIVE if request.prefill_pod else Handoff.NONE
         async with self._admit_generation(generation, Role.DECODE, send, request.prefill_pod) as admitted:
             job = admitted.job
-            job.send(StartGeneration(job.id, generation, handoff, stopped=request.stopped, claimant=job.claimant))
+            job.send(
+                StartGeneration(
+                    job.id, generation, handoff, stopped=request.stopped, claimant=job.claimant, caller=job.caller
+                )
+            )
             if request.fallback:
                 self._note_fallback(generation.model)
             needs: Admitted | Paused = await admitted.wait_until_running(Admitted, Paused)
@@ -213,7 +218,7 @@ class Handlers:
                 model, Role.AUDIO, PrefixHashes(), send, resumed=True, admitted_elsewhere=True
             ) as admitted:
                 job = admitted.job
-                job.send(StartVoicing(job.id, model.name, generation.latents, job.claimant))
+                job.send(StartVoicing(job.id, model.name, generation.latents, job.claimant, job.caller))
                 await admitted.wait_until_running(Admitted)
 
                 async def feed_vocoder(frame: Tokens | Paused) -> None:
@@ -227,7 +232,7 @@ class Handlers:
         model = self._admission.find_model(request.model, Role.AUDIO, request.fingerprint)
         async with self._admission.admit(model, Role.AUDIO, PrefixHashes(), send, resumed=request.resumed) as admitted:
             job = admitted.job
-            job.send(StartVoicing(job.id, model.name, request, job.claimant))
+            job.send(StartVoicing(job.id, model.name, request, job.claimant, job.caller))
             await admitted.wait_until_running(Admitted)
             spoken = await job.next(Tokens)
         await send(spoken)

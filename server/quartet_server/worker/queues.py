@@ -19,6 +19,15 @@ class _Calls:
     """Those of the open calls that have not begun to run."""
     begun: set[str] = field(default_factory=set)
     """The claimants of open calls of which some call has run."""
+    callers: dict[str, str] = field(default_factory=dict)
+    """The caller of each claimant that has an open call."""
+
+    def is_full_for(self, caller: str, max_waiting: int) -> bool:
+        """Others' requests do not fill the queue for a caller who has less than an equal share of it."""
+        if len(self.waiting) < max_waiting:
+            return False
+        waiting = Counter(self.callers[claimant] for claimant in self.waiting)
+        return waiting[caller] >= max_waiting / len(waiting.keys() | {caller})
 
 
 @dataclass
@@ -50,17 +59,20 @@ class StageQueues:
         self._calls: defaultdict[tuple[str, Role], _Calls] = defaultdict(_Calls)
 
     @contextlib.contextmanager
-    def place(self, model: ModelEntry, stage: Role, claimant: str, max_waiting: int | None) -> Iterator[Place]:
+    def place(
+        self, model: ModelEntry, stage: Role, claimant: str, max_waiting: int | None, caller: str = ""
+    ) -> Iterator[Place]:
         """Gives a call a place for as long as the block lasts.
 
         It is refused if `max_waiting` other requests wait, unless its own request already has a place. So a request
         with more choices or images than the queue is long is answered, and none is refused half way.
         """
         calls = self._calls[model.name, stage]
-        if max_waiting is not None and claimant not in calls.open and len(calls.waiting) >= max_waiting:
+        if max_waiting is not None and claimant not in calls.open and calls.is_full_for(caller, max_waiting):
             raise overloaded(f'{max_waiting} requests already wait for "{model.name}" in {stage}.')
         place = Place(model, stage, claimant, calls)
         calls.open[claimant] += 1
+        calls.callers[claimant] = caller
         calls.waiting[claimant] += 1
         model.enter_queue(stage)
         try:
@@ -69,6 +81,7 @@ class StageQueues:
             _count_out(calls.open, claimant)
             if claimant not in calls.open:
                 calls.begun.discard(claimant)
+                del calls.callers[claimant]
             if place.running:
                 model.finish_running()
             else:

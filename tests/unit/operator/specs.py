@@ -76,6 +76,10 @@ BAD_SPECS = {
     "media host as a URL": Bad(
         resource(gateway={"allowedMediaHosts": ["http://store:9000"]}), "spec.gateway.allowedMediaHosts[0]", "no scheme"
     ),
+    "a caller twice": Bad(resource(gateway={"callers": [{"name": "a"}] * 2}), "spec.gateway.callers", "same name"),
+    "a caller with a space": Bad(
+        resource(gateway={"callers": [{"name": "a b"}]}), "spec.gateway.callers[0].name", "entry"
+    ),
     "origin with a path": Bad(
         resource(gateway={"allowedOrigins": ["https://app.example/"]}), "spec.gateway.allowedOrigins[0]", "no path"
     ),
@@ -188,6 +192,7 @@ GOOD_SPECS = {
     ),
     "durations": resource(memory={"minResidency": "1m0s", "idleUnloadAfter": "2h30m"}),
     "caches of zero": resource(models=[MODEL | {"kvCache": {"prefixSize": 0}}], visual={"embeddingCacheSize": "0"}),
+    "callers": resource(gateway={"apiKeySecret": "keys", "callers": [{"name": "A_b.c", "models": []}, {"name": "b"}]}),
     "origins": resource(gateway={"allowedOrigins": ["*", "https://app.example", "http://[::1]:3000", "tauri://host"]}),
     "defaults": resource(
         models=[{**MODEL, "defaults": {"sampling": "checkpoint", "chatTemplateKwargs": {"a": False, "b": {"c": [1]}}}}]

@@ -17,8 +17,8 @@ def enter():
     model = Mock()
     with ExitStack() as until_the_end:
 
-        def enter(claimant, stage=Role.DECODE, max_waiting=2, scope=until_the_end):
-            return scope.enter_context(queues.place(model, stage, claimant, max_waiting))
+        def enter(claimant, stage=Role.DECODE, max_waiting=2, scope=until_the_end, caller=""):
+            return scope.enter_context(queues.place(model, stage, claimant, max_waiting, caller))
 
         yield enter
 
@@ -62,3 +62,13 @@ def test_a_request_has_begun_from_when_one_of_its_calls_runs_until_all_have_left
         assert second.request_has_begun
         assert not enter("other").request_has_begun
     assert not enter("many").request_has_begun
+
+
+def test_one_callers_flood_leaves_another_its_equal_share_of_the_queue(enter):
+    for number in range(4):
+        enter(f"flood {number}", max_waiting=4, caller="flood")
+    for number in range(2):
+        enter(f"other {number}", max_waiting=4, caller="other")
+    for caller in ("flood", "other"):
+        with pytest.raises(ServingError):
+            enter("one more", max_waiting=4, caller=caller)

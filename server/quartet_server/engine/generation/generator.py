@@ -34,6 +34,7 @@ from quartet_server.engine.kvcache.spec import MOST_TWO_WAY_ROWS
 from quartet_server.engine.model_runner import ModelRunner
 from quartet_server.engine.oom import is_out_of_memory, out_of_memory
 from quartet_server.engine.runner import BatchingRunner
+from quartet_server.wire.claim import UNNAMED, Caller
 from quartet_server.wire.engine_events import Admitted, Emit, FedItem, Handoff, RunnerStats
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import FinishReason, Generation, Paused, Tokens
@@ -130,7 +131,15 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
 
     def submit(self, command: StartGeneration) -> None:
         self.observe(command.stopped)
-        self.start(command.id, command.generation, command.handoff, command.skip, command.claimant, command.takes_offer)
+        self.start(
+            command.id,
+            command.generation,
+            command.handoff,
+            command.skip,
+            command.claimant,
+            command.takes_offer,
+            command.caller,
+        )
 
     def observe(self, answer_lengths: Iterable[int]) -> None:
         """Tells the forecast the lengths of answers that finished outside the engine's sight."""
@@ -145,13 +154,16 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
         skip: int = 0,
         claimant: str = "",
         takes_offer: bool = False,
+        caller: Caller = UNNAMED,
     ) -> None:
         """Queues a generation. When it is computed for a decode pod, `skip` is how many tokens' KV that pod has."""
         try:
             max_length = min(len(generation.prompt) + generation.max_tokens, self.context)
             is_long = self._is_long(len(generation.prompt) + len(generation.generated))
             claimant = claimant_of(request_id, claimant)
-            sequence = Sequence(request_id, generation, handoff, max_length, claimant, skip, is_long, takes_offer)
+            sequence = Sequence(
+                request_id, generation, handoff, max_length, claimant, skip, is_long, takes_offer, caller
+            )
             if self._speculates and not generation.speech:
                 sequence.proposer = NgramProposer()
             self._validate(sequence)

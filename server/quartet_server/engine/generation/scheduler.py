@@ -12,8 +12,8 @@ has produced least. The sequence that has produced most therefore always gets on
 
 **Chunked prefill.** Decoding sequences get one row each in a step, and prompts are cut to fit what is left.
 
-**Fairness.** Places and rows are shared among claimants, as `engine.fairness` decides. A request with many sequences
-may fill the runner while it is alone, and is displaced from as many as a newcomer needs.
+**Fairness.** Places and rows are shared among callers and their requests, as `engine.caller_shares` and
+`engine.fairness` decide. One may fill the runner while it is alone, and is displaced from as much as a newcomer needs.
 """
 
 import math
@@ -23,19 +23,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quartet_server.contract.settings import SEGMENT_TOKENS, Admission
-from quartet_server.engine import fairness
+from quartet_server.engine import caller_shares, fairness
 from quartet_server.engine.fair_queue import FairQueue
 from quartet_server.engine.generation.forecast import AnswerLengths, Forecast, peak_tokens
 from quartet_server.engine.generation.sequence import Sequence
 from quartet_server.engine.generation.snapshots import Snapshots
 from quartet_server.engine.kvcache.allocator import PageAllocator, PageStorage
 from quartet_server.engine.kvcache.spec import KvSpec
+from quartet_server.wire.claim import Caller
 from quartet_server.wire.engine_events import Handoff
 
 CROWDED_SHARE = 0.85
 """Once this share of the pool is in use, every sequence is taken to run to the end of its segment."""
 
-_ONE_STREAM = fairness.Demand(fairness.Rows(streams=1, prompt=0), begun=True)
+_ONE_STREAM = fairness.Rows(streams=1, prompt=0)
 
 
 class Chunk(NamedTuple):
@@ -109,7 +110,9 @@ class Scheduler:
         if sequence.max_length > self.max_sequence_length:
             raise ValueError("The sequence would wait for ever, and all behind it too.")
         self._begin_segment(sequence)
-        self._waiting.add(sequence.id, sequence, sequence.claimant, sequence.segment_end, sequence.generation.resumed)
+        self._waiting.add(
+            sequence.id, sequence, sequence.claimant, sequence.segment_end, sequence.generation.resumed, sequence.caller
+        )
 
     def remove(self, sequence_id: int) -> None:
         """Forgets a sequence, whether it waits or runs, and releases its pages."""
@@ -122,7 +125,9 @@ class Scheduler:
         """Gives pages to waiting sequences, in their turn, until one finds no room even by displacing others."""
         admissions = Admissions()
         while self._waiting:
-            sequence = self._waiting.take(self._places(), lambda waiting: self._displace_for(waiting, admissions))
+            sequence = self._waiting.take(
+                self._places(), self._loads, lambda waiting: self._displace_for(waiting, admissions)
+            )
             if sequence is None:
                 break
             self._give_first_pages(sequence)
@@ -270,6 +275,15 @@ class Scheduler:
         """Counts each claimant's running sequences."""
         return Counter(sequence.claimant for sequence in self.running.values())
 
+    def _holding(self, sequence: Sequence) -> caller_shares.Holding:
+        return caller_shares.Holding(1 / self._config.max_running, self._pages_needed(sequence) / self.allocator.total)
+
+    def _loads(self) -> dict[Caller, float]:
+        holdings = defaultdict(list)
+        for sequence in self.running.values():
+            holdings[sequence.caller].append(self._holding(sequence))
+        return {caller: caller_shares.total(held).load for caller, held in holdings.items()}
+
     def _displace_for(self, newcomer: Sequence, admissions: Admissions) -> bool:
         """Returns whether a sequence has room, after displacing as few as it takes. If that is no use, none is."""
         if self._has_room(newcomer):
@@ -289,13 +303,22 @@ class Scheduler:
         return False
 
     def _displaceable_for(self, newcomer: Sequence) -> list[Sequence]:
-        """Returns the sequences that may be displaced for this one, in that order."""
+        """Returns the sequences that may be displaced for this one, in that order: other callers', and then its own."""
+        by_caller: defaultdict[Caller, list[Sequence]] = defaultdict(list)
+        for sequence in sorted(self.running.values(), key=lambda sequence: (_may_yield(sequence), -sequence.produced)):
+            by_caller[sequence.caller].append(sequence)
+        own = by_caller[newcomer.caller]
+        displaceable = []
+        if len(by_caller) > 1:
+            jobs = {caller: list(map(self._holding, sequences)) for caller, sequences in by_caller.items()}
+            spare = {caller: sum(map(_may_yield, sequences)) for caller, sequences in by_caller.items()}
+            callers = caller_shares.donors(jobs, spare, newcomer.caller, self._holding(newcomer))
+            displaceable = [by_caller[caller].pop() for caller in callers]
         candidates: defaultdict[str, list[Sequence]] = defaultdict(list)
-        for sequence in sorted(self.running.values(), key=lambda sequence: -sequence.produced):
-            if sequence.handoff is not Handoff.SEND or sequence.can_start_over:
-                candidates[sequence.claimant].append(sequence)
-        donors = fairness.donors(self._places(), newcomer.claimant)
-        return [candidates[donor].pop() for donor in donors if candidates[donor]]
+        for sequence in filter(_may_yield, own):
+            candidates[sequence.claimant].append(sequence)
+        donors = fairness.donors(Counter(sequence.claimant for sequence in own), newcomer.claimant)
+        return displaceable + [candidates[donor].pop() for donor in donors if candidates[donor]]
 
     def _has_room(self, newcomer: Sequence, leaving: Collection[Sequence] = ()) -> bool:
         """Tells whether a sequence would have a place, and pages by the forecast, once those `leaving` have left."""
@@ -310,11 +333,19 @@ class Scheduler:
     def _choose_victim(self) -> Sequence:
         """Returns, of the claimants with the most sequences, the one that has produced least and was admitted last.
 
+        It is of the caller with the lowest priority, and then the greatest load, of those who have several.
         A prompt that is computed for a decode pod is never chosen. It does not grow, and soon leaves by itself.
         """
         places = self._places()
         candidates = (sequence for sequence in reversed(self.running.values()) if sequence.handoff is not Handoff.SEND)
-        return min(candidates, key=lambda sequence: (-places[sequence.claimant], sequence.produced))
+        loads = self._loads()
+        counts = Counter(sequence.caller for sequence in self.running.values())
+        ranks = {
+            caller: (0, caller.priority, -loads[caller]) if count > 1 else (1, 0, 0) for caller, count in counts.items()
+        }
+        return min(
+            candidates, key=lambda sequence: (ranks[sequence.caller], -places[sequence.claimant], sequence.produced)
+        )
 
     def _prefix(self, sequence: Sequence) -> list[bytes]:
         """Returns the digests of what the cache may give a sequence. Its last token is computed, for its logits."""
@@ -369,6 +400,10 @@ class Scheduler:
         return Forecast(held=length + unused_in_last_page + other_pages * self._page_size, growth=final_length - length)
 
 
+def _may_yield(sequence: Sequence) -> bool:
+    return sequence.handoff is not Handoff.SEND or sequence.can_start_over
+
+
 def _charged_pages(sequences: Iterable[Sequence]) -> int:
     return sum(sequence.held_pages - sequence.shared_pages for sequence in sequences)
 
@@ -376,11 +411,11 @@ def _charged_pages(sequences: Iterable[Sequence]) -> int:
 def _demand(sequences: list[Sequence]) -> fairness.Demand:
     """Returns what one claimant's ready sequences ask of a step."""
     if len(sequences) == 1 and sequences[0].is_streaming:
-        return _ONE_STREAM
+        return fairness.Demand(_ONE_STREAM, True, sequences[0].caller)
     pending = [sequence.pending for sequence in sequences]
     streams = pending.count(1)
     begun = any(sequence.produced for sequence in sequences)
-    return fairness.Demand(fairness.Rows(streams, sum(pending) - streams), begun)
+    return fairness.Demand(fairness.Rows(streams, sum(pending) - streams), begun, sequences[0].caller)
 
 
 def _decode_chunks(sequences: list[Sequence], count: int) -> list[Chunk]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from quartet_server.engine.generation.grammar import GrammarMatcher
 from quartet_server.engine.generation.mrope import grid_positions
 from quartet_server.engine.generation.prompt_lookup import NgramProposer
+from quartet_server.wire.claim import UNNAMED, Caller
 from quartet_server.wire.engine_events import Handoff
 from quartet_server.wire.messages import Generation
 from quartet_server.wire.prefixes import extend_digests, media_rows, media_starts
@@ -35,6 +36,7 @@ class Sequence:
     """Whether it is past a LongRoPE model's short context. That changes the KV of all its tokens."""
     takes_offer: bool = False
     """Whether the decode pod that it is computed for fetches the KV. It then keeps its pages until it is cancelled."""
+    caller: Caller = UNNAMED
     was_admitted: bool = False
     segment_end: int = 0
     """The length up to which it has been admitted."""

@@ -52,6 +52,6 @@ async def _count_tokens(dispatcher: Dispatcher, exchange: Exchange) -> None:
 
 async def _read(dispatcher: Dispatcher, exchange: Exchange, schema: type[Body]) -> Body:
     request = await exchange.read(schema)
-    exchange.model = dispatcher.catalog.settings(request.model).name
+    exchange.model = dispatcher.catalog.settings(request.model, exchange.context.policy).name
     await exchange.fetch(links_in(request.messages), FIELD_NAMES.messages)
     return request

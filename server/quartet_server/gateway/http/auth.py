@@ -1,37 +1,33 @@
 """Who may call the gateway, where it has API keys."""
 
-import contextlib
-import os
-import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from quartet_server.contract.settings import API_KEY_VARIABLE
+from quartet_server.gateway.callers import CallerPolicy, Callers
+from quartet_server.gateway.http.keys import ApiKeys
 from quartet_server.gateway.http.responses import ErrorBody, error_response
 from quartet_server.gateway.http.routes import OTHER_ROUTE, Access, HttpRoute
 from quartet_server.gateway.metrics import GatewayMetrics
 from quartet_server.runtime import logs
-from quartet_server.runtime.bearer import has_bearer_token
+from quartet_server.runtime.bearer import borne_secret
 from quartet_server.wire.errors import ServingError
 
-REREAD_SECONDS = 1
 KEY_HEADER = "x-api-key"  # where Anthropic's clients put a key
+_POLICY = "quartet.caller"
 
 
 class ApiKeyMiddleware:
-    """Refuses a request that has no valid key, before any of its body is read.
-
-    Keys come from the environment and from a mounted Secret. A Secret that holds no key lets nobody in.
-    """
+    """Refuses a request that has no valid key, before any of its body is read, and notes whose any other is."""
 
     def __init__(
         self,
         app: ASGIApp,
         routes: Sequence[HttpRoute],
         key_folder: str | None,
+        callers: Callers,
         token: str,
         error_body_at: Callable[[str], ErrorBody],
         metrics: GatewayMetrics,
@@ -43,15 +39,15 @@ class ApiKeyMiddleware:
         for route in routes:
             if self._access.setdefault(_top_folder(route.path), route.access) != route.access:
                 raise ValueError(f"{route.path} must have the same access as the other routes in its folder.")
-        self._key_folder = key_folder
+        self._keys = ApiKeys(key_folder, callers)
+        self._callers = callers
         self._token = token
         self._error_body_at = error_body_at
-        self._environment_keys = os.environ.get(API_KEY_VARIABLE, "").split()
-        self._mounted_keys: list[str] = []
-        self._read_at = -float("inf")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._allows(scope):
+        name = self._identify(scope)
+        if name is not None:
+            scope[_POLICY] = self._callers.policy(name)
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
@@ -74,26 +70,18 @@ class ApiKeyMiddleware:
         else:
             logs.requests.info("A request was refused, because it has no API key.", extra=extra)
 
-    def _allows(self, scope: Scope) -> bool:
-        if not (self._key_folder or self._environment_keys):
-            return True
+    def _identify(self, scope: Scope) -> str | None:
+        """Returns the caller's name, which is empty unless the key is from the Secret, or None for a refusal."""
         access = self._access.get(_top_folder(scope["path"]), "key")
-        if access == "public":
-            return True
-        keys = [*self._environment_keys, *self._current_mounted_keys()]
+        if access == "public" or not self._keys.are_required:
+            return ""
+        caller_by_key = self._keys.caller_by_key()
         if access == "key or token":
-            keys.append(self._token)
+            caller_by_key = caller_by_key | {self._token: ""}
         headers = Headers(scope=scope)
         as_bearer = {"authorization": f"Bearer {headers[KEY_HEADER]}"} if KEY_HEADER in headers else {}
-        return has_bearer_token(headers, keys) or has_bearer_token(as_bearer, keys)
-
-    def _current_mounted_keys(self) -> list[str]:
-        if self._key_folder and time.monotonic() - self._read_at > REREAD_SECONDS:
-            with contextlib.suppress(OSError):  # the kubelet is swapping the files, so the last keys stand
-                files = [path for path in Path(self._key_folder).iterdir() if path.is_file()]
-                self._mounted_keys = [key for file in files for key in _keys_in(file)]
-                self._read_at = time.monotonic()
-        return self._mounted_keys
+        key = borne_secret(headers, caller_by_key) or borne_secret(as_bearer, caller_by_key)
+        return caller_by_key[key] if key else None
 
 
 def _top_folder(path: str) -> str:
@@ -102,7 +90,7 @@ def _top_folder(path: str) -> str:
     return path if folder_end < 0 else path[: folder_end + 1]
 
 
-def _keys_in(file: Path) -> list[str]:
-    """Returns a file's keys, one on each line. A comment must not become a key."""
-    lines = (line.strip() for line in file.read_text(encoding="utf-8-sig", errors="replace").splitlines())
-    return [line for line in lines if line and not line.startswith("#")]
+def policy_of(request: Request) -> CallerPolicy:
+    """Returns what the caller of a request, which has passed `ApiKeyMiddleware`, may do."""
+    policy: CallerPolicy = request.scope[_POLICY]
+    return policy

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from quartet_server.gateway import quotas
 from quartet_server.runtime import logs
 
 
@@ -17,5 +18,5 @@ def allowing_origins(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
         allow_origins=origins,
         allow_methods=["GET", "POST"],
         allow_headers=["*"],  # each SDK sends headers of its own
-        expose_headers=[logs.REQUEST_ID_HEADER, "retry-after"],
+        expose_headers=[logs.REQUEST_ID_HEADER, "retry-after", *quotas.HEADERS],
     )

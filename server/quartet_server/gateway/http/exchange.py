@@ -1,6 +1,7 @@
 """One HTTP request to a model and its response: reading the body, streaming, failing, and counting how it ended."""
 
 import logging
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from quartet_server.gateway.context import RequestContext
+from quartet_server.gateway.http.auth import policy_of
 from quartet_server.gateway.http.body import measure_json, take_form, take_json
 from quartet_server.gateway.http.fetch import Fetcher, Link
 from quartet_server.gateway.http.limits import REQUEST_BYTES, RequestLimiter
@@ -56,14 +58,15 @@ class Exchange:
     ) -> None:
         self.headers = request.headers
         self.body = bytearray()
-        self.context = RequestContext.begin(logs.adopt_request_id(request.headers), services.limiter.limits, memory)
+        self.context = RequestContext.begin(
+            logs.adopt_request_id(request.headers), services.limiter.limits, memory, policy_of(request)
+        )
         self.model = ""
         """The label for the metrics. Set it only to a name that the catalog has."""
         self.status = CLIENT_LEFT
         self.error_events: Callable[[ServingError], bytes] = lambda error: sse_event(error_body(error))
         """Makes the last events of a stream that fails. A dialect whose events have names sets its own."""
         self._error_body = error_body
-        self._id_header = (logs.REQUEST_ID_HEADER.encode(), self.context.id.encode())
         self._send = send
         self._fetcher = services.fetcher
         self._limiter = services.limiter
@@ -117,10 +120,14 @@ class Exchange:
         if links:
             await self._fetcher.download(self.context, links, count_bytes, param)
 
+    def _own_headers(self) -> list[tuple[bytes, bytes]]:
+        headers = {logs.REQUEST_ID_HEADER: self.context.id} | self.context.policy.quota.headers(time.monotonic())
+        return [(name.encode(), value.encode()) for name, value in headers.items()]
+
     async def respond(self, response: Response) -> None:
         """Sends a whole response."""
         self.status = response.status_code
-        headers = [*response.raw_headers, self._id_header]
+        headers = [*response.raw_headers, *self._own_headers()]
         await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
         body = response.body
         # Each slice waits for the client, so the request stays charged for as long as the gateway holds its answer.
@@ -132,7 +139,7 @@ class Exchange:
         """Sends part of a stream. The headers go with the first part, so an earlier error keeps its own status."""
         if not self._stream_type:
             self._stream_type = media_type
-            headers = [(b"content-type", media_type.encode()), *_STREAM_HEADERS, self._id_header]
+            headers = [(b"content-type", media_type.encode()), *_STREAM_HEADERS, *self._own_headers()]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         if data:
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
@@ -197,12 +204,17 @@ class ExchangeResponse(Response):
                     exchange.body = bytearray()
                     fields |= {"model": exchange.model, "status": exchange.status}
                     self._count(exchange)
-        seconds = round(exchange.context.timeline.seconds, 3)
-        logs.requests.info("A request ended.", extra={"fields": fields | {"seconds": seconds}})
+        context = exchange.context
+        fields |= {"seconds": round(context.timeline.seconds, 3)}
+        fields |= {f"{kind}_tokens": tokens for kind, tokens in context.usage.tokens.items()}
+        fields |= {"audio_seconds": context.usage.audio_seconds} if context.usage.audio_seconds else {}
+        fields |= {"caller": context.policy.caller.name} if context.policy.caller.name else {}
+        logs.requests.info("A request ended.", extra={"fields": fields})
 
     async def _answer(self, request: Request, exchange: Exchange, send: Send) -> None:
         limiter = self._services.limiter
         try:
+            exchange.context.policy.quota.admit(time.monotonic())
             with limiter.opened(), self._services.metrics.open.track_inprogress():
                 exchange.accept(await limiter.read_body(request, exchange.context.memory))
                 with limiter.admit():
@@ -217,7 +229,10 @@ class ExchangeResponse(Response):
 
     def _count(self, exchange: Exchange) -> None:
         metrics = self._services.metrics
-        timeline = exchange.context.timeline
+        context = exchange.context
+        timeline = context.timeline
+        context.policy.quota.charge(context.usage.total_tokens, time.monotonic())
+        metrics.count_usage(context.policy.caller.name, exchange.model, exchange.status, context.usage)
         metrics.requests.labels(self._route_name, exchange.model, exchange.status).inc()
         if exchange.status == 200:
             metrics.duration.labels(self._route_name, exchange.model).observe(timeline.seconds)

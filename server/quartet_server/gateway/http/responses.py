@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import msgspec
 from starlette.responses import Response
 
+from quartet_server.gateway.quotas import RateLimitError
 from quartet_server.wire.errors import ServingError
 
 RETRY_AFTER_SECONDS = 2
@@ -38,5 +39,6 @@ def error_response(error: Exception, error_body: ErrorBody) -> Response:
     error = for_client(error)
     response = json_response(error_body(error), error.status)
     if error.status in (429, 503):
-        response.headers["retry-after"] = str(RETRY_AFTER_SECONDS)
+        seconds = error.retry_seconds if isinstance(error, RateLimitError) else RETRY_AFTER_SECONDS
+        response.headers["retry-after"] = str(seconds)
     return response

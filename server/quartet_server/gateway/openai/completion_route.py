@@ -68,7 +68,7 @@ def _is_one_prompt(value: object) -> bool:
 
 async def complete(dispatcher: Dispatcher, exchange: Exchange) -> None:
     request = await exchange.read(CompletionRequest)
-    settings = dispatcher.catalog.settings(request.model)
+    settings = dispatcher.catalog.settings(request.model, exchange.context.policy)
     exchange.model = settings.name
     request.check_choices(exchange.context.limits, prompts=len(request.prompt))
     completion = request.to_completion(settings.defaults)

@@ -3,16 +3,19 @@
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from quartet_server.gateway.http.auth import policy_of
 from quartet_server.gateway.routing.catalog import Catalog
 from quartet_server.wire.modalities import MODALITIES
 
 
-async def list_models(catalog: Catalog, _: Request) -> Response:
-    return JSONResponse({"object": "list", "data": [_describe(catalog, name) for name in catalog.names]})
+async def list_models(catalog: Catalog, request: Request) -> Response:
+    names = catalog.names_for(policy_of(request))
+    return JSONResponse({"object": "list", "data": [_describe(catalog, name) for name in names]})
 
 
 async def retrieve_model(catalog: Catalog, request: Request) -> Response:
-    return JSONResponse(_describe(catalog, request.path_params["model"]))
+    settings = catalog.settings(request.path_params["model"], policy_of(request))
+    return JSONResponse(_describe(catalog, settings.name))
 
 
 def _describe(catalog: Catalog, name: str) -> dict[str, object]:

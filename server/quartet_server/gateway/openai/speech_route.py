@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from quartet_server.gateway import pools
+from quartet_server.gateway.http.auth import policy_of
 from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.http.responses import sse_event
 from quartet_server.gateway.openai.speech_request import SpeechRequest, voice_choice
@@ -23,7 +24,7 @@ _MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}  # the others are audi
 async def create_speech(dispatcher: Dispatcher, exchange: Exchange) -> None:
     """Streams the sound as it is made, either as the file itself or in server-sent events."""
     request = await exchange.read(SpeechRequest)
-    exchange.model = dispatcher.catalog.settings(request.model).name
+    exchange.model = dispatcher.catalog.settings(request.model, exchange.context.policy).name
     speaker = await Speaker.of(dispatcher, exchange.context, request.model, voice_choice(request.voice))
     if "seed" in request.model_fields_set and not speaker.card.talker:
         message = f'`seed` is not supported by model "{request.model}": a Piper voice draws its own noise.'
@@ -38,13 +39,16 @@ async def create_speech(dispatcher: Dispatcher, exchange: Exchange) -> None:
     file_format = request.response_format
     as_events = request.stream_format == "sse"
     usage = SpeechUsage()
-    async with aclosing(speaker.say(utterances(), file_format, request.seed, usage, request.speed)) as sound:
-        async for data in sound:
-            if not as_events:
-                await exchange.stream(data, _MEDIA_TYPES.get(file_format, f"audio/{file_format}"))
-            elif data:
-                delta = {"type": "speech.audio.delta", "audio": base64.b64encode(data).decode()}
-                await exchange.stream(sse_event(delta))
+    try:
+        async with aclosing(speaker.say(utterances(), file_format, request.seed, usage, request.speed)) as sound:
+            async for data in sound:
+                if not as_events:
+                    await exchange.stream(data, _MEDIA_TYPES.get(file_format, f"audio/{file_format}"))
+                elif data:
+                    delta = {"type": "speech.audio.delta", "audio": base64.b64encode(data).decode()}
+                    await exchange.stream(sse_event(delta))
+    finally:
+        exchange.context.usage.add_tokens(usage.text_tokens, usage.frames)
     await exchange.end_stream(_done_event(usage) if as_events else b"")
 
 
@@ -61,11 +65,12 @@ def _done_event(usage: SpeechUsage) -> bytes:
 async def list_voices(catalog: Catalog, request: Request) -> Response:
     """Lists the voices of the model that the query names, or else of all the models whose cards are known."""
     name = request.query_params.get("model")
-    models = [await speech_model(catalog, name)] if name else catalog.served()
+    policy = policy_of(request)
+    models = [await speech_model(catalog, catalog.settings(name, policy).name)] if name else catalog.served()
     voices = [
         {"id": voice, "object": "audio.voice", "name": voice, "model": model.name, "default": number == 0}
         for model in models
-        if model.card.speech
+        if model.card.speech and policy.may_use(model.name)
         for number, voice in enumerate(model.card.speech.voices)
     ]
     return JSONResponse({"object": "list", "data": voices})

@@ -90,11 +90,12 @@ async def _model_with_tokenizer(dispatcher: Dispatcher, exchange: Exchange, name
     """vLLM serves one model, so its clients may name none."""
     catalog = dispatcher.catalog
     if not name:
-        if len(catalog.names) > 1:
-            message = "`model` is required, since there are several."
+        names = catalog.names_for(exchange.context.policy)
+        if len(names) != 1:
+            message = "`model` is required, unless there is only one."
             raise ServingError(400, message, code="missing_required_parameter", param="model")
-        (name,) = catalog.names
-    exchange.model = catalog.settings(name).name
+        (name,) = names
+    exchange.model = catalog.settings(name, exchange.context.policy).name
     model = await catalog.model(name, [])
     if not model.has_tokenizer:
         raise ServingError(400, f'Model "{name}" has no tokenizer.', code="invalid_value", param="model")

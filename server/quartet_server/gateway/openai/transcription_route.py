@@ -80,7 +80,7 @@ async def _answer(dispatcher: Dispatcher, exchange: Exchange, to_english: bool) 
     form = await exchange.read_form(contents="the recording as `file`")
     # A form has no null, so clients send an empty field for it.
     request = TranscriptionRequest.parse({name: value for name, value in form.items() if value != ""})
-    exchange.model = dispatcher.catalog.settings(request.model).name
+    exchange.model = dispatcher.catalog.settings(request.model, exchange.context.policy).name
     options = TranscriptOptions(
         max_seconds=exchange.context.limits.transcription_seconds,
         language=request.language,
@@ -95,6 +95,7 @@ async def _answer(dispatcher: Dispatcher, exchange: Exchange, to_english: bool) 
     texts = []
     async with aclosing(transcription.stream()) as results:
         async for result in results:
+            exchange.context.usage.audio_seconds = math.ceil(transcription.seconds)
             if isinstance(result, Segment):
                 segments.append(result)
                 texts.append(result.text)
@@ -102,6 +103,7 @@ async def _answer(dispatcher: Dispatcher, exchange: Exchange, to_english: bool) 
                 texts.append(result)
                 if request.stream:
                     await exchange.stream(sse_event({"type": "transcript.text.delta", "delta": result}))
+    exchange.context.usage.audio_seconds = math.ceil(transcription.seconds)  # silence gives no result
     text = "".join(texts).strip()
     if request.stream:
         await exchange.end_stream(sse_event({"type": "transcript.text.done", "text": text}) + END_OF_STREAM)

@@ -59,6 +59,7 @@ class Answer:
             if begun:
                 self._metrics.tokens.labels(self._model_name, "prompt").inc(usage.prompt_tokens)
                 self._metrics.tokens.labels(self._model_name, "completion").inc(usage.completion_tokens)
+                self._context.usage.add_tokens(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
         yield usage
 
     async def whole(self) -> tuple[list[WholeChoice], Usage]:

@@ -273,6 +273,7 @@ async def score(
 
     inputs, rows = await with_retries(dispatcher, job.model, attempt)
     dispatcher.metrics.tokens.labels(job.model, "prompt").inc(inputs.token_count)
+    context.usage.add_tokens(inputs.token_count)
     return inputs, (struct.unpack(f"<{len(row) // 4}f", row) for row in rows)
 
 

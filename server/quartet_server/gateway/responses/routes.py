@@ -45,7 +45,7 @@ async def _count_tokens(dispatcher: Dispatcher, exchange: Exchange) -> None:
 
 async def _read(dispatcher: Dispatcher, exchange: Exchange) -> ResponsesRequest:
     request = await exchange.read(ResponsesRequest)
-    exchange.model = dispatcher.catalog.settings(request.model).name
+    exchange.model = dispatcher.catalog.settings(request.model, exchange.context.policy).name
     await exchange.fetch(links_in(request.input), FIELD_NAMES.messages)
     return request
 

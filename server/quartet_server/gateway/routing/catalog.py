@@ -11,6 +11,7 @@ from typing import NamedTuple
 from quartet_server.contract.report import ANSWERABLE
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
+from quartet_server.gateway.callers import CallerPolicy
 from quartet_server.gateway.routing import policy
 from quartet_server.gateway.routing.discovery import PodDirectory, load_failure
 from quartet_server.gateway.routing.policy import Availability, WorkerPod
@@ -73,10 +74,13 @@ class Catalog:
     def names(self) -> Collection[str]:
         return self._settings.keys()
 
-    def settings(self, name: str) -> GatewayModel:
-        """Returns a model's settings, or raises a 404."""
-        if name not in self._settings:
-            message = f'There is no model "{name[:200]}". The models are: {", ".join(self.names)}.'
+    def names_for(self, policy: CallerPolicy | None) -> list[str]:
+        return [name for name in self._settings if policy is None or policy.may_use(name)]
+
+    def settings(self, name: str, policy: CallerPolicy | None = None) -> GatewayModel:
+        """Returns a model's settings, or raises a 404. For a caller who may not use it, it does not exist."""
+        if name not in self._settings or (policy and not policy.may_use(name)):
+            message = f'There is no model "{name[:200]}". The models are: {", ".join(self.names_for(policy))}.'
             raise ServingError(404, message, code="model_not_found", param="model")
         return self._settings[name]
 

@@ -131,6 +131,7 @@ class Dispatcher:
     @asynccontextmanager
     async def encode(self, context: RequestContext, model: ServedModel, request: Encode) -> AsyncIterator[EncodeCall]:
         """Sends a file to an encoder. The block is entered once the file has been read, before it is encoded."""
+        request = replace(request, cache_salt=context.policy.salted(""))
         hashes = await pools.hashing.run(len(request.data), PrefixHashes.of_file, request)
         stage = MODALITIES[request.kind].stage
         pod = await self._choose(model, stage, hashes)
@@ -166,6 +167,7 @@ class Dispatcher:
         The pod to `avoid` is chosen only if there is no other. Unless `disaggregate` is set, no prefill pod is used.
         """
         directory = self.directory
+        generation = replace(generation, cache_salt=context.policy.salted(generation.cache_salt))
         is_chat = model.card.task == "chat"
         hashes = PrefixHashes.of_prompt(generation) if is_chat else PrefixHashes()
         choose = partial(self._choose_for_generation, model, hashes, generation.features, avoid, disaggregate)

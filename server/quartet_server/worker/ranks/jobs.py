@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from typing import TypeVar
 
 from quartet_server.contract.roles import Role
+from quartet_server.wire.claim import UNNAMED, Claim
 from quartet_server.wire.engine_events import Admitted, failure
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.joining import can_join, join
@@ -30,6 +31,7 @@ class Job:
         self.stage: Role | None = None
         self.claimant = ""
         """The request that the job works for, as in `Claim`."""
+        self.caller = UNNAMED
         self.isolated = False
         """The job has its replica to itself, since it may be what has crashed one."""
         self.admitted_at: float | None = None
@@ -38,11 +40,12 @@ class Job:
         self.extra_stall_seconds = 0.0
         """How much longer than the stall limit the job may keep the inference thread."""
 
-    def assign(self, model: str, stage: Role, claimant: str, isolated: bool) -> None:
+    def assign(self, model: str, stage: Role, claim: Claim, isolated: bool) -> None:
         """Makes this the job of a client's request."""
         self.model = model
         self.stage = stage
-        self.claimant = claimant
+        self.claimant = claim.claimant
+        self.caller = claim.caller
         self.isolated = isolated
 
     def send(self, command: Command) -> None:

@@ -6,7 +6,6 @@ import logging
 import openai
 import pytest
 
-from quartet_server.gateway.http import auth
 from quartet_server.runtime import logs
 from tests.unit.gateway.client_calls import ask, said
 from tests.unit.gateway.scripted import ANSWER, Worker, gateway_before
@@ -60,7 +59,7 @@ async def test_a_wrong_key_is_counted_and_logged_and_has_a_request_id(monkeypatc
 
 
 async def test_keys_are_replaced_while_it_runs_and_none_lets_nobody_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(auth, "REREAD_SECONDS", -1)
+    monkeypatch.setattr("quartet_server.gateway.http.keys.REREAD_SECONDS", -1)
     async with gateway_before(Worker(), api_key_folder=str(tmp_path)) as gateway:
         for content, taken in [
             (b"old\n", ["old"]),

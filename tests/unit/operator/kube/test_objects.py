@@ -5,6 +5,7 @@ from itertools import combinations
 import pytest
 
 from quartet_operator.kube.objects import RenderContext
+from quartet_operator.spec.rules import SpecError
 from quartet_server.contract.settings import GatewaySettings, WorkerSettings
 from tests.unit.operator.kube.rendering import ALL_ROLES, pod_template, render
 from tests.unit.operator.specs import MODEL
@@ -171,3 +172,12 @@ def test_suspending_takes_every_count_to_zero_and_changes_nothing_else():
     for role in ("visual", "audio", "decode", "gateway"):
         expected[f"Deployment/demo-{role}"]["spec"]["replicas"] = 0
     assert render(**spec, suspend=True) == expected
+
+
+def test_callers_reach_running_gateways_and_need_a_secret():
+    before = render(gateway={"apiKeySecret": "keys"})
+    after = render(gateway={"apiKeySecret": "keys", "callers": [{"name": "a", "tokensPerMinute": 5}]})
+    assert settings(after, "gateway").callers[0].tokens_per_minute == 5
+    assert pod_template(after, "gateway") == pod_template(before, "gateway")
+    with pytest.raises(SpecError, match="isolateCaches: needs apiKeySecret"):
+        render(gateway={"isolateCaches": True})
