@@ -1038,14 +1038,15 @@ spec:
                       type: array
                     uri:
                       description: 'Says where the checkpoint is: `hf://repo[/folder][@revision]` on the Hugging Face
-                        hub, `pvc://claim/path` in a PersistentVolumeClaim, or `file:///path` under `quartet serve`. For
-                        a model in GGUF, end the path with its `.gguf` file. For a Piper voice, name its folder or its
-                        `.onnx` file.'
+                        hub, `s3://bucket/folder` in an object store, `oci://registry/name:tag` in a registry, `pvc://claim/path`
+                        in a PersistentVolumeClaim, or `file:///path` under `quartet serve`. For a model in GGUF, end
+                        the path with its `.gguf` file. For a Piper voice, name its folder or its `.onnx` file.'
                       maxLength: 512
                       type: string
                       x-kubernetes-validations:
-                      - message: must be hf://repo, hf://repo/folder, either with @revision, pvc://claim/path or file:///path
-                        rule: self.matches(r'^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*/?(@[-A-Za-z0-9_./]+)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|file:///.*)$')
+                      - message: must be hf://repo, hf://repo/folder, either with @revision, s3://bucket/folder, oci://registry/name:tag,
+                          pvc://claim/path or file:///path
+                        rule: self.matches(r'^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*/?(@[-A-Za-z0-9_./]+)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|file:///.*|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/@]+)*/?(@[A-Za-z0-9_][-A-Za-z0-9_.]{0,63})?|oci://[-a-z0-9.]+(:[0-9]{1,5})?(/[a-z0-9][-a-z0-9_.]*)+((:[A-Za-z0-9_][-A-Za-z0-9_.]*(@sha256:[0-9a-f]{64})?|@sha256:[0-9a-f]{64})(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*)?)$')
                       - message: must not contain /../
                         rule: '!(self + ''/'').contains(''/../'')'
                       - message: file:// works only with `quartet serve`; on a cluster, use pvc://claim/path
@@ -1058,16 +1059,16 @@ spec:
                 type: array
                 x-kubernetes-validations:
                 - message: two models have the same name; give each its own
-                  rule: 'self.exists(a, !a.uri.matches(''^(hf|pvc|file)://'')) || self.all(a, self.exists_one(b, (has(a.name)
-                    ? a.name : a.uri.find(''//[^@]*'').substring(2)) == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
+                  rule: 'self.exists(a, !a.uri.matches(''^(hf|s3|oci|pvc|file)://'')) || self.all(a, self.exists_one(b,
+                    (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2)) == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
                 - message: transcribeWith must name another model of this list
-                  rule: 'self.exists(a, !a.uri.matches(''^(hf|pvc|file)://'')) || self.all(a, !has(a.transcribeWith) ||
-                    a.transcribeWith != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2)) && self.exists(b,
+                  rule: 'self.exists(a, !a.uri.matches(''^(hf|s3|oci|pvc|file)://'')) || self.all(a, !has(a.transcribeWith)
+                    || a.transcribeWith != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2)) && self.exists(b,
                     a.transcribeWith == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
                 - message: speakWith must name another model of this list
-                  rule: 'self.exists(a, !a.uri.matches(''^(hf|pvc|file)://'')) || self.all(a, !has(a.speakWith) || a.speakWith
-                    != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2)) && self.exists(b, a.speakWith ==
-                    (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
+                  rule: 'self.exists(a, !a.uri.matches(''^(hf|s3|oci|pvc|file)://'')) || self.all(a, !has(a.speakWith)
+                    || a.speakWith != (has(a.name) ? a.name : a.uri.find(''//[^@]*'').substring(2)) && self.exists(b,
+                    a.speakWith == (has(b.name) ? b.name : b.uri.find(''//[^@]*'').substring(2))))'
               podTemplate:
                 description: Patches every pod, the gateway's too, with a strategic merge, as `kubectl patch` would.
                 properties:
@@ -1265,6 +1266,61 @@ spec:
                 x-kubernetes-validations:
                 - message: must be a duration above zero, such as 90s or 1m30s
                   rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+              storage:
+                description: Configures how workers download `s3://` and `oci://` models. They are cached beside those
+                  of the hub.
+                properties:
+                  oci:
+                    description: Configures `oci://` models.
+                    properties:
+                      plainHttp:
+                        default: []
+                        description: Lists the registries that have no TLS, each as it stands in a model's `uri`.
+                        items:
+                          maxLength: 260
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be host or host:port
+                            rule: self.matches(r'^([-a-z0-9.]+(:[0-9]{1,5})?)$')
+                        maxItems: 16
+                        type: array
+                      pullSecret:
+                        description: Names a Secret of the type `kubernetes.io/dockerconfigjson`, as for pulling images.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be the name of an object in the same namespace
+                          rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                    type: object
+                  s3:
+                    description: Configures `s3://` models.
+                    properties:
+                      endpoint:
+                        description: Gives the URL of a store other than Amazon's, such as `http://minio.storage:9000`.
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be an http or https URL
+                          rule: self.matches(r'^(https?://[^ /]+(/[^ ]*)?)$')
+                        - message: must hold no password
+                          rule: '!self.contains(''@'')'
+                      region:
+                        description: Names the buckets' region. The default is `us-east-1`.
+                        maxLength: 64
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a region's name
+                          rule: self.matches(r'^([-a-zA-Z0-9_]+)$')
+                      secret:
+                        description: Names a Secret with `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and perhaps `AWS_SESSION_TOKEN`.
+                          By default the pod's own identity is used if it has one, and requests are otherwise anonymous.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be the name of an object in the same namespace
+                          rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                    type: object
+                type: object
               suspend:
                 default: false
                 description: Stops every pod, the gateway's too, and keeps the resource with its Service, its token and
@@ -1529,7 +1585,8 @@ spec:
                   description: An entry of `status.models` describes one model.
                   properties:
                     commit:
-                      description: For an `hf://` model, all pods use this commit of its repository.
+                      description: 'All pods use this version of a downloaded model: a commit of the hub, an image''s
+                        digest, or a hash of the objects'' ETags.'
                       type: string
                     message:
                       description: Says on which role the model failed and why, or what it is waiting for, such as a download.

@@ -28,7 +28,7 @@ LARGEST_LISTED = 5
 # The part of the `dev` extra that tests/gpu and tests/conftest.py use.
 TEST_PACKAGES = ("hypothesis", "openai", "pytest", "pytest-asyncio", "pytest-timeout")
 # These export traces, and fetch kernels from the hub for transformers. Neither happens without a network.
-UNUSED_PACKAGES = ("opentelemetry-exporter-otlp-proto-http", "opentelemetry-sdk", "kernels")
+UNUSED_PACKAGES = ("obstore", "opentelemetry-exporter-otlp-proto-http", "opentelemetry-sdk", "kernels")
 # Each group goes in whole if it still fits, in this order. The tests that need an absent one skip.
 OPTIONAL_PACKAGES = {
     "audio": ("av",),

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from quartet_operator.sources import remote_source
 from quartet_operator.spec.duration import seconds
 from quartet_operator.spec.models import ModelSpec
 from quartet_operator.spec.pod_groups import DecodeSpec, EncoderSpec, WorkerSpec
 from quartet_operator.spec.quantity import whole
-from quartet_operator.spec.resource import HubSpec, Spec
+from quartet_operator.spec.resource import Spec
 from quartet_operator.spec.rules import SpecError
 from quartet_server.contract.limits import Limits
 from quartet_server.contract.roles import Role, placement
@@ -17,8 +18,8 @@ from quartet_server.contract.settings import (
     FolderSource,
     GatewayModel,
     GatewaySettings,
-    HubSource,
     MemoryPolicy,
+    RemoteSource,
     RequestDefaults,
     StageSettings,
     WorkerModel,
@@ -55,7 +56,7 @@ def worker_groups(
 ) -> dict[Role, WorkerGroup]:
     """A group for each role that the spec lists, or one decode group if it lists none.
 
-    `commits` pins hub repositories, by their origin. A pod is not ready while one of `required_models` fails to load.
+    `commits` pins downloaded models, by their origin. A pod is not ready while one of `required_models` fails to load.
     """
     roles = spec.roles or {Role.DECODE: WorkerSpec()}
     host_of_stage = placement(roles)
@@ -127,16 +128,6 @@ def memory_policy(spec: Spec) -> MemoryPolicy:
     )
 
 
-def hub_variables(hub: HubSpec) -> dict[str, str]:
-    """The environment variables that configure `huggingface_hub` in a worker."""
-    variables = {"HF_HUB_DISABLE_TELEMETRY": "1"}
-    if hub.offline:
-        variables["HF_HUB_OFFLINE"] = "1"
-    if hub.endpoint:
-        variables["HF_ENDPOINT"] = hub.endpoint
-    return variables
-
-
 def tracing_variables(spec: Spec) -> dict[str, str]:
     """The environment variables that configure OpenTelemetry in every pod."""
     if spec.tracing is None:
@@ -146,21 +137,6 @@ def tracing_variables(spec: Spec) -> dict[str, str]:
         "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
         "OTEL_TRACES_SAMPLER_ARG": str(spec.tracing.sample_percent / 100),
     }
-
-
-def hub_source(uri: str) -> HubSource | None:
-    """Parses `hf://owner/repo[/folder][@revision]`. Returns None for a URI of another scheme."""
-    if not uri.startswith("hf://"):
-        return None
-    location, _, revision = uri.removeprefix("hf://").partition("@")
-    path_parts = location.rstrip("/").split("/")
-    return HubSource(repo="/".join(path_parts[:2]), revision=revision or None, path="/".join(path_parts[2:]))
-
-
-def hub_origins(spec: Spec) -> set[str]:
-    """The origins, each a repository and a revision, that the spec's `hf://` models come from."""
-    sources = [hub_source(model.uri) for model in spec.models]
-    return {source.origin for source in sources if source}
 
 
 def _stages_that_may_scale_to_zero(spec: Spec) -> list[Role]:
@@ -195,13 +171,13 @@ def _optional_bytes(size: int | str | None) -> int | None:
 
 def _worker_model(index: int, model: ModelSpec, find_folder: FolderFinder, commits: Mapping[str, str]) -> WorkerModel:
     try:
-        source = hub_source(model.uri) or FolderSource(path=find_folder(model.uri))
+        source = remote_source(model.uri) or FolderSource(path=find_folder(model.uri))
     except ValueError as error:
         raise SpecError([f"spec.models[{index}].uri: {error}"]) from None
     return WorkerModel(
         name=model.served_name,
         source=source,
-        commit=commits.get(source.origin) if isinstance(source, HubSource) else None,
+        commit=commits.get(source.origin) if isinstance(source, RemoteSource) else None,
         task=model.task,
         pinned=model.pinned,
         priority=model.priority,

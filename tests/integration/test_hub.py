@@ -9,7 +9,7 @@ import pytest
 
 from quartet_server.contract.settings import HubSource
 from quartet_server.storage import download
-from quartet_server.storage.hub_client import Hub
+from quartet_server.storage.file_client import Hub
 from tests.support.chat import check
 from tests.support.deployment import eventually, serve
 from tests.support.mirror import Fault, Mirror

@@ -53,6 +53,9 @@ spec:
     podTemplate:
       spec:
         containers: [{name: main, env: [{name: QUARTET_PLAIN_CUDA, value: "1"}]}]
+  storage:
+    s3: {endpoint: "http://store:9000", region: eu-west-1, secret: s3-keys}
+    oci: {pullSecret: registry, plainHttp: ["registry.local:5000"]}
   gateway:
     autoscaling: {minReplicas: 2, maxReplicas: 4, targetRequests: 64}
     apiKeySecret: api-keys

@@ -61,3 +61,16 @@
 ? |-
   /spec/models: the rule is new or changed: self.exists(a, !a.uri.matches('^(hf|pvc|file)://')) || self.all(a, !has(a.speakWith) || a.speakWith != (has(a.name) ? a.name : a.uri.find('//[^@]*').substring(2)) && self.exists(b, a.speakWith == (has(b.name) ? b.name : b.uri.find('//[^@]*').substring(2))))
 : *names
+
+? |-
+  /spec/models: the rule is new or changed: self.exists(a, !a.uri.matches('^(hf|s3|oci|pvc|file)://')) || self.all(a, self.exists_one(b, (has(a.name) ? a.name : a.uri.find('//[^@]*').substring(2)) == (has(b.name) ? b.name : b.uri.find('//[^@]*').substring(2))))
+: &stores "A uri may also be s3:// or oci://. For every other uri, the rule is the same."
+? |-
+  /spec/models: the rule is new or changed: self.exists(a, !a.uri.matches('^(hf|s3|oci|pvc|file)://')) || self.all(a, !has(a.transcribeWith) || a.transcribeWith != (has(a.name) ? a.name : a.uri.find('//[^@]*').substring(2)) && self.exists(b, a.transcribeWith == (has(b.name) ? b.name : b.uri.find('//[^@]*').substring(2))))
+: *stores
+? |-
+  /spec/models: the rule is new or changed: self.exists(a, !a.uri.matches('^(hf|s3|oci|pvc|file)://')) || self.all(a, !has(a.speakWith) || a.speakWith != (has(a.name) ? a.name : a.uri.find('//[^@]*').substring(2)) && self.exists(b, a.speakWith == (has(b.name) ? b.name : b.uri.find('//[^@]*').substring(2))))
+: *stores
+? |-
+  /spec/models/*/uri: the rule is new or changed: self.matches(r'^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*/?(@[-A-Za-z0-9_./]+)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|file:///.*|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/@]+)*/?(@[A-Za-z0-9_][-A-Za-z0-9_.]{0,63})?|oci://[-a-z0-9.]+(:[0-9]{1,5})?(/[a-z0-9][-a-z0-9_.]*)+((:[A-Za-z0-9_][-A-Za-z0-9_.]*(@sha256:[0-9a-f]{64})?|@sha256:[0-9a-f]{64})(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*)?)$')
+: *stores

@@ -7,17 +7,20 @@ from dataclasses import dataclass
 from quartet_operator.kube import default_requests
 from quartet_operator.kube.merge import merge
 from quartet_operator.kube.names import KubeObject, Owner
-from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, hub_variables, tracing_variables
+from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, tracing_variables
+from quartet_operator.sources import download_variables
 from quartet_operator.spec.models import LOCAL_ONLY
 from quartet_operator.spec.pod_groups import PodGroupSpec
-from quartet_operator.spec.resource import HubSpec, Spec
+from quartet_operator.spec.resource import Spec
 from quartet_operator.spec.rules import SpecError
+from quartet_operator.spec.storage import StorageSpec
 from quartet_server.contract.settings import (
     CPU_LIMIT_VARIABLE,
     LOG_FORMAT_VARIABLE,
     MEMORY_LIMIT_VARIABLE,
     NIXL_PORTS,
     PORT,
+    S3_KEYS_VARIABLE,
     TOKEN_VARIABLE,
 )
 
@@ -92,13 +95,14 @@ def worker_pod(
         # Under gVisor and rootless runtimes the cgroup does not show the limits.
         _limit_variable(MEMORY_LIMIT_VARIABLE, "memory"),
         _limit_variable(CPU_LIMIT_VARIABLE, "cpu"),
-        *_hub_environment(spec.hub),
+        *_download_environment(spec),
     ]
     if group.settings.kv_transport == "nixl":
         container["env"] += _plain_environment({"UCX_TCP_PORT_RANGE": f"{NIXL_PORTS[0]}-{NIXL_PORTS[-1]}"})
     volumes, mounts = _model_volumes(spec)
     pod["spec"]["volumes"] += volumes
     container["volumeMounts"] += mounts
+    _mount_store_secrets(pod, spec.storage)
     if spec.hub.cache_claim and not spec.hub.offline and rules.sets_fs_group:
         # A new volume belongs to root, and the workers must write to it.
         pod["spec"]["securityContext"] |= {"fsGroup": _IMAGE_GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"}
@@ -201,11 +205,27 @@ def _token_from_secret(variable: str, secret: str) -> KubeObject:
     return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": TOKEN_KEY}}}
 
 
-def _hub_environment(hub: HubSpec) -> list[KubeObject]:
-    environment = _plain_environment({"HF_HUB_CACHE": _HUB_CACHE} | hub_variables(hub))
+def _download_environment(spec: Spec) -> list[KubeObject]:
+    hub = spec.hub
+    environment = _plain_environment({"HF_HUB_CACHE": _HUB_CACHE} | download_variables(spec))
     if hub.token_secret:
         environment.append(_token_from_secret("HF_TOKEN", hub.token_secret))
     return environment
+
+
+def _mount_store_secrets(pod: KubeObject, storage: StorageSpec) -> None:
+    """They are optional files, so that a wrong or missing one fails only its models, and is mended with no restart."""
+    [container] = pod["spec"]["containers"]
+    docker_config = {"items": [{"key": ".dockerconfigjson", "path": "config.json"}]}
+    for name, secret, variable, layout in (
+        ("s3-keys", storage.s3.secret, S3_KEYS_VARIABLE, {}),
+        ("registry-keys", storage.oci.pull_secret, "DOCKER_CONFIG", docker_config),
+    ):
+        if secret:
+            folder = f"/etc/quartet-{name}"
+            pod["spec"]["volumes"].append({"name": name, "secret": {"secretName": secret, "optional": True, **layout}})
+            container["volumeMounts"].append({"name": name, "mountPath": folder, "readOnly": True})
+            container["env"] += _plain_environment({variable: folder})
 
 
 def _model_volumes(spec: Spec) -> tuple[list[KubeObject], list[KubeObject]]:

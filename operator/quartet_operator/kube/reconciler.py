@@ -38,9 +38,10 @@ from quartet_operator.kube.status import Observation, next_status, status_notice
 from quartet_operator.kube.trial import TrialClock
 from quartet_operator.memory.controller import MemoryController
 from quartet_operator.notice import Notice
-from quartet_operator.plan import hub_source, memory_policy
+from quartet_operator.plan import memory_policy
 from quartet_operator.reports import send_order
 from quartet_operator.scaling import Scaler, is_fetching
+from quartet_operator.sources import remote_source
 from quartet_operator.spec.gateway import GatewayAutoscalingSpec
 from quartet_operator.spec.manifest import validate
 from quartet_operator.spec.resource import API_VERSION, KIND, Spec
@@ -308,7 +309,7 @@ def _rollback_failure(state: RolloutState) -> PodFailure | None:
 def _commits_by_model(spec: Spec, state: RolloutState) -> dict[str, str]:
     commits = {}
     for model in spec.models:
-        source = hub_source(model.uri)
+        source = remote_source(model.uri)
         if source and source.origin in state.commits:
             commits[model.served_name] = state.commits[source.origin]
     return commits

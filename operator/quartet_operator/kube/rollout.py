@@ -32,7 +32,8 @@ from quartet_operator.kube.pods import Images
 from quartet_operator.kube.status import Observation
 from quartet_operator.kube.trial import PodWithReport, Trial, TrialTimes
 from quartet_operator.kube.workloads import is_rolled_out, template_hash
-from quartet_operator.plan import GATEWAY, hub_origins
+from quartet_operator.plan import GATEWAY
+from quartet_operator.sources import origins_of
 from quartet_operator.spec.duration import seconds
 from quartet_operator.spec.resource import Spec
 from quartet_operator.spec.status import Status
@@ -127,9 +128,9 @@ def choose_version(state: RolloutState, spec: Spec, images: Images, generation: 
         state = state.model_copy(update=_NO_OPEN_TRIAL)
 
     # The good version's pins stay too, so that a rollback brings back the same weights.
-    origins = hub_origins(spec)
+    origins = origins_of(spec)
     if state.good:
-        origins |= hub_origins(state.good.parsed_spec())
+        origins |= origins_of(state.good.parsed_spec())
     commits = {origin: commit for origin, commit in state.commits.items() if origin in origins}
     return state.model_copy(update={"current": current, "rejection": None, "commits": commits})
 
@@ -142,8 +143,8 @@ def keep_version(state: RolloutState, suspended: bool) -> RolloutState:
 
 
 def pin_commits(state: RolloutState, spec: Spec, reports: Iterable[WorkerReport]) -> RolloutState:
-    """Pins each hub origin to the first commit that a pod reports, so that later pods load the same weights."""
-    origins = hub_origins(spec)
+    """Pins each origin to the first commit that a pod reports, so that later pods load the same weights."""
+    origins = origins_of(spec)
     reported = {
         model.origin: model.commit
         for report in reports

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from quartet_operator.plan import GATEWAY, WorkerGroup, hub_variables, tracing_variables
+from quartet_operator.plan import GATEWAY, WorkerGroup, tracing_variables
+from quartet_operator.sources import download_variables
 from quartet_operator.spec.manifest import validate
 from quartet_operator.spec.pod_groups import WorkerSpec
 from quartet_operator.spec.quantity import whole
@@ -25,6 +26,8 @@ _CLUSTER_FIELDS = (
     "podTemplate",
     "hub.cacheClaim",
     "hub.tokenSecret",
+    "storage.s3.secret",
+    "storage.oci.pullSecret",
     "gateway.service",
     "rolloutTimeout",
     "suspend",
@@ -61,7 +64,7 @@ def find_folder(uri: str) -> str:
 
 def worker_variables(spec: Spec, workers: WorkerSpec) -> dict[str, str]:
     """The environment of a worker process. It has the resource limits, as the Downward API would give them to a pod."""
-    variables = hub_variables(spec.hub) | tracing_variables(spec)
+    variables = download_variables(spec) | tracing_variables(spec)
     if spec.kv_transport == "nixl":  # no token guards its ports, so they stay on loopback as the workers' own do
         variables["UCX_NET_DEVICES"] = os.environ.get("UCX_NET_DEVICES", "lo")
     for resource, variable in _LIMIT_VARIABLES.items():

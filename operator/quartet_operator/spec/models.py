@@ -11,6 +11,7 @@ from pydantic.alias_generators import to_camel
 from quartet_operator.spec.base import INT32_MAX, INT32_MIN, OBJECT_NAME_PATTERN, Count, SchemaObject
 from quartet_operator.spec.quantity import Bytes, BytesOrZero
 from quartet_operator.spec.rules import Rule, matching
+from quartet_operator.spec.storage import REGISTRY_PATTERN
 from quartet_server.contract.settings import (
     Activations,
     Dtype,
@@ -27,14 +28,21 @@ MAX_MODELS = 64  # the API server prices the rules that compare models by the sq
 LOCAL_ONLY = "file:// works only with `quartet serve`; on a cluster, use pvc://claim/path"
 
 _REPO_PART = "[A-Za-z0-9_][-A-Za-z0-9_.]*"
+_S3_URI = "s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/@]+)*/?(@[A-Za-z0-9_][-A-Za-z0-9_.]{0,63})?"
+_OCI_URI = (
+    f"oci://{REGISTRY_PATTERN}(/[a-z0-9][-a-z0-9_.]*)+"
+    f"((:{_REPO_PART}(@sha256:[0-9a-f]{{64}})?|@sha256:[0-9a-f]{{64}})(/{_REPO_PART})*)?"
+)
 
 ModelName = Annotated[str, Field(min_length=1, max_length=256)]
 ModelUri = Annotated[
     str,
     Field(max_length=512),
     matching(
-        rf"hf://{_REPO_PART}(/{_REPO_PART})*/?(@[-A-Za-z0-9_./]+)?|pvc://{OBJECT_NAME_PATTERN}(/.*)?|file:///.*",
-        "must be hf://repo, hf://repo/folder, either with @revision, pvc://claim/path or file:///path",
+        rf"hf://{_REPO_PART}(/{_REPO_PART})*/?(@[-A-Za-z0-9_./]+)?|pvc://{OBJECT_NAME_PATTERN}(/.*)?|file:///.*"
+        f"|{_S3_URI}|{_OCI_URI}",
+        "must be hf://repo, hf://repo/folder, either with @revision, s3://bucket/folder, oci://registry/name:tag, "
+        "pvc://claim/path or file:///path",
     ),
     Rule("must not contain /../", "!(self + '/').contains('/../')", lambda uri: "/../" not in f"{uri}/"),
 ]
@@ -79,9 +87,10 @@ class ModelSpec(SchemaObject):
     """Requests ask for the model by this name. The default is the URI without its scheme and revision, which for an
     `hf://` model is the repository id."""
     uri: ModelUri
-    """Says where the checkpoint is: `hf://repo[/folder][@revision]` on the Hugging Face hub, `pvc://claim/path` in a
-    PersistentVolumeClaim, or `file:///path` under `quartet serve`. For a model in GGUF, end the path with its `.gguf`
-    file. For a Piper voice, name its folder or its `.onnx` file."""
+    """Says where the checkpoint is: `hf://repo[/folder][@revision]` on the Hugging Face hub, `s3://bucket/folder` in an
+    object store, `oci://registry/name:tag` in a registry, `pvc://claim/path` in a PersistentVolumeClaim, or
+    `file:///path` under `quartet serve`. For a model in GGUF, end the path with its `.gguf` file. For a Piper voice,
+    name its folder or its `.onnx` file."""
     task: Task | None = None
     """Says what the model is for. By default the task is detected from the checkpoint's config."""
     pinned: bool = False
@@ -134,7 +143,7 @@ class ModelSpec(SchemaObject):
 
 # The API server runs a list's rules even if an item has failed its own. A model's default name comes from its URI, so
 # with a URI of no known scheme the rules on names would fail too, and report a fault that is not there.
-_SOME_URI_IS_REFUSED = "self.exists(a, !a.uri.matches('^(hf|pvc|file)://'))"
+_SOME_URI_IS_REFUSED = "self.exists(a, !a.uri.matches('^(hf|s3|oci|pvc|file)://'))"
 
 
 def _served_name_in_cel(variable: str) -> str:

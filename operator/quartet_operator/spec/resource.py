@@ -17,6 +17,7 @@ from quartet_operator.spec.models import ModelList
 from quartet_operator.spec.pod_groups import REPLICAS_OR_AUTOSCALING, DecodeSpec, EncoderSpec, PodTemplate, WorkerSpec
 from quartet_operator.spec.quantity import Bytes
 from quartet_operator.spec.rules import Rule, matching
+from quartet_operator.spec.storage import StorageSpec
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import KvTransport
 
@@ -126,6 +127,8 @@ class Spec(SchemaObject):
     """Decides when models are evicted from memory and reloaded. Pods follow a change without restarting."""
     hub: HubSpec = HubSpec()
     """Configures how workers download `hf://` models from the Hugging Face hub."""
+    storage: StorageSpec = StorageSpec()
+    """Configures how workers download `s3://` and `oci://` models. They are cached beside those of the hub."""
     tracing: TracingSpec | None = None
     """Makes the pods export OpenTelemetry traces. By default they export none."""
     suspend: bool = False

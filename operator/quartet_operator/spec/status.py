@@ -55,7 +55,8 @@ class ModelStatus(_StatusObject):
     resident: bool = False
     """A model is resident when each of its parts is in the memory of some pod."""
     commit: str | None = None
-    """For an `hf://` model, all pods use this commit of its repository."""
+    """All pods use this version of a downloaded model: a commit of the hub, an image's digest, or a hash of the
+    objects' ETags."""
     message: str | None = None
     """Says on which role the model failed and why, or what it is waiting for, such as a download."""
     notes: list[str] | None = None

@@ -27,6 +27,12 @@ CPU_LIMIT_VARIABLE = "QUARTET_CPU_LIMIT"
 """The container's CPU limit in whole cores, rounded up, if it has one."""
 GPU_PLACES_VARIABLE = "QUARTET_GPU_PLACES"
 """Where pods see the same GPUs, this is `FIRST/ALL`: how many ranks come before this pod's, and how many there are."""
+S3_KEYS_VARIABLE = "QUARTET_S3_KEYS_DIR"
+"""A folder whose files, which are named as the `AWS_*` variables, hold the keys for `s3://` sources."""
+PLAIN_REGISTRIES_VARIABLE = "QUARTET_PLAIN_HTTP_REGISTRIES"
+"""The registries that are called without TLS, each as `host[:port]`, with spaces between them."""
+OCI_TAG_PREFIX = "tag."
+"""An `oci://` source's revision is a tag with this before it, or a digest in hexadecimal. A tag can look like one."""
 
 API_KEY_VARIABLE = "QUARTET_API_KEY"
 """Keys that the gateway wants of its clients, besides those in its `api_key_folder`. Optional."""
@@ -62,8 +68,8 @@ class _Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class HubSource(_Settings):
-    """A model on the Hugging Face hub."""
+class RemoteSource(_Settings):
+    """A model that is downloaded. All pods take one version of it, which is called its commit."""
 
     repo: str
     revision: str | None = None
@@ -73,6 +79,25 @@ class HubSource(_Settings):
     @property
     def origin(self) -> str:
         return f"{self.repo}@{self.revision or 'main'}"
+
+
+class HubSource(RemoteSource):
+    """A model on the Hugging Face hub."""
+
+
+class StoreSource(RemoteSource):
+    """A model in an object store, where `repo` is `s3://bucket/folder`, or in a registry: `oci://host/name`."""
+
+    uri: str
+
+    @property
+    def origin(self) -> str:
+        """In a bucket, each file of a folder has versions of its own."""
+        return f"{super().origin} {self.path}" if self.is_s3 else super().origin
+
+    @property
+    def is_s3(self) -> bool:
+        return self.repo.startswith("s3://")
 
 
 class FolderSource(_Settings):
@@ -85,7 +110,7 @@ class WorkerModel(_Settings):
     """What a worker is told of one entry in the resource's `models`, where the fields are described."""
 
     name: str
-    source: HubSource | FolderSource
+    source: HubSource | StoreSource | FolderSource
     commit: str | None = None
     """The commit that the source's revision stands for in all pods, once one of them has resolved it."""
     task: Task | None = None

@@ -20,7 +20,7 @@ from quartet_server.models.failures import explain
 from quartet_server.rank.plan import LoadPlan, inspect_model
 from quartet_server.storage.download import Download
 from quartet_server.storage.errors import SourceError
-from quartet_server.storage.hub_client import Hub
+from quartet_server.storage.file_client import Hub
 from quartet_server.wire.rank_messages import ModelProfile, Unsupported
 
 NOT_SERVED_EXIT_CODE = 1

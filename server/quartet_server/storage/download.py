@@ -5,16 +5,16 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from quartet_server.contract.settings import FolderSource, HubSource
+from quartet_server.contract.settings import FolderSource, HubSource, RemoteSource
 from quartet_server.storage import gguf_format
 from quartet_server.storage.companions import codec_source
 from quartet_server.storage.errors import SourceError
-from quartet_server.storage.hub_cache import RepositoryCache
-from quartet_server.storage.hub_client import Hub
+from quartet_server.storage.file_client import Hub
 from quartet_server.storage.outlines import read_outline
 from quartet_server.storage.permissions import explain_read_error
 from quartet_server.storage.progress import DownloadProgress, ProgressMeter
-from quartet_server.storage.snapshot import Snapshot, errors_naming, name_of
+from quartet_server.storage.snapshot import Snapshot
+from quartet_server.storage.sources import cache_of, errors_naming, is_immutable, name_of
 
 log = logging.getLogger(__name__)
 
@@ -23,18 +23,23 @@ class Download:
     """One try at fetching a model, with the codec that a talker names. Every failure is a `SourceError`."""
 
     def __init__(
-        self, source: HubSource | FolderSource, hub: Hub, on_progress: Callable[[DownloadProgress], object]
+        self, source: RemoteSource | FolderSource, hub: Hub, on_progress: Callable[[DownloadProgress], object]
     ) -> None:
         self.commit: str | None = None
-        """The commit that a hub source was found to be."""
+        """The commit that a remote source was found to be."""
         self._source = source
         self._hub = hub
         self._meter = ProgressMeter(on_progress)
         self._snapshots: list[Snapshot] = []
 
+    @property
+    def is_final(self) -> bool:
+        """Tells whether the source is sure to stay as it was found. A folder or a bucket may yet get its files."""
+        return isinstance(self._source, RemoteSource) and is_immutable(self._source)
+
     async def fetch_small_files(self) -> Path:
         """Fetches all but the weights, and returns the model's folder, or its GGUF or ONNX file."""
-        if isinstance(self._source, HubSource):
+        if isinstance(self._source, RemoteSource):
             snapshot = await self._begin(self._source)
             self.commit = snapshot.commit
             path = snapshot.path
@@ -67,18 +72,18 @@ class Download:
     def discard_partial_files(self) -> None:
         """Removes what has arrived of unfinished files, unless some pod has gone on with them."""
         for snapshot in self._snapshots:
-            RepositoryCache(self._hub.cache, snapshot.source.repo).sweep()
+            cache_of(snapshot.source, self._hub).sweep()
 
-    async def _begin(self, source: HubSource) -> Snapshot:
+    async def _begin(self, source: RemoteSource) -> Snapshot:
         log.info("Fetching %s.", name_of(source))
         with errors_naming(source, self._hub.cache):
-            snapshot = await Snapshot.find(source, self._hub)
+            snapshot = await Snapshot.find(source, self._hub, self._meter)
             self._snapshots.append(snapshot)
             await snapshot.fetch_small_files(self._meter)
         return snapshot
 
 
-def fetch(source: HubSource | FolderSource, hub: Hub | None = None) -> Path:
+def fetch(source: RemoteSource | FolderSource, hub: Hub | None = None) -> Path:
     """Fetches a whole model, for all roles, and returns its path. It blocks, and is for scripts."""
 
     async def fetch_all() -> Path:

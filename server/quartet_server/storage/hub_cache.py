@@ -20,9 +20,9 @@ from pathlib import Path
 
 import filelock
 import msgspec
-from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
+from huggingface_hub.file_download import repo_folder_name
 
-from quartet_server.storage.outlines import RECORDS_FOLDER, Outline, outline_path
+from quartet_server.storage.outlines import COMMIT, RECORDS_FOLDER, Outline, outline_path
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,15 @@ ABANDONED_SECONDS = 3600
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
-class RemoteFile(msgspec.Struct, frozen=True):
+class RemoteFile(msgspec.Struct, frozen=True, omit_defaults=True):
     """A file of a commit."""
 
     size: int
     blob: str
     is_named_by_sha256: bool = False
     """The blob's name is the SHA-256 of its bytes, as it is for large files."""
+    etag: str = ""
+    """In a bucket, the object is this file only while it has this ETag."""
 
 
 Listing = dict[str, RemoteFile]
@@ -57,11 +59,11 @@ class RepositoryCache:
 
     def commit_of(self, revision: str) -> str | None:
         """Returns the commit that a revision is, or was last found to be."""
-        if REGEX_COMMIT_HASH.fullmatch(revision):
+        if COMMIT.fullmatch(revision):
             return revision
         reference = self._folder / "refs" / revision
         commit = reference.read_text().strip() if reference.is_file() else ""
-        return commit if REGEX_COMMIT_HASH.fullmatch(commit) else None
+        return commit if COMMIT.fullmatch(commit) else None
 
     def record_commit(self, revision: str, commit: str) -> None:
         if self.commit_of(revision) != commit:
@@ -78,6 +80,13 @@ class RepositoryCache:
     def record_listing(self, commit: str, listing: Listing) -> None:
         with contextlib.suppress(OSError):
             _write_whole(self._listing_path(commit), msgspec.json.encode(listing))
+
+    def forget_listing(self, commit: str) -> None:
+        self._listing_path(commit).unlink(missing_ok=True)
+
+    def archive_path(self, commit: str, layer: RemoteFile) -> Path:
+        """Returns the name that an image's layer has until it is unpacked."""
+        return self._folder / RECORDS_FOLDER / commit / layer.blob
 
     def _listing_path(self, commit: str) -> Path:
         # Given a listing in its own `trees` folder, the library would refuse the snapshot for the files that it lacks.

@@ -4,12 +4,14 @@ A checkpoint's fingerprint covers every tensor, and all roles must agree on it. 
 and the load plan take from a shard: its header, and a sample of each tensor.
 """
 
+import re
 from pathlib import Path
 
 import msgspec
-from huggingface_hub.file_download import REGEX_COMMIT_HASH
 
 RECORDS_FOLDER = "quartet"
+COMMIT = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
+"""A snapshot's name: a commit of the hub, the hash of a bucket's listing, or an image's digest."""
 
 
 class Outline(msgspec.Struct, frozen=True):
@@ -26,7 +28,7 @@ def outline_path(shard: Path) -> Path | None:
     Outlines lie beside the snapshots and not in them, where the hub's own tools would take them for the model's files.
     """
     for snapshot in shard.parents:
-        if snapshot.parent.name == "snapshots" and REGEX_COMMIT_HASH.fullmatch(snapshot.name):
+        if snapshot.parent.name == "snapshots" and COMMIT.fullmatch(snapshot.name):
             return snapshot.parents[1] / RECORDS_FOLDER / snapshot.name / f"{shard.relative_to(snapshot)}.msgpack"
     return None
 

@@ -1,4 +1,4 @@
-"""Choosing, from the names in a model's folder on the hub, the files that a pod fetches."""
+"""Choosing, from the names in a model's remote folder, the files that a pod fetches."""
 
 import re
 from collections.abc import Collection
@@ -27,6 +27,11 @@ def small_files(names: Collection[str]) -> list[str]:
         return voice_files(voice)
     index = [INDEX_FILE] if INDEX_FILE in names and SINGLE_FILE not in names else []
     return [*index, *filter(_is_small_file, names)]
+
+
+def may_be_used(name: str) -> bool:
+    """Tells, by its suffix alone, whether a pod could ever read a file."""
+    return name.endswith((*_SETTINGS_SUFFIXES, ".safetensors", ".gguf", ".onnx"))
 
 
 def voice_files(voice: str) -> list[str]:

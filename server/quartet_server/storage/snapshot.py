@@ -1,23 +1,20 @@
 """A model's folder at one commit of a repository, and the steps that fill it."""
 
-import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Collection
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Self
 
-from huggingface_hub.file_download import REGEX_COMMIT_HASH
-
 from quartet_server.contract.eviction import size_text
-from quartet_server.contract.settings import HubSource
+from quartet_server.contract.settings import RemoteSource
 from quartet_server.storage import gguf_format, selection
 from quartet_server.storage.errors import SourceError
+from quartet_server.storage.file_client import MOST_TRIES, FileClient, Hub, RevisionNotFoundError
 from quartet_server.storage.hub_cache import Listing, RepositoryCache
-from quartet_server.storage.hub_client import MOST_TRIES, Hub, HubClient, RevisionNotFoundError
-from quartet_server.storage.outlines import read_outline
-from quartet_server.storage.permissions import explain_write_error, free_bytes
+from quartet_server.storage.outlines import COMMIT, read_outline
+from quartet_server.storage.permissions import free_bytes
 from quartet_server.storage.progress import ProgressMeter
 from quartet_server.storage.safetensors_format import (
     INDEX_FILE,
@@ -26,24 +23,24 @@ from quartet_server.storage.safetensors_format import (
     parse_index,
     shards_holding,
 )
-from quartet_server.storage.transfer import NoRangesError, Transfer
+from quartet_server.storage.sources import cache_of, client_of, name_of
+from quartet_server.storage.transfer import NoRangesError, Transfer, fetch_each
 
 log = logging.getLogger(__name__)
 
-FILES_AT_ONCE = 8
-
 
 class Snapshot:
-    """A model's files on the hub and in the cache. They are named by their paths in the model's own folder."""
+    """A model's files on its server and in the cache. They are named by their paths in the model's own folder."""
 
-    def __init__(self, source: HubSource, hub: Hub, commit: str, listing: Listing) -> None:
-        cache = RepositoryCache(hub.cache, source.repo)
+    def __init__(
+        self, source: RemoteSource, client: FileClient, cache: RepositoryCache, commit: str, listing: Listing
+    ) -> None:
         self.source = source
         self.commit = commit
         self.path = cache.snapshot(commit) / source.path
         """The model's folder, or its GGUF or ONNX file."""
         self._cache = cache
-        self._client = HubClient(hub)
+        self._client = client
         self._listing = listing
         self._is_voice = source.path.endswith(".onnx")
         self._gguf_files = gguf_format.split_names(self.path.name) if source.path.endswith(gguf_format.SUFFIX) else []
@@ -56,19 +53,19 @@ class Snapshot:
         }
 
     @classmethod
-    async def find(cls, source: HubSource, hub: Hub) -> Self:
-        """Finds the source's commit and its files. If the hub fails, the commit that was last fetched is used."""
-        cache = RepositoryCache(hub.cache, source.repo)
-        client = HubClient(hub)
-        cached = cls._last_fetched(source, hub, cache)
+    async def find(cls, source: RemoteSource, hub: Hub, meter: ProgressMeter) -> Self:
+        """Finds the source's commit and its files. If its server fails, the commit that was last fetched is used."""
+        cache = cache_of(source, hub)
+        client = client_of(source, hub, meter)
+        cached = cls._last_fetched(source, client, cache)
         tries = 1 if cached else MOST_TRIES
         try:
             commit = source.revision or ""
-            if not REGEX_COMMIT_HASH.fullmatch(commit):
-                commit = await client.commit_of(source.repo, source.revision, tries)
+            if not COMMIT.fullmatch(commit):
+                commit = await client.commit(tries)
             listing = cache.listing(commit)
             if listing is None:
-                listing = await client.listing(source.repo, commit, tries)
+                listing = await client.listing(commit, tries)
                 cache.record_listing(commit, listing)
         except SourceError as error:
             if cached is None or isinstance(error, RevisionNotFoundError):
@@ -76,16 +73,16 @@ class Snapshot:
             if not hub.offline:
                 log.warning("%s is taken from the cache, since %s", name_of(source), error.message)
             return cached
-        return cls(source, hub, commit, listing)
+        return cls(source, client, cache, commit, listing)
 
     @classmethod
-    def _last_fetched(cls, source: HubSource, hub: Hub, cache: RepositoryCache) -> Self | None:
+    def _last_fetched(cls, source: RemoteSource, client: FileClient, cache: RepositoryCache) -> Self | None:
         """Returns what the cache has for the source's revision, if a pod has finished fetching that for its role."""
         commit = cache.commit_of(source.revision or "main")
         if commit is None:
             return None
         listing = cache.listing(commit)
-        snapshot = cls(source, hub, commit, listing or cache.files_present(commit))
+        snapshot = cls(source, client, cache, commit, listing or cache.files_present(commit))
         # `huggingface_hub` records a revision before it fetches any file, and we do so afterwards.
         is_finished = snapshot._has_small_files() if listing and not snapshot._gguf_files else snapshot._is_whole()
         return snapshot if is_finished else None
@@ -100,9 +97,9 @@ class Snapshot:
         was_whole = self._is_whole()
         templates = [] if self._gguf_files else selection.further_templates(self._files)
         self.expect(names, meter)
-        await self._fetch_each(names, partial(self._fetch, meter, MOST_TRIES))
+        await fetch_each(names, partial(self._fetch, meter, MOST_TRIES))
         try:
-            await self._fetch_each(templates, partial(self._fetch, meter, 1 if was_whole else MOST_TRIES))
+            await fetch_each(templates, partial(self._fetch, meter, 1 if was_whole else MOST_TRIES))
         except (SourceError, OSError) as error:
             if not was_whole:
                 raise
@@ -156,7 +153,7 @@ class Snapshot:
                     return
             await self._fetch(meter, MOST_TRIES, shard)
 
-        await self._fetch_each(self._shards(), fetch_shard)
+        await fetch_each(self._shards(), fetch_shard)
         self._cache.sweep(resumable=self._listing.values())
 
     def record_revision(self) -> None:
@@ -208,41 +205,10 @@ class Snapshot:
             return False
 
     def _transfer(self, meter: ProgressMeter, tries: int, name: str) -> Transfer:
-        url = self._client.file_url(self.source.repo, self.commit, str(self._inner_folder / name))
+        url = self._client.file_url(self.commit, str(self._inner_folder / name), self._files[name])
         path = self._folder / name
         return Transfer(self._client, self._cache, url, self._files[name], path, partial(meter.note, path), tries)
 
     async def _fetch(self, meter: ProgressMeter, tries: int, name: str) -> None:
         meter.expect(self._folder / name, self._files[name].size)
         await self._transfer(meter, tries, name).fetch()
-
-    async def _fetch_each(self, names: Collection[str], fetch: Callable[[str], Awaitable[None]]) -> None:
-        """Fetches several files at once. The first error ends them all, and is raised."""
-        waiting = iter(names)
-
-        async def fetch_waiting() -> None:
-            for name in waiting:
-                await fetch(name)
-
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for _ in range(min(FILES_AT_ONCE, len(names))):
-                    tasks.create_task(fetch_waiting())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-
-
-def name_of(source: HubSource) -> str:
-    """The source as a uri."""
-    return f"hf://{PurePosixPath(source.repo, source.path)}" + (f"@{source.revision}" if source.revision else "")
-
-
-@contextlib.contextmanager
-def errors_naming(source: HubSource, cache: Path) -> Iterator[None]:
-    """Makes whole sentences, which name the source, of the errors of fetching it."""
-    try:
-        yield
-    except SourceError as error:
-        raise SourceError(f"{name_of(source)} cannot be downloaded: {error.message}", error.outlook) from error
-    except OSError as error:
-        raise SourceError(f"{name_of(source)} cannot be downloaded: {explain_write_error(error, cache)}") from error

@@ -1,4 +1,4 @@
-"""Bringing one file of the hub into the cache: whole, or as an outline."""
+"""Bringing one remote file into the cache: whole, or as an outline."""
 
 import asyncio
 import contextlib
@@ -7,18 +7,19 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
 from quartet_server.storage import gguf_format
 from quartet_server.storage.errors import SourceError
+from quartet_server.storage.file_client import MOST_TRIES, FileClient
 from quartet_server.storage.hub_cache import RemoteFile, RepositoryCache
-from quartet_server.storage.hub_client import MOST_TRIES, HubClient
 from quartet_server.storage.outlines import Outline
 from quartet_server.storage.safetensors_format import LENGTH_BYTES, DamagedFileError, header_length, parse_header
 
+FILES_AT_ONCE = 8
 LOCK_POLL_SECONDS = 0.25  # a lock on a shared volume sends no event
 LOCK_SILENCE_SECONDS = 120
 """How long a pod waits for a file that another pod has locked, and that does not grow."""
@@ -35,7 +36,7 @@ class NoRangesError(Exception):
 class Transfer:
     """One file on its way to `path`, in a snapshot. `on_progress` is told how many of its bytes are here."""
 
-    client: HubClient
+    client: FileClient
     cache: RepositoryCache
     url: str
     file: RemoteFile
@@ -113,7 +114,7 @@ class Transfer:
                 if await asyncio.to_thread(file.matches, self.file):
                     return
                 file.clear()
-        raise SourceError(f"{self.path.name} has arrived twice with another SHA-256 than the hub lists.")
+        raise SourceError(f"{self.path.name} has arrived twice with another SHA-256 than {self.client.NAME} lists.")
 
     def _extend(self, file: "_PartialFile", silence_seconds: float) -> None:
         """Makes one request, for the bytes that come next."""
@@ -123,7 +124,7 @@ class Transfer:
             position = span.start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
             for block in response.iter_bytes():
                 if position + len(block) > self.file.size:
-                    raise SourceError(f"{self.path.name} is longer than the hub lists it.")
+                    raise SourceError(f"{self.path.name} is longer than {self.client.NAME} lists it.")
                 file.write(position, block)
                 position += len(block)
                 self.on_progress(file.size)
@@ -141,6 +142,22 @@ class Transfer:
             return data
 
         return await self.client.persist(attempt) if span else b""
+
+
+async def fetch_each(names: Collection[str], fetch: Callable[[str], Awaitable[None]]) -> None:
+    """Fetches several files at once. The first error ends them all, and is raised."""
+    waiting = iter(names)
+
+    async def fetch_waiting() -> None:
+        for name in waiting:
+            await fetch(name)
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(min(FILES_AT_ONCE, len(names))):
+                tasks.create_task(fetch_waiting())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 def _is_worth_resuming(error: OSError | SourceError) -> bool:
@@ -176,7 +193,7 @@ class _PartialFile:
         self.size = self._file.truncate(0)
 
     def matches(self, listed: RemoteFile) -> bool:
-        """Flushes the file to its disk, and checks it against what the hub lists. Only large files have a SHA-256."""
+        """Flushes the file to its disk, and checks it against its listing. Only large files have a SHA-256."""
         os.fsync(self._file.fileno())
         if not listed.is_named_by_sha256:
             return self.size == listed.size

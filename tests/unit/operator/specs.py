@@ -76,6 +76,10 @@ BAD_SPECS = {
     "media host as a URL": Bad(
         resource(gateway={"allowedMediaHosts": ["http://store:9000"]}), "spec.gateway.allowedMediaHosts[0]", "no scheme"
     ),
+    "a store's password": Bad(
+        resource(storage={"s3": {"endpoint": "https://a:b@c"}}), "spec.storage.s3.endpoint", "password"
+    ),
+    "an image with no registry": Bad(with_model(uri="oci://chat:v1"), "spec.models[0].uri", "oci://registry/name:tag"),
     "a caller twice": Bad(resource(gateway={"callers": [{"name": "a"}] * 2}), "spec.gateway.callers", "same name"),
     "a caller with a space": Bad(
         resource(gateway={"callers": [{"name": "a b"}]}), "spec.gateway.callers[0].name", "entry"
@@ -192,6 +196,14 @@ GOOD_SPECS = {
     ),
     "durations": resource(memory={"minResidency": "1m0s", "idleUnloadAfter": "2h30m"}),
     "caches of zero": resource(models=[MODEL | {"kvCache": {"prefixSize": 0}}], visual={"embeddingCacheSize": "0"}),
+    "stores": resource(
+        models=[
+            {"uri": "s3://bucket/a folder/v=2/@again"},
+            {"uri": "oci://registry.local:5000/team/chat:v1/chat.gguf"},
+            {"uri": f"oci://ghcr.io/chat@sha256:{'0' * 64}"},
+        ],
+        storage={"s3": {"endpoint": "http://store:9000"}, "oci": {"plainHttp": ["registry.local:5000"]}},
+    ),
     "callers": resource(gateway={"apiKeySecret": "keys", "callers": [{"name": "A_b.c", "models": []}, {"name": "b"}]}),
     "origins": resource(gateway={"allowedOrigins": ["*", "https://app.example", "http://[::1]:3000", "tauri://host"]}),
     "defaults": resource(

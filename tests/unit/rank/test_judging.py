@@ -14,7 +14,7 @@ from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.models.weights import Weights
 from quartet_server.rank.plan import LoadPlan, inspect_model
 from quartet_server.storage.download import Download
-from quartet_server.storage.hub_client import Hub
+from quartet_server.storage.file_client import Hub
 from quartet_server.wire.rank_messages import ModelProfile, Unsupported, WeightsNeeded
 from tests.support import scorers
 from tests.support.mirror import Mirror

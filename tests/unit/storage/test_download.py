@@ -19,7 +19,7 @@ from quartet_server.storage import hub_cache, snapshot
 from quartet_server.storage.background import DownloadThread
 from quartet_server.storage.download import Download
 from quartet_server.storage.errors import SourceError
-from quartet_server.storage.hub_client import Hub, retry_after
+from quartet_server.storage.file_client import Hub, retry_after
 from tests.support.mirror import Fault, Mirror
 from tests.unit.gateway.scripted import until
 
@@ -209,7 +209,7 @@ async def test_the_hub_is_left_alone_for_as_long_as_it_asks(mirror, hub):
         assert "asks for a pause" in error.message
         assert error.outlook == "passing"
     assert len(mirror.requests) == 1
-    hub.paused_until = time.monotonic() + 0.01
+    hub.paused_until[hub.endpoint] = time.monotonic() + 0.01
     assert contents(await fetch(hub)) == FILES
 
 

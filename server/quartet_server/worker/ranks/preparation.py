@@ -5,12 +5,12 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from quartet_server.contract.settings import HubSource
+from quartet_server.contract.settings import RemoteSource
 from quartet_server.runtime import heap
 from quartet_server.storage.background import DownloadThread
 from quartet_server.storage.download import Download
 from quartet_server.storage.errors import SourceError
-from quartet_server.storage.hub_client import Hub
+from quartet_server.storage.file_client import Hub
 from quartet_server.storage.progress import DownloadProgress
 from quartet_server.wire import rank_messages
 from quartet_server.wire.errors import ServingError
@@ -35,7 +35,7 @@ async def prepare(model: ModelEntry, replicas: Sequence[DataParallelReplica]) ->
     """Fetches the model's files, at the commit that all pods agree on if there is one, and returns its profile."""
     thread, hub = _downloads()
     source = model.settings.source
-    if isinstance(source, HubSource) and model.settings.commit:
+    if isinstance(source, RemoteSource) and model.settings.commit:
         source = source.model_copy(update={"revision": model.settings.commit})
     download = Download(source, hub, functools.partial(_note_progress, model))
     try:
@@ -43,8 +43,11 @@ async def prepare(model: ModelEntry, replicas: Sequence[DataParallelReplica]) ->
         agreed_commit = model.settings.commit  # the settings may have changed during the download
         if download.commit and agreed_commit not in (None, download.commit, getattr(source, "revision", None)):
             return await prepare(model, replicas)  # the branch has moved, and another pod fetched it first
-        model.note_files(folder, download.commit)
+        model.note_files(folder, download.commit if download.is_final else None)  # a commit that is noted is pinned
         profile = await _judge_and_fetch(model, folder, download, replicas)
+        if not download.is_final and model.settings.commit not in (None, download.commit):
+            return await prepare(model, replicas)
+        model.note_files(folder, download.commit)
         await thread.run(download.finish())
     except asyncio.CancelledError:
         thread.run_later(KEEP_PARTIAL_FILES_SECONDS, download.discard_partial_files)
@@ -81,7 +84,7 @@ async def _judge_and_fetch(
         raise SourceError(f"Some of the weights' files are missing from {folder}. Copy the model again.")
     if isinstance(answer, Unsupported):
         # A commit never changes, while a folder may yet get its files.
-        raise SourceError(answer.reason, "final" if download.commit else "lasting")
+        raise SourceError(answer.reason, "final" if download.is_final else "lasting")
     return answer
 
 

@@ -1,7 +1,7 @@
 """What the pod says of each of its models, to the gateways, to the operator and to its own planner."""
 
 from quartet_server.contract.report import ModelReport, ModelState
-from quartet_server.contract.settings import HubSource
+from quartet_server.contract.settings import RemoteSource
 from quartet_server.wire.rank_messages import ModelProfile, PoolSize
 from quartet_server.worker.residency import accounting, kv_sizing
 from quartet_server.worker.residency.snapshot import ModelSnapshot, PodSnapshot, State
@@ -33,7 +33,7 @@ def _report(pod: PodSnapshot, model: ModelSnapshot, error: str | None) -> ModelR
         parts=profile.stages,
         home=profile.home,
         fingerprint=profile.fingerprint,
-        origin=source.origin if isinstance(source, HubSource) else "",
+        origin=source.origin if isinstance(source, RemoteSource) else "",
         commit=model.commit,
         card_digest=_card_digest(profile, model.least_pool),
         notes=notes(profile, model.least_pool),
