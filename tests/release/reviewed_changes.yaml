@@ -53,18 +53,8 @@
 : "The pattern matches every address and block that isIP and isCIDR took."
 
 ? |-
-  /spec/models: the rule is new or changed: self.exists(a, !a.uri.matches('^(hf|pvc|file)://')) || self.all(a, self.exists_one(b, (has(a.name) ? a.name : a.uri.find('//[^@]*').substring(2)) == (has(b.name) ? b.name : b.uri.find('//[^@]*').substring(2))))
-: &names "The rule only gained a way to pass, for a list with a uri that its own rule refuses."
-? |-
-  /spec/models: the rule is new or changed: self.exists(a, !a.uri.matches('^(hf|pvc|file)://')) || self.all(a, !has(a.transcribeWith) || a.transcribeWith != (has(a.name) ? a.name : a.uri.find('//[^@]*').substring(2)) && self.exists(b, a.transcribeWith == (has(b.name) ? b.name : b.uri.find('//[^@]*').substring(2))))
-: *names
-? |-
-  /spec/models: the rule is new or changed: self.exists(a, !a.uri.matches('^(hf|pvc|file)://')) || self.all(a, !has(a.speakWith) || a.speakWith != (has(a.name) ? a.name : a.uri.find('//[^@]*').substring(2)) && self.exists(b, a.speakWith == (has(b.name) ? b.name : b.uri.find('//[^@]*').substring(2))))
-: *names
-
-? |-
   /spec/models: the rule is new or changed: self.exists(a, !a.uri.matches('^(hf|s3|oci|pvc|file)://')) || self.all(a, self.exists_one(b, (has(a.name) ? a.name : a.uri.find('//[^@]*').substring(2)) == (has(b.name) ? b.name : b.uri.find('//[^@]*').substring(2))))
-: &stores "A uri may also be s3:// or oci://. For every other uri, the rule is the same."
+: &stores "A uri may also be s3:// or oci://, and the rules on names pass for a uri that its own rule refuses."
 ? |-
   /spec/models: the rule is new or changed: self.exists(a, !a.uri.matches('^(hf|s3|oci|pvc|file)://')) || self.all(a, !has(a.transcribeWith) || a.transcribeWith != (has(a.name) ? a.name : a.uri.find('//[^@]*').substring(2)) && self.exists(b, a.transcribeWith == (has(b.name) ? b.name : b.uri.find('//[^@]*').substring(2))))
 : *stores

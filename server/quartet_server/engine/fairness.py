@@ -15,6 +15,8 @@ from quartet_server.wire.claim import UNNAMED, Caller
 
 OLDEST_PROMPT_SHARE = 0.25
 """The oldest prompt gets at least this share of a step's prompt rows, however many shorter ones come."""
+NEAR_STEPS = 2
+"""A first token is near if its prompt would need at most this many more steps, alone."""
 
 
 class Applicant(NamedTuple):
@@ -95,32 +97,42 @@ def share_step(
 
     A request that gets its first token from the step waits for all of it. So then no other claimant has more streams,
     or more prompt rows, than those requests have rows together, or than the `cheap_rows` that cost next to nothing.
-    Nor has any caller of the same or a lower priority more than the first token's caller.
     With `awaits_first_token`, such a token may come from another pod during the step, and would wait for its end too.
     """
     prompt_rows = _share_prompt_rows(demands, prompt_budget)
     shares = [Rows(demand.rows.streams, rows) for demand, rows in zip(demands, prompt_rows, strict=True)]
-    first_token_rows: Counter[Caller] = Counter()
-    for demand, share in zip(demands, shares, strict=True):
-        if share == demand.rows and not demand.begun:
-            first_token_rows[demand.caller] += sum(share)
-    if not first_token_rows.total():
-        return [Rows(min(streams, cheap_rows), prompt) for streams, prompt in shares] if awaits_first_token else shares
-    most = max(first_token_rows.total(), cheap_rows)
-    shares = [Rows(min(share.streams, most), min(share.prompt, most)) for share in shares]
+    first_token_rows = sum(
+        sum(share) for demand, share in zip(demands, shares, strict=True) if share == demand.rows and not demand.begun
+    )
+    if first_token_rows:
+        most = max(first_token_rows, cheap_rows)
+        shares = [Rows(min(share.streams, most), min(share.prompt, most)) for share in shares]
+    elif awaits_first_token:
+        shares = [Rows(min(streams, cheap_rows), prompt) for streams, prompt in shares]
+    return _level_callers(demands, shares, NEAR_STEPS * prompt_budget, cheap_rows)
 
+
+def _level_callers(demands: Sequence[Demand], shares: list[Rows], near_rows: int, cheap_rows: int) -> list[Rows]:
+    """While a caller's first token is near, no caller of its priority or a lower has more rows than it has."""
     rows: Counter[Caller] = Counter()
+    near = []
     for demand, share in zip(demands, shares, strict=True):
         rows[demand.caller] += sum(share)
-    favoured = caller_shares.next_caller(+first_token_rows, rows)
+        if not demand.begun and any(share) and demand.rows.prompt <= near_rows:
+            near.append(demand.caller)
+    if len(rows) == 1 or not near:
+        return shares
+    favoured = caller_shares.next_caller(near, rows)
     most = max(rows[favoured], cheap_rows)
-    left = {caller: Rows(most, most) for caller in rows if caller != favoured and caller.priority <= favoured.priority}
-    for index, (demand, share) in enumerate(zip(demands, shares, strict=True)):
+    left = {caller: most for caller in rows if caller.priority <= favoured.priority}
+    levelled = []
+    for demand, (streams, prompt) in zip(demands, shares, strict=True):
         if demand.caller in left:
-            streams, prompt = left[demand.caller]
-            shares[index] = Rows(min(share.streams, streams), min(share.prompt, prompt))
-            left[demand.caller] = Rows(streams - shares[index].streams, prompt - shares[index].prompt)
-    return shares
+            streams = min(streams, left[demand.caller])
+            prompt = min(prompt, left[demand.caller] - streams)
+            left[demand.caller] -= streams + prompt
+        levelled.append(Rows(streams, prompt))
+    return levelled
 
 
 def _share_prompt_rows(demands: Sequence[Demand], budget: int) -> list[int]:

@@ -33,7 +33,7 @@ def test_a_request_behind_another_callers_500_has_its_token_from_the_next_step_w
     send(harness, OTHER, [999])
     rows = rows_by_caller(harness)
     assert harness.has_begun(999)
-    assert rows[FLOOD] <= 2 * rows[OTHER]
+    assert rows[FLOOD] <= rows[OTHER]
 
 
 def test_callers_get_equally_many_tokens_however_many_requests_they_send_and_no_place_is_taken_back():
