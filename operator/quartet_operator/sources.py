@@ -3,7 +3,7 @@
 import re
 
 from quartet_operator.spec.resource import HubSpec, Spec
-from quartet_server.contract.settings import OCI_TAG_PREFIX, PLAIN_REGISTRIES_VARIABLE, HubSource, StoreSource
+from quartet_server.contract.settings import PLAIN_REGISTRIES_VARIABLE, TAG_PREFIX, HubSource, StoreSource
 
 _OCI_PARTS = re.compile(r"(?P<repo>oci://[^/]+/[^:@]+)(:(?P<tag>[^/@]+))?(@sha256:(?P<digest>\w+))?/?(?P<path>.*)")
 
@@ -19,10 +19,10 @@ def remote_source(uri: str) -> HubSource | StoreSource | None:
         folder, _, name = location.rpartition("/")
         if not name.endswith((".gguf", ".onnx")) or folder == "s3:/":
             folder, name = location, ""
-        return StoreSource(uri=uri, repo=folder, revision=revision or None, path=name)
+        return StoreSource(uri=uri, repo=folder, revision=TAG_PREFIX + revision if revision else None, path=name)
     oci = _OCI_PARTS.fullmatch(uri)
     if oci:
-        revision = oci["digest"] or OCI_TAG_PREFIX + (oci["tag"] or "latest")
+        revision = oci["digest"] or TAG_PREFIX + (oci["tag"] or "latest")
         return StoreSource(uri=uri, repo=oci["repo"], revision=revision, path=oci["path"])
     return None
 

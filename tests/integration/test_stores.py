@@ -71,7 +71,7 @@ def test_a_bucket_gives_one_folder_with_its_subfolders_and_a_role_only_its_shard
 def test_pods_never_mix_two_versions_of_a_buckets_folder(bucket, tmp_path):
     bucket.upload("moving", FILES)
     _, commit = pull("s3://models/moving", tmp_path / "first")
-    bucket.upload("moving", {"README.md": b"This changes no version."})
+    bucket.upload("moving", {"README.md": b"These change no version.", "logs/train.txt": b"0.1"})
     assert pull("s3://models/moving", tmp_path / "second", commit) == (FILES, commit)
 
     changed = {DECODER: shard("decoder", 3)}
@@ -80,7 +80,7 @@ def test_pods_never_mix_two_versions_of_a_buckets_folder(bucket, tmp_path):
     with pytest.raises(SourceError, match="new @label"):
         pull("s3://models/moving", tmp_path / "fourth", commit)
     assert pull("s3://models/moving", tmp_path / "first", commit)[0] == FILES
-    assert pull("s3://models/moving@again", tmp_path / "first")[0] == FILES | changed
+    assert pull(f"s3://models/moving@{'a' * 40}", tmp_path / "first")[0] == FILES | changed
 
 
 @pytest.mark.parametrize(

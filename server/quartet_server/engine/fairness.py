@@ -88,7 +88,7 @@ class Demand(NamedTuple):
 
 
 def share_step(
-    demands: Sequence[Demand], prompt_budget: int, cheap_rows: int, awaits_first_token: bool = False
+    demands: Sequence[Demand], prompt_budget: int, cheap_rows: int, awaited_priority: int | None = None, turn: int = 0
 ) -> list[Rows]:
     """Divides a step among claimants, which are given oldest first.
 
@@ -97,22 +97,34 @@ def share_step(
 
     A request that gets its first token from the step waits for all of it. So then no other claimant has more streams,
     or more prompt rows, than those requests have rows together, or than the `cheap_rows` that cost next to nothing.
-    With `awaits_first_token`, such a token may come from another pod during the step, and would wait for its end too.
+    With `awaited_priority`, such a token may come from another pod during the step, and would wait for its end too.
+    A higher priority is held back for neither. `turn` grows by each token that is generated.
     """
     prompt_rows = _share_prompt_rows(demands, prompt_budget)
     shares = [Rows(demand.rows.streams, rows) for demand, rows in zip(demands, prompt_rows, strict=True)]
-    first_token_rows = sum(
-        sum(share) for demand, share in zip(demands, shares, strict=True) if share == demand.rows and not demand.begun
-    )
-    if first_token_rows:
-        most = max(first_token_rows, cheap_rows)
-        shares = [Rows(min(share.streams, most), min(share.prompt, most)) for share in shares]
-    elif awaits_first_token:
-        shares = [Rows(min(streams, cheap_rows), prompt) for streams, prompt in shares]
-    return _level_callers(demands, shares, NEAR_STEPS * prompt_budget, cheap_rows)
+    first_tokens = [
+        (demand.caller.priority, sum(share))
+        for demand, share in zip(demands, shares, strict=True)
+        if share == demand.rows and not demand.begun
+    ]
+    if first_tokens:
+        priority, _ = max(first_tokens)
+        most = max(sum(rows for _, rows in first_tokens), cheap_rows)
+        shares = [
+            share if demand.caller.priority > priority else Rows(min(share.streams, most), min(share.prompt, most))
+            for demand, share in zip(demands, shares, strict=True)
+        ]
+    elif awaited_priority is not None:
+        shares = [
+            share if demand.caller.priority > awaited_priority else Rows(min(share.streams, cheap_rows), share.prompt)
+            for demand, share in zip(demands, shares, strict=True)
+        ]
+    return _level_callers(demands, shares, NEAR_STEPS * prompt_budget, cheap_rows, turn)
 
 
-def _level_callers(demands: Sequence[Demand], shares: list[Rows], near_rows: int, cheap_rows: int) -> list[Rows]:
+def _level_callers(
+    demands: Sequence[Demand], shares: list[Rows], near_rows: int, cheap_rows: int, turn: int
+) -> list[Rows]:
     """While a caller's first token is near, no caller of its priority or a lower has more rows than it has."""
     rows: Counter[Caller] = Counter()
     near = []
@@ -124,14 +136,19 @@ def _level_callers(demands: Sequence[Demand], shares: list[Rows], near_rows: int
         return shares
     favoured = caller_shares.next_caller(near, rows)
     most = max(rows[favoured], cheap_rows)
-    left = {caller: most for caller in rows if caller.priority <= favoured.priority}
-    levelled = []
-    for demand, (streams, prompt) in zip(demands, shares, strict=True):
-        if demand.caller in left:
-            streams = min(streams, left[demand.caller])
-            prompt = min(prompt, left[demand.caller] - streams)
-            left[demand.caller] -= streams + prompt
-        levelled.append(Rows(streams, prompt))
+    levelled = list(shares)
+    for caller, count in rows.items():
+        if count <= most or caller.priority > favoured.priority:
+            continue
+        own = [index for index, demand in enumerate(demands) if demand.caller == caller]
+        left = most
+        first = turn % len(own)  # so that its streams take turns
+        for index in own[first:] + own[:first]:
+            levelled[index] = Rows(min(shares[index].streams, left), 0)
+            left -= levelled[index].streams
+        for index in own:
+            levelled[index] = levelled[index]._replace(prompt=min(shares[index].prompt, left))
+            left -= levelled[index].prompt
     return levelled
 
 

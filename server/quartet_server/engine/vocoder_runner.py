@@ -1,5 +1,6 @@
 """Making sound in the audio stage: from a talker's frames as they come, or straight from text."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
@@ -10,7 +11,7 @@ from quartet_server.engine.fair_queue import FairQueue, claimant_of
 from quartet_server.engine.generation.talker import unpack_latents
 from quartet_server.engine.oom import is_out_of_memory, out_of_memory
 from quartet_server.engine.runner import Runner
-from quartet_server.wire.claim import UNNAMED, Caller
+from quartet_server.wire.claim import Caller
 from quartet_server.wire.engine_events import Admitted, Emit, FedItem, Handoff, RunnerStats, failure
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.messages import Paused, Read, Tokens
@@ -112,7 +113,8 @@ class VocoderRunner(Runner[StartVoicing]):
         self._emit = emit
         self._waiting: FairQueue[_Reading] = FairQueue()
         self._last_claimant = ""
-        self._last_caller = UNNAMED
+        self._last_turns: dict[Caller, int] = {}
+        self._turns = itertools.count(1)
         self._requests: dict[int, _Reading | _Utterance] = {}
         self._stats = RunnerStats()
 
@@ -137,10 +139,10 @@ class VocoderRunner(Runner[StartVoicing]):
         if self._requests:
             return
         # Whoever had the last pass lets the others go first.
-        reading = self._waiting.take({self._last_claimant: 1}, lambda: {self._last_caller: 1})
+        reading = self._waiting.take({self._last_claimant: 1}, lambda: self._last_turns)
         if reading is not None:
             self._last_claimant = reading.claimant
-            self._last_caller = reading.caller
+            self._last_turns[reading.caller] = next(self._turns)
             self._requests[reading.id] = reading
             self._emit(reading.id, Admitted(Handoff.NONE, 0, []))
 

@@ -17,7 +17,7 @@ from typing import Annotated
 import httpx2
 import msgspec
 
-from quartet_server.contract.settings import OCI_TAG_PREFIX, PLAIN_REGISTRIES_VARIABLE, StoreSource
+from quartet_server.contract.settings import PLAIN_REGISTRIES_VARIABLE, TAG_PREFIX, StoreSource
 from quartet_server.storage import oci_layers
 from quartet_server.storage.errors import SourceError
 from quartet_server.storage.file_client import FileClient, Hub, answered
@@ -71,8 +71,11 @@ class OciClient(FileClient):
             host = DOCKER_HUB
             repository = repository if "/" in repository else f"library/{repository}"
         self._base = f"{'http' if is_plain else 'https'}://{host}/v2/{repository}"
-        super().__init__(hub, host, RegistryAuth(httpx2.URL(self._base), repository))
-        self._tag = (source.revision or "").removeprefix(OCI_TAG_PREFIX)
+        try:
+            super().__init__(hub, host, RegistryAuth(httpx2.URL(self._base), repository))
+        except httpx2.InvalidURL as error:
+            raise SourceError(f"{host} is no host's name or address.", "final") from error
+        self._tag = (source.revision or "").removeprefix(TAG_PREFIX)
         self._cache = cache
         self._meter = meter
 

@@ -39,10 +39,11 @@ def apply_layer(archive: Path, below: Listing, commit: str, cache: RepositoryCac
                 if path.name.startswith(_WHITEOUT):
                     hidden = path.parent if path.name == _OPAQUE else path.parent / path.name.removeprefix(_WHITEOUT)
                     kept = {name: file for name, file in kept.items() if not PurePosixPath(name).is_relative_to(hidden)}
-                elif member.isfile() and selection.may_be_used(path.name) and path.name.isprintable():
+                elif member.isfile() and selection.may_be_used(path.name) and str(path).isprintable():
                     blob = hashlib.sha256(f"{commit} {archive.name} {number}".encode()).hexdigest()[:40]
                     added[str(path)] = RemoteFile(member.size, blob)
-                    _copy(members, member, cache.blob_path(added[str(path)]))
+                    with cache.try_lock(added[str(path)]):  # or another download would sweep the partial file away
+                        _copy(members, member, cache.blob_path(added[str(path)]))
                 if len(added) > MOST_FILES:
                     raise SourceError(
                         f"one of its layers has over {MOST_FILES} files that could be a model's.", "final"

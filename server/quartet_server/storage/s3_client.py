@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from http import HTTPStatus
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -29,11 +29,11 @@ from quartet_server.storage.safetensors_format import is_inner_path
 MOST_OBJECTS = 100_000
 
 _KEY_NAMES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_IDENTITY_VARIABLES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+_IDENTITIES = (
+    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
+    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
+    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
 )
 _SIGNATURE_LIFE = timedelta(minutes=15)
 _CHANGED = (
@@ -54,7 +54,9 @@ class S3Client(FileClient):
         self._prefix = f"{folder}/" if folder else ""  # with its slash, so that `m` does not take in `m-hf`
         self._file_name = source.path
         self._keys = _mounted_keys()
-        self._is_anonymous = not (self._keys or any(map(os.environ.get, _IDENTITY_VARIABLES)))
+        self._is_anonymous = not any(
+            all(self._keys.get(name.lower()) or os.environ.get(name) for name in names) for names in _IDENTITIES
+        )
         self._store: S3Store | None = None
         self._listing: Listing | None = None
         self._objects: dict[str, tuple[str, str]] = {}
@@ -62,7 +64,9 @@ class S3Client(FileClient):
 
     async def commit(self, tries: int) -> str:
         self._listing = await self.persist(lambda _: self._list(), tries=tries)
-        return _hash(f"{name}\0{file.blob}" for name, file in sorted(self._listing.items()) if _counts(name))
+        return _hash(
+            f"{name}\0{file.blob}" for name, file in sorted(self._listing.items()) if selection.may_be_fetched(name)
+        )
 
     async def listing(self, commit: str, tries: int) -> Listing:
         if self._listing is None and await self.commit(tries) != commit:
@@ -169,11 +173,6 @@ def _mounted_keys() -> dict[str, str]:
     if not all(key.isascii() and key.isprintable() for key in keys.values()):
         raise SourceError("a key in storage.s3.secret has a line break or a character that is not ASCII.")
     return keys
-
-
-def _counts(name: str) -> bool:
-    """Tells whether a change of this file makes another version. That of a log or a README does not."""
-    return selection.may_be_used(name) and not PurePosixPath(name).parts[0].startswith((".", "checkpoint-"))
 
 
 def _hash(parts: Iterable[str]) -> str:

@@ -34,6 +34,11 @@ def may_be_used(name: str) -> bool:
     return name.endswith((*_SETTINGS_SUFFIXES, ".safetensors", ".gguf", ".onnx"))
 
 
+def may_be_fetched(name: str) -> bool:
+    """Tells whether a pod could fetch this file of a model's folder. It fetches no log, README or older checkpoint."""
+    return (_is_small_file(name) or bool(further_templates([name]))) if "/" in name else may_be_used(name)
+
+
 def voice_files(voice: str) -> list[str]:
     """A Piper voice is X.onnx, beside X.onnx.json."""
     return [f"{voice}.json", voice]

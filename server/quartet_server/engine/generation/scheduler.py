@@ -194,10 +194,10 @@ class Scheduler:
             prompt_rows = min(prompt_rows, max_prompt_rows_beside_decode)
         decode_chunks: list[Chunk] = []
         prompt_chunks: list[Chunk] = []
-        awaits_first_token = any(
-            self._awaits_first_token(sequence, ready) for sequence in running if sequence.handoff is Handoff.RECEIVE
-        )
-        shares = fairness.share_step(demands, prompt_rows, cheap_rows, awaits_first_token)
+        received = (sequence for sequence in running if sequence.handoff is Handoff.RECEIVE)
+        awaited = [sequence.caller.priority for sequence in received if self._awaits_first_token(sequence, ready)]
+        turn = sum(sequence.produced for sequence in running)
+        shares = fairness.share_step(demands, prompt_rows, cheap_rows, max(awaited, default=None), turn)
         for sequences, share in zip(ready.values(), shares, strict=True):
             decode_chunks += _decode_chunks(sequences, share.streams)
             if share.prompt:

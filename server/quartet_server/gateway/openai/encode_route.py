@@ -48,5 +48,6 @@ async def encode(dispatcher: Dispatcher, exchange: Exchange) -> None:
         encode_only(dispatcher, context, request.model, part.to_part(), use_cache, param="content")
         for part in request.content
     )
+    context.usage.add_tokens(sum(rows))
     usage = {"prompt_tokens": sum(rows), "total_tokens": sum(rows)}
     await exchange.respond(json_response({"model": request.model, "tokens": rows, "usage": usage}))

@@ -135,13 +135,14 @@ class Speaker:
             try:
                 async with aclosing(failover.stream(plan)) as replies:
                     async for tokens in replies:
+                        usage.text_tokens += text_tokens
+                        text_tokens = 0
                         usage.frames += len(tokens.ids)
                         yield tokens.sound
                 break
             except ModelReplacedError as replaced:
                 model = replaced.model
                 self._check_same_voice(model)
-        usage.text_tokens += text_tokens
         if tokens.finish == "length":
             usage.capped = True
             self.dispatcher.metrics.capped.labels(name).inc()

@@ -94,3 +94,22 @@ def test_every_request_of_every_caller_finishes_and_gives_its_pages_back(pages, 
             harness.step()
     assert len(harness.finished) == len(requests)
     assert harness.scheduler.allocator.used == 0
+
+
+def test_a_lower_prioritys_first_token_does_not_hold_a_higher_one_back():
+    harness = Harness(10_000, 16)
+    send(harness, FLOOD, [0], prompt_length=5)
+    harness.admit()
+    send(harness, URGENT, [1], prompt_length=2000)
+    assert rows_by_caller(harness) == {FLOOD: 5, URGENT: 59}
+
+
+def test_streams_that_are_held_back_for_another_callers_first_tokens_take_turns():
+    harness = Harness(10_000, 16)
+    send(harness, FLOOD, range(20))
+    rows_by_caller(harness, 10)
+    served = set()
+    for request_id in range(100, 104):
+        send(harness, OTHER, [request_id], answer_length=1)
+        served |= {sequence.id for sequence, _ in harness.step()}
+    assert served >= set(range(20))
