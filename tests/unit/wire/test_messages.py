@@ -22,6 +22,7 @@ ADDED_FIELDS = {
     (messages.Pull, "takes_offer"),
     (messages.MediaRef, "two_way"),
     (messages.Encode, "video"),
+    (messages.Encode, "cache_salt"),
     (messages.Card, "video_token"),
     (messages.Card, "video_template"),
     (messages.Card, "response_template"),

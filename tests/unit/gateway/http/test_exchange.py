@@ -31,4 +31,5 @@ async def test_a_request_has_an_id_and_one_line_in_the_log_without_its_prompt(ca
         reply = await ask(gateway, {"type": "text", "text": "secret"}, extra_headers={"x-request-id": given})
     (line,) = (record.fields for record in caplog.records if record.name == "quartet_server.requests")
     assert reply._request_id == given if kept else reply._request_id.startswith("req_")
-    assert line | {"seconds": 0} == {"route": "chat", "model": "org/chat", "status": 200, "seconds": 0}
+    usage = reply.usage.model_dump(include={"prompt_tokens", "completion_tokens"}) | {"cached_tokens": 0}
+    assert line | {"seconds": 0} == {"route": "chat", "model": "org/chat", "status": 200, "seconds": 0, **usage}
