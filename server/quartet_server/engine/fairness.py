@@ -119,6 +119,8 @@ def share_step(
             share if demand.caller.priority > awaited_priority else Rows(min(share.streams, cheap_rows), share.prompt)
             for demand, share in zip(demands, shares, strict=True)
         ]
+    if len({demand.caller for demand in demands}) < 2:
+        return shares
     return _level_callers(demands, shares, NEAR_STEPS * prompt_budget, cheap_rows, turn)
 
 
@@ -132,7 +134,7 @@ def _level_callers(
         rows[demand.caller] += sum(share)
         if not demand.begun and any(share) and demand.rows.prompt <= near_rows:
             near.append(demand.caller)
-    if len(rows) == 1 or not near:
+    if not near:
         return shares
     favoured = caller_shares.next_caller(near, rows)
     most = max(rows[favoured], cheap_rows)

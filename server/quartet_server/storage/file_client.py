@@ -177,8 +177,7 @@ class FileClient(ABC):
         except httpx2.RequestError as error:
             host = error.request.url.host
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                remedy = "Name its authority's certificate in the variable SSL_CERT_FILE."
-                raise SourceError(f"the certificate of {host} is not trusted. {remedy}") from error
+                raise untrusted(host) from error
             cause = str(error).rstrip(".") or type(error).__name__
             raise SourceError(f"the connection to {host} failed: {cause}.", "passing") from error
 
@@ -200,6 +199,11 @@ class FileClient(ABC):
 
 def answered(response: httpx2.Response) -> str:
     return f"{response.url.host} answered {response.status_code} {response.reason_phrase}."
+
+
+def untrusted(host: str) -> SourceError:
+    remedy = "Name its authority's certificate in the variable SSL_CERT_FILE."
+    return SourceError(f"the certificate of {host} is not trusted. {remedy}")
 
 
 def retry_after(headers: Mapping[str, str], now: float) -> float:

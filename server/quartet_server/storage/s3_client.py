@@ -22,7 +22,7 @@ from obstore.store import S3Store
 from quartet_server.contract.settings import S3_KEYS_VARIABLE, StoreSource
 from quartet_server.storage import gguf_format, selection
 from quartet_server.storage.errors import SourceError
-from quartet_server.storage.file_client import FIRST_SILENCE_SECONDS, FileClient, Hub, answered
+from quartet_server.storage.file_client import FIRST_SILENCE_SECONDS, FileClient, Hub, answered, untrusted
 from quartet_server.storage.hub_cache import Listing, RemoteFile
 from quartet_server.storage.safetensors_format import is_inner_path
 
@@ -149,8 +149,7 @@ class S3Client(FileClient):
         if "redirect" in text.lower():
             return SourceError(f"the bucket is not in {self._region}. Set storage.s3.region.")
         if "certificate" in text.lower():
-            remedy = "Name its authority's certificate in the variable SSL_CERT_FILE."
-            return SourceError(f"the certificate of {host} is not trusted. {remedy}")
+            return untrusted(host)
         if "Missing" in text:
             return SourceError("its keys need both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
         if re.search("illegal|empty path segment", text):
