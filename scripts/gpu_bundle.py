@@ -24,9 +24,10 @@ from packaging.utils import canonicalize_name
 REPOSITORY = Path(__file__).resolve().parents[1]
 MIB = 1 << 20
 LARGEST_LISTED = 5
+LEAST_REPACKED_BYTES = 20 * MIB
 
 # The part of the `dev` extra that tests/gpu and tests/conftest.py use.
-TEST_PACKAGES = ("hypothesis", "openai", "pytest", "pytest-asyncio", "pytest-timeout")
+TEST_PACKAGES = ("hypothesis", "openai", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist")
 # These export traces, and fetch kernels from the hub for transformers. Neither happens without a network.
 UNUSED_PACKAGES = ("obstore", "opentelemetry-exporter-otlp-proto-http", "opentelemetry-sdk", "kernels")
 # Each group goes in whole if it still fits, in this order. The tests that need an absent one skip.
@@ -219,7 +220,19 @@ def download_wheel(requirement: str, target: Target, scratch: Path) -> Wheel:
         cause = pip.stderr.strip().rpartition("\n")[2]
         raise BundleError(f"pip got no wheel of {requirement} for Python {target.python}. It says: {cause}")
     (path,) = folder.glob("*.whl")
+    if path.stat().st_size > LEAST_REPACKED_BYTES:
+        repack(path)
     return Wheel.read(path)
+
+
+def repack(wheel: Path) -> None:
+    """Compresses a wheel's files with LZMA, which takes a quarter off large libraries. zipfile reads either form."""
+    packed = wheel.with_suffix(".lzma")
+    with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(packed, "w") as target:
+        for member in source.infolist():
+            content = source.read(member)
+            target.writestr(member, content, zipfile.ZIP_LZMA)
+    packed.replace(wheel)
 
 
 def measure_tree() -> int:

@@ -153,6 +153,7 @@ def make_environment(device: str, site: Path | None) -> dict[str, str]:
     environment = os.environ | {
         "HF_HUB_OFFLINE": "1",
         "USE_HUB_KERNELS": "0",  # transformers would otherwise look for kernels on the hub
+        "NVIDIA_TF32_OVERRIDE": "0",  # the references are computed on the CPU, in full float32
         "PYTHONUNBUFFERED": "1",
         "QUARTET_TEST_DEVICE": device,
     }

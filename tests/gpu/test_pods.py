@@ -32,8 +32,6 @@ def skipped_if_incomplete(family):
 def served(request, tmp_path_factory, device, zoo):
     """Serves all of the families at once for each layout, and gives the deployment and its log file."""
     decode = DECODE_LAYOUTS[request.param]
-    if device.type == "cuda" and torch.cuda.device_count() < max(decode.values()):
-        pytest.skip("there is only one CUDA device")
     # With no prefix cache on the device, a hit has to come back from the host's memory.
     kv_cache = {"size": "8Mi", "prefixSize": 0, "hostSize": "8Mi"}
     spec = {
@@ -46,7 +44,7 @@ def served(request, tmp_path_factory, device, zoo):
     for role in ("prefill", "decode"):  # every model's warm-up then records few graphs
         spec[role] = spec[role] | {"maxBatchSize": 4}
     folder = tmp_path_factory.mktemp("pods")
-    with serve(folder, spec, {"NVIDIA_TF32_OVERRIDE": "0"}) as deployment:
+    with serve(folder, spec) as deployment:
         yield deployment, folder / "serve.log"
 
 

@@ -16,6 +16,8 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.device import DEVICE, pod_environment
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WHISPER = "openai/whisper-tiny"
@@ -158,7 +160,7 @@ def serve(folder: Path, spec: dict, environment: dict | None = None):
     manifest = folder / "deployment.yaml"
     resource = {"apiVersion": "quartet.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": "test"}}
     transport = {"kvTransport": TRANSPORT} if TRANSPORT else {}
-    manifest.write_text(yaml.safe_dump({**resource, "spec": {"device": "cpu", **transport, **spec}}))
+    manifest.write_text(yaml.safe_dump({**resource, "spec": {"device": DEVICE, **transport, **spec}}))
     log = folder / "serve.log"
     with log.open("wb") as output:
         # The module also runs where the project is not installed, and so has no `quartet` script.
@@ -166,7 +168,7 @@ def serve(folder: Path, spec: dict, environment: dict | None = None):
             [sys.executable, "-m", "quartet_operator.cli", "serve", "-f", manifest, "--port", "0"],
             stdout=output,
             stderr=subprocess.STDOUT,
-            env={**os.environ, "QUARTET_TOKEN": TOKEN, "UCX_TLS": "^sm", **(environment or {})},
+            env=pod_environment({"QUARTET_TOKEN": TOKEN, "UCX_TLS": "^sm", **(environment or {})}),
         )
 
     def announced_url():

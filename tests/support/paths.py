@@ -3,6 +3,7 @@
 import torch
 
 from quartet_server.kernels.choice import select_backend
+from tests.support.device import DEVICE
 from tests.support.engine import Engine, generation, load_decoder, random_prompt, reference_logits
 from tests.support.handoffs import hand_off
 from tests.support.thread_ranks import sharded_engine
@@ -13,8 +14,8 @@ POOL_TOKENS = 1 << 16
 
 
 def native_backend():
-    """Returns the CPU's backend, with steps so small that every prompt is cut, and every ring goes round."""
-    backend = select_backend(torch.device("cpu"), None, torch.float32)
+    """Returns the device's own backend, with steps so small that every prompt is cut, and every ring goes round."""
+    backend = select_backend(torch.device("cuda:0" if DEVICE == "cuda" else "cpu"), None, torch.float32)
     backend.step_tokens = 50
     return backend
 

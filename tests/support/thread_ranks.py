@@ -49,6 +49,9 @@ def sharded_engine(folder, make_backend, size=2, **options):
     shared = (threading.Barrier(size, timeout=TIMEOUT_SECONDS), [None] * size)
     groups = [_ThreadGroup(rank, size, peers[rank], *shared) for rank in range(size)]
     decoders = [load_decoder(folder, make_backend(), group) for group in groups]
+    for decoder in decoders:
+        if decoder.backend.device.type == "cuda":
+            decoder.backend.graphs = None  # a capture cannot hold an exchange between threads
     runners = []
 
     def runner_of(*sizes):
