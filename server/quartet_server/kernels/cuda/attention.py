@@ -8,6 +8,9 @@ Flash-Decoding, and a second kernel joins their results. The prompts of a step a
 that each gets the blocks that suit it.
 """
 
+import math
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -18,11 +21,85 @@ from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.cuda.elementwise import with_dense_rows
 from quartet_server.kernels.cuda.small_floats import from_stored
 
+LEAST_BLOCK_SIDE = 16  # `tl.dot` takes nothing smaller
+MOST_SPLITS = 64
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class Tuning(NamedTuple):
+    block_rows: int
+    block_tokens: int
+    warps: int
+    stages: int
+
+
 BUSY_PROGRAMS = 256  # with fewer programs than this, most of a GPU would idle
 LEAST_SPLIT_TOKENS = 128
-MOST_SPLITS = 32
-LEAST_BLOCK_SIDE = 16  # `tl.dot` takes nothing smaller
-TALL_BLOCK_ROWS = 128
+STREAM = Tuning(16, 64, 4, 2)
+PROMPT = Tuning(128, 64, 8, 2)
+AHEAD = False
+
+
+@triton.jit
+def _take_in(
+    top, total, mixed, query, position, keys, values, table, page_stride, scale, begin, end, first_seen, length,
+    KV_STRIDE: tl.constexpr, HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    CAUSAL: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr, MASKED: tl.constexpr,
+    AHEAD: tl.constexpr,
+):  # fmt: skip
+    """Takes the blocks from `begin` to `end` into the online softmax. Unless `MASKED`, each row sees all their tokens.
+
+    A row's sums are relative to its top score so far, and are rescaled when that rises. Scores count in powers of two.
+    """
+    columns = tl.arange(0, query.shape[1])
+    if AHEAD:
+        page = tl.load(table + begin // PAGE_SIZE, begin < end, 0)
+    for first_token in range(begin, end, BLOCK_TOKENS):
+        tokens = first_token + tl.arange(0, BLOCK_TOKENS)
+        if BLOCK_TOKENS > PAGE_SIZE:
+            pages = tl.load(table + tokens // PAGE_SIZE, tokens < length, 0).to(tl.int64)
+            offsets = (pages * page_stride + tokens % PAGE_SIZE * KV_STRIDE)[:, None] + columns[None, :]
+        else:
+            if not AHEAD:
+                page = tl.load(table + first_token // PAGE_SIZE)
+            first_offset = page.to(tl.int64) * page_stride + first_token % PAGE_SIZE * KV_STRIDE
+            offsets = first_offset + ((tl.arange(0, BLOCK_TOKENS) * KV_STRIDE)[:, None] + columns[None, :])
+            if AHEAD:
+                page = tl.load(table + (first_token + BLOCK_TOKENS) // PAGE_SIZE, first_token + BLOCK_TOKENS < end, 0)
+        kv_mask = (columns < HEAD_SIZE)[None, :]
+        if MASKED:  # the other slots may hold anything, NaN too
+            kv_mask &= ((tokens >= first_seen) & (tokens < length))[:, None]
+        key = from_stored(tl.load(keys + offsets, kv_mask, 0)).to(query.dtype)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        factor = scale * _LOG2_E
+        if SOFTCAP > 0:
+            scores = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1  # tanh
+            factor = SOFTCAP * _LOG2_E
+        if MASKED:
+            visible = tokens[None, :] <= (tl.minimum(position, length - 1)[:, None] if CAUSAL else length - 1)
+            if WINDOW > 0:
+                visible &= tokens[None, :] > position[:, None] - WINDOW
+            if CHUNK > 0:
+                visible &= tokens[None, :] >= (position // CHUNK * CHUNK)[:, None]
+            scores = tl.where(visible, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+        weights = tl.exp2(scores * factor - new_top[:, None])
+        rescale = tl.exp2(top - new_top)
+        value = from_stored(tl.load(values + offsets, kv_mask, 0)).to(query.dtype)
+        mixed = tl.dot(weights.to(query.dtype), value, mixed * rescale[:, None], input_precision="ieee")
+        total = total * rescale + tl.sum(weights, 1)
+        top = new_top
+    return top, total, mixed
+
+
+@triton.jit
+def _first_seen(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
+    first = position * 0
+    if WINDOW > 0:
+        first = tl.maximum(first, position - WINDOW + 1)
+    if CHUNK > 0:
+        first = tl.maximum(first, position // CHUNK * CHUNK)
+    return first
 
 
 @triton.jit(do_not_specialize=["table_width", "first_sequence"])
@@ -32,17 +109,18 @@ def _attend(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
+    STREAMS: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
-    """Attends for one block of rows over one split of its tokens. The grid is [blocks, KV heads * splits, sequences].
+    """Attends for one block of rows over one split of its tokens. The grid is [KV heads * splits, blocks, sequences].
 
     `output` is [batch rows, heads, splits, head size]. If there are several splits, `log_totals` gets the logarithm of
     each one's softmax denominator.
     """
     group = HEADS // KV_HEADS
-    first_row = tl.program_id(0) * BLOCK_ROWS
+    first_row = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_ROWS  # the last rows have the most to do
     sequence = first_sequence + tl.program_id(2)
-    kv_head = tl.program_id(1) // SPLITS
-    split = tl.program_id(1) % SPLITS
+    kv_head = tl.program_id(0) % KV_HEADS
+    split = tl.program_id(0) // KV_HEADS
     start = tl.load(starts + sequence)
     length = tl.load(lengths + sequence)
     query_count = tl.load(starts + sequence + 1) - start
@@ -57,57 +135,41 @@ def _attend(
     query = tl.load(queries + (batch_row * query_stride + head * HEAD_SIZE)[:, None] + columns[None, :], query_mask, 0)
     position = length - query_count + rows // group
 
-    # Find the tokens that any row of the block sees, and then this program's split of them.
-    begin = length * 0  # a zero of the same type as `length`
-    end = length
-    if CAUSAL:
-        end = tl.minimum(length, length - query_count + (first_row + BLOCK_ROWS - 1) // group + 1)
-    if WINDOW > 0:
-        begin = tl.maximum(0, length - query_count + first_row // group - WINDOW + 1)
-    if CHUNK > 0:
-        begin = tl.maximum(begin, (length - query_count + first_row // group) // CHUNK * CHUNK)
+    # Find the tokens that any row of the block sees, and then this program's split of them, in whole blocks.
+    first_position = length - query_count + first_row // group
+    last_position = length - query_count + (first_row + BLOCK_ROWS - 1) // group
+    first_seen = _first_seen(first_position, WINDOW, CHUNK)
+    begin = first_seen // BLOCK_TOKENS * BLOCK_TOKENS
+    end = tl.minimum(length, last_position + 1) if CAUSAL else length
+    length = end
     split_tokens = tl.cdiv(tl.cdiv(end - begin, SPLITS), BLOCK_TOKENS) * BLOCK_TOKENS
     begin += split * split_tokens
     end = tl.minimum(end, begin + split_tokens)
 
-    # This is the online softmax. A row's sums are relative to its top score so far, and are rescaled when that rises.
     top = tl.full([BLOCK_ROWS], -1e30, tl.float32)  # finite, or a row that has seen nothing would compute inf - inf
     total = tl.zeros([BLOCK_ROWS], tl.float32)
     if sinks is not None:  # the first split begins as if it had seen one token, with the sink's score and no value
-        top = tl.where(split == 0, tl.load(sinks + head), top)
+        top = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, top)
         total += tl.where(split == 0, 1.0, 0.0)
     mixed = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
-    for first_token in range(begin, end, BLOCK_TOKENS):
-        tokens = first_token + tl.arange(0, BLOCK_TOKENS)
-        pages = tl.load(tables + sequence * table_width + tokens // PAGE_SIZE, tokens < end, 0).to(tl.int64)
-        in_page = (tokens % PAGE_SIZE * KV_HEADS + kv_head) * HEAD_SIZE
-        offsets = (pages * page_stride + in_page)[:, None] + columns[None, :]
-        kv_mask = (tokens < end)[:, None] & (columns < HEAD_SIZE)[None, :]
-        key = from_stored(tl.load(keys + offsets, kv_mask, 0)).to(query.dtype)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        if SOFTCAP > 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # SOFTCAP * tanh(scores / SOFTCAP)
-        visible = (tokens < end)[None, :] & (rows >= 0)[:, None]  # the second term only gives it the scores' shape
-        if CAUSAL:
-            visible &= tokens[None, :] <= position[:, None]
-        if WINDOW > 0:
-            visible &= tokens[None, :] > position[:, None] - WINDOW
-        if CHUNK > 0:
-            visible &= tokens[None, :] >= (position // CHUNK * CHUNK)[:, None]
-        scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp(scores - new_top[:, None])
-        rescale = tl.exp(top - new_top)
-        value = from_stored(tl.load(values + offsets, kv_mask, 0)).to(query.dtype)
-        mixed = mixed * rescale[:, None] + tl.dot(weights.to(query.dtype), value, input_precision="ieee")
-        total = total * rescale + tl.sum(weights, 1)
-        top = new_top
+    # A prompt's rows need no mask between the last one's first token and the first one's last.
+    plain_begin = tl.minimum(end, tl.cdiv(_first_seen(last_position, WINDOW, CHUNK), BLOCK_TOKENS) * BLOCK_TOKENS)
+    plain_end = tl.maximum(plain_begin, (first_position + 1 if CAUSAL else end) // BLOCK_TOKENS * BLOCK_TOKENS)
+    for stretch in tl.static_range(2 if STREAMS else 0 if WINDOW + CHUNK > 0 else 1, 3):
+        stretch_begin = begin if STREAMS or stretch == 0 else plain_begin if stretch == 1 else plain_end
+        stretch_end = plain_begin if stretch == 0 else plain_end if stretch == 1 else end
+        top, total, mixed = _take_in(
+            top, total, mixed, query, position, keys + kv_head * HEAD_SIZE, values + kv_head * HEAD_SIZE,
+            tables + sequence * table_width, page_stride, scale, stretch_begin, stretch_end, first_seen, length,
+            KV_HEADS * HEAD_SIZE, HEAD_SIZE, PAGE_SIZE, BLOCK_TOKENS, CAUSAL, WINDOW, CHUNK, SOFTCAP,
+            stretch != 1, AHEAD,
+        )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)  # a split may have had no tokens
     output_row = (batch_row * HEADS + head) * SPLITS + split
     tl.store(output + (output_row * HEAD_SIZE)[:, None] + columns[None, :], mixed / total[:, None], query_mask)
     if SPLITS > 1:
-        tl.store(log_totals + output_row, top + tl.log(total), rows < query_count * group)
+        tl.store(log_totals + output_row, top + tl.log2(total), rows < query_count * group)
 
 
 @triton.jit
@@ -117,7 +179,7 @@ def _join(partials, log_totals, output, HEAD_SIZE: tl.constexpr, BLOCK_COLUMNS: 
     splits = row * SPLITS + tl.arange(0, SPLITS)
     columns = tl.arange(0, BLOCK_COLUMNS)
     logarithms = tl.load(log_totals + splits)
-    weights = tl.exp(logarithms - tl.max(logarithms, 0))
+    weights = tl.exp2(logarithms - tl.max(logarithms, 0))
     partial = tl.load(partials + (splits * HEAD_SIZE)[:, None] + columns[None, :], (columns < HEAD_SIZE)[None, :], 0)
     target = output + row * HEAD_SIZE + columns
     tl.store(target, tl.sum(partial * weights[:, None], 0) / tl.sum(weights, 0), columns < HEAD_SIZE)
@@ -139,31 +201,33 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, attentio
     output = queries.new_empty(queries.shape)
 
     def launch(
-        first: int, count: int, rows: int, block_rows: int, into: Tensor, log_totals: Tensor, splits: int
+        first: int, count: int, rows: int, tuning: Tuning, into: Tensor, log_totals: Tensor, splits: int
     ) -> None:
-        _attend[triton.cdiv(rows, block_rows), kv_heads * splits, count](
+        _attend[kv_heads * splits, triton.cdiv(rows, tuning.block_rows), count](
             queries, keys, values, into, log_totals, indices.starts, indices.lengths, indices.tables, attention.sinks,
             queries.stride(0), keys.stride(0), table_width, first, attention.scale,
             heads, kv_heads, head_size, page_size,
             attention.causal, attention.window or 0, attention.chunk or 0, attention.softcap or 0,
-            block_rows, block_tokens, block_columns, splits,
-            num_stages=2, num_warps=8 if block_rows == TALL_BLOCK_ROWS else 4,
+            tuning.block_rows, tuning.block_tokens, block_columns, splits, first < streams, AHEAD,
+            num_stages=tuning.stages, num_warps=tuning.warps,
         )  # fmt: skip
 
     streams = batch.streams
     if streams:
+        tuning = STREAM if block_tokens == 64 else Tuning(16, block_tokens, 4, 2)
         wanted = min(BUSY_PROGRAMS // (streams * kv_heads), table_width * page_size // LEAST_SPLIT_TOKENS)
         splits = triton.next_power_of_2(max(1, min(wanted, MOST_SPLITS)))
         if splits > 1:
             partials = queries.new_empty(streams, heads, splits, head_size, dtype=torch.float32)
             log_totals = queries.new_empty(streams, heads, splits, 1, dtype=torch.float32)
-            launch(0, streams, group, LEAST_BLOCK_SIDE, partials, log_totals, splits)
+            launch(0, streams, group, tuning, partials, log_totals, splits)
             _join[(streams * heads,)](partials, log_totals, output, head_size, block_columns, splits)
         else:
-            launch(0, streams, group, LEAST_BLOCK_SIDE, output, output, 1)  # with one split, no totals are written
+            launch(0, streams, group, tuning, output, output, 1)  # with one split, no totals are written
     if streams < sequences:  # one block for prompts of any length, so that none has to wait for a compiler
-        block_rows = TALL_BLOCK_ROWS if block_columns * queries.itemsize <= 256 and keys.itemsize <= 2 else block_tokens
-        launch(streams, sequences - streams, batch.most_rows * group, block_rows, output, output, 1)
+        is_tall = block_columns * queries.itemsize <= 256 and keys.itemsize <= 2
+        tuning = PROMPT if is_tall else Tuning(block_tokens, block_tokens, 4, 2)
+        launch(streams, sequences - streams, batch.most_rows * group, tuning, output, output, 1)
     return output
 
 
