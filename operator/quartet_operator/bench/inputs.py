@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 
 # Each of these words is one token in the usual vocabularies.
 _WORDS = "time year people way day man thing woman life child world school state family student group country hand"
+WORDS = _WORDS.split()
 _SENTENCES = [
     "The morning train left the station a little later than usual.",
     "She put the letter on the table and opened the window.",
@@ -20,7 +21,7 @@ IMAGE_SIDE = 512
 
 def words(random: Random, count: int) -> str:
     """A prompt of this many tokens, and of at least one."""
-    return " ".join(random.choices(_WORDS.split(), k=max(1, count)))
+    return " ".join(random.choices(WORDS, k=max(1, count)))
 
 
 def sentences(random: Random) -> str:
