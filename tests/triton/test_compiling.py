@@ -27,6 +27,13 @@ def test_every_kernel_compiles_and_fits_a_small_gpus_shared_memory(capability, t
         "_rotate",
         "_store",
         "_multiply",
+        "_multiply_floats",
+        "_add_splits",
+        "_widen",
+        "_norm",
+        "_turn_both",
+        "_route",
+        "_combine",
         "_round_rows",
         "_sample",
     }
@@ -43,6 +50,7 @@ def compile_what_a_layer_launches(capability):
     from quartet_server.kernels import sampling
     from quartet_server.kernels.backend import Attention, KvShape, LlamaPass, LlamaWeights, Projection
     from quartet_server.kernels.batch import Batch, Span
+    from quartet_server.kernels.cuda import elementwise, routing
     from quartet_server.kernels.cuda.backend import CudaBackend
     from quartet_server.kernels.fp8 import FP8
     from quartet_server.kernels.int8 import Int8
@@ -102,10 +110,16 @@ def compile_what_a_layer_launches(capability):
             layers(torch.ones(rows, 256, dtype=dtype), LlamaPass((angles, angles), pool, batch, torch.arange(rows)))
     backend = CudaBackend(torch.device("cpu"), torch.bfloat16, torch.bfloat16, page_size=64, step_tokens=100)
     for encoding in get_args(Encoding):
-        backend.matrix(Projection(quantized_weight(encoding, 64, 64)))(torch.ones(1, 64).bfloat16())
+        backend.matrix(Projection(quantized_weight(encoding, 64, 600)))(torch.ones(1, 600).bfloat16())
+    backend.matrix(Projection(quantized_weight("uint4", 64, 64))).rows(torch.tensor([0]))
     for weight in (torch.ones(64, 64), quantized_weight("fp8", 64, 64)):
         group = backend.matrix_group(3, lambda _, weight=weight: Projection(weight, torch.ones(64)))
         group(torch.ones(100, 64).bfloat16(), torch.ones(3, dtype=torch.int32))
+    heads = torch.ones(1, 8, 3, 96).bfloat16()
+    elementwise.norm(heads, heads[0, 0, 0], elementwise.NormForm(1e-5, 1, rounds_first=True))
+    elementwise.rotated(heads, heads, heads[0, :1, :, :24], heads[0, :1, :, :24], 48)
+    routed = routing.route(heads[0, 0], torch.ones(3, 2, dtype=torch.int64), range(4))
+    routing.combine(routed.inputs, routed, torch.ones(3, 2))
     backend.to_fp8(torch.ones(1, 14336).bfloat16())
     sampling.sample_in_triton(torch.ones(1, 128_256), [sampling.SamplingParams(1)])
 

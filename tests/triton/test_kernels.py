@@ -1,9 +1,12 @@
 """The Triton kernels, against plain torch and against transformers."""
 
+from dataclasses import replace
 from typing import get_args
+from unittest.mock import Mock
 
 import pytest
 import torch
+import transformers
 
 from quartet_server.kernels import sampling
 from quartet_server.kernels.backend import Attention, KvShape, Projection
@@ -15,6 +18,7 @@ from quartet_server.kernels.waits import finding_waits
 from tests.support.engine import largest_error, load_decoder, torch_backend
 from tests.support.families import check_whisper, save_family
 from tests.support.pools import make_batch, scattered_pool
+from tests.support.shrinking import save_shrunk
 from tests.unit.kernels.test_native import (
     ATTENTIONS,
     REFERENCE,
@@ -136,11 +140,21 @@ def test_an_int8_product_equals_torchs(cuda, outputs, inputs, rows):
 
 
 @pytest.mark.parametrize("encoding", get_args(Encoding))
-def test_a_quantised_product_equals_torchs(cuda, encoding):
+@pytest.mark.parametrize("groups", ["in no order", "in order", "cut inside a group"])
+def test_a_quantised_product_equals_torchs(cuda, encoding, groups):
     backend = cuda()
-    projection = Projection(quantized_weight(encoding, 33, 71), torch.randn(33))
-    rows = torch.randn(3, 71)
-    assert_close(backend.matrix(projection)(rows.to(backend.device)).cpu(), REFERENCE.matrix(projection)(rows))
+    weight = quantized_weight(encoding, 33, 300)
+    if groups != "in no order":
+        weight = replace(weight, groups=torch.arange(300, dtype=torch.int32) // 128)
+    if groups == "cut inside a group":
+        weight = weight[:, 40:]
+    projection = Projection(weight, torch.randn(33))
+    matrix = backend.matrix(projection)
+    for count in (0, 3, 600):  # for the last, the weights are widened first
+        rows = torch.randn(count, weight.shape[1])
+        assert_close(matrix(rows.to(backend.device)).cpu(), REFERENCE.matrix(projection)(rows))
+    ids = torch.tensor([[32, 0]])
+    assert_close(matrix.rows(ids.to(backend.device)).cpu(), weight.dequantized()[ids])
 
 
 @pytest.mark.parametrize(
@@ -151,6 +165,38 @@ def test_logits_equal_transformers_through_graphs_and_overlapped_steps(cuda, tmp
     backend = cuda()
     assert largest_error(load_decoder(tmp_path, backend), model, lengths=(1, 62, 30)) < 2e-3
     assert backend.graphs.replays
+
+
+@pytest.mark.parametrize(("rows", "local"), [(1, range(6)), (5, range(2, 4)), (30, range(3, 6))])
+def test_rows_reach_their_experts_and_come_back(cuda, monkeypatch, rows, local):
+    from quartet_server.kernels.cuda import routing
+
+    monkeypatch.setattr(routing, "MOST_COUNTED_CHOICES", 50)
+    monkeypatch.setattr(routing, "_BLOCK", 8)
+    hidden = torch.randn(rows, 11)
+    weights, choices = torch.rand(rows, 6).topk(3)
+    device = cuda().device
+    routed = routing.route(hidden.to(device), choices.to(device), local)
+    experts = local.start + torch.searchsorted(routed.ends, torch.arange(3 * rows, device=device), right=True)
+    results = routed.inputs * experts.where(experts < local.stop, torch.nan)[:, None]  # expert n multiplies by n
+    factors = (weights * choices * torch.isin(choices, torch.tensor(local))).sum(1, keepdim=True)
+    assert_close(routing.combine(results, routed, weights.to(device)).cpu(), hidden * factors)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3_text", "gpt_oss", "phi3", "glm4"])
+def test_a_generic_models_norms_and_rotations_get_kernels_if_they_compute_the_same(cuda, tmp_path, monkeypatch, name):
+    from quartet_server.kernels.cuda import elementwise
+
+    config = transformers.AutoConfig.for_model(name)
+    if name == "phi3":
+        config.rope_parameters["partial_rotary_factor"] = 0.5
+    model = save_shrunk(tmp_path, config)
+    rotated = Mock(wraps=elementwise.rotated)
+    monkeypatch.setattr(elementwise, "rotated", rotated)
+    decoder = load_decoder(tmp_path, cuda())
+    assert largest_error(decoder, model, lengths=[3], tokens=1024) < 2e-3
+    assert decoder.fused["norm"] == sum(type(module).__name__.endswith("RMSNorm") for module in model.modules())
+    assert rotated.called == (name != "glm4")  # which turns neighbours, and not halves
 
 
 @pytest.mark.long

@@ -223,6 +223,8 @@ class Backend(Protocol):
     """A step of up to this many rows takes little longer than one of a single row, since it waits for memory."""
     asynchronous: bool
     """Whether the device is asynchronous, so that calls return before their work is done."""
+    has_triton: bool
+    """Whether the Triton kernels run on the device."""
     graphs: Graphs | None
     """The CUDA graphs, if the device has them."""
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from quartet_server.kernels.quantized import QuantizedWeight
 from quartet_server.kernels.rounding import Rounding
 from quartet_server.kernels.transfer import upload_weight
 
@@ -35,6 +36,15 @@ def quantise(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         all_levels.append(levels)
         all_scales.append(scales)
     return torch.cat(all_levels), torch.cat(all_scales)
+
+
+def in_int8(weight: Tensor, device: torch.device) -> QuantizedWeight:
+    """The same levels and scales, as the weight of an 8-bit checkpoint."""
+    levels, scales = quantise(weight, device)
+    outputs, inputs = weight.shape
+    codes = levels.flatten(1)[:, :inputs].view(torch.uint8).bitwise_xor_(128)
+    groups = torch.arange(inputs, dtype=torch.int32) // GROUP
+    return QuantizedWeight("uint8", codes, groups, scales, 128, torch.ones(outputs))
 
 
 def dequantise(levels: Tensor, scales: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:

@@ -49,6 +49,7 @@ class TorchBackend:
     memory_bound_rows: int = 4
     panel_width: int = 1
     asynchronous: bool = False
+    has_triton: bool = False
     graphs: Graphs | None = None
     multiplies_fp8: bool = False
     """Whether FP8 weights are multiplied as they are, by activations that are rounded to FP8 too."""

@@ -35,6 +35,7 @@ class NativeBackend:
     mixed_prefill_tokens = 72
     memory_bound_rows = 6
     asynchronous = False
+    has_triton = False
     graphs: Graphs | None = None
 
     def __init__(

@@ -1,6 +1,7 @@
 """The backend that runs the Triton kernels. Matrix products in 16 bits and encoders' attention stay torch's own."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,10 +18,10 @@ from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.cuda import elementwise
 from quartet_server.kernels.cuda.attention import attend
 from quartet_server.kernels.cuda.groups import CudaMatrixGroup, can_stack
-from quartet_server.kernels.cuda.int8 import CudaInt8Matrix
 from quartet_server.kernels.cuda.quantized import CudaQuantizedMatrix
 from quartet_server.kernels.fp8 import FP8
 from quartet_server.kernels.graphs import bucket, padded
+from quartet_server.kernels.int8 import in_int8
 from quartet_server.kernels.quantized import QuantizedWeight
 from quartet_server.kernels.reference import TorchBackend
 from quartet_server.kernels.torch_pool import TorchPool
@@ -29,11 +30,14 @@ MOST_REPLAYED_VALUES = 8 << 20
 """The largest hidden states of an encoder to run as a graph. A larger pass hides the time to launch its kernels."""
 
 
+@dataclass
 class CudaBackend(TorchBackend):
     """The torch backend, with Triton kernels for the decoder layers, paged attention and quantised products."""
 
+    has_triton: bool = True
+
     def int8_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        return CudaInt8Matrix(weight, bias, self.device, self.dtype)
+        return self.quantized_matrix(in_int8(weight, self.device), bias)
 
     def quantized_matrix(self, weight: QuantizedWeight, bias: Tensor | None) -> Matrix:
         return CudaQuantizedMatrix(weight, bias, self.device, self.dtype)

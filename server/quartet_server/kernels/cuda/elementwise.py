@@ -5,6 +5,7 @@ a program takes of it, with the excess masked.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,7 +16,7 @@ from quartet_server.kernels.backend import Norm
 from quartet_server.kernels.cuda.small_floats import to_fp8
 from quartet_server.kernels.fp8 import FP8, LARGEST, LEAST_SCALE
 
-_GATE_BLOCK = 1024
+_BLOCK = 1024
 
 
 def with_dense_rows(tensor: Tensor) -> Tensor:
@@ -47,6 +48,49 @@ def add_and_norm(hidden: Tensor, addition: Tensor | None, norm: Norm) -> Tensor:
     return output
 
 
+class NormForm(NamedTuple):
+    """The ways in which models' RMS norms differ."""
+
+    epsilon: float
+    offset: int
+    """What is added to the weight."""
+    rounds_first: bool
+    """Whether the normed row is rounded to its type before it meets the weight."""
+
+
+@triton.jit(do_not_specialize=["count"])
+def _norm(
+    rows, weight, output, count, epsilon,
+    OFFSET: tl.constexpr, ROUNDS_FIRST: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    indices = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    mask = (indices < count) & (columns < SIZE)
+    wide = tl.load(rows + indices * SIZE + columns, mask, 0).to(tl.float32)
+    normed = wide * tl.rsqrt(tl.sum(wide * wide, 1) / SIZE + epsilon)[:, None]
+    if ROUNDS_FIRST:
+        normed = normed.to(rows.dtype.element_ty).to(tl.float32)
+    factors = tl.load(weight + columns, columns < SIZE, 0).to(tl.float32) + OFFSET
+    tl.store(output + indices * SIZE + columns, normed * factors, mask)
+
+
+def norm(rows: Tensor, weight: Tensor, form: NormForm) -> Tensor:
+    """Returns the RMS norm along the last axis. The other axes may lie in any order, and the result's lie alike."""
+    output = torch.empty_like(rows)
+    if output.stride() != rows.stride() or rows.stride(-1) != 1:
+        rows = rows.contiguous()
+        output = torch.empty_like(rows)
+    size = len(weight)
+    count = rows.numel() // size
+    block = triton.next_power_of_2(size)
+    at_once = max(1, _BLOCK // block)
+    _norm[(triton.cdiv(count, at_once),)](
+        rows, weight, output, count, form.epsilon, form.offset, form.rounds_first, size, block, at_once,
+        num_warps=4 if block < 2048 else 8,
+    )  # fmt: skip
+    return output
+
+
 @triton.jit
 def _gate(gates, values, output, stride, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
@@ -62,27 +106,28 @@ def gate(gates_and_values: Tensor) -> Tensor:
     gates, values = gates_and_values.chunk(2, dim=1)
     rows, size = gates.shape
     output = gates_and_values.new_empty(gates.shape)
-    _gate[rows, triton.cdiv(size, _GATE_BLOCK)](gates, values, output, gates_and_values.stride(0), size, _GATE_BLOCK)
+    _gate[rows, triton.cdiv(size, _BLOCK)](gates, values, output, gates_and_values.stride(0), size, _BLOCK)
     return output
 
 
 @triton.jit
 def _rotate(
     qkv, cos, sin, query_norm, key_norm, epsilon,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Norms and rotates one query or key head of one row. `HALF` is half of the head's size."""
+    """Norms and rotates some query or key heads of one row. `HALF` is half of the head's size."""
     row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1)
-    columns = tl.arange(0, BLOCK)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
     first_half = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + columns
-    mask = columns < HALF
+    mask = (head < HEADS + KV_HEADS) & (columns < HALF)
     low = tl.load(first_half, mask, 0)
     high = tl.load(first_half + HALF, mask, 0)
     if query_norm is not None:
         wide_low = low.to(tl.float32)
         wide_high = high.to(tl.float32)
-        factor = tl.rsqrt(tl.sum(wide_low * wide_low + wide_high * wide_high, 0) / (2 * HALF) + epsilon)
+        factor = tl.rsqrt(tl.sum(wide_low * wide_low + wide_high * wide_high, 1) / (2 * HALF) + epsilon)[:, None]
+        columns += head * 0
         # One of these masks is all false, so each sum below is the weight of the norm that this head takes.
         if_query = mask & (head < HEADS)
         if_key = mask & (head >= HEADS)
@@ -92,7 +137,7 @@ def _rotate(
         high = (wide_high * factor).to(high.dtype) * (
             tl.load(query_norm + HALF + columns, if_query, 0) + tl.load(key_norm + HALF + columns, if_key, 0)
         )
-    angles = row * 2 * HALF + columns
+    angles = row * 2 * HALF + columns + head * 0
     tl.store(first_half, low * tl.load(cos + angles, mask, 0) - high * tl.load(sin + angles, mask, 0), mask)
     angles += HALF
     tl.store(first_half + HALF, high * tl.load(cos + angles, mask, 0) + low * tl.load(sin + angles, mask, 0), mask)
@@ -108,9 +153,65 @@ def rotate(
     rows, all_heads, head_size = qkv.shape
     kv_heads = (all_heads - heads) // 2
     half = head_size // 2
-    _rotate[rows, heads + kv_heads](
-        qkv, *rotary, *norms, epsilon, heads, kv_heads, half, triton.next_power_of_2(half), num_warps=1
+    block = triton.next_power_of_2(half)
+    block_heads = max(1, _BLOCK // (2 * block))
+    _rotate[rows, triton.cdiv(heads + kv_heads, block_heads)](
+        qkv, *rotary, *norms, epsilon, heads, kv_heads, half, block_heads, block, num_warps=2
     )
+
+
+@triton.jit
+def _turn(
+    source, target, cos, sin, head_stride,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, ROTATED: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    is_low = columns < ROTATED // 2
+    is_high = (columns >= ROTATED // 2) & (columns < ROTATED)
+    places = source + heads.to(tl.int64) * head_stride + columns
+    own = tl.load(places, (heads < HEADS) & (columns < SIZE), 0).to(tl.float32)
+    other = tl.load(places - ROTATED // 2, (heads < HEADS) & is_high, 0).to(tl.float32)
+    other -= tl.load(places + ROTATED // 2, (heads < HEADS) & is_low, 0).to(tl.float32)
+    own *= tl.load(cos + columns % WIDTH, columns < ROTATED, 1).to(tl.float32)
+    other *= tl.load(sin + columns % WIDTH, columns < ROTATED, 0).to(tl.float32)
+    tl.store(target + heads * SIZE + columns, own + other, (heads < HEADS) & (columns < SIZE))
+
+
+@triton.jit
+def _turn_both(
+    queries, keys, output, cos, sin, query_head_stride, query_stride, key_head_stride, key_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTATED: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    output += row * (HEADS + KV_HEADS) * SIZE
+    cos += row * WIDTH
+    sin += row * WIDTH
+    queries += row * query_stride
+    keys += row * key_stride
+    _turn(queries, output, cos, sin, query_head_stride, HEADS, SIZE, ROTATED, WIDTH, BLOCK_HEADS, BLOCK)
+    _turn(keys, output + HEADS * SIZE, cos, sin, key_head_stride, KV_HEADS, SIZE, ROTATED, WIDTH, BLOCK_HEADS, BLOCK)
+
+
+def rotated(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Applies the rotary embedding to the first `width` numbers of each head, in transformers' shapes.
+
+    Those are [1, heads, rows, size], and [1, rows, width or half of it] for the tables.
+    """
+    queries, keys = (tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in (queries, keys))
+    _, heads, rows, size = queries.shape
+    kv_heads = keys.shape[1]
+    output = queries.new_empty(1, rows, heads + kv_heads, size)
+    block = triton.next_power_of_2(size)
+    block_heads = max(1, _BLOCK // block)
+    _turn_both[rows, triton.cdiv(max(heads, kv_heads), block_heads)](
+        queries, keys, output, cos.contiguous(), sin.contiguous(), *queries.stride()[1:3], *keys.stride()[1:3],
+        heads, kv_heads, size, width, cos.shape[2], block_heads, block,
+    )  # fmt: skip
+    by_head = output.transpose(1, 2)
+    return by_head[:, :heads], by_head[:, heads:]
 
 
 @triton.jit

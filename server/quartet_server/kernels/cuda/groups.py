@@ -4,23 +4,23 @@ import torch
 from torch import Tensor
 
 from quartet_server.kernels.backend import Matrix, MatrixGroup
-from quartet_server.kernels.cuda.int8 import CudaInt8Matrix, multiply
+from quartet_server.kernels.cuda.floats import multiply
 from quartet_server.kernels.cuda.quantized import CudaQuantizedMatrix
 from quartet_server.kernels.reference import FloatMatrix
 
-_SHARED_TENSORS = ("groups", "blocks")
-"""Of a quantised matrix's tensors, these describe its inputs. The rest but `levels` have a row for each output."""
+_SHARED_TENSORS = ("places", "levels")
+"""Of a quantised matrix's tensors, only these have no axis of outputs."""
 
 
 def can_stack(matrices: list[Matrix]) -> bool:
-    """Tells whether the matrices have one format, and group their inputs alike."""
+    """Tells whether the matrices have one format, and order their inputs alike."""
 
     def layout(matrix: Matrix) -> object:
         tensors = [(name, tensor.shape, tensor.dtype) for name, tensor in matrix.named_buffers()]
-        return type(matrix), getattr(matrix, "encoding", None), getattr(matrix, "shared_zero", None), tensors
+        return type(matrix), getattr(matrix, "form", None), tensors
 
     first = matrices[0]
-    if not isinstance(first, FloatMatrix | CudaInt8Matrix | CudaQuantizedMatrix):
+    if not isinstance(first, FloatMatrix | CudaQuantizedMatrix):
         return False
     shared = [(name, tensor) for name, tensor in first.named_buffers() if name in _SHARED_TENSORS]
     return all(
@@ -35,16 +35,14 @@ class CudaMatrixGroup(MatrixGroup):
     def __init__(self, matrices: list[Matrix]) -> None:
         super().__init__()
         stack = matrices[0]
-        shared = (*_SHARED_TENSORS, "levels") if isinstance(stack, CudaQuantizedMatrix) else ()
+        output_axis = 0 if isinstance(stack, FloatMatrix) else 1
         for name, _ in list(stack.named_buffers()):
-            if name not in shared:
-                setattr(stack, name, torch.cat([matrix.get_buffer(name) for matrix in matrices]))
-        if isinstance(stack, CudaQuantizedMatrix):
-            stack.tables = {name: stack.get_buffer(name) for name in stack.tables}
+            if name not in _SHARED_TENSORS:
+                setattr(stack, name, torch.cat([matrix.get_buffer(name) for matrix in matrices], output_axis))
         self.stack = stack
 
     def forward(self, inputs: Tensor, ends: Tensor) -> Tensor:
         if isinstance(self.stack, FloatMatrix):
-            return multiply(inputs, self.stack.weight, None, self.stack.bias, ends)
+            return multiply(inputs, self.stack.weight, self.stack.bias, ends)
         output: Tensor = self.stack(inputs, ends)
         return output

@@ -5,14 +5,12 @@ import triton.language as tl
 
 
 @triton.jit
-def widen(codes, BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr):
-    """From int32 codes of floats that have no infinity, to float32."""
-    bias: tl.constexpr = (1 << (BITS - MANTISSA_BITS - 2)) - 1
-    magnitude = codes & ((1 << (BITS - 1)) - 1)
-    normal = ((magnitude << (23 - MANTISSA_BITS)) + ((127 - bias) << 23)).to(tl.float32, bitcast=True)
-    subnormal = magnitude.to(tl.float32) / (1 << (bias + MANTISSA_BITS - 1))
-    value = tl.where(magnitude < (1 << MANTISSA_BITS), subnormal, normal)
-    return tl.where(codes == magnitude, value, -value)
+def widen(words, BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr):
+    """From the top bits of int32s, which are floats that have no infinity, to float32."""
+    exponent_bits: tl.constexpr = BITS - MANTISSA_BITS - 1
+    kept: tl.constexpr = (((1 << (BITS - 1)) - 1) << (23 - MANTISSA_BITS)) - (1 << 31)
+    too_small = ((words >> (8 - exponent_bits)) & kept).to(tl.float32, bitcast=True)
+    return too_small * tl.full([], 2.0 ** (128 - (1 << (exponent_bits - 1))), tl.float32)  # by the two biases
 
 
 @triton.jit

@@ -1,29 +1,12 @@
 """How the programs of a product divide its output, for one matrix or for a group, such as a layer's experts."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
-from torch import Tensor
-
-# A program's block of the output, as (rows, columns). A step of few rows takes narrow ones, to have enough programs.
-_SMALL_BLOCK = (16, 32)
-_LARGE_BLOCK = (64, 64)
 
 
-class Tiling(NamedTuple):
-    grid: tuple[int, int]
-    constants: tuple[int, int, int, int]
-    """A kernel's `MATRICES`, `MATRIX_BLOCK`, `BLOCK_ROWS` and `BLOCK_COLUMNS`."""
-
-
-def tiling(rows: int, outputs: int, ends: Tensor | None) -> Tiling:
-    """Only the device knows a group's `ends`. So there are programs for the worst case, and some find nothing to do."""
-    matrices = 1 if ends is None else len(ends)
-    block_rows, block_columns = _SMALL_BLOCK if rows <= matrices * _SMALL_BLOCK[0] else _LARGE_BLOCK
-    row_blocks = min(rows, triton.cdiv(rows, block_rows) + matrices - 1)
-    constants = (matrices, triton.next_power_of_2(matrices), block_rows, block_columns)
-    return Tiling((row_blocks, triton.cdiv(outputs, block_columns)), constants)
+def row_blocks(rows: int, matrices: int, block_rows: int) -> int:
+    """Only the device knows each matrix's rows. So this is the worst case, and some programs do nothing."""
+    return min(rows, triton.cdiv(rows, block_rows) + matrices - 1)
 
 
 @triton.jit

@@ -135,9 +135,13 @@ class GenericDecoder(Decoder):
         self.replayable = True
         self.weight_bytes = tensor_bytes(model)
         self.fused: Counter[str] = Counter()
-        """How many modules of each kind run as native blocks."""
+        """How many modules of each kind run as native blocks, or have a Triton kernel."""
         if isinstance(self.backend, NativeBackend):
             self.fused = fuse(model, trace, self.backend.kernels, weights.tp_group, self.context)
+        elif self.backend.has_triton:
+            from quartet_server.models.generic.fusion.on_gpu import fuse_on_gpu  # here, because it imports Triton
+
+            self.fused = fuse_on_gpu(model, self.backend.dtype)
         self._model = model
         self._calls = trace.calls
         self._tp_group = weights.tp_group

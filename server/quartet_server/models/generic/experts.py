@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quartet_server.kernels import routing
 from quartet_server.kernels.backend import Projection
 from quartet_server.models.sharding import Sharder
 
@@ -66,7 +67,11 @@ class GroupedExperts(nn.Module):
         self.up = sharder.backend.matrix_group(len(local), up)
         self.down = sharder.backend.matrix_group(len(local), down)
         self.local = local
-        self._ids = torch.arange(local.start, local.stop, device=sharder.backend.device)
+        self._route, self._combine = routing.route, routing.combine
+        if sharder.backend.has_triton:
+            from quartet_server.kernels.cuda.routing import combine, route  # here, because it imports Triton
+
+            self._route, self._combine = route, combine
         self._tp_group = sharder.tp_group
 
     def forward(
@@ -83,22 +88,19 @@ class GroupedExperts(nn.Module):
 
         `choices` and `weights` are [rows, experts of a row]. `finish` takes the results, and the expert of each.
         """
-        rows, count = choices.shape
-        is_local = (choices >= self.local.start) & (choices < self.local.stop)
-        # The other ranks' rows are sorted to the end, where no matrix takes them.
-        experts, order = torch.where(is_local, choices, self.local.stop).flatten().sort()
-        ends = torch.searchsorted(experts, self._ids, right=True, out_int32=True)
-        inputs = hidden[order // count]
+        routed = self._route(hidden, choices, self.local)
+        inputs = routed.inputs
         if weighs_inputs:
-            inputs = inputs * weights.flatten()[order, None]
-        results = self.down(activate(self.up(inputs, ends)), ends)
+            inputs = inputs * _as_routed(weights, routed)[:, None]
+            weights = torch.ones_like(weights)
+        results = self.down(activate(self.up(inputs, routed.ends)), routed.ends)
         if finish:
-            results = finish(results, experts.clamp(max=self.local.stop - 1))
-        by_choice = torch.empty_like(results).index_copy_(0, order, results).view(rows, count, -1)
-        weighted = by_choice if weighs_inputs else by_choice * weights[..., None]
-        if self._tp_group.size > 1:
-            weighted = torch.where(is_local[..., None], weighted, 0)
-        return self._tp_group.sum(weighted.sum(1).to(hidden.dtype))
+            results = finish(results, _as_routed(choices, routed).clamp(self.local.start, self.local.stop - 1))
+        return self._tp_group.sum(self._combine(results, routed, weights).to(hidden.dtype))
+
+
+def _as_routed(by_choice: Tensor, routed: routing.Routed) -> Tensor:
+    return by_choice.new_empty(by_choice.numel()).index_copy_(0, routed.places.flatten(), by_choice.flatten())
 
 
 def _run_experts(experts: Any, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:

@@ -12,4 +12,6 @@ match a call, runs them on the recorded numbers, and takes the one that gives th
 The rows differ in size by five orders of magnitude, and lie at the end of the context. So a clamp, another epsilon or a
 scale that grows with the position shows as a difference. Such a module keeps transformers' code, and its parts are
 still replaced one by one.
+
+On a GPU the modules run in a CUDA graph, and `on_gpu` replaces only the norms and the rotations.
 """
