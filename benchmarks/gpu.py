@@ -116,7 +116,7 @@ def main() -> None:
 
     print("\n| Case | Figure |\n|---|---|")
     cases = Cases(model, new_backend, meter.median_seconds, arguments.answer_tokens, arguments.longest_prompt)
-    for case in (cases.streams, cases.long_prompt, cases.handoff, cases.swap, cases.experts):
+    for case in (cases.streams, cases.long_prompt, cases.adapters, cases.handoff, cases.swap, cases.experts):
         for label, figure in case():
             print(f"| {label} | {figure} |", flush=True)
 

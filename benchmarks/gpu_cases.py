@@ -1,4 +1,4 @@
-"""The GPU benchmark's second table: many streams, a long prompt, experts, a hand-off and a swap."""
+"""The GPU benchmark's second table: many streams, a long prompt, adapters, experts, a hand-off and a swap."""
 
 import http.client
 import socket
@@ -72,6 +72,13 @@ class Cases:
         gap = statistics.median(later - earlier for earlier, later in pairwise(engine.token_times))
         yield f"A prompt of {self.longest_prompt:,} tokens", f"{first:.2f} s"
         yield "Each token after it", f"{1000 * gap:.1f} ms"
+
+    def adapters(self) -> Iterator[tuple[str, str]]:
+        engine = Engine(llama_decoder(self.model, self.new_backend()), 16 * self._stream_tokens)
+        run = partial(engine.generate, 16, PROMPT_TOKENS, self.answer_tokens)
+        plain = self.median_seconds(run)
+        engine.take_turns_on_adapters(count=8, rank=16)
+        yield "16 streams on 8 adapters of rank 16", f"{plain / self.median_seconds(run):.0%} of the base's throughput"
 
     def experts(self) -> Iterator[tuple[str, str]]:
         """For the 8b shape, these are layers of Qwen3-30B-A3B, which has 48."""

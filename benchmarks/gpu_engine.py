@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from quartet_server.engine.generation.generator import Generator, ModelHistory
 from quartet_server.engine.generation.sampler import TokenSampler
 from quartet_server.engine.generation.scheduler import SchedulerConfig
 from quartet_server.engine.model_runner import ModelRunner
+from quartet_server.kernels.adapters import LowRank
 from quartet_server.kernels.backend import Backend
 from quartet_server.kernels.fp8 import FP8, LARGEST, saturated
 from quartet_server.kernels.quantized import QuantizedWeight, Weight
@@ -83,6 +85,7 @@ class Engine:
         self.events: list[KvOffer | Tokens] = []
         """The offers, and each request's last tokens."""
         self.token_times: list[float] = []
+        self._adapters = cycle([""])
         events = self.events
         token_times = self.token_times
 
@@ -99,9 +102,20 @@ class Engine:
         config = SchedulerConfig(max_running=MOST_STREAMS, cached_pages=0)
         self.generator = Generator(self.runner, config, TokenSampler(decoder, set()), emit, history)
 
+    def take_turns_on_adapters(self, count: int, rank: int) -> None:
+        """Has each request take the next of so many random adapters, which add to all of the layers' matrices."""
+        adapters = self.runner.decoder.backend.adapters
+        parts = [part for site in adapters.sites for part in site if part.name.startswith("layers.")]
+        terms = {
+            part.name: LowRank(torch.randn(rank, len(part.inputs)) / 64, torch.randn(len(part.outputs), rank) / 64, 1)
+            for part in parts
+        }
+        self.runner.adapters |= {str(number): adapters.pack(terms) for number in range(count)}
+        self._adapters = cycle(self.runner.adapters)
+
     def request(self, prompt_tokens: int, answer_tokens: int, sampling: Sampling = GREEDY) -> Generation:
         prompt = torch.randint(self.runner.decoder.vocabulary, (prompt_tokens,)).tolist()
-        return Generation("model", "", prompt, answer_tokens, sampling)
+        return Generation("model", "", prompt, answer_tokens, sampling, adapter=next(self._adapters))
 
     def run_until(self, events: int) -> None:
         while len(self.events) < events:

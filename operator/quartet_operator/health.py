@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from pydantic import BaseModel
 
 from quartet_operator.plan import GATEWAY
-from quartet_operator.spec.status import ModelStatus
+from quartet_operator.spec.status import AdapterStatus, ModelStatus
 from quartet_server.contract.report import ANSWERABLE, ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
 
@@ -27,6 +27,7 @@ class ModelView(BaseModel):
     state: str
     error: str | None = None
     notes: list[str] = []
+    adapters: dict[str, "ModelView"] = {}
 
 
 class GatewayView(BaseModel):
@@ -49,7 +50,12 @@ def model_statuses(
     names: Iterable[str], workers: Collection[WorkerReport], gateways: Collection[GatewayView]
 ) -> list[ModelStatus]:
     """The status of each of the named models."""
-    return [_model_status(name, workers, gateways) for name in names]
+    return [
+        _model_status(name, workers, gateways).model_copy(
+            update={"adapters": _adapter_statuses(name, workers, gateways) or None}
+        )
+        for name in names
+    ]
 
 
 def load_failures(models: Iterable[ModelStatus]) -> list[str]:
@@ -59,6 +65,12 @@ def load_failures(models: Iterable[ModelStatus]) -> list[str]:
         for model in models
         if model.message and model.state != "Pending"
     ]
+
+
+def adapter_failures(models: Iterable[ModelStatus]) -> list[str]:
+    """These never roll a version back, since the models still serve."""
+    adapters = (adapter for model in models for adapter in model.adapters or ())
+    return [f'Adapter "{adapter.name}" failed on {adapter.message}' for adapter in adapters if adapter.message]
 
 
 def is_passing_failure(model: ModelReport) -> bool:
@@ -104,3 +116,25 @@ def _model_status(name: str, workers: Collection[WorkerReport], gateways: Collec
         return ModelStatus(name=name, state="Failed", message=min(failures))
     waiting_for = downloads or {view.error for view in views if view.error}
     return ModelStatus(name=name, state="Pending", message=min(waiting_for, default=None))
+
+
+def _adapter_statuses(
+    model: str, workers: Collection[WorkerReport], gateways: Collection[GatewayView]
+) -> list[AdapterStatus]:
+    views = [gateway.models[model].adapters for gateway in gateways if model in gateway.models]
+    reports = [
+        (worker.role, worker.models[model].adapters)
+        for worker in workers
+        if model in worker.models and not worker.draining
+    ]
+    statuses = []
+    for name in sorted({name for view in views for name in view}):
+        is_ready = any(view[name].state in (*ANSWERABLE, "asleep") for view in views if name in view)
+        failures = [
+            f"{role}: {report[name].error}" for role, report in reports if name in report and report[name].error
+        ]
+        status = AdapterStatus(
+            name=name, state="Failed" if failures else "Pending", message=min(failures, default=None)
+        )
+        statuses.append(status.model_copy(update={"state": "Ready"}) if is_ready else status)
+    return statuses

@@ -22,6 +22,7 @@ from quartet_server.contract.settings import (
     RemoteSource,
     RequestDefaults,
     StageSettings,
+    WorkerAdapter,
     WorkerModel,
     WorkerSettings,
 )
@@ -58,6 +59,7 @@ def worker_groups(
 
     `commits` pins downloaded models, by their origin. A pod is not ready while one of `required_models` fails to load.
     """
+    _check_adapter_names(spec)
     roles = spec.roles or {Role.DECODE: WorkerSpec()}
     host_of_stage = placement(roles)
     models = [_worker_model(index, model, find_folder, commits) for index, model in enumerate(spec.models)]
@@ -92,6 +94,7 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
             speak_with=model.speak_with,
             chat_template=model.chat_template,
             defaults=RequestDefaults(**model.defaults.model_dump()),
+            adapters=[adapter.name for adapter in model.adapters],
         )
         for model in spec.models
     ]
@@ -169,15 +172,33 @@ def _optional_bytes(size: int | str | None) -> int | None:
     return None if size is None else whole(size)
 
 
+def _check_adapter_names(spec: Spec) -> None:
+    """The API server cannot check this, since it prices a rule by the square of the most names that there could be."""
+    taken = {model.served_name for model in spec.models}
+    for index, model in enumerate(spec.models):
+        for number, adapter in enumerate(model.adapters):
+            if adapter.name in taken:
+                field = f"spec.models[{index}].adapters[{number}].name"
+                raise SpecError([f'{field}: another model or adapter is named "{adapter.name}"; give each its own'])
+            taken.add(adapter.name)
+
+
 def _worker_model(index: int, model: ModelSpec, find_folder: FolderFinder, commits: Mapping[str, str]) -> WorkerModel:
-    try:
-        source = remote_source(model.uri) or FolderSource(path=find_folder(model.uri))
-    except ValueError as error:
-        raise SpecError([f"spec.models[{index}].uri: {error}"]) from None
+    def located(field: str, uri: str) -> dict[str, Any]:
+        try:
+            source = remote_source(uri) or FolderSource(path=find_folder(uri))
+        except ValueError as error:
+            raise SpecError([f"spec.models[{index}].{field}: {error}"]) from None
+        return {"source": source, "commit": commits.get(source.origin) if isinstance(source, RemoteSource) else None}
+
     return WorkerModel(
         name=model.served_name,
-        source=source,
-        commit=commits.get(source.origin) if isinstance(source, RemoteSource) else None,
+        **located("uri", model.uri),
+        adapters=[
+            WorkerAdapter(name=adapter.name, **located(f"adapters[{number}].uri", adapter.uri))
+            for number, adapter in enumerate(model.adapters)
+        ],
+        max_loaded_adapters=model.max_loaded_adapters,
         task=model.task,
         pinned=model.pinned,
         priority=model.priority,

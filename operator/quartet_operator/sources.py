@@ -28,8 +28,8 @@ def remote_source(uri: str) -> HubSource | StoreSource | None:
 
 
 def origins_of(spec: Spec) -> set[str]:
-    """The origins, each a repository and a revision, that the spec's models are downloaded from."""
-    sources = [remote_source(model.uri) for model in spec.models]
+    """The origins, each a repository and a revision, that the spec's models and adapters are downloaded from."""
+    sources = [remote_source(uri) for model in spec.models for uri in model.uris.values()]
     return {source.origin for source in sources if source}
 
 

@@ -30,6 +30,8 @@ def test_every_kernel_compiles_and_fits_a_small_gpus_shared_memory(capability, t
         "_multiply_floats",
         "_add_splits",
         "_widen",
+        "_shrink",
+        "_expand",
         "_norm",
         "_turn_both",
         "_route",
@@ -120,6 +122,8 @@ def compile_what_a_layer_launches(capability):
     elementwise.rotated(heads, heads, heads[0, :1, :, :24], heads[0, :1, :, :24], 48)
     routed = routing.route(heads[0, 0], torch.ones(3, 2, dtype=torch.int64), range(4))
     routing.combine(routed.inputs, routed, torch.ones(3, 2))
+    backend.matrix(projection(64, 64, biased=False).as_layer("layer"))
+    backend.adapters.pack({})
     backend.to_fp8(torch.ones(1, 14336).bfloat16())
     sampling.sample_in_triton(torch.ones(1, 128_256), [sampling.SamplingParams(1)])
 

@@ -15,8 +15,9 @@ from quartet_server.kernels.int4 import Int4
 from quartet_server.kernels.int8 import Int8
 from quartet_server.kernels.quantized import Encoding
 from quartet_server.kernels.waits import finding_waits
-from tests.support.engine import largest_error, load_decoder, torch_backend
+from tests.support.engine import Engine, largest_error, load_decoder, torch_backend
 from tests.support.families import check_whisper, save_family
+from tests.support.lora import save_lora, worst_error_in_one_batch
 from tests.support.pools import make_batch, scattered_pool
 from tests.support.shrinking import save_shrunk
 from tests.unit.kernels.test_native import (
@@ -197,6 +198,18 @@ def test_a_generic_models_norms_and_rotations_get_kernels_if_they_compute_the_sa
     assert largest_error(decoder, model, lengths=[3], tokens=1024) < 2e-3
     assert decoder.fused["norm"] == sum(type(module).__name__.endswith("RMSNorm") for module in model.modules())
     assert rotated.called == (name != "glm4")  # which turns neighbours, and not halves
+
+
+@pytest.mark.parametrize("name", ["llama", pytest.param("lfm2", marks=pytest.mark.long)])
+def test_adapters_in_one_batch_and_one_graph_equal_peft(cuda, tmp_path, name):
+    base = tmp_path / "base"
+    model = save_shrunk(base, transformers.AutoConfig.for_model(name))
+    options = {tmp_path / "all": {}, tmp_path / "some": {"r": 17, "target_modules": ["v_proj", "lm_head"]}}
+    adapted = {folder: save_lora(folder, model, **each) for folder, each in options.items()}
+    backend = cuda()
+    engine = Engine(load_decoder(base, backend), tokens=1 << 14)
+    assert worst_error_in_one_batch(engine, base, model, adapted, lengths=[19]) < 2e-3
+    assert backend.graphs.replays
 
 
 @pytest.mark.long

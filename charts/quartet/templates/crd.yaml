@@ -871,6 +871,38 @@ spec:
                       - int8
                       - bfloat16
                       type: string
+                    adapters:
+                      default: []
+                      description: Lists [LoRA adapters](adapters.md) of this model. Changing the list restarts no pod
+                        and reloads no model.
+                      items:
+                        description: An entry of a model's `adapters` names one LoRA adapter.
+                        properties:
+                          name:
+                            description: Requests give this name as their model. No other model or adapter of the resource
+                              may have it.
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          uri:
+                            description: Says where the folder is that peft has saved, in any of the forms of a model's
+                              `uri`.
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be hf://repo, hf://repo/folder, either with @revision, s3://bucket/folder,
+                                oci://registry/name:tag, pvc://claim/path or file:///path
+                              rule: self.matches(r'^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*/?(@[-A-Za-z0-9_./]+)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|file:///.*|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/@]+)*/?(@[A-Za-z0-9_][-A-Za-z0-9_.]{0,63})?|oci://[-a-z0-9.]+(:[0-9]{1,5})?(/[a-z0-9][-a-z0-9_.]*)+((:[A-Za-z0-9_][-A-Za-z0-9_.]*(@sha256:[0-9a-f]{64})?|@sha256:[0-9a-f]{64})(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*)?)$')
+                            - message: must not contain /../
+                              rule: '!(self + ''/'').contains(''/../'')'
+                            - message: file:// works only with `quartet serve`; on a cluster, use pvc://claim/path
+                              rule: '!self.startsWith(''file://'')'
+                        required:
+                        - name
+                        - uri
+                        type: object
+                      maxItems: 256
+                      type: array
                     chatTemplate:
                       description: Replaces the checkpoint's chat template with this Jinja template.
                       maxLength: 65536
@@ -968,6 +1000,13 @@ spec:
                     maxImagePixels:
                       description: Larger images are scaled down to this many pixels before the model's own preprocessing.
                         By default there is no limit.
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                    maxLoadedAdapters:
+                      default: 16
+                      description: Limits the adapters of this model that each data-parallel replica has in memory, and
+                        so in one batch.
                       maximum: 2147483647
                       minimum: 1
                       type: integer
@@ -1585,6 +1624,32 @@ spec:
                 items:
                   description: An entry of `status.models` describes one model.
                   properties:
+                    adapters:
+                      description: Describes each of the model's adapters.
+                      items:
+                        description: An entry of a model's `adapters` describes one LoRA adapter.
+                        properties:
+                          commit:
+                            description: All pods use this version of a downloaded adapter.
+                            type: string
+                          message:
+                            description: Says on which role the adapter failed, and why.
+                            type: string
+                          name:
+                            description: Requests ask for the adapter by this name.
+                            type: string
+                          state:
+                            description: An adapter is `Ready` when a pod has fetched it, and found that it fits its model.
+                            enum:
+                            - Pending
+                            - Ready
+                            - Failed
+                            type: string
+                        required:
+                        - name
+                        - state
+                        type: object
+                      type: array
                     commit:
                       description: 'All pods use this version of a downloaded model: a commit of the hub, an image''s
                         digest, or a hash of the objects'' ETags.'

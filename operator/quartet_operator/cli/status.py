@@ -26,13 +26,15 @@ def read_status(url: str, api_key: str | None = None) -> GatewayView:
 
 
 def status_tables(view: GatewayView) -> Iterator[Table | Text]:
-    """What the command prints: a table of pods, a table of models, and each model's error."""
+    """What the command prints: a table of pods, a table of models, and each model's and adapter's error."""
     yield _pod_table(view)
     yield Text()
     yield _model_table(view)
     for name, model in view.models.items():
         if model.error:
             yield Text(f"{name}: {model.error}")
+        else:
+            yield from (Text(f"{adapter}: {each.error}") for adapter, each in model.adapters.items() if each.error)
 
 
 def _pod_table(view: GatewayView) -> Table:

@@ -234,7 +234,8 @@ def _model_volumes(spec: Spec) -> tuple[list[KubeObject], list[KubeObject]]:
     Each claim gets one volume, however often it is mounted, since a pod that lists a claim twice may never start.
     """
     hub = spec.hub
-    claims = sorted({_claim_name(model.uri) for model in spec.models if model.uri.startswith("pvc://")})
+    uris = [uri for model in spec.models for uri in model.uris.values()]
+    claims = sorted({_claim_name(uri) for uri in uris if uri.startswith("pvc://")})
     volume_of_claim: dict[str, KubeObject] = {
         claim: {
             "name": f"models-{hashlib.sha256(claim.encode()).hexdigest()[:8]}",  # a claim's name may not suit a volume

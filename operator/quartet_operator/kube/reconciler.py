@@ -308,10 +308,10 @@ def _rollback_failure(state: RolloutState) -> PodFailure | None:
 
 def _commits_by_model(spec: Spec, state: RolloutState) -> dict[str, str]:
     commits = {}
-    for model in spec.models:
-        source = remote_source(model.uri)
+    for name, uri in (named for model in spec.models for named in model.uris.items()):
+        source = remote_source(uri)
         if source and source.origin in state.commits:
-            commits[model.served_name] = state.commits[source.origin]
+            commits[name] = state.commits[source.origin]
     return commits
 
 

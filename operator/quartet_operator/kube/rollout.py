@@ -37,7 +37,7 @@ from quartet_operator.sources import origins_of
 from quartet_operator.spec.duration import seconds
 from quartet_operator.spec.resource import Spec
 from quartet_operator.spec.status import Status
-from quartet_server.contract.report import WorkerReport
+from quartet_server.contract.report import AdapterReport, ModelReport, WorkerReport
 
 MIN_TRIAL_SECONDS = 6
 """A trial lasts at least this long, so that pods can read a change that does not replace them, and report on it."""
@@ -145,12 +145,12 @@ def keep_version(state: RolloutState, suspended: bool) -> RolloutState:
 def pin_commits(state: RolloutState, spec: Spec, reports: Iterable[WorkerReport]) -> RolloutState:
     """Pins each origin to the first commit that a pod reports, so that later pods load the same weights."""
     origins = origins_of(spec)
-    reported = {
-        model.origin: model.commit
-        for report in reports
-        for model in report.models.values()
-        if model.commit and model.origin in origins
-    }
+    models = [model for report in reports for model in report.models.values()]
+    downloads: list[ModelReport | AdapterReport] = [
+        *models,
+        *(each for model in models for each in model.adapters.values()),
+    ]
+    reported = {each.origin: each.commit for each in downloads if each.commit and each.origin in origins}
     return state.model_copy(update={"commits": reported | state.commits})
 
 

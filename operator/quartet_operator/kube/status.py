@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from quartet_operator.health import GatewayView, load_failures, model_statuses
+from quartet_operator.health import GatewayView, adapter_failures, load_failures, model_statuses
 from quartet_operator.kube.diagnosis import EventsByPod, PodFailure, deployment_failure, pod_failure, recent_eviction
 from quartet_operator.kube.names import KubeObject, Owner, role_of
 from quartet_operator.kube.pods import gpu_limit
@@ -39,7 +39,7 @@ class Observation:
     reports: list[WorkerReport | GatewayView]
     """The last known report of each active pod."""
     commits: Mapping[str, str] = field(default_factory=dict)
-    """The commit that each hub model is pinned to, by the model's name."""
+    """The commit that each downloaded model or adapter is pinned to, by its name."""
     events: EventsByPod = field(default_factory=dict)
     time: float = 0
     """When the pass was made, in seconds since the epoch."""
@@ -150,10 +150,12 @@ def _model_statuses(observation: Observation, previous: Status) -> list[ModelSta
     reports = [] if observation.is_suspended else observation.reports
     workers = [report for report in reports if isinstance(report, WorkerReport)]
     gateways = [report for report in reports if isinstance(report, GatewayView)]
-    return [
-        model.model_copy(update={"commit": observation.commits.get(model.name)})
-        for model in model_statuses(names, workers, gateways)
-    ]
+    commits = observation.commits
+    statuses = []
+    for model in model_statuses(names, workers, gateways):
+        adapters = [each.model_copy(update={"commit": commits.get(each.name)}) for each in model.adapters or ()]
+        statuses.append(model.model_copy(update={"commit": commits.get(model.name), "adapters": adapters or None}))
+    return statuses
 
 
 def _failures(
@@ -167,6 +169,7 @@ def _failures(
     failures += [recent_eviction(deployment, observation.pods, events, now) for deployment in deployments]
     failures += [pod_failure(pod, events, now) for pod in pods]
     failures += [PodFailure("ModelFailed", message) for message in load_failures(models)]
+    failures += [PodFailure("AdapterFailed", message) for message in adapter_failures(models)]
     return list(dict.fromkeys(failure for failure in failures if failure))
 
 

@@ -42,8 +42,9 @@ def resource_schema() -> Schema:
     """The OpenAPI schema of a whole ModelDeployment."""
     spec = structural_schema(Spec)
     # pydantic does not have this rule, since `quartet serve` validates with the same classes and takes file://.
-    uri = spec["properties"]["models"]["items"]["properties"]["uri"]
-    uri["x-kubernetes-validations"].append({"rule": "!self.startsWith('file://')", "message": LOCAL_ONLY})
+    model = spec["properties"]["models"]["items"]["properties"]
+    for uri in (model["uri"], model["adapters"]["items"]["properties"]["uri"]):
+        uri["x-kubernetes-validations"].append({"rule": "!self.startsWith('file://')", "message": LOCAL_ONLY})
     return {
         "description": "A ModelDeployment serves multimodal models behind one OpenAI-compatible Service.",
         "type": "object",

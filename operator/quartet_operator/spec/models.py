@@ -13,6 +13,7 @@ from quartet_operator.spec.quantity import Bytes, BytesOrZero
 from quartet_operator.spec.rules import Rule, matching
 from quartet_operator.spec.storage import REGISTRY_PATTERN
 from quartet_server.contract.settings import (
+    MAX_LOADED_ADAPTERS,
     Activations,
     Dtype,
     ImageDetail,
@@ -24,6 +25,7 @@ from quartet_server.contract.settings import (
 )
 
 MAX_MODELS = 64  # the API server prices the rules that compare models by the square of this
+MAX_ADAPTERS = 256
 
 LOCAL_ONLY = "file:// works only with `quartet serve`; on a cluster, use pvc://claim/path"
 
@@ -80,6 +82,15 @@ class RequestDefaultsSpec(SchemaObject):
     """Gives the chat template these variables, such as `enable_thinking`."""
 
 
+class AdapterSpec(SchemaObject):
+    """An entry of a model's `adapters` names one LoRA adapter."""
+
+    name: ModelName
+    """Requests give this name as their model. No other model or adapter of the resource may have it."""
+    uri: ModelUri
+    """Says where the folder is that peft has saved, in any of the forms of a model's `uri`."""
+
+
 class ModelSpec(SchemaObject):
     """An entry of `spec.models` names one checkpoint and says how to serve it."""
 
@@ -133,12 +144,21 @@ class ModelSpec(SchemaObject):
     """Replaces the checkpoint's chat template with this Jinja template."""
     defaults: RequestDefaultsSpec = RequestDefaultsSpec()
     """Sets what this model's requests get where they do not say."""
+    adapters: Annotated[list[AdapterSpec], Field(max_length=MAX_ADAPTERS)] = []
+    """Lists [LoRA adapters](adapters.md) of this model. Changing the list restarts no pod and reloads no model."""
+    max_loaded_adapters: Count = MAX_LOADED_ADAPTERS
+    """Limits the adapters of this model that each data-parallel replica has in memory, and so in one batch."""
 
     @property
     def served_name(self) -> str:
         """The name that requests ask for the model by."""
         location = self.uri.partition("://")[2]
         return self.name or location.partition("@")[0]
+
+    @property
+    def uris(self) -> dict[str, str]:
+        """The URIs of the model and of its adapters, by the names that requests ask for."""
+        return {self.served_name: self.uri} | {adapter.name: adapter.uri for adapter in self.adapters}
 
 
 # The API server runs a list's rules even if an item has failed its own. A model's default name comes from its URI, so

@@ -45,6 +45,19 @@ class RoleStatus(_StatusObject):
     """Each pod has a limit of this many GPUs."""
 
 
+class AdapterStatus(_StatusObject):
+    """An entry of a model's `adapters` describes one LoRA adapter."""
+
+    name: str
+    """Requests ask for the adapter by this name."""
+    state: Literal["Pending", "Ready", "Failed"]
+    """An adapter is `Ready` when a pod has fetched it, and found that it fits its model."""
+    commit: str | None = None
+    """All pods use this version of a downloaded adapter."""
+    message: str | None = None
+    """Says on which role the adapter failed, and why."""
+
+
 class ModelStatus(_StatusObject):
     """An entry of `status.models` describes one model."""
 
@@ -62,6 +75,8 @@ class ModelStatus(_StatusObject):
     notes: list[str] | None = None
     """Lists what works, but not as the spec asks, such as a `tensorParallel` that the model cannot be sharded for,
     and any sampling that the checkpoint recommends and requests do not get."""
+    adapters: list[AdapterStatus] | None = None
+    """Describes each of the model's adapters."""
 
 
 class Status(_StatusObject):

@@ -30,6 +30,18 @@ ANSWERABLE = ("ready", "draining", "evicted", "reloading")
 """The states in which the pod takes requests for a model, though they may have to wait for it."""
 
 
+class AdapterReport(BaseModel):
+    """One of a model's LoRA adapters in one pod. The fields mean what they do in `ModelReport`."""
+
+    state: Literal["loading", "ready", "failed"]
+    """An adapter is ready once its files are here and fit the model. It is read into memory when a request needs it."""
+    error: str | None = None
+    fingerprint: str | None = None
+    origin: str = ""
+    commit: str | None = None
+    resident: bool = False
+
+
 class ModelReport(BaseModel):
     """One model in one pod. Its sizes of memory are bytes on the pod's `device`."""
 
@@ -66,7 +78,7 @@ class ModelReport(BaseModel):
     load_bytes: int = 0
     """What must be free for the model to load and answer."""
     releasable_bytes: int = 0
-    """What a release would free: the used part of the KV pool, CUDA graphs and cached embeddings."""
+    """What a release would free: the used part of the KV pool, CUDA graphs, adapters and cached embeddings."""
     reserved_bytes: int = 0
     """The part of the KV pool that has not been touched, and so is not yet in use."""
     pool_bytes: int = 0
@@ -84,6 +96,8 @@ class ModelReport(BaseModel):
     """The time since the model's last use, or else since it was listed."""
     resident_seconds: float = 0.0
     loads: int = 0
+    adapters: dict[str, AdapterReport] = {}
+    """They are reported by the pods that would run them, and by those that give the model's card."""
 
     @property
     def resident(self) -> bool:

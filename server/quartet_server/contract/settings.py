@@ -62,6 +62,7 @@ MAX_WAITING = 512
 SEGMENT_TOKENS = 2048
 STALL_SECONDS = 120
 HOLD_SECONDS = 300
+MAX_LOADED_ADAPTERS = 16
 
 
 class _Settings(BaseModel):
@@ -106,6 +107,14 @@ class FolderSource(_Settings):
     path: str
 
 
+class WorkerAdapter(_Settings):
+    """One of a model's LoRA adapters. The fields are those of `WorkerModel`."""
+
+    name: str
+    source: HubSource | StoreSource | FolderSource
+    commit: str | None = None
+
+
 class WorkerModel(_Settings):
     """What a worker is told of one entry in the resource's `models`, where the fields are described."""
 
@@ -126,6 +135,8 @@ class WorkerModel(_Settings):
     kv_cache_dtype: KvDtype = "auto"
     prefix_cache_bytes: int | None = None
     host_cache_bytes: int = 0
+    adapters: list[WorkerAdapter] = []
+    max_loaded_adapters: int = MAX_LOADED_ADAPTERS
 
 
 class StageSettings(_Settings):
@@ -189,6 +200,7 @@ class GatewayModel(_Settings):
     speak_with: str | None = None
     chat_template: str | None = None
     defaults: RequestDefaults = RequestDefaults()
+    adapters: list[str] = []
 
 
 class CallerSettings(_Settings):

@@ -5,7 +5,8 @@ such rows changes no request's state, and serves to try a model out and to recor
 """
 
 import math
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from quartet_server.distributed.group import TensorParallelGroup
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.engine.oom import is_out_of_memory
+from quartet_server.kernels.adapters import AdaptedRows
 from quartet_server.kernels.batch import Batch, FixedBatch, Indices, Span
 from quartet_server.kernels.graphs import Graphs, bucket, padded
 from quartet_server.kernels.transfer import upload
@@ -83,7 +85,9 @@ class DecodeGraphs:
         self._tp_group = tp_group
         self._was_tried = False
 
-    def forward(self, step: Step, shape: GraphShape | None = None) -> Tensor | None:
+    def forward(
+        self, step: Step, shape: GraphShape | None = None, adapted: AdaptedRows[Any] | None = None
+    ) -> Tensor | None:
         """Returns a replayable step's logits, or None if the model must run it without a graph."""
         if not self._was_tried:
             self._try_out()
@@ -91,8 +95,19 @@ class DecodeGraphs:
             self._graphs.eager_runs += 1
             return None
         shape = shape or GraphShape.holding(len(step.ids), max(len(span.pages) for span in step.batch.spans))
-        logits = self._graphs.run(self._cache, self._forward_padded, *self._inputs(step, shape), agree=self._agree)
+        inputs = self._inputs(step, shape)
+        if adapted is None:
+            logits = self._graphs.run(self._cache, self._forward_padded, *inputs, agree=self._agree)
+        else:  # one graph serves any adapters up to its rank
+            adapters, rank = self._cache.backend.adapters.graph_input(adapted, shape.rows)
+            forward = partial(self._forward_adapted, rank)
+            logits = self._graphs.run((self._cache, rank), forward, adapters, *inputs, agree=self._agree)
         return logits[: len(step.ids)]
+
+    def _forward_adapted(self, rank: int, given: Tensor, *inputs: Tensor) -> Tensor:
+        adapters = self._cache.backend.adapters
+        with adapters.using(adapters.graph_layout(given, rank)):
+            return self._forward_padded(*inputs)
 
     def _try_out(self) -> None:
         """Finds out whether the model's own code lets a pass be recorded, before any request depends on that."""

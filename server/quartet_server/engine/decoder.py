@@ -50,6 +50,8 @@ class Step:
     two_way: Sequence[TwoWayRows] = ()
     long_rows: Tensor | None = None
     """Under LongRoPE, whether each row's sequence is long enough for the long factors."""
+    adapters: Sequence[str] = ()
+    """If any sequence has a LoRA adapter, this has the fingerprint of each one's, or an empty string."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Step":
         """Returns this step with its tensors on the device, and its media embeddings in `dtype`."""

@@ -4,8 +4,11 @@ This is a model runner in vLLM's sense, and not a `Runner`: it has no requests a
 `Generator` decides what to compute, and calls the methods here, which then run on all ranks.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +19,7 @@ from quartet_server.engine.cuda_graphs import DecodeGraphs, GraphShape, idle_ste
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.kvcache.memory import KvCache, SequencePages
 from quartet_server.engine.kvcache.spec import KvSpec
+from quartet_server.kernels.adapters import AdaptedRows, Adapter
 from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.transfer import upload
 
@@ -32,9 +36,12 @@ class ModelRunner(GroupMember):
         pages: int,
         host_pages: int = 0,
         endpoint: Endpoint | None = None,
+        adapters: dict[str, Adapter] | None = None,
     ) -> None:
         super().__init__(tp_group, name)
         self.decoder = decoder
+        self.adapters = {} if adapters is None else adapters
+        """The LoRA adapters that are loaded, by fingerprint. Their loader adds and removes them between steps."""
         self.pages = pages
         self.host_pages = host_pages
         self.page_size = decoder.backend.page_size
@@ -73,10 +80,21 @@ class ModelRunner(GroupMember):
         return self._forward(idle_step(self.decoder, self._cache, rows, rows))
 
     def _forward(self, step: Step) -> Tensor:
-        logits = self._graphs.forward(step) if self._graphs and is_replayable(step) else None
-        if logits is None:
-            logits = self.decoder.forward(step.to(self._device, self.decoder.backend.dtype), self._cache)
-        return logits
+        backend = self.decoder.backend
+        layouts = self._adapted_rows(step) if step.adapters else ()
+        if self._graphs and is_replayable(step) and (backend.adapters.replayable or not layouts):
+            logits = self._graphs.forward(step, adapted=layouts[0] if layouts else None)
+            if logits is not None:
+                return logits
+        with backend.adapters.using(*layouts) if layouts else nullcontext():
+            return self.decoder.forward(step.to(self._device, backend.dtype), self._cache)
+
+    def _adapted_rows(self, step: Step) -> tuple[AdaptedRows[Any], ...]:
+        """Returns the adapters of all the step's rows, and of those whose logits are wanted."""
+        adapters = [self.adapters[name] if name else None for name in step.adapters]
+        starts = step.batch.starts
+        counts = (np.diff(starts), np.diff(np.searchsorted(step.keep.numpy(), starts)))
+        return tuple(AdaptedRows(adapters, each.tolist()) for each in counts)
 
     @broadcast_to_followers
     def store_cross_attention_kv(self, embedding: Tensor, batch: Batch) -> None:

@@ -64,6 +64,9 @@ class Monitoring:
             notes = self._catalog.notes(name)
             if notes:
                 model["notes"] = notes
+            adapters = self._catalog.settings(name).adapters
+            if adapters:
+                model["adapters"] = {adapter: self._catalog.availability(adapter)._asdict() for adapter in adapters}
         return JSONResponse(
             {
                 "ready": self._is_ready,

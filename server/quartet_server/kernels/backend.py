@@ -5,13 +5,15 @@ A row is one token of a step. A step packs the tokens of all its sequences into 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, get_args
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from quartet_server.kernels.adapters import Adapters, LayerPart, cut_outputs
 from quartet_server.kernels.batch import Batch, Slots
 from quartet_server.kernels.graphs import Graphs
 from quartet_server.kernels.quantized import JoinedWeight, Weight, concatenated
@@ -79,6 +81,13 @@ class Projection:
     bias: Tensor | None = None
     names: tuple[str, ...] = ()
     """The names of the checkpoint's layers that the projection is made of."""
+    parts: tuple[LayerPart, ...] = ()
+    """If adapters may add to it, these are the model's layers that its outputs belong to, side by side."""
+
+    def as_layer(self, name: str) -> "Projection":
+        """Returns the projection as the whole of the layer that adapters know by this name."""
+        outputs, inputs = self.weight.shape
+        return replace(self, parts=(LayerPart(name, range(outputs), range(inputs)),))
 
 
 def joined(projections: list[Projection]) -> Projection:
@@ -86,7 +95,8 @@ def joined(projections: list[Projection]) -> Projection:
     weights = [projection.weight for projection in projections]
     biases = [projection.bias for projection in projections if projection.bias is not None]
     names = tuple(name for projection in projections for name in projection.names)
-    return Projection(concatenated(weights), torch.cat(biases) if biases else None, names)
+    parts = tuple(part for projection in projections for part in projection.parts)
+    return Projection(concatenated(weights), torch.cat(biases) if biases else None, names, parts)
 
 
 def unjoined(projection: Projection) -> list[Projection]:
@@ -95,7 +105,11 @@ def unjoined(projection: Projection) -> list[Projection]:
         return [projection]
     parts = projection.weight.parts
     biases = [None] * len(parts) if projection.bias is None else projection.bias.split([len(part) for part in parts])
-    return [Projection(part, bias, projection.names) for part, bias in zip(parts, biases, strict=True)]
+    bounds = pairwise(accumulate(map(len, parts), initial=0))
+    return [
+        Projection(part, bias, projection.names, cut_outputs(projection.parts, range(*outputs)))
+        for part, bias, outputs in zip(parts, biases, bounds, strict=True)
+    ]
 
 
 class Norm(NamedTuple):
@@ -227,6 +241,10 @@ class Backend(Protocol):
     """Whether the Triton kernels run on the device."""
     graphs: Graphs | None
     """The CUDA graphs, if the device has them."""
+
+    @property
+    def adapters(self) -> Adapters[Any]:
+        """What runs LoRA adapters beside the matrices whose projections have `parts`."""
 
     @property
     def pooling_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from quartet_server.kernels.int4 import Int4, in_int4
 from quartet_server.kernels.int8 import Int8, dequantise, quantise
 from quartet_server.kernels.quantized import JoinedWeight, QuantizedWeight, code_bits, code_values, dense
 from quartet_server.kernels.rounding import Rounding
+from quartet_server.kernels.torch_adapters import AdaptedMatrix, AddedAdapters, TorchAdapters
 from quartet_server.kernels.torch_pool import TorchPool
 from quartet_server.kernels.transfer import upload_weight
 
@@ -54,6 +56,10 @@ class TorchBackend:
     multiplies_fp8: bool = False
     """Whether FP8 weights are multiplied as they are, by activations that are rounded to FP8 too."""
 
+    @cached_property
+    def adapters(self) -> AddedAdapters[Any]:
+        return TorchAdapters(self.device, self.dtype)
+
     @property
     def pooling_tokens(self) -> int:
         return 4 * self.step_tokens
@@ -66,6 +72,9 @@ class TorchBackend:
         return upload_weight(tensor, self.device, self.dtype)
 
     def matrix(self, projection: Projection) -> Matrix:
+        if projection.parts:
+            base = self.matrix(replace(projection, parts=()))
+            return AdaptedMatrix(base, self.adapters, self.adapters.add_site(projection.parts))
         rounding = self._rounding_of(projection)
         if isinstance(rounding, Int4):
             projection = in_int4(projection, self.device)

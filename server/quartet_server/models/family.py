@@ -1,7 +1,7 @@
 """What a family of models declares. An adapter is a module with a function from a `Checkpoint` to a `Family`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,6 +12,7 @@ from quartet_server.engine.kvcache.spec import CacheShape
 from quartet_server.engine.pooling_runner import Scorer
 from quartet_server.engine.vocoder_runner import Codec, Synthesizer
 from quartet_server.models.checkpoint import Checkpoint
+from quartet_server.models.lora import LayerShapes
 from quartet_server.models.weights import Weights
 from quartet_server.wire.messages import Card
 
@@ -67,6 +68,8 @@ class DecoderPart(Part[Decoder]):
     context: int
     vocabulary: int
     cross_attention_tokens: int = 0
+    adaptable: LayerShapes = field(default_factory=dict)
+    """The layers that LoRA adapters may add to."""
 
 
 class StagedPart(NamedTuple):

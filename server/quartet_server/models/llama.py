@@ -9,12 +9,13 @@ from torch import Tensor
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.kvcache.memory import KvCache
 from quartet_server.engine.kvcache.spec import CacheShape
-from quartet_server.kernels.backend import Attention, LlamaPass, LlamaWeights, Norm, joined, tensor_bytes
+from quartet_server.kernels.backend import Attention, LlamaPass, LlamaWeights, Norm, Projection, joined, tensor_bytes
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.configs import context_of, kv_shape_of, short_context_of
 from quartet_server.models.errors import LoadError
 from quartet_server.models.family import DecoderPart
 from quartet_server.models.long_rope import rotate_by_length
+from quartet_server.models.lora import LayerShapes
 from quartet_server.models.sharding import shard_inputs, slice_outputs, tensor_parallel_sizes
 from quartet_server.models.weights import Weights
 
@@ -35,7 +36,8 @@ _MODEL_PREFIXES = [
     for outer in ("", "thinker.")
     for inner in ("model", "model.text_model", "model.language_model", "language_model.model", "language_model")
 ]
-_LM_HEAD_NAMES = ["lm_head", "language_model.lm_head", "thinker.lm_head"]
+_LM_HEAD = "lm_head"
+_LM_HEAD_NAMES = [_LM_HEAD, "language_model.lm_head", "thinker.lm_head"]
 
 
 def is_llama_shaped(config: Any) -> bool:
@@ -71,7 +73,30 @@ def llama_part(checkpoint: Checkpoint, model_config: Any, deepstack: int = 0) ->
         cache_shape=lambda _: _cache_shape(config),
         context=context_of(config),
         vocabulary=config.vocab_size,
+        adaptable=_adaptable_layers(config),
     )
+
+
+def _layer_shapes(config: Any) -> dict[str, tuple[int, int]]:
+    """Returns the outputs and inputs of each of a layer's matrices."""
+    shape = kv_shape_of(config)
+    width = config.hidden_size
+    query_width = config.num_attention_heads * shape.head_size
+    return {
+        "self_attn.q_proj": (query_width, width),
+        "self_attn.k_proj": (shape.heads * shape.head_size, width),
+        "self_attn.v_proj": (shape.heads * shape.head_size, width),
+        "self_attn.o_proj": (width, query_width),
+        "mlp.gate_proj": (config.intermediate_size, width),
+        "mlp.up_proj": (config.intermediate_size, width),
+        "mlp.down_proj": (width, config.intermediate_size),
+    }
+
+
+def _adaptable_layers(config: Any) -> LayerShapes:
+    shapes = _layer_shapes(config).items()
+    in_layers = {f"layers.{index}.{name}": shape for index in range(config.num_hidden_layers) for name, shape in shapes}
+    return in_layers | {_LM_HEAD: (config.vocab_size, config.hidden_size)}
 
 
 def _lm_head_name(checkpoint: Checkpoint, tied: bool) -> str | None:
@@ -106,11 +131,11 @@ class LlamaDecoder(Decoder):
 
         embedding = f"{prefix}embed_tokens"
         embedding_shape = (config.vocab_size, config.hidden_size)
-        self._embed_tokens = weights.load_embedding(embedding, *embedding_shape)
-        self._lm_head = self._embed_tokens
         # transformers does not tie two tensors that are both stored and that differ, whatever the config says.
-        if head and not _equal_weights(checkpoint, head, embedding, embedding_shape):
-            self._lm_head = weights.load_embedding(head, *embedding_shape)
+        if head is None or _equal_weights(checkpoint, head, embedding, embedding_shape):
+            head = embedding
+        self._lm_head = weights.sharder.vocab_parallel(checkpoint.projection(head, *embedding_shape).as_layer(_LM_HEAD))
+        self._embed_tokens = self._lm_head if head == embedding else weights.load_embedding(embedding, *embedding_shape)
         self._layers = backend.llama_layers(
             config.num_hidden_layers, lambda index: self._read_layer(weights, config, prefix, index)
         )
@@ -144,26 +169,28 @@ class LlamaDecoder(Decoder):
         shape = kv_shape_of(config)
         head_size = shape.head_size
         query_width = config.num_attention_heads * head_size
-        kv_width = shape.heads * head_size
         tp_group = weights.tp_group
         tensor = weights.checkpoint.tensor
-        projection = weights.checkpoint.projection
+        shapes = _layer_shapes(config)
+
+        def projection(name: str) -> Projection:
+            return weights.checkpoint.projection(layer + name, *shapes[name]).as_layer(f"layers.{index}.{name}")
 
         kv_shard = tp_group.kv_cut(shape.heads, head_size)
-        queries = slice_outputs(projection(f"{layer}self_attn.q_proj", query_width, width), tp_group.cut(query_width))
-        keys = slice_outputs(projection(f"{layer}self_attn.k_proj", kv_width, width), kv_shard)
-        values = slice_outputs(projection(f"{layer}self_attn.v_proj", kv_width, width), kv_shard)
+        queries = slice_outputs(projection("self_attn.q_proj"), tp_group.cut(query_width))
+        keys = slice_outputs(projection("self_attn.k_proj"), kv_shard)
+        values = slice_outputs(projection("self_attn.v_proj"), kv_shard)
         has_qk_norm = config.model_type.startswith("qwen3")
         return LlamaWeights(
             attention_norm=tensor(f"{layer}input_layernorm.weight", width),
             qkv=joined([queries, keys, values]),
             query_norm=tensor(f"{layer}self_attn.q_norm.weight", head_size) if has_qk_norm else None,
             key_norm=tensor(f"{layer}self_attn.k_norm.weight", head_size) if has_qk_norm else None,
-            out=shard_inputs(projection(f"{layer}self_attn.o_proj", width, query_width), tp_group),
+            out=shard_inputs(projection("self_attn.o_proj"), tp_group),
             feed_forward_norm=tensor(f"{layer}post_attention_layernorm.weight", width),
-            gate=slice_outputs(projection(f"{layer}mlp.gate_proj", intermediate, width), tp_group.cut(intermediate)),
-            up=slice_outputs(projection(f"{layer}mlp.up_proj", intermediate, width), tp_group.cut(intermediate)),
-            down=shard_inputs(projection(f"{layer}mlp.down_proj", width, intermediate), tp_group),
+            gate=slice_outputs(projection("mlp.gate_proj"), tp_group.cut(intermediate)),
+            up=slice_outputs(projection("mlp.up_proj"), tp_group.cut(intermediate)),
+            down=shard_inputs(projection("mlp.down_proj"), tp_group),
             heads=config.num_attention_heads // tp_group.size,
             epsilon=config.rms_norm_eps,
             attention=Attention(head_size**-0.5, window=_sliding_window(config, index)),

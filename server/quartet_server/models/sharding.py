@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from quartet_server.distributed.group import TensorParallelGroup
+from quartet_server.kernels.adapters import cut_outputs
 from quartet_server.kernels.backend import Backend, Matrix, Projection, joined
 
 MatrixFactory = Callable[[Projection], Matrix]
@@ -42,13 +43,17 @@ def tensor_parallel_sizes(heads: int, kv_heads: int | None = None) -> list[int]:
 def slice_outputs(projection: Projection, outputs: slice) -> Projection:
     """Returns the projection that computes only these outputs."""
     bias = None if projection.bias is None else projection.bias[outputs]
-    return Projection(projection.weight[outputs], bias, projection.names)
+    parts = cut_outputs(projection.parts, range(len(projection.weight))[outputs])
+    return Projection(projection.weight[outputs], bias, projection.names, parts)
 
 
 def shard_inputs(projection: Projection, tp_group: TensorParallelGroup) -> Projection:
     """Returns the projection of this rank's inputs. Only the leader keeps the bias, which must enter the sum once."""
-    weight = projection.weight[:, tp_group.cut(projection.weight.shape[1])]
-    return Projection(weight, projection.bias if tp_group.leads else None, projection.names)
+    inputs = tp_group.cut(projection.weight.shape[1])
+    parts = tuple(part._replace(inputs=part.inputs[inputs]) for part in projection.parts)
+    return Projection(
+        projection.weight[:, inputs], projection.bias if tp_group.leads else None, projection.names, parts
+    )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Loads and frees, on every rank of a replica at once, those parts of a model that this pod runs."""
 
 import gc
-import logging
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -18,22 +17,18 @@ from quartet_server.distributed.group import GroupMember, TensorParallelGroup, b
 from quartet_server.engine.connector.endpoint import Endpoint
 from quartet_server.engine.encoder import ShardedEncoder
 from quartet_server.engine.model_runner import ModelRunner
-from quartet_server.engine.oom import is_out_of_memory
+from quartet_server.kernels.adapters import Adapter
 from quartet_server.kernels.parking import HostCopy
 from quartet_server.models.cards import end_tokens
-from quartet_server.models.errors import LoadError
-from quartet_server.models.failures import explain
 from quartet_server.models.family import DECODER
 from quartet_server.models.weights import Weights
+from quartet_server.rank.adapter_loader import AdaptableModel, AdapterLoader, inspect_adapter
+from quartet_server.rank.failures import on_all_ranks_or_none, result_or_failure
 from quartet_server.rank.loading_thread import LoadingThread
 from quartet_server.rank.plan import LoadPlan, inspect_model
 from quartet_server.runtime import heap
 from quartet_server.wire.messages import Failure
-from quartet_server.wire.rank_messages import REFUSED_CHECKPOINT, Done, Inspected, Loaded, PoolSize
-
-T = TypeVar("T")
-
-log = logging.getLogger(__name__)
+from quartet_server.wire.rank_messages import AdapterProfile, Done, Inspected, Loaded, PoolSize, Unsupported
 
 
 @dataclass
@@ -53,6 +48,8 @@ class LoadedModel:
     host_copy: HostCopy | None = None
     """The weights in the host's memory, once the model has been parked. They are kept, so parking again is free."""
     is_parked: bool = False
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    """The decoder's LoRA adapters, by fingerprint."""
 
     def release(self) -> bool:
         """Drops the KV pool, and the CUDA graphs, which hold its address. Returns whether anything was dropped."""
@@ -84,6 +81,7 @@ class Loader(GroupMember):
     ) -> None:
         super().__init__(tp_group, "loader")
         self.models: dict[str, LoadedModel] = {}
+        self.adapters = AdapterLoader(tp_group, device, self._adaptable)
         self._parked: dict[str, LoadedModel] = {}
         self._settings = settings
         self._device = device
@@ -100,11 +98,27 @@ class Loader(GroupMember):
         model = WorkerModel.model_validate_json(entry)
 
         def read() -> Inspected | Failure:
-            inspected = _result_or_failure(lambda: inspect_model(self._settings, model, Path(folder), self._device))
+            inspected = result_or_failure(lambda: inspect_model(self._settings, model, Path(folder), self._device))
             self._freeze_imports()
             return inspected
 
         return self._thread.submit(read)
+
+    def inspect_adapter(
+        self, entry: str, model_folder: str, folder: str
+    ) -> Future[AdapterProfile | Unsupported | Failure]:
+        """Begins to check an adapter. That describes the model, which transformers cannot do on two threads at once."""
+        model = WorkerModel.model_validate_json(entry)
+        return self._thread.submit(
+            lambda: result_or_failure(lambda: inspect_adapter(model, Path(model_folder), Path(folder)))
+        )
+
+    def _adaptable(self, name: str) -> AdaptableModel | None:
+        loaded = self.models.get(name)
+        if loaded is None or loaded.plan.family.decoder is None or DECODER not in loaded.parts:
+            return None
+        layers = loaded.plan.family.decoder.adaptable
+        return AdaptableModel(layers, loaded.plan.parts[DECODER].backend.adapters, loaded.adapters)
 
     @broadcast_to_followers
     def begin_load(
@@ -132,6 +146,7 @@ class Loader(GroupMember):
         """Begins to move a model's weights to the host's memory. `commit_load` ends this as it does a load."""
         loaded = self.models.pop(name)
         loaded.release()
+        loaded.adapters = {}
         self._begin(partial(_park, loaded, self._device), on_read)
 
     @broadcast_to_followers
@@ -143,7 +158,7 @@ class Loader(GroupMember):
         self._wait_for_all_ranks()
 
     def _begin(self, work: Callable[[], LoadedModel | Failure], on_end: Callable[[], None]) -> None:
-        reading = self._thread.submit(partial(_result_or_failure, work))
+        reading = self._thread.submit(partial(result_or_failure, work))
         self._reading.append(reading)
         reading.add_done_callback(lambda _: on_end())
 
@@ -156,7 +171,7 @@ class Loader(GroupMember):
         """Ends the oldest load on all ranks, or returns None if one of them still reads. It waits for no reading."""
         if not all(self.tp_group.all_gather(self.has_read())):
             return None
-        loaded = self._on_all_ranks_or_none(lambda: self._reading.popleft().result())
+        loaded = on_all_ranks_or_none(self.tp_group, lambda: self._reading.popleft().result())
         if isinstance(loaded, Failure):
             if self._device.type == "cuda":  # a model that was to be parked, or to come back, may have been frozen
                 gc.unfreeze()
@@ -176,7 +191,7 @@ class Loader(GroupMember):
         """Gives a model's decoder a KV pool. Any pool that it had is dropped first."""
         loaded = self.models[name]
         loaded.release()
-        model_runner = self._on_all_ranks_or_none(lambda: _model_runner(name, loaded, pool, self._endpoint))
+        model_runner = on_all_ranks_or_none(self.tp_group, lambda: _model_runner(name, loaded, pool, self._endpoint))
         if isinstance(model_runner, Failure):
             return model_runner
         loaded.model_runner = model_runner
@@ -234,18 +249,6 @@ class Loader(GroupMember):
             loaded.tp_groups[name] = tp_group
         return loaded
 
-    def _on_all_ranks_or_none(self, work: Callable[[], T | Failure]) -> T | Failure:
-        """Runs `work`, and returns a failure on every rank if it failed on any, so that the ranks stay in step.
-
-        The work itself must not talk to the other ranks.
-        """
-        result = _result_or_failure(work)
-        problem = (result.message, result.code) if isinstance(result, Failure) else None
-        for rank_problem in self.tp_group.all_gather(problem):
-            if rank_problem:
-                return Failure(503, *rank_problem)
-        return result
-
     def _wait_for_all_ranks(self) -> None:
         """Returns once every rank has got this far, so that the leader's answer speaks for all of them."""
         self.tp_group.all_gather(None)
@@ -287,15 +290,5 @@ def _model_runner(name: str, loaded: LoadedModel, pool: PoolSize, endpoint: Endp
         pool.pages,
         pool.host_pages,
         endpoint,
+        loaded.adapters,
     )
-
-
-def _result_or_failure(work: Callable[[], T]) -> T | Failure:
-    """Runs `work`. A `LoadError` already says what is wrong, and any other error is logged with its traceback."""
-    try:
-        return work()
-    except LoadError as error:
-        return Failure(503, str(error), REFUSED_CHECKPOINT)
-    except Exception as error:
-        log.exception("A model failed to load.")
-        return Failure(503, explain(error), "out_of_memory" if is_out_of_memory(error) else None)

@@ -17,6 +17,7 @@ and the kernels' threads, which the first task starts, would inherit that priori
 import contextlib
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -30,6 +31,9 @@ T = TypeVar("T")
 
 SWITCH_SECONDS = 0.0001
 """A step gives up the GIL at every kernel. By default, an import would keep it waiting for 5 ms at each."""
+_USUAL_SWITCH_SECONDS = sys.getswitchinterval()
+
+_busy_threads: set[int] = set()
 
 
 class LoadingThread:
@@ -52,9 +56,12 @@ class LoadingThread:
 
 @contextlib.contextmanager
 def _quick_switches() -> Iterator[None]:
-    usual_seconds = sys.getswitchinterval()
+    """The setting is the process's, and adapters are read on a second such thread."""
+    _busy_threads.add(threading.get_ident())
     sys.setswitchinterval(SWITCH_SECONDS)
     try:
         yield
     finally:
-        sys.setswitchinterval(usual_seconds)
+        _busy_threads.discard(threading.get_ident())
+        if not _busy_threads:
+            sys.setswitchinterval(_USUAL_SWITCH_SECONDS)

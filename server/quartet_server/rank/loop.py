@@ -26,6 +26,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import nullcontext
+from itertools import chain
 from queue import SimpleQueue
 from typing import Any, Literal, NoReturn
 
@@ -51,7 +52,14 @@ from quartet_server.wire.rank_messages import Command, Done, Outcome, Pong, Upda
 _REMEDIES: tuple[Literal["release", "evict"], ...] = ("release", "evict")
 """What the worker is asked to do at the first retry levels of a step that ran out of memory."""
 
-_ALWAYS_SAFE = (rank_messages.Feed, rank_messages.Ping, rank_messages.InspectModel, rank_messages.LoadModel)
+_ALWAYS_SAFE = (
+    rank_messages.Feed,
+    rank_messages.Ping,
+    rank_messages.InspectModel,
+    rank_messages.LoadModel,
+    rank_messages.InspectAdapter,
+    rank_messages.LoadAdapter,
+)
 """The commands that may be handled in the middle of any pass."""
 
 TIME_SLICE_SECONDS = 0.04
@@ -79,7 +87,9 @@ class RankLoop:
         self._parent = parent
         self._stall_seconds = settings.stall_seconds
         self.runners = Runners(loader, settings, RunnerCallbacks(self._emit, self._emit_from_any_thread, self._wake))
+        self._adapters = loader.adapters
         self._loads = LoadQueue(loader, self._wake)
+        self._adapter_loads = LoadQueue(loader, self._wake, of_adapters=True)
 
         self._inbox: SimpleQueue[Command | None] = SimpleQueue()
         """The commands for the inference thread. None only wakes it."""
@@ -247,8 +257,13 @@ class RankLoop:
                 self._outbox.forget(request_id)
             case rank_messages.Retry(model, part):
                 self._awaiting_retry.discard((model, part))
-            case rank_messages.InspectModel() | rank_messages.LoadModel():
+            case rank_messages.InspectModel() | rank_messages.LoadModel() | rank_messages.InspectAdapter():
                 self._loads.begin(command)
+            case rank_messages.LoadAdapter():
+                self._adapter_loads.begin(command)
+            case rank_messages.UnloadAdapter(model, fingerprint):
+                self._adapters.unload(model, fingerprint)
+                self._send_pong()
             case None:
                 self._finish_loads()
             case rank_messages.AllocatePool(request_id):
@@ -280,7 +295,7 @@ class RankLoop:
                 self._send_pong()
 
     def _finish_loads(self) -> None:
-        for request_id, outcome in self._loads.finished():
+        for request_id, outcome in chain(self._loads.finished(), self._adapter_loads.finished()):
             self.runners.add_loaded_models()
             self._answer(request_id, outcome)
 
@@ -290,6 +305,7 @@ class RankLoop:
             raise TimeoutError(f"Preparing or storing a file has taken over {self._stall_seconds:g} seconds.")
         self._finish_loads()
         self._loads.check_progress()
+        self._adapter_loads.check_progress()
 
     def _start_request(self, command: StartCommand) -> None:
         runner = self.runners.find(addressed_part(command))

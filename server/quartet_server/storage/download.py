@@ -13,7 +13,7 @@ from quartet_server.storage.file_client import Hub
 from quartet_server.storage.outlines import read_outline
 from quartet_server.storage.permissions import explain_read_error
 from quartet_server.storage.progress import DownloadProgress, ProgressMeter
-from quartet_server.storage.snapshot import Snapshot
+from quartet_server.storage.snapshot import AdapterSnapshot, Snapshot
 from quartet_server.storage.sources import cache_of, errors_naming, is_immutable, name_of
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,15 @@ class Download:
             codec_snapshot.record_revision()  # by which the ranks find it
         return path
 
+    async def fetch_adapter(self) -> Path:
+        """Fetches a LoRA adapter whole, in place of all other steps, and returns its folder."""
+        if not isinstance(self._source, RemoteSource):
+            return Path(self._source.path)
+        snapshot = await self._begin(self._source, AdapterSnapshot)
+        self.commit = snapshot.commit
+        await self.finish()
+        return snapshot.path
+
     async def fetch_weights(self, prefixes: Mapping[str, Collection[str]] | None = None) -> None:
         """Fetches the shards with tensors under the prefixes, which are given by checkpoint's folder, or else all."""
         needed = {}
@@ -74,10 +83,10 @@ class Download:
         for snapshot in self._snapshots:
             cache_of(snapshot.source, self._hub).sweep()
 
-    async def _begin(self, source: RemoteSource) -> Snapshot:
+    async def _begin(self, source: RemoteSource, kind: type[Snapshot] = Snapshot) -> Snapshot:
         log.info("Fetching %s.", name_of(source))
         with errors_naming(source, self._hub.cache):
-            snapshot = await Snapshot.find(source, self._hub, self._meter)
+            snapshot = await kind.find(source, self._hub, self._meter)
             self._snapshots.append(snapshot)
             await snapshot.fetch_small_files(self._meter)
         return snapshot

@@ -7,6 +7,9 @@ from quartet_server.storage.errors import SourceError
 from quartet_server.storage.gguf_format import advice_for_folder
 from quartet_server.storage.safetensors_format import INDEX_FILE, SINGLE_FILE
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
 _SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja")
 # sentence-transformers numbers its modules' folders, a Router's as in query_0_Dense, and a talker may have voices and a
 # vocoder. Other subfolders hold the same weights for other runtimes.

@@ -212,3 +212,16 @@ class Snapshot:
     async def _fetch(self, meter: ProgressMeter, tries: int, name: str) -> None:
         meter.expect(self._folder / name, self._files[name].size)
         await self._transfer(meter, tries, name).fetch()
+
+
+class AdapterSnapshot(Snapshot):
+    """The two files of a LoRA adapter. Its repository may hold a whole model too, which is left alone."""
+
+    def _small_files(self) -> list[str]:
+        return [selection.ADAPTER_CONFIG, selection.ADAPTER_WEIGHTS]
+
+    def _has_small_weights(self) -> bool:
+        return True
+
+    def _shards(self) -> list[str]:
+        return []

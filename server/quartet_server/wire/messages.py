@@ -130,6 +130,13 @@ class Generation(Struct, frozen=True):
     """Only generations with the same salt share prefixes."""
     prompt_logprobs: int | None = None
     """As `top_logprobs`, for the prompt's tokens. They come with the answer's first token."""
+    adapter: str = ""
+    """The fingerprint of the LoRA adapter that answers, if one does. Only a pod that reports it is sent this."""
+
+    @property
+    def weights(self) -> str:
+        """Names all the weights that its KV is computed with."""
+        return f"{self.fingerprint}+{self.adapter}" if self.adapter else self.fingerprint
 
     @property
     def scores_prompt(self) -> bool:

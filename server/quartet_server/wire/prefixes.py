@@ -34,11 +34,13 @@ def media_rows(generation: Generation) -> list[list[int]]:
 def media_starts(generation: Generation, rows: Sequence[Sequence[int]]) -> dict[int, str]:
     """The key of each of the media, by the position of its first row. `rows` is what `media_rows` returned.
 
-    The cache's salt counts as a key at the first position, and so changes every digest.
+    The cache's salt and the adapter count as a key at the first position, and so change every digest.
     """
     starts = {places[0]: media.key for media, places in zip(generation.media, rows, strict=True) if places}
     if generation.cache_salt:
         starts[0] = f"salt {generation.cache_salt} {starts.get(0, '')}"
+    if generation.adapter:
+        starts[0] = f"adapter {generation.adapter} {starts.get(0, '')}"
     return starts
 
 

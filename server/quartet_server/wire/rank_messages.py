@@ -64,6 +64,33 @@ class LoadModel(Struct, frozen=True, tag=True):
     limit_seconds: float = LOAD_SECONDS
 
 
+class InspectAdapter(Struct, frozen=True, tag=True):
+    """Asks whether the LoRA adapter in `folder` fits a model. The answer is `AdapterProfile` or `Unsupported`."""
+
+    id: int
+    entry: str
+    model_folder: str
+    folder: str
+    limit_seconds: float = LOAD_SECONDS
+
+
+class LoadAdapter(Struct, frozen=True, tag=True):
+    """Gives a loaded decoder an adapter that was inspected and had this fingerprint. The answer is `Loaded`."""
+
+    id: int
+    model: str
+    folder: str
+    fingerprint: str
+    limit_seconds: float = LOAD_SECONDS
+
+
+class UnloadAdapter(Struct, frozen=True, tag=True):
+    """Frees an adapter that no request uses. It has no answer."""
+
+    model: str
+    fingerprint: str
+
+
 class PoolSize(Struct, frozen=True):
     """The size of one replica's KV pool."""
 
@@ -212,6 +239,7 @@ class Ping(Struct, frozen=True, tag=True):
 Command = (
     (InspectModel | LoadModel | AllocatePool | ReleaseModel | UnloadModel | Retry)
     | (ParkModel | DropHostCopy | WarmUp)
+    | (InspectAdapter | LoadAdapter | UnloadAdapter)
     | (StartEncode | StartGeneration | StartScore | StartVoicing | Feed | Close)
     | (StartProfile | StopProfile | Barrier | Ping)
 )
@@ -264,6 +292,12 @@ class ModelProfile(Struct, frozen=True, tag=True):
     """A hash of `card`, but for its context."""
 
 
+class AdapterProfile(Struct, frozen=True, tag=True):
+    """Answers `InspectAdapter` if the adapter fits."""
+
+    fingerprint: str
+
+
 class WeightsNeeded(Struct, frozen=True, tag=True):
     """Answers `InspectModel` if the small files show no fault, but weights that this pod needs are not yet fetched."""
 
@@ -295,7 +329,7 @@ class WarmedUp(Struct, frozen=True, tag=True):
 
 
 Inspected = ModelProfile | WeightsNeeded | Unsupported
-Outcome = Event | Inspected | Loaded | Done | WarmedUp | Traces
+Outcome = Event | Inspected | AdapterProfile | Loaded | Done | WarmedUp | Traces
 """All that a job can be told."""
 
 

@@ -15,6 +15,7 @@ from quartet_server.wire.claim import Claim, current_claim
 from quartet_server.wire.errors import ServingError, overloaded
 from quartet_server.wire.messages import Isolated, Reply, Tokens
 from quartet_server.wire.rank_messages import Outcome
+from quartet_server.worker.adapters.memory import AdapterMemory
 from quartet_server.worker.queues import Place, StageQueues
 from quartet_server.worker.ranks.data_parallel import DataParallelRanks
 from quartet_server.worker.ranks.group import DataParallelReplica
@@ -74,7 +75,14 @@ class AdmittedRequest:
 class AdmissionControl:
     """Checks that the pod can serve a request, bounds the queues, and spreads the requests over the replicas."""
 
-    def __init__(self, settings: WorkerSettings, ranks: DataParallelRanks, residency: ResidencyController) -> None:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        ranks: DataParallelRanks,
+        residency: ResidencyController,
+        adapters: AdapterMemory,
+    ) -> None:
+        self._adapters = adapters
         self.residency = residency
         self._settings = settings
         self._ranks = ranks
@@ -106,6 +114,7 @@ class AdmissionControl:
         prefix_hashes: PrefixHashes,
         send: SendReply,
         *,
+        adapter: str = "",
         also_runs: Collection[Role] = (),
         resumed: bool = False,
         admitted_elsewhere: bool = False,
@@ -115,8 +124,8 @@ class AdmissionControl:
         """Queues a request until its model can answer, and opens a job for it. Leaving the block frees both.
 
         The job is isolated if the request's claim asks for that in `stage`, or in a stage that the job `also_runs`. A
-        `resumed` request is one whose answer has begun, so no bound on the queue turns it away. The other options are
-        those of `ResidencyController.hold`.
+        `resumed` request is one whose answer has begun, so no bound on the queue turns it away. The job's replica
+        has the `adapter` with this fingerprint. The other options are those of `ResidencyController.hold`.
         """
         claim = current_claim.get() or Claim()
         isolated = claim.is_isolated_in(stage, *also_runs)
@@ -126,11 +135,13 @@ class AdmissionControl:
                 hold = self.residency.hold(
                     model, admitted_elsewhere=admitted_elsewhere, admitted_here=admitted_here, on_load=on_load
                 )
-                async with hold, AsyncExitStack() as trial:
+                async with hold, AsyncExitStack() as adapter_hold, AsyncExitStack() as trial:
                     replica = self._choose_replica(model, prefix_hashes)
                     deadline = None if resumed else asyncio.get_running_loop().time() + MAX_QUEUE_SECONDS
                     try:
                         async with asyncio.timeout_at(deadline):
+                            if adapter:
+                                await adapter_hold.enter_async_context(self._adapters.hold(model, adapter, replica))
                             if isolated:
                                 await trial.enter_async_context(replica.gate.trial())
                                 await replica.displace_all_but(claim.claimant)

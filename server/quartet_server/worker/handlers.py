@@ -250,6 +250,7 @@ class Handlers:
             stage,
             PrefixHashes() if was_paused_here else PrefixHashes.of_prompt(generation),
             send,
+            adapter=generation.adapter,
             also_runs=() if prefill_pod else [Role.PREFILL],
             resumed=generation.resumed,
             admitted_elsewhere=has_begun,

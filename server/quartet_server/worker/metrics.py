@@ -54,6 +54,7 @@ class PodCollector(Collector):
         report = pod.report()
         yield from _handoff_metrics(pod.handlers, report.models)
         yield from _model_metrics(pod.residency, report.models)
+        yield from _adapter_metrics(pod, report.models)
         yield from _request_metrics(report.models)
         yield from _memory_metrics(report.devices)
         yield from _embedding_metrics(pod.handlers.caches)
@@ -134,6 +135,19 @@ def _model_metrics(residency: ResidencyController, models: Mapping[str, ModelRep
     yield from gauges.values()
     yield loads
     yield evictions
+
+
+def _adapter_metrics(pod: Worker, models: Mapping[str, ModelReport]) -> Iterator[Metric]:
+    held = _gauge("adapter_bytes", "LoRA adapters in memory.", "model", "group")
+    loads = _counter("adapter_loads", "Times that a LoRA adapter was read into memory.", "model")
+    for name in (name for name, model in models.items() if model.adapters):
+        loads.add_metric([name], pod.adapters.loads[name])
+        for replica in pod.ranks.replicas:
+            held.add_metric(
+                [name, str(replica.index)], replica.adapters[name].nbytes if name in replica.adapters else 0
+            )
+    yield held
+    yield loads
 
 
 def _request_metrics(models: Mapping[str, ModelReport]) -> Iterator[Metric]:

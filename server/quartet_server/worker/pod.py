@@ -9,6 +9,8 @@ from quartet_server.contract.report import FEATURES, MemoryOrder, MemoryResult, 
 from quartet_server.contract.settings import WorkerSettings
 from quartet_server.runtime import resources
 from quartet_server.wire.client import WorkerClient
+from quartet_server.worker.adapters.files import AdapterFiles
+from quartet_server.worker.adapters.memory import AdapterMemory
 from quartet_server.worker.admission import AdmissionControl
 from quartet_server.worker.bodies import BodyBudget
 from quartet_server.worker.embedding_cache import embedding_caches
@@ -32,7 +34,9 @@ class Worker:
         self.ranks = DataParallelRanks(settings, caches.values())
         self._inventory = ModelInventory(settings.role, self.ranks, settings.memory)
         self.residency = ResidencyController(self._inventory, self.ranks, tasks)
-        self.handlers = Handlers(AdmissionControl(settings, self.ranks, self.residency), client, caches)
+        self._adapter_files = AdapterFiles(settings, self.ranks, tasks)
+        self.adapters = AdapterMemory(self._adapter_files, self.residency)
+        self.handlers = Handlers(AdmissionControl(settings, self.ranks, self.residency, self.adapters), client, caches)
         self._settings = settings
         self._first_loads_over = False
         self._draining = False
@@ -41,6 +45,7 @@ class Worker:
         self._idle.set()
         self.configure(settings)
         self.tasks = [tasks.create_task(self.residency.run())]
+        self.tasks[0].add_done_callback(lambda _: self._adapter_files.stop())
         for replica in self.ranks.replicas:
             self.tasks.append(tasks.create_task(replica.run(self.residency.wake, self.residency.relieve)))
 
@@ -49,15 +54,21 @@ class Worker:
         self._required_models = settings.required
         self.ranks.gpu_budget = settings.memory.gpu_budget
         self.residency.configure(settings.models, settings.memory)
+        self._adapter_files.follow(self.residency.models)
 
     @property
     def ready(self) -> bool:
         """The answer to the readiness probe.
 
-        The pod becomes ready once each of its first models has been tried, unless a required one has failed. A model
-        that is added later does not take it out of service.
+        The pod becomes ready once each of its first models and adapters has been tried, unless a required one has
+        failed. A model that is added later does not take it out of service.
         """
-        if not self._first_loads_over and all(model.first_load_over for model in self.residency.models.values()):
+        models = self.residency.models.values()
+        if (
+            not self._first_loads_over
+            and all(model.first_load_over for model in models)
+            and self._adapter_files.all_were_tried
+        ):
             reports = model_reports(self._inventory.snapshot())
             self._first_loads_over = not any(reports[name].error for name in self._required_models if name in reports)
         return self._first_loads_over and any(self.ranks.up) and not self._draining
@@ -75,6 +86,7 @@ class Worker:
             models=model_reports(snapshot),
         )
         for name, model in report.models.items():
+            model.adapters = self._adapter_files.reports(self.residency.models[name])
             model.kv_use = self.ranks.kv_use(name)
             model.notes += self.ranks.notes(name)
             model.on_trial = name in self._required_models

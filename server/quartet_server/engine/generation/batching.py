@@ -101,6 +101,7 @@ class BatchBuilder:
             two_way=two_way,
             state_pages=[self.state_pages(sequence) for sequence, _ in chunks] if self.layout.state_pages else (),
             long_rows=_long_rows(chunks) if self.has_long_rope else None,
+            adapters=_adapters(chunks),
         )
 
     def following_step(self, chunks: list[Chunk]) -> Step:
@@ -119,6 +120,7 @@ class BatchBuilder:
             further_batches=further_batches,
             state_pages=[self.state_pages(sequence) for sequence, _ in chunks] if self.layout.state_pages else (),
             long_rows=_long_rows(chunks) if self.has_long_rope else None,
+            adapters=_adapters(chunks),
         )
 
     def _batches(self, runs: list[tuple[Sequence, int, int]]) -> list[Batch]:
@@ -138,6 +140,11 @@ class BatchBuilder:
         pages = sequence.private_pages[self.layout.ring_index(ring, 0) :: self.layout.rings]
         token_pages = math.ceil(length / self.page_size)
         return (pages * math.ceil(token_pages / len(pages)))[:token_pages]
+
+
+def _adapters(chunks: list[Chunk]) -> list[str]:
+    adapters = [sequence.generation.adapter for sequence, _ in chunks]
+    return adapters if any(adapters) else []
 
 
 def _long_rows(chunks: list[Chunk]) -> Tensor:

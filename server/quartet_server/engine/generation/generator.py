@@ -227,6 +227,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
             raise ServingError(400, "The prompt holds a token that the model has no embedding for.")
         if any(len(run) > MOST_TWO_WAY_ROWS for run, _ in sequence.two_way_runs):
             raise ServingError(400, f"An image of this model may have at most {MOST_TWO_WAY_ROWS} tokens.")
+        if sequence.generation.adapter and sequence.generation.adapter not in self._model.adapters:
+            raise ServingError(503, "The request's adapter is not loaded.", code="model_unavailable")
         if not 0 <= sequence.sent < len(tokens):
             raise ServingError(400, "A decode pod cannot have the KV of the whole prompt.")
         if sequence.handoff is Handoff.SEND and not (sequence.takes_offer or self._model.kv_spec.shape.is_plain):

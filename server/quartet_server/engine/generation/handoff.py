@@ -43,7 +43,7 @@ class HandoffSender:
 
     def offer(self, sequence: Sequence) -> None:
         connector = self._model.connector
-        offer = connector.make_offer(sequence.generation.fingerprint, range(sequence.sent, len(sequence.tokens)))
+        offer = connector.make_offer(sequence.generation.weights, range(sequence.sent, len(sequence.tokens)))
         connector.publish(sequence.id, offer)
         self._emit(sequence.id, offer)
 
@@ -169,7 +169,7 @@ class HandoffReceiver:
 
     def _fetch_kv(self, sequence: Sequence, pod: str, offer: KvOffer) -> None:
         connector = self._model.connector
-        connector.check_offer(offer, sequence.generation.fingerprint, range(sequence.computed, len(sequence.tokens)))
+        connector.check_offer(offer, sequence.generation.weights, range(sequence.computed, len(sequence.tokens)))
         connector.fetch(sequence.id, pod, offer, self._batches.pages_of(sequence), on_end=self._wake)
         self._arriving[sequence.id] = _Arriving(sequence, pod)
 

@@ -28,6 +28,9 @@ def _describe(catalog: Catalog, name: str) -> dict[str, object]:
         "owned_by": "quartet",
         "state": catalog.availability(name).state,
     }
+    parent = catalog.parent_of(name)
+    if parent:
+        entry |= {"parent": parent, "root": name}
     model = catalog.last_known(name)
     if model is None:
         return entry

@@ -60,6 +60,7 @@ def text_generation(
     return Generation(
         model=model.name,
         fingerprint=model.card.fingerprint,
+        adapter=model.adapter.fingerprint if model.adapter else "",
         prompt=prompt,
         max_tokens=max(options.token_limit(room=model.card.context - len(prompt)), 1),
         sampling=sampling_of(options, defaults, model.card),

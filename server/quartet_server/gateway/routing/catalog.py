@@ -6,6 +6,7 @@ import math
 import random
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from quartet_server.contract.report import ANSWERABLE
@@ -17,7 +18,7 @@ from quartet_server.gateway.routing.discovery import PodDirectory, load_failure
 from quartet_server.gateway.routing.policy import Availability, WorkerPod
 from quartet_server.gateway.routing.stages import model_stages
 from quartet_server.gateway.text.defaults import fault_in, sampling_note
-from quartet_server.gateway.text.served_model import ServedModel
+from quartet_server.gateway.text.served_model import AdapterVersion, ServedModel
 from quartet_server.runtime import heap
 from quartet_server.wire.client import WorkerClient
 from quartet_server.wire.errors import ServingError
@@ -47,6 +48,8 @@ class Catalog:
         self._directory = directory
         self._client = client
         self._settings: dict[str, GatewayModel] = {}
+        self._parents: dict[str, str] = {}
+        """The model of each adapter."""
         self._versions: dict[str, dict[_CardKey, _Version]] = {}
         """Each model's versions, the oldest first."""
         self._fetching: set[tuple[str, _CardKey]] = set()
@@ -68,30 +71,40 @@ class Catalog:
             versions[model.name] = self._versions[model.name] if unchanged else {}
         self._versions = versions
         self._settings = {model.name: model for model in models}
+        self._parents = {adapter: model.name for model in models for adapter in model.adapters}
         self._directory.announce()
 
     @property
     def names(self) -> Collection[str]:
+        """The models' names, without their adapters'."""
         return self._settings.keys()
 
+    def parent_of(self, name: str) -> str | None:
+        """Returns the model that an adapter belongs to, or None for any other name."""
+        return self._parents.get(name)
+
     def names_for(self, policy: CallerPolicy | None) -> list[str]:
-        return [name for name in self._settings if policy is None or policy.may_use(name)]
+        return [name for name in (*self._settings, *self._parents) if policy is None or policy.may_use(name)]
 
     def settings(self, name: str, policy: CallerPolicy | None = None) -> GatewayModel:
-        """Returns a model's settings, or raises a 404. For a caller who may not use it, it does not exist."""
-        if name not in self._settings or (policy and not policy.may_use(name)):
+        """Returns a model's settings, or raises a 404. For a caller who may not use it, it does not exist.
+
+        An adapter has its model's settings, under its own name.
+        """
+        model = self._settings.get(self._parents.get(name, name))
+        if model is None or (policy and not policy.may_use(name)):
             message = f'There is no model "{name[:200]}". The models are: {", ".join(self.names_for(policy))}.'
             raise ServingError(404, message, code="model_not_found", param="model")
-        return self._settings[name]
+        return model if model.name == name else model.model_copy(update={"name": name})
 
     async def model(self, name: str, stages: Collection[Role]) -> ServedModel:
         """Waits until the model can be answered. Of two versions, one that has pods for `stages` is preferred."""
 
         def find() -> _Version | None:
             self.settings(name)  # the model may be removed while the request is held
-            return self._preferred(name, stages)
+            return self._with_adapter(name, self._preferred(self._parents.get(name, name), stages))
 
-        version = await self._directory.hold(name, stages, find)
+        version = await self._directory.hold(self._parents.get(name, name), stages, find)
         if isinstance(version, ValueError):
             raise load_failure(name, str(version))
         return version
@@ -103,11 +116,14 @@ class Catalog:
 
     def last_known(self, name: str) -> ServedModel | None:
         """Returns the version that is served now or, if no pod has the model, the one that was seen last."""
+        name = self._parents.get(name, name)
         version = self._preferred(name, list(Role)) or self._newest(name)
         return version if isinstance(version, ServedModel) else None
 
     def availability(self, name: str) -> Availability:
         """Says whether the model can answer every kind of request that it takes, and if not, why."""
+        if name in self._parents:
+            return self._adapter_availability(name)
         version = self._preferred(name, list(Role))
         if isinstance(version, ValueError):
             return Availability("failed", str(version))
@@ -139,6 +155,24 @@ class Catalog:
                     states = (self.availability(name).state for name in self.names)
                     self.has_been_ready = any(state in (*ANSWERABLE, "asleep") for state in states)
                 await self._directory.changed()
+
+    def _with_adapter(self, name: str, version: _Version | None) -> _Version | None:
+        """Adds to a model's version the adapter of this name, if it is one. Returns None until a pod has checked it."""
+        if name not in self._parents or not isinstance(version, ServedModel):
+            return version
+        offer = policy.adapter_offer(self._directory.pods, version.name, version.card.fingerprint, name)
+        if offer.state == "failed":
+            return ValueError(offer.error)
+        return replace(version, adapter=AdapterVersion(name, offer.fingerprint)) if offer.fingerprint else None
+
+    def _adapter_availability(self, name: str) -> Availability:
+        of_model = self.availability(self._parents[name])
+        if of_model.state not in ANSWERABLE:
+            return of_model
+        version = self._with_adapter(name, self._preferred(self._parents[name], list(Role)))
+        if isinstance(version, ValueError):
+            return Availability("failed", str(version))
+        return of_model if version else Availability("loading")
 
     def _newest(self, name: str) -> _Version | None:
         return next(reversed(self._versions[name].values()), None)

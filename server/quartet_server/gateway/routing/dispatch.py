@@ -246,7 +246,19 @@ class Dispatcher:
                 return await replies.next(reply)
 
     def _eligible(self, model: ServedModel, stage: Role) -> list[WorkerPod]:
-        return policy.eligible(self.directory.pods, stage, model.name, model.card.fingerprint)
+        pods = policy.eligible(self.directory.pods, stage, model.name, model.card.fingerprint)
+        if model.adapter and stage in (Role.PREFILL, Role.DECODE):
+            return [pod for pod in pods if pod.has_adapter(model.name, model.adapter.fingerprint)]
+        return pods
+
+    def _is_replaced(self, model: ServedModel, stage: Role) -> bool:
+        """Says, of a version that no pod of the stage has, whether the stage serves another in its place."""
+        pods = self.directory.pods
+        fingerprint = policy.complete_version(pods, model.name, [stage])
+        if self._has_suspect(stage) or fingerprint is None:
+            return False
+        reports = [pod.adapter(model.name, model.adapter.name) for pod in pods if model.adapter and pod.runs(stage)]
+        return not any(report and report.state == "loading" for report in reports)
 
     def _has_suspect(self, stage: Role) -> bool:
         """Says whether a pod of this stage is out of use only until its next report, which is a moment away."""
@@ -285,10 +297,11 @@ class Dispatcher:
         self, model: ServedModel, decode_pods: list[WorkerPod], hashes: PrefixHashes, features: Collection[str] = ()
     ) -> _PodPair:
         """Returns the best decode pod, with a prefill pod if it needs one and there is one that has the features."""
-        decode = policy.best(decode_pods, model.name, hashes)
+        adapter = model.adapter.fingerprint if model.adapter else ""
+        decode = policy.best(decode_pods, model.name, hashes, adapter)
         prefill_pods = self._eligible(model, Role.PREFILL) if _needs_prefill_pod(model, decode) else []
         prefill_pods = [pod for pod in prefill_pods if pod.knows(features)]
-        prefill = policy.best(prefill_pods, model.name, hashes) if prefill_pods else None
+        prefill = policy.best(prefill_pods, model.name, hashes, adapter) if prefill_pods else None
         decode.expect(model.name)
         if prefill:
             prefill.expect(model.name)
@@ -305,8 +318,9 @@ class Dispatcher:
             pods = self._eligible(model, stage)
             if pods:
                 return choose(pods)
-            if not self._has_suspect(stage) and policy.complete_version(self.directory.pods, model.name, [stage]):
-                raise AttemptError(503, f'Model "{model.name}" is being replaced. Send the request again.')
+            if self._is_replaced(model, stage):
+                name = model.adapter.name if model.adapter else model.name
+                raise AttemptError(503, f'Model "{name}" is being replaced. Send the request again.')
             return None
 
         return await self.directory.hold(model.name, [stage], find)

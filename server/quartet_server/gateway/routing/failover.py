@@ -170,7 +170,7 @@ class Failover:
         if plan.chosen_for is None or self._progress.begun:
             return
         current = await self._dispatcher.catalog.model(self._model_name, plan.chosen_for)
-        if current is not plan.model:
+        if current != plan.model:
             raise ModelReplacedError(current)
 
     async def _send(self, plan: GenerationPlan[GenerationMedia], call_scope: AsyncExitStack) -> DecodeCall:

@@ -4,12 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from quartet_server.contract.report import ANSWERABLE, WIRE_VERSION, ModelReport, WorkerReport
+from quartet_server.contract.report import ANSWERABLE, WIRE_VERSION, AdapterReport, ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
 from quartet_server.wire.affinity import AffinityIndex, PrefixHashes
 
 # What loading a model costs, counted in requests: only a pod this much less busy is made to load what another has.
 _LOAD_PENALTY = {"reloading": 16, "draining": 32, "evicted": 32}
+_ADAPTER_PENALTY = 4
 
 
 @dataclass
@@ -53,6 +54,15 @@ class WorkerPod:
             return None
         return self.report.models[model].state
 
+    def adapter(self, model: str, name: str) -> AdapterReport | None:
+        model_report = self.report.models.get(model) if self.report else None
+        return model_report.adapters.get(name) if model_report else None
+
+    def has_adapter(self, model: str, fingerprint: str, *, in_memory: bool = False) -> bool:
+        model_report = self.report.models.get(model) if self.report else None
+        reports = model_report.adapters.values() if model_report else ()
+        return any(each.fingerprint == fingerprint and (each.resident or not in_memory) for each in reports)
+
     def expect(self, model: str) -> None:
         """Notes that a request will reload the model here, so that the next ones start no second load elsewhere."""
         if self.report and self.state(model) == "evicted":
@@ -83,11 +93,13 @@ def eligible(pods: Collection[WorkerPod], stage: Role, model: str, fingerprint: 
     return [pod for pod in pods if _served_fingerprint(pod, stage, model) == fingerprint]
 
 
-def best(pods: Collection[WorkerPod], model: str, hashes: PrefixHashes) -> WorkerPod:
+def best(pods: Collection[WorkerPod], model: str, hashes: PrefixHashes, adapter: str = "") -> WorkerPod:
     """Returns the least loaded pod, allowing for what each has in memory and may have cached. Equals take turns."""
 
     def cost(pod: WorkerPod) -> tuple[tuple[float, int], int]:
         load = pod.load + _LOAD_PENALTY.get(pod.state(model) or "", 0)
+        if adapter and not pod.has_adapter(model, adapter, in_memory=True):
+            load += _ADAPTER_PENALTY
         return pod.affinity.cost(load, hashes), pod.last_chosen
 
     return min(pods, key=cost)
@@ -139,6 +151,14 @@ def availability(pods: Collection[WorkerPod], model: str, stages: Collection[Rol
     if any("loading" in states[stage] for stage in stages):
         return Availability("loading")
     return Availability("unavailable", "Its pods have loaded different weights or settings.")
+
+
+def adapter_offer(pods: Collection[WorkerPod], model: str, fingerprint: str, name: str) -> AdapterReport:
+    """Returns what the least loaded pod that has the adapter ready says of it. It has failed only if all say so."""
+    by_load = sorted(eligible(pods, home(pods, model), model, fingerprint), key=lambda pod: (pod.load, pod.last_chosen))
+    loading = AdapterReport(state="loading")
+    offers = (pod.adapter(model, name) or loading for pod in by_load)
+    return min(offers, key=lambda offer: ("ready", "loading", "failed").index(offer.state), default=loading)
 
 
 def is_asleep(pods: Collection[WorkerPod], model: str, stages: Collection[Role], sleepers: Collection[Role]) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 from weakref import WeakValueDictionary
 
 import jinja2
@@ -36,6 +36,11 @@ class WrongTaskError(ServingError):
         self.actual = actual
 
 
+class AdapterVersion(NamedTuple):
+    name: str
+    fingerprint: str
+
+
 @dataclass(frozen=True)
 class ServedModel:
     """One version of a model's weights, as the gateway needs it."""
@@ -55,6 +60,8 @@ class ServedModel:
     """
     form: AnswerForm = field(default_factory=AnswerForm)
     """How the model writes its answers."""
+    adapter: AdapterVersion | None = None
+    """The LoRA adapter that the request has named. `name` is still the model's, as the pods know it."""
 
     @classmethod
     def of(cls, name: str, card: Card, chat_template: str | None = None) -> Self:

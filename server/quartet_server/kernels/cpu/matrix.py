@@ -17,7 +17,7 @@ from quartet_server.kernels.narrowing import Narrowing
 from quartet_server.kernels.quantized import alike_quantized, dense
 
 
-def _narrowest(weights: list[Tensor]) -> list[Tensor]:
+def narrowest(weights: list[Tensor]) -> list[Tensor]:
     """The weights in one 16-bit type if that changes no value, and otherwise in float32."""
     if all(weight.dtype == weights[0].dtype and weight.itemsize == 2 for weight in weights):
         return weights
@@ -34,7 +34,7 @@ def _weights_to_pack(projections: tuple[Projection, ...], dtype: torch.dtype | N
     weights = [dense(projection.weight) for projection in projections]
     if dtype not in (None, torch.int8):
         weights = [weight.to(dtype) for weight in weights]
-    return [_readable(weight) for weight in _narrowest(weights)]
+    return [_readable(weight) for weight in narrowest(weights)]
 
 
 def _readable(weight: Tensor) -> Tensor:
@@ -112,6 +112,7 @@ class PackedMatrix(Matrix):
             quantization=quantization,
             row_width=self.outputs,
             next=kernels.null,
+            site=-1,
         )
 
     def extend(self, others: list["PackedMatrix"]) -> None:

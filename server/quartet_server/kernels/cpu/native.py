@@ -9,6 +9,7 @@ from torch import Tensor
 from quartet_server.kernels.backend import Attention, KvPool, KvShape, LlamaWeights, Projection, unjoined
 from quartet_server.kernels.batch import Batch, Span
 from quartet_server.kernels.cpu import library
+from quartet_server.kernels.cpu.adapters import NativeAdapters
 from quartet_server.kernels.cpu.arena import Arena
 from quartet_server.kernels.cpu.llama import NativeLlamaLayer, NativeLlamaLayers
 from quartet_server.kernels.cpu.matrix import PackedMatrices, PackedMatrix
@@ -51,6 +52,7 @@ class NativeBackend:
         self._rounding = rounding
         self.narrowing = narrowing if self.kernels.api.qt_multiplies_bytes() else narrowing & ~Narrowing.INT8
         self._arena = Arena()
+        self.adapters = NativeAdapters(self.kernels)
         self._encoder_pool: KvPool | None = None
         self.page_size = self.panel_width = self.kernels.panel_width
 
@@ -68,7 +70,11 @@ class NativeBackend:
         if isinstance(rounding, Int4):
             projections = tuple(in_int4(projection, self.device) for projection in projections)
         dtype = torch.int8 if isinstance(rounding, Int8) else self._weight_dtype
-        return PackedMatrix(self.kernels, self._arena, dtype, self.narrowing, *projections)
+        matrix = PackedMatrix(self.kernels, self._arena, dtype, self.narrowing, *projections)
+        parts = tuple(part for projection in projections for part in projection.parts)
+        if parts:
+            matrix.struct.site = self.adapters.add_site(parts, is_gated=len(projections) == 2)
+        return matrix
 
     def matrix_group(self, count: int, read: Callable[[int], Projection]) -> PackedMatrices:
         return PackedMatrices(self.kernels, [self.matrix(read(index)) for index in range(count)])

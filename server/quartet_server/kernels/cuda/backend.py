@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from quartet_server.kernels.backend import (
 )
 from quartet_server.kernels.batch import Batch
 from quartet_server.kernels.cuda import elementwise
+from quartet_server.kernels.cuda.adapters import CudaAdapters
 from quartet_server.kernels.cuda.attention import attend
 from quartet_server.kernels.cuda.groups import CudaMatrixGroup, can_stack
 from quartet_server.kernels.cuda.quantized import CudaQuantizedMatrix
@@ -35,6 +37,10 @@ class CudaBackend(TorchBackend):
     """The torch backend, with Triton kernels for the decoder layers, paged attention and quantised products."""
 
     has_triton: bool = True
+
+    @cached_property
+    def adapters(self) -> CudaAdapters:
+        return CudaAdapters(self.device, self.dtype)
 
     def int8_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         return self.quantized_matrix(in_int8(weight, self.device), bias)

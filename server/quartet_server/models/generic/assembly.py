@@ -16,6 +16,7 @@ from quartet_server.kernels.quantized import dense
 from quartet_server.models.generic.experts import group_experts, is_experts
 from quartet_server.models.generic.latent import has_latent, keep_latent
 from quartet_server.models.generic.tp_plan import Cut, block_of
+from quartet_server.models.lora import layer_name
 from quartet_server.models.sharding import MatrixFactory, Sharder
 
 
@@ -43,6 +44,8 @@ class Layout:
     kv_heads: Mapping[str, int] = field(default_factory=dict)
     unpacked: Collection[str] = ()
     """The linear layers and embeddings that stay as they are, since the model reads their weights itself."""
+    adaptable: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The linear layers that LoRA adapters may add to, with their outputs and inputs."""
 
 
 class Assembly:
@@ -57,6 +60,8 @@ class Assembly:
         self._stored_names = set(model.state_dict())
         self._matrices: dict[tuple[str, bool], Matrix] = {}
         """The matrices so far, by their weight's identity and whether they have a bias."""
+        self._layer_by_identity = {tensors.identity(f"{name}.weight"): name for name in layout.adaptable}
+        """By this an embedding finds the output head that it shares its matrix with."""
 
     def run(self, *, is_tower: bool = False) -> None:
         """A tower has neither an output head nor a table of tokens."""
@@ -98,6 +103,9 @@ class Assembly:
             projection = self._tensors.projection(name, module.weight.shape, None if bias is None else bias.shape)
             if type(module) is Conv1D:
                 projection = Projection(dense(projection.weight).T, projection.bias, projection.names)
+            layer = self._layer_by_identity.get(key[0], "") if isinstance(module, nn.Embedding) else name
+            if layer in self._layout.adaptable:
+                projection = projection.as_layer(layer_name(layer))
             matrix = factory(projection)
             if not hasattr(matrix, "weight"):  # models ask a weight for its type and device, and `probe` for no more
                 not_a_number = torch.full((), torch.nan, dtype=self._backend.dtype, device=self._backend.device)

@@ -27,6 +27,7 @@ from quartet_server.models.generic.skeleton import build_skeleton, language_mode
 from quartet_server.models.generic.sparse import index_by_sequence
 from quartet_server.models.generic.stored import StoredTensors
 from quartet_server.models.long_rope import rotate_by_length
+from quartet_server.models.lora import layer_name
 from quartet_server.models.sharding import tensor_parallel_sizes
 from quartet_server.models.weights import Weights
 
@@ -63,6 +64,7 @@ def generic_part(checkpoint: Checkpoint) -> DecoderPart:
         cache_shape=lambda ranks: trace_of(config, ranks).cache_shape,
         context=context_of(text_config),
         vocabulary=text_config.vocab_size,
+        adaptable={layer_name(name): shape for name, shape in trace.layout.adaptable.items()},
     )
 
 

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -93,6 +93,10 @@ class ModelPass(transformers.Cache, ABC):  # type: ignore[misc]
         for sequence, vector in zip(sequences, vectors, strict=True):
             self.write_state(sequence, start, vector)
 
+    def only(self, sequences: Sequence[int], rows: int) -> AbstractContextManager[None]:
+        """Marks the call of a module that is given so many rows of these sequences, and no others."""
+        return nullcontext()
+
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         """Stores nothing, since `attend` does. The keys carry the pass, for models that drop keywords on the way."""
         keys.__dict__["quartet_pass"] = self
@@ -164,6 +168,9 @@ class PagedPass(ModelPass):
         pool, layer, _ = self.next_place()
         assert isinstance(pool, TorchPool)
         return _PagedIndexLayer(pool, layer, self._dtype)
+
+    def only(self, sequences: Sequence[int], rows: int) -> AbstractContextManager[None]:
+        return self._cache.backend.adapters.only(sequences, rows)
 
     def native_states(self, kernels: Kernels) -> States:
         """Returns the sequences' states where they lie, for the native mixers."""

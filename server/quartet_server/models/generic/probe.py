@@ -1,6 +1,7 @@
 """Runs a model on stand-ins for its weights, to learn what it keeps of a sequence, and whether it can be served."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -64,7 +65,7 @@ def trace_sharded(config: Any, whole: Trace, ranks: int) -> Trace:
     """Traces a model that `trace_whole` has accepted. What cannot be cut as the plan says is gathered instead."""
     kv_heads = {seen.module: seen.shape.heads for seen in whole.seen if seen.query_heads}
     model = _text_skeleton(config)
-    planned = Layout(plan_cuts(model, kv_heads), kv_heads, whole.layout.unpacked)
+    planned = replace(whole.layout, cuts=plan_cuts(model, kv_heads), kv_heads=kv_heads)
     mixing = _blocks_that_mix_shards(model, planned, ranks)
     for gathered_blocks in (mixing, {*mixing, *kv_heads, *whole.mixers}):
         layout = replace(planned, cuts=gathering(planned.cuts, gathered_blocks))
@@ -136,15 +137,35 @@ def _trace(model: Any, layout: Layout, ranks: int) -> Trace:
 
     modules = dict(model.named_modules(remove_duplicate=False))
     read_directly = {name for name, module in modules.items() if _weight_was_used(module)}
+    adaptable = layout.adaptable if ranks > 1 else _adaptable_layers(model, first_pass)
     groups = [module for module in modules.values() if isinstance(module, stand_ins.StandInMatrices)]
     return Trace(
-        layout=replace(layout, unpacked={*layout.unpacked, *read_directly}),
+        layout=replace(layout, unpacked={*layout.unpacked, *read_directly}, adaptable=adaptable),
         seen=first_pass.seen,
         mixers=mixers,
         indexers=first_pass.indexers,
         held=_held_tensors(model),
         fewest_experts=min((group.count for group in groups), default=None),
     )
+
+
+def _adaptable_layers(model: Any, first_pass: FirstPass) -> dict[str, tuple[int, int]]:
+    """Returns the matrices that are one layer's alone, and whose rows are the step's, so that each has its sequence."""
+    modules = list(model.named_modules(remove_duplicate=False))
+    matrices = [
+        (name, module)
+        for name, module in modules
+        if isinstance(module, stand_ins.StandInMatrix) and not name.endswith(".table")
+    ]
+    uses = Counter(module for _, module in matrices)
+    head = model.get_output_embeddings()
+    in_indexers = tuple(f"{name}." for name in first_pass.indexers)
+    return {
+        name: (module.outputs, module.inputs)
+        for name, module in matrices
+        if uses[module] == 1 and not name.startswith(in_indexers)
+        if module is head or first_pass.was_given_the_rows.get(module)
+    }
 
 
 def _weight_was_used(module: nn.Module) -> bool:

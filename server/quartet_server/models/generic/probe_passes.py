@@ -87,6 +87,8 @@ class FirstPass(ProbePass):
         self.seen: list[SeenAttention] = []
         self.updates = 0
         self.indexers: dict[str, Indexer] = {}
+        self.was_given_the_rows: dict[nn.Module, bool] = {}
+        """For each module that was called, whether it always got one vector for each of the pass's rows."""
         self._names = {module: name for name, module in model.named_modules()}
         self._kv: list[tuple[Tensor, Tensor | None]] = []
         self._running: list[tuple[str, bool]] = []
@@ -165,10 +167,12 @@ class FirstPass(ProbePass):
     def _innermost_with_rows(self) -> str:
         return next(name for name, has_rows in reversed(self._running) if has_rows)
 
-    def _enter(self, name: str, _: nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
+    def _enter(self, name: str, module: nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
         values = (*arguments, *keywords.values())
         first_tensor = next((value for value in values if isinstance(value, Tensor)), torch.empty(0))
         has_rows = first_tensor.shape[:2] == (1, _FIRST_ROWS)
+        has_vectors = first_tensor.shape[:-1] in ((1, _FIRST_ROWS), (_FIRST_ROWS,))
+        self.was_given_the_rows[module] = has_vectors and self.was_given_the_rows.get(module, True)
         self._running.append((name, has_rows and any(value is self for value in values)))
 
     def _leave(self, *_: object) -> None:

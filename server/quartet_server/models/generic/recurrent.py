@@ -80,7 +80,8 @@ def _forward(forward: Callable[..., Any], mixer: Mixer, dtype: torch.dtype, *arg
         first_rows = starts[sequences.start : sequences.stop] if isinstance(sequences, range) else starts[sequences]
         rows = first_rows[:, None].long() + torch.arange(tokens, device=model_pass.device)
         for call_rows in rows.split(1 if mixer.token_by_token and goes_on else tokens, dim=1):
-            outputs.append(run(cache, call_rows))
+            with model_pass.only(sequences, call_rows.shape[1]):
+                outputs.append(run(cache, call_rows))
             output_rows.append(call_rows.flatten())
         _store_states(model_pass, mixer, sequences, cache)
     order = torch.cat(output_rows).argsort()

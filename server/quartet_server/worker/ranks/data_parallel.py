@@ -31,6 +31,7 @@ from quartet_server.wire.rank_messages import (
 from quartet_server.worker import bodies
 from quartet_server.worker.embedding_cache import EmbeddingCache
 from quartet_server.worker.ranks.group import DataParallelReplica
+from quartet_server.worker.ranks.loaded_adapters import LoadedAdapters
 from quartet_server.worker.ranks.preparation import prepare
 from quartet_server.worker.residency import kv_sizing
 from quartet_server.worker.residency.entry import ModelEntry
@@ -105,16 +106,31 @@ class DataParallelRanks:
             return OptionalMemory()
         pool_bytes = kv_sizing.pool_bytes(profile.kv, model.pool)
         embedding_bytes = sum(cache.idle_bytes_of(model.name) for cache in self._caches)
+        adapters = self._adapters(model)
+        total = max if profile.on_gpu else sum  # each replica has its own GPUs
+        adapter_bytes = total([0, *(loaded.nbytes for loaded in adapters)])
+        idle_adapters = total([0, *(loaded.idle_bytes for loaded in adapters)])
         if profile.on_gpu:  # a pool there takes all its memory at once
             graph_bytes = max(replica.graph_bytes(model.name) for replica in self.replicas)
             host_pages = sum(stats.kv_host_pages_cached for stats in self._runner_stats(model.name))
             offloaded_bytes = host_pages * profile.kv.replica_page_bytes if profile.kv and model.pool else 0
-            return OptionalMemory(releasable=pool_bytes + graph_bytes, on_host=offloaded_bytes + embedding_bytes)
+            on_host = offloaded_bytes + embedding_bytes
+            return OptionalMemory(pool_bytes + graph_bytes + adapter_bytes, 0, on_host, idle_adapters)
         touched_bytes = 0
         if profile.kv and model.pool:
             touched_pages = sum(stats.kv_pages_touched for stats in self._runner_stats(model.name))
             touched_bytes = min(pool_bytes, touched_pages * profile.kv.replica_page_bytes)
-        return OptionalMemory(releasable=touched_bytes + embedding_bytes, reserved=pool_bytes - touched_bytes)
+        releasable = touched_bytes + embedding_bytes + adapter_bytes
+        return OptionalMemory(releasable, pool_bytes - touched_bytes, idle_adapters=idle_adapters)
+
+    def _adapters(self, model: ModelEntry) -> list[LoadedAdapters]:
+        return [replica.adapters[model.name] for replica in self.replicas if model.name in replica.adapters]
+
+    async def drop_idle_adapters(self, model: ModelEntry) -> None:
+        affected = [replica for replica in self.replicas if model.name in replica.adapters]
+        for replica in affected:
+            replica.adapters[model.name].drop_idle()
+        await _run_on_each(affected, rank_messages.Barrier)
 
     def kv_use(self, model: str) -> float:
         """The share of the model's KV pages that requests hold, over all replicas."""
@@ -214,6 +230,8 @@ class DataParallelRanks:
 
     async def release(self, model: ModelEntry) -> None:
         self._drop_embeddings(model)
+        for adapters in self._adapters(model):
+            adapters.drop_idle()
         affected = []
         for replica in self.replicas:
             pool = replica.pools.pop(model.name, None)
@@ -249,6 +267,7 @@ class DataParallelRanks:
         for replica in affected:
             del replica.loaded[model.name]
             replica.pools.pop(model.name, None)
+            replica.adapters.pop(model.name, None)
             for job in replica.jobs.values():
                 if job.model == model.name:  # requests still run only if the model has failed in another replica
                     job.put(Failure(503, f'Model "{model.name}" had to be unloaded.', "model_failed"))

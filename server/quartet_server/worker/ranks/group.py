@@ -37,10 +37,12 @@ from quartet_server.wire.rank_messages import (
     PoolSize,
     Refused,
     Retry,
+    UnloadAdapter,
 )
 from quartet_server.worker.ranks.isolation import IsolationGate
 from quartet_server.worker.ranks.jobs import Job
 from quartet_server.worker.ranks.launch import RankProcess, launch
+from quartet_server.worker.ranks.loaded_adapters import LoadedAdapters
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +88,7 @@ class DataParallelReplica:
         self.up.clear()
         self.loaded: dict[str, Loaded] = {}
         self.pools: dict[str, PoolSize] = {}
+        self.adapters: dict[str, LoadedAdapters] = {}
         self.host_copies: set[str] = set()
         """The models that these ranks have parked, and still have the copy of."""
         self.runner_stats: dict[str, dict[str, RunnerStats]] = {}
@@ -108,6 +111,12 @@ class DataParallelReplica:
         if 0 <= fetch.rank < len(self._ranks):
             with contextlib.suppress(OSError):
                 socket.send_fds(self._ranks[fetch.rank].fetches, [msgspec.msgpack.encode(fetch)], [connection.fileno()])
+
+    def adapters_of(self, model: str) -> LoadedAdapters:
+        if model not in self.adapters:
+            send = self._sender()
+            self.adapters[model] = LoadedAdapters(lambda fingerprint: send(UnloadAdapter(model, fingerprint)))
+        return self.adapters[model]
 
     def graph_bytes(self, model: str) -> int:
         """The memory that the model's CUDA graphs take."""

@@ -26,14 +26,14 @@ KEEP_PARTIAL_FILES_SECONDS = 10
 
 
 @functools.cache
-def _downloads() -> tuple[DownloadThread, Hub]:
+def downloads() -> tuple[DownloadThread, Hub]:
     """What all the downloads of this process share."""
     return DownloadThread(), Hub()
 
 
 async def prepare(model: ModelEntry, replicas: Sequence[DataParallelReplica]) -> ModelProfile:
     """Fetches the model's files, at the commit that all pods agree on if there is one, and returns its profile."""
-    thread, hub = _downloads()
+    thread, hub = downloads()
     source = model.settings.source
     if isinstance(source, RemoteSource) and model.settings.commit:
         source = source.model_copy(update={"revision": model.settings.commit})
@@ -72,7 +72,7 @@ async def _judge_and_fetch(
     model: ModelEntry, folder: Path, download: Download, replicas: Sequence[DataParallelReplica]
 ) -> ModelProfile:
     """Has a rank judge the model's small files, fetches the weights that it asks for, and returns the profile."""
-    thread, _ = _downloads()
+    thread, _ = downloads()
     answer = await _inspect(model, folder, replicas)
     if isinstance(answer, WeightsNeeded):
         await thread.run(download.fetch_weights(answer.prefixes))

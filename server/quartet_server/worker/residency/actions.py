@@ -56,8 +56,15 @@ class Restore:
 
 
 @dataclass(frozen=True)
+class DropAdapters:
+    """Free those of a model's adapters that no request holds."""
+
+    model: str
+
+
+@dataclass(frozen=True)
 class Release:
-    """Free an idle model's KV pool, CUDA graphs and cached embeddings, and keep its weights."""
+    """Free an idle model's KV pool, CUDA graphs, adapters and cached embeddings, and keep its weights."""
 
     model: str
 
@@ -131,6 +138,6 @@ class SetTurn:
 
 Action = (
     (Load | OpenPool | Restore | Release | Evict)
-    | (WarmUp | SkipWarmUp | DropHostCopy)
+    | (WarmUp | SkipWarmUp | DropHostCopy | DropAdapters)
     | (Drain | Pause | Resume | Grant | Refuse | Fail | SkipPreload | SetTurn)
 )

@@ -11,11 +11,12 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Literal, NamedTuple, NoReturn, assert_never
 
 from quartet_server.contract.backoff import Backoff
-from quartet_server.contract.eviction import size_text
+from quartet_server.contract.eviction import CEILING, size_text
 from quartet_server.contract.limits import MAX_QUEUE_SECONDS
 from quartet_server.contract.report import MemoryOrder
 from quartet_server.contract.settings import MemoryPolicy, WorkerModel
@@ -204,6 +205,8 @@ class ResidencyController:
                 self.inventory.measure_before_load()
                 model.begin_restore()
                 self._begin_load(model, self._apply)
+            case actions.DropAdapters():
+                await self._ranks.drop_idle_adapters(model)
             case actions.Release():
                 await self._release(model)
             case actions.Evict():
@@ -249,6 +252,7 @@ class ResidencyController:
 
     async def relieve(self, remedy: Literal["release", "evict"], sparing: ModelEntry | None = None) -> None:
         """Frees memory for work that has run out of it, and leaves the model `sparing` alone."""
+        await self._drop_idle_adapters()
         spared = sparing.name if sparing and self.inventory.is_listed(sparing) else None
         plan = planner.plan_relief(self.inventory.snapshot(), remedy, spared)
         if remedy == "release":  # side by side, so that their waits do not add up
@@ -256,6 +260,31 @@ class ResidencyController:
         else:
             for action in plan:
                 await self._act(action)
+
+    async def make_room(self, size: int, model: ModelEntry) -> None:
+        """Frees what is idle until so many more bytes fit beside a model that is in use, or raises."""
+
+        def fits(share: float) -> bool:
+            pod = self.inventory.snapshot()
+            return pod.memory.used + accounting.reserved_bytes(pod) + size <= share * pod.memory.budget
+
+        remedies: list[Callable[[], Awaitable[None]]] = [
+            self._drop_idle_adapters,
+            partial(self.relieve, "release", model),
+            partial(self.relieve, "evict", model),
+        ]
+        for remedy in remedies:
+            if fits(CEILING):
+                return
+            await remedy()
+        if not fits(1):
+            message = f"The {self.inventory.role} pod has no room for the {size_text(size)} of the request's adapter."
+            raise ServingError(503, message, code="out_of_memory")
+
+    async def _drop_idle_adapters(self) -> None:
+        idle = [self.models[action.model] for action in planner.drop_adapters(self.inventory.snapshot())]
+        for model in idle:
+            await self._ranks.drop_idle_adapters(model)
 
     # Loading
 

@@ -58,6 +58,8 @@ class ModelEntry:
     inspecting: bool = False
     """The files are here and a rank is reading them, so the profile will soon be known."""
     profile: ModelProfile | None = None
+    is_prepared: asyncio.Event = field(default_factory=asyncio.Event)
+    """It is set while the profile is known."""
     least_pool: PoolSize | None = None
     """The smallest KV pool that the model runs with, which fixes its context. None if it needs no KV cache."""
 
@@ -174,7 +176,7 @@ class ModelEntry:
     # Preparing
 
     def update_settings(self, settings: WorkerModel) -> None:
-        """Takes settings that name the same weights, with another pin or priority."""
+        """Takes settings that name the same weights, with another pin, priority or list of adapters."""
         self.settings = settings
 
     def note_download(self, progress: DownloadProgress | None) -> None:
@@ -198,6 +200,7 @@ class ModelEntry:
         """Makes the model loadable. An earlier error stays on show until a load succeeds or is skipped."""
         self._require("finish preparing", State.PREPARING)
         self.profile = profile
+        self.is_prepared.set()
         self.least_pool = least_pool
         if profile.stages:
             self.state = State.ABSENT
@@ -342,6 +345,7 @@ class ModelEntry:
         self._require("finish failing", State.PREPARING, State.ABSENT, State.UNLOADING)
         self.state = State.PREPARING
         self.profile = None
+        self.is_prepared.clear()
         self.folder = None
         self.wants_preload = False
         self.wants_warm_up = False
@@ -434,7 +438,10 @@ class Ranks(Protocol):
         """Has each replica run one pass of a model that has its pool, and returns whether any more are due."""
 
     async def release(self, model: ModelEntry) -> None:
-        """Frees the model's KV pool with the prefixes in it, its embeddings, and the allocator's cache."""
+        """Frees the model's KV pool with its prefixes, its adapters, its embeddings, and the allocator's cache."""
+
+    async def drop_idle_adapters(self, model: ModelEntry) -> None:
+        """Frees the model's adapters that no request holds."""
 
     async def unload(self, model: ModelEntry) -> None:
         """Frees all that a model in memory has."""

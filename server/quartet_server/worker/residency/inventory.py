@@ -28,7 +28,8 @@ class ModelInventory:
     def relist(self, listed: list[WorkerModel]) -> tuple[list[ModelEntry], list[ModelEntry]]:
         """Takes a new list from the settings, and returns the models that this adds and the ones that it retires.
 
-        An entry that has changed in more than its pin and its priority is a new model, and retires the old one.
+        An entry that has changed in more than its pin, its priority and its adapters is a new model, and retires the
+        old one.
         """
         previous = dict(self.models)
         self.models.clear()
@@ -66,6 +67,7 @@ class ModelInventory:
         """
         if memory.over_ceiling or memory.host_over_ceiling or self.turn is not None:
             return False
+        is_high = memory.used > self.policy.high_watermark * memory.budget
         return not any(
             model.waiters
             or model.wants_preload
@@ -73,6 +75,7 @@ class ModelInventory:
             or model.draining_since is not None
             or (model.state is State.ABSENT and model.settings.pinned)
             or model.lost_by_a_replica(self._ranks)
+            or (is_high and model.in_memory and self._ranks.optional_memory(model).idle_adapters)
             for model in self.models.values()
         )
 
@@ -100,5 +103,6 @@ def _same_model(model: ModelEntry, settings: WorkerModel) -> bool:
     """
     if settings.commit and model.commit and settings.commit != model.commit:
         return False
-    may_differ = {"pinned": settings.pinned, "priority": settings.priority, "commit": settings.commit}
+    names = ("pinned", "priority", "commit", "adapters", "max_loaded_adapters")
+    may_differ = {name: getattr(settings, name) for name in names}
     return model.settings.model_copy(update=may_differ) == settings

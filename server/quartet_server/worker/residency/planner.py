@@ -22,6 +22,7 @@ from quartet_server.worker.residency import accounting, turns
 from quartet_server.worker.residency.actions import (
     Action,
     Drain,
+    DropAdapters,
     DropHostCopy,
     Evict,
     EvictionReason,
@@ -54,7 +55,13 @@ def plan(pod: PodSnapshot) -> list[Action]:
     The most urgent need goes first: a replica that has restarted, then memory above the ceiling, then requests that
     wait, and last the models that are to be loaded and warmed up ahead of need.
     """
-    urgent = _restore_replicas(pod) or _stay_under_ceiling(pod) or _relieve_host(pod) or _skip_warm_up(pod)
+    urgent = (
+        _restore_replicas(pod)
+        or _shed_adapters(pod)
+        or _stay_under_ceiling(pod)
+        or _relieve_host(pod)
+        or _skip_warm_up(pod)
+    )
     if urgent:
         return [urgent]
     actions, turn = _serve_waiters(pod)
@@ -125,6 +132,18 @@ def _restore_replicas(pod: PodSnapshot) -> Restore | None:
         if model.lost_by_a_replica and not model.releasing:
             return Restore(model.name)
     return None
+
+
+def drop_adapters(pod: PodSnapshot) -> list[DropAdapters]:
+    """Idle adapters are the first memory to go, since one is quick to read again."""
+    return [DropAdapters(model.name) for model in pod.models if model.optional.idle_adapters]
+
+
+def _shed_adapters(pod: PodSnapshot) -> DropAdapters | None:
+    """They go at the high watermark, which is where the operator would begin to release and evict."""
+    pressure = pod.memory.used - sum(map(accounting.pool_bytes_on_gpu, pod.in_memory()))
+    is_pressed = pod.memory.over_ceiling or pressure > pod.policy.high_watermark * pod.memory.budget
+    return next(iter(drop_adapters(pod)), None) if is_pressed else None
 
 
 def _stay_under_ceiling(pod: PodSnapshot) -> Release | Evict | None:
@@ -216,7 +235,7 @@ def _wanted_in_order(pod: PodSnapshot) -> list[ModelSnapshot]:
 def _make_room(pod: PodSnapshot, model: ModelSnapshot) -> list[Action]:
     """One step toward room for the model that has the turn. The remedies are tried from the cheapest to the dearest.
 
-    1. Release an idle model's optional memory, which is quick to build again.
+    1. Drop idle adapters, and then release an idle model's optional memory. Both are quick to build again.
     2. Drain busy models whose pools could shrink by enough. They are then released, and come back with smaller ones.
     3. Evict the victims: the first models in the eviction order whose sizes cover the shortfall. If one of them is
        busy, all of them drain first, and none is evicted until all are idle. `turns` says when their generations are
@@ -226,6 +245,8 @@ def _make_room(pod: PodSnapshot, model: ModelSnapshot) -> list[Action]:
 
     An empty list means that the model has to wait for something that is under way.
     """
+    if drop_adapters(pod):
+        return [drop_adapters(pod)[0]]
     others = _reports_except(pod, model.name)
     release = _next_release(others, reservations=True)  # an untouched pool is free to give up, and counts as taken
     if release:

@@ -56,11 +56,13 @@ class OptionalMemory(Struct, frozen=True):
     """What a model has besides its weights, in bytes. A release gives up both amounts."""
 
     releasable: int = 0
-    """The memory in use by its KV pool, its CUDA graphs and its cached embeddings."""
+    """The memory in use by its KV pool, its CUDA graphs, its adapters and its cached embeddings."""
     reserved: int = 0
     """The part of its KV pool that was never touched. No measurement shows it, but requests may fill it any time."""
     on_host: int = 0
     """What a model on a GPU has in the host's memory: offloaded prefixes and cached embeddings."""
+    idle_adapters: int = 0
+    """The part of `releasable` that is adapters which no request holds. They can go while the model is busy."""
 
 
 class GenerationSnapshot(Struct, frozen=True):

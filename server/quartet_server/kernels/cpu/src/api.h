@@ -68,7 +68,31 @@ typedef struct Matrix {
   const Quantization* quantization;  // If set, the panels hold codes, and `dtype` says nothing.
   int32_t row_width;                 // floats from one row of the output to the next
   const struct Matrix* next;         // the matrix whose outputs follow this one's in each row, or null
+  int32_t site;                      // where an adapter has its term for this matrix, or -1
 } Matrix;
+
+// One adapter's term for one matrix. It adds up * (scales * (down * input)) to the product, before any activation.
+//
+// The terms of layers that stand side by side in the matrix are stacked, and each half of a panel takes only `depth`
+// of those ranks. Both weights are rows of kPanel numbers, as qt_narrow writes them.
+typedef struct {
+  const void* down;       // [rank / 4][inputs / kPanel, rounded up][4][kPanel]
+  const float* scales;    // [rank]
+  const void* up;         // [panels][depth][kPanel]
+  const int32_t* starts;  // [panels][2]: the first rank that each half takes
+  int32_t rank;           // a multiple of 4, and 0 if the adapter has no term here
+  int32_t depth;          // a multiple of 4 too
+  Dtype dtype;
+} LowRank;
+
+// Which of some rows take which adapter. An adapter is an array of its terms, by site.
+typedef struct {
+  const LowRank* const* adapters;  // [count]
+  const int32_t* ends;             // [count]: where each adapter's rows end in `order`
+  const int32_t* order;            // the rows that have an adapter
+  int32_t count;
+  int32_t rows;
+} AdaptedRows;
 
 // A weight as a checkpoint has it: [outputs][inputs].
 typedef struct {
@@ -283,6 +307,12 @@ EXPORT void qt_linear(const Matrix* matrix, const Fused* fused, const float* inp
 // Multiplies the rows up to ends[0] by the first of `count` matrices of one shape, those up to ends[1] by the next...
 EXPORT void qt_grouped_linear(const Matrix* matrices, int32_t count, const int32_t* ends, const float* input,
                               float* output);
+
+// Has the calling thread's products add adapters' terms, by the first of these layouts that has their number of rows.
+// Returns whether, since the last call, a product that has a term has found no layout.
+EXPORT int32_t qt_use_adapters(const AdaptedRows* layouts, int32_t count);
+// Rounds rows of kPanel floats to a type, in the order that a panel of that type has.
+EXPORT void qt_narrow(const float* rows, int64_t count, Dtype dtype, void* output);
 
 // Samples a token for each row of logits. It passes over NaN, and gives -1 for a row whose top logit is not finite.
 EXPORT void qt_sample(const float* logits, int32_t rows, int32_t vocabulary, const SamplingParams* params,

@@ -9,6 +9,8 @@
 // A slab may hold the rows of several products, as those of a layer's experts. method.h leads to the arithmetic.
 #include "linear.h"
 
+#include <deque>
+
 #include "activations.h"
 #include "method.h"
 #include "threads.h"
@@ -29,19 +31,6 @@ INLINE void change_sums(float* sums, int rows, Change change) {
   }
 }
 
-// Applies the fused norm to one row. A layer norm is an RMS norm of the row less its mean, and then a bias.
-void normalise(const Fused& fused, const float* row, int size, float* output) {
-  if (!fused.norm_bias) return rms_norm(row, fused.norm, size, fused.epsilon, output);
-  Vec totals{};
-  int i = 0;
-  for (; i + kLanes <= size; i += kLanes) totals += load(row + i);
-  float total = sum_of_lanes(totals);
-  for (; i < size; ++i) total += row[i];
-  for (i = 0; i < size; ++i) output[i] = row[i] - total / size;
-  rms_norm(output, fused.norm, size, fused.epsilon, output);
-  for (i = 0; i < size; ++i) output[i] += fused.norm_bias[i];
-}
-
 Method method_of(const Matrix& matrix) {
   if (!matrix.quantization) return plain_method(matrix);
   return matrix.quantization->narrow_block ? narrow_method(matrix) : widening_method();
@@ -52,14 +41,16 @@ class Slab {
  public:
   int rows() const { return rows_; }
 
-  void add(const Product& product, const Fused& fused) {
+  // The product is a part of one with `all_rows`, from row `first` on.
+  void add(const Product& product, const Fused& fused, int first, int all_rows) {
     rows_ += product.rows;
     float* output = product.output;
     for (const Matrix* matrix = product.matrix; matrix; matrix = matrix->next) {
       const Method method = method_of(*matrix);
       const int height = tile_height(product.rows);
       const size_t tile_words = size_t(height) * divide_up(matrix->inputs, method.packing.unit) * method.packing.words;
-      const Job job{*matrix, fused, product.rows, height, tile_words, nullptr, output};
+      const Job job{*matrix, fused, product.rows, height, tile_words, nullptr, output,
+                    plan_terms(*matrix, all_rows, first, product.rows)};
       Entry entry{job, method, product, divide_up(product.rows, height)};
       if (matrix != product.matrix && packs_alike(entries_.back().method.packing, method.packing)) {
         entry.first_word = entries_.back().first_word;
@@ -69,6 +60,8 @@ class Slab {
         tiles_ += entry.tiles;
       }
       tasks_ += entry.plan_tasks();
+      if (job.terms) shrinks_ += job.terms->tasks();
+      entry.end_shrink = shrinks_;
       entry.end_tile = tiles_;
       entry.end_task = tasks_;
       entries_.push_back(entry);
@@ -80,7 +73,12 @@ class Slab {
   void run() {
     float* const packed = packed_.floats(words_);
     for (Entry& entry : entries_) entry.job.packed = packed + entry.first_word;
-    parallel(tiles_, [&](int tile) {
+    parallel(tiles_ + shrinks_, [&](int tile) {
+      if (tile >= tiles_) {
+        const Entry& entry = owner(&Entry::end_shrink, tile - tiles_);
+        const int task = entry.job.terms->tasks() - (entry.end_shrink - (tile - tiles_));
+        return entry.job.terms->shrink(task, entry.job.matrix, entry.job.fused, entry.product.input);
+      }
       const Entry& entry = owner(&Entry::end_tile, tile);
       entry.pack(tile - (entry.end_tile - entry.tiles), packed + entry.first_word);
     });
@@ -89,8 +87,8 @@ class Slab {
       entry.method.multiply(entry.job, entry.share(task - (entry.end_task - entry.tasks)));
     });
     entries_.clear();
-    rows_ = tiles_ = tasks_ = 0;
-    words_ = 0;
+    rows_ = tiles_ = shrinks_ = tasks_ = 0;
+    words_ = used_terms_ = 0;
   }
 
  private:
@@ -103,7 +101,8 @@ class Slab {
     int bands = 0;
     int tasks = 0;
     size_t first_word = 0;
-    int end_tile = 0;  // These two count through the slab.
+    int end_tile = 0;  // These three count through the slab.
+    int end_shrink = 0;
     int end_task = 0;
 
     int plan_tasks() {
@@ -138,6 +137,12 @@ class Slab {
     }
   };
 
+  Terms* plan_terms(const Matrix& matrix, int all_rows, int first, int rows) {
+    if (matrix.site < 0 || !has_adapters()) return nullptr;
+    if (used_terms_ == terms_.size()) terms_.emplace_back();
+    return terms_[used_terms_].plan(matrix, all_rows, first, rows) ? &terms_[used_terms_++] : nullptr;
+  }
+
   static bool packs_alike(const Packing& a, const Packing& b) { return a.pack == b.pack && a.centre == b.centre; }
 
   const Entry& owner(int Entry::*end, int index) const {
@@ -147,6 +152,9 @@ class Slab {
 
   std::vector<Entry> entries_;
   Scratch packed_;
+  std::deque<Terms> terms_;  // They are kept for their memory.
+  size_t used_terms_ = 0;
+  int shrinks_ = 0;
   int rows_ = 0;
   int tiles_ = 0;
   int tasks_ = 0;
@@ -160,10 +168,12 @@ void Job::fetch_output(int panel, int tile) const {
   const float* first = output + size_t(tile) * height * matrix.row_width + panel * width;
   for (int row = 0; row < rows_of(tile); ++row, first += matrix.row_width)
     for (int column = 0; column < width; column += kCacheLineBytes / sizeof(float)) __builtin_prefetch(first + column);
+  if (terms) terms->fetch(panel, tile * height, rows_of(tile));
 }
 
 void Job::finish(int panel, int tile, float* sums) const {
   const int count = rows_of(tile);
+  if (terms) terms->expand(panel, tile * height, count, sums);
   if (matrix.bias)
     for (int i = 0; i < 2 * count; ++i)
       store(sums + i * kLanes, load(sums + i * kLanes) + load(matrix.bias + panel * kPanel + i % 2 * kLanes));
@@ -188,6 +198,19 @@ void Job::finish(int panel, int tile, float* sums) const {
   }
 }
 
+// A layer norm is an RMS norm of the row less its mean, and then a bias.
+void normalise(const Fused& fused, const float* row, int size, float* output) {
+  if (!fused.norm_bias) return rms_norm(row, fused.norm, size, fused.epsilon, output);
+  Vec totals{};
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) totals += load(row + i);
+  float total = sum_of_lanes(totals);
+  for (; i < size; ++i) total += row[i];
+  for (i = 0; i < size; ++i) output[i] = row[i] - total / size;
+  rms_norm(output, fused.norm, size, fused.epsilon, output);
+  for (i = 0; i < size; ++i) output[i] += fused.norm_bias[i];
+}
+
 void rms_norm(const float* input, const float* weight, int size, float epsilon, float* output) {
   const float scale = 1.f / std::sqrt(sum_of_squares(input, size) / size + epsilon);
   for (int i = 0; i < size; ++i) output[i] = input[i] * scale * weight[i];
@@ -203,7 +226,7 @@ void multiply_all(const Product* products, int count, const Fused& fused) {
       if (part.row_ids) part.row_ids += first;
       else part.input += size_t(first) * part.matrix->inputs;
       if (slab.rows() + part.rows > kSlabRows) slab.run();
-      slab.add(part, fused);
+      slab.add(part, fused, first, product->rows);
     }
   slab.run();
 }

@@ -23,3 +23,6 @@ inline void linear(const Matrix& matrix, const float* input, int rows, float* ou
 
 // Normalises one row. `output` may be `input`.
 void rms_norm(const float* input, const float* weight, int size, float epsilon, float* output);
+
+// Applies the fused norm to one row.
+void normalise(const Fused& fused, const float* row, int size, float* output);

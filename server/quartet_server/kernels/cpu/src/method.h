@@ -1,6 +1,7 @@
 // How linear.cpp, which shares products among threads, speaks to the code for each kind of weight.
 #pragma once
 
+#include "adapters.h"
 #include "tile.h"
 
 // A tile's sums, with its rows rounded up to a multiple of four, so that they can be changed four vectors at a time.
@@ -32,6 +33,7 @@ struct Job {
   size_t tile_words;
   const float* packed;
   float* output;
+  Terms* terms;  // or null if no row has an adapter's term
 
   int rows_of(int tile) const { return std::min(height, rows - tile * height); }
   const float* inputs_of(int tile) const { return packed + tile * tile_words; }
@@ -39,7 +41,7 @@ struct Job {
   // Asks for the memory that `finish` will write. Its rows are far apart, so the processor would not foresee them.
   void fetch_output(int panel, int tile) const;
 
-  // Applies the bias and the activation to a tile's sums, and writes them to the panel's columns of the output.
+  // Applies the adapters, the bias and the activation to a tile's sums, and writes them to the panel's columns of the output.
   void finish(int panel, int tile, float* sums) const;
 };
 

@@ -88,6 +88,8 @@ void multiply_share(const Job& job, const Share& share) {
   const char* const panel = static_cast<const char*>(job.matrix.panels) + share.first_panel * panel_bytes;
   if (job.rows == job.height) {
     alignas(Vec) TileSums sums[kStreams] = {};
+    for (int i = 0; job.terms && i < share.panels; ++i)
+      job.terms->fetch(share.first_panel + i * share.panel_step, 0, job.rows);
     with_rows(job.rows, [&](auto rows) {
       stream<rows, Format>(job.packed, panel, share.panel_step * panel_bytes, share.panels, depth, sums);
     });

@@ -1,0 +1,1 @@
+"""A pod's LoRA adapters. `files` keeps every listed one on the disk and checked, and `memory` loads those in use."""
