@@ -4,6 +4,7 @@ An adapter is a table with a row for each part of each site: the addresses of `d
 list of tiles, each a run of rows with the address of its adapter's table.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -72,12 +73,13 @@ def _shrink(
 @triton.jit(do_not_specialize=["first_entry", "parts", "first_row", "row_count"])
 def _expand(
     narrow, output, tiles, bounds, first_entry, parts, first_row, row_count, width, most_rank,
-    SPLITS: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr, ALIGNMENT: tl.constexpr,
 ):  # fmt: skip
     """Adds `up @ narrow` to a block of one part's outputs. `bounds` has each entry's first output and their number."""
     part = tl.program_id(2)
     rank, up = _term(tiles, first_entry + part, output, 1)
-    size = tl.load(bounds + 2 * (first_entry + part) + 1)
+    first_output = tl.multiple_of(tl.load(bounds + 2 * (first_entry + part)), ALIGNMENT)
+    size = tl.multiple_of(tl.load(bounds + 2 * (first_entry + part) + 1), ALIGNMENT)
     if (rank == 0) | (tl.program_id(1) * BLOCK >= size):
         return
     rows, is_row = _tile_rows(tiles, first_row, TILE)
@@ -92,7 +94,7 @@ def _expand(
         offsets = columns[None, :] * tl.multiple_of(rank, 16) + ranks[:, None]
         weights = tl.load(up + offsets, (columns < size)[None, :], 0)
         sums = tl.dot(shrunk.to(weights.dtype), weights, sums, input_precision="ieee")
-    target = output + rows[:, None] * width + tl.load(bounds + 2 * (first_entry + part)) + columns[None, :]
+    target = output + rows[:, None] * width + first_output + columns[None, :]
     mask = is_row[:, None] & (columns < size)[None, :]
     tl.store(target, tl.load(target, mask, 0).to(tl.float32) + sums, mask)
 
@@ -203,6 +205,8 @@ class CudaAdapters(AddedAdapters[CudaAdapter]):
         _shrink[tiles, len(parts) * prepared.rank // _TILE, splits](
             inputs.contiguous(), narrow, prepared.tiles, *shared, inputs.shape[1], *constants
         )
-        _expand[tiles, triton.cdiv(max(len(part.outputs) for part in parts), _BLOCK), len(parts)](
-            narrow, output, prepared.tiles, self._bounds, *shared, output.shape[1], *constants
+        sizes = [len(part.outputs) for part in parts]
+        alignment = math.gcd(8, *sizes)
+        _expand[tiles, triton.cdiv(max(sizes), _BLOCK), len(parts)](
+            narrow, output, prepared.tiles, self._bounds, *shared, output.shape[1], *constants, alignment
         )
