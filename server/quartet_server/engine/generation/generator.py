@@ -295,7 +295,10 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
 
     def _schedule(self) -> list[Chunk]:
         backend = self._decoder.backend
-        return self._scheduler.plan(self._batch_limit.size, backend.mixed_prefill_tokens, backend.memory_bound_rows)
+        chunks = self._scheduler.plan(self._batch_limit.size, backend.mixed_prefill_tokens, backend.memory_bound_rows)
+        if self._model.adapters:  # neighbouring rows share one reading of their adapter. Streams stay first.
+            chunks.sort(key=lambda chunk: (chunk.rows > 1, chunk.sequence.generation.adapter))
+        return chunks
 
     def _run(self, batch: ForwardPass) -> _StepResults:
         if batch.outputs is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from quartet_server.kernels.adapters import AdaptedRows, Adapters, LayerPart, LowRank, UnknownRowsError
+from quartet_server.kernels.cpu.arena import Arena
 from quartet_server.kernels.cpu.binding import Kernels, Struct
 from quartet_server.kernels.cpu.matrix import narrowest
 
@@ -45,9 +46,10 @@ class NativeAdapters(Adapters[NativeAdapter]):
         kernels = self._kernels
         structs = kernels.struct_array("LowRank", [()] * len(self.sites))
         tensors: list[Tensor] = []
+        arena = Arena()
         for site, site_terms in enumerate(self.terms_by_site(terms)):
             if any(site_terms):
-                held = self._pack_site(site, site_terms)
+                held = self._pack_site(site, site_terms, arena)
                 structs[site] = kernels.struct(
                     "LowRank",
                     **{name: kernels.unchecked_pointer(tensor) for name, tensor in held.items()},
@@ -58,7 +60,7 @@ class NativeAdapters(Adapters[NativeAdapter]):
                 tensors += held.values()
         return NativeAdapter(structs, tensors, max(len(term.down) for term in terms.values()))
 
-    def _pack_site(self, site: int, terms: list[LowRank | None]) -> dict[str, Tensor]:
+    def _pack_site(self, site: int, terms: list[LowRank | None], arena: Arena) -> dict[str, Tensor]:
         width = self._kernels.panel_width
         present = [term for term in terms if term]
         dtype = narrowest([side for term in present for side in term[:2]])[0].dtype
@@ -68,16 +70,16 @@ class NativeAdapters(Adapters[NativeAdapter]):
         up = torch.block_diag(*(term.up.float() if term else torch.empty(len(part.outputs), 0) for term, part in parts))
         up, starts = _in_halves(up, width // 2, site in self._gated)
         return {
-            "down": self._narrow(down.view(-1, _RANKS_AT_ONCE, down.shape[1] // width, width).transpose(1, 2), dtype),
+            "down": self._narrow(down.view(-1, _RANKS_AT_ONCE, down.shape[1] // width, width).transpose(1, 2), dtype, arena),
             "scales": functional.pad(scales, (0, len(down) - len(scales))),
-            "up": self._narrow(up, dtype),
+            "up": self._narrow(up, dtype, arena),
             "starts": starts,
         }
 
-    def _narrow(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    def _narrow(self, rows: Tensor, dtype: torch.dtype, arena: Arena) -> Tensor:
         kernels = self._kernels
         rows = rows.contiguous()
-        narrow = torch.empty_like(rows, dtype=dtype)
+        narrow = arena.zeros(rows.shape, dtype)
         source, target = map(kernels.unchecked_pointer, (rows, narrow))
         kernels.api.qt_narrow(source, rows.numel() // kernels.panel_width, kernels.dtypes[dtype], target)
         return narrow

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "linear.h"
+#include "prefetch.h"
 
 namespace {
 
@@ -11,19 +12,43 @@ constexpr int kRanksAtOnce = 4;
 constexpr int kRowsAtOnce = kLanes == 16 ? 4 : 2;  // their sums fill half of the registers
 constexpr int kTaskRows = 8;
 constexpr int kTaskRanks = 16;
-constexpr int kAheadBytes = 4096;
-constexpr int kLineBytes = 64;
 
 thread_local const AdaptedRows* layouts;
 thread_local int layout_count;
 thread_local bool found_no_layout;
 
+using Quad = float __attribute__((vector_size(4 * kRanksAtOnce)));
+
+// Returns the sum of each vector's lanes.
+INLINE Quad sum_each(const Vec (&vectors)[kRanksAtOnce]) {
+  Quad folded[kRanksAtOnce] = {};
+  for (int i = 0; i < kRanksAtOnce; ++i)
+    for (int first = 0; first < kLanes; first += kRanksAtOnce)
+      folded[i] += Quad{vectors[i][first], vectors[i][first + 1], vectors[i][first + 2], vectors[i][first + 3]};
+  const auto lane = [&](int i) { return Quad{folded[0][i], folded[1][i], folded[2][i], folded[3][i]}; };
+  return (lane(0) + lane(1)) + (lane(2) + lane(3));
+}
+
+// Calls body(rows, first) for runs that cover `count` rows. `rows` is a constant, and as large as it can be.
+template <class Body>
+INLINE void in_runs(int count, const Body& body) {
+  int first = 0;
+  for (; first + kRowsAtOnce <= count; first += kRowsAtOnce) body(std::integral_constant<int, kRowsAtOnce>{}, first);
+  for (; first + 2 <= count; first += 2) body(std::integral_constant<int, 2>{}, first);
+  if (first < count) body(std::integral_constant<int, 1>{}, first);
+}
+
 // The rows are `stride` floats apart, and padded with zeros to a multiple of kPanel.
 template <int Rows, class T>
-INLINE void shrink_block(const float* rows, int stride, const T* down, Vec (&sums)[kRowsAtOnce][kRanksAtOnce]) {
+INLINE void shrink_block(const float* rows, int stride, const T* down, const T* ahead, Quad* results) {
+  constexpr int kBlockBytes = kRanksAtOnce * kPanel * sizeof(T);
+  Vec sums[Rows][kRanksAtOnce] = {};
   for (int first = 0; first < stride; first += kPanel, down += kRanksAtOnce * kPanel) {
-    for (size_t byte = 0; byte < kRanksAtOnce * kPanel * sizeof(T); byte += kLineBytes)
-      __builtin_prefetch(reinterpret_cast<const char*>(down) + kAheadBytes + byte);
+    if (ahead) {
+      for (int byte = 0; byte < kBlockBytes; byte += kCacheLineBytes)
+        __builtin_prefetch(reinterpret_cast<const char*>(ahead) + byte, 0, 2);
+      ahead += kRanksAtOnce * kPanel;
+    }
     for (int rank = 0; rank < kRanksAtOnce; ++rank) {
       Vec low, high;
       T::widen(down + rank * kPanel, low, high);
@@ -32,6 +57,26 @@ INLINE void shrink_block(const float* rows, int stride, const T* down, Vec (&sum
         sums[row][rank] += load(rows + row * stride + first + kLanes) * high;
       }
     }
+  }
+  for (int row = 0; row < Rows; ++row) results[row] = sum_each(sums[row]);
+}
+
+// The rows' shrunk values are `stride` floats apart.
+template <int Rows, class T>
+INLINE void expand_block(const T* up, int depth, const float* for_low, const float* for_high, size_t stride,
+                         float* sums) {
+  Vec lows[Rows] = {}, highs[Rows] = {};
+  for (int rank = 0; rank < depth; ++rank) {
+    Vec low, high;
+    T::widen(up + rank * kPanel, low, high);
+    for (int row = 0; row < Rows; ++row) {
+      lows[row] += low * for_low[row * stride + rank];
+      highs[row] += high * for_high[row * stride + rank];
+    }
+  }
+  for (int row = 0; row < Rows; ++row, sums += kPanel) {
+    store(sums, load(sums) + lows[row]);
+    store(sums + kLanes, load(sums + kLanes) + highs[row]);
   }
 }
 
@@ -86,20 +131,23 @@ void Terms::shrink(int index, const Matrix& matrix, const Fused& fused, const fl
     std::fill(rows + i * stride + matrix.inputs, rows + (i + 1) * stride, 0.f);
   }
   with_type(term.dtype, [&](auto type) {
-    for (int rank = task.first_rank; rank < task.end_rank; rank += kRanksAtOnce)
-      for (int first = 0; first < task.rows;) {
-        const auto* const down = static_cast<const decltype(type)*>(term.down) + size_t(rank) * stride;
-        const int left = task.rows - first;
-        const int count = left >= kRowsAtOnce ? kRowsAtOnce : std::min(left, 2);
-        Vec sums[kRowsAtOnce][kRanksAtOnce] = {};
-        if (count == kRowsAtOnce) shrink_block<kRowsAtOnce>(rows + first * stride, stride, down, sums);
-        else if (count == 2) shrink_block<2>(rows + first * stride, stride, down, sums);
-        else shrink_block<1>(rows + first * stride, stride, down, sums);
-        for (int row = 0; row < count; ++row)
-          for (int i = 0; i < kRanksAtOnce; ++i)
-            shrunk_[own_rows[first + row] * stride_ + rank + i] = sum_of_lanes(sums[row][i]) * term.scales[rank + i];
-        first += count;
-      }
+    using T = decltype(type);
+    const Task& next = tasks_[std::min(index + 1, tasks() - 1)];
+    const LowRank& next_term = *by_row_[order_[next.first]];
+    for (int rank = task.first_rank; rank < task.end_rank; rank += kRanksAtOnce) {
+      const T* const down = static_cast<const T*>(term.down) + size_t(rank) * stride;
+      const T* ahead = down + kRanksAtOnce * stride;
+      if (rank + kRanksAtOnce == task.end_rank)
+        ahead = static_cast<const T*>(next_term.down) + size_t(next.first_rank) * stride;
+      in_runs(task.rows, [&](auto count, int first) {
+        Quad results[count];
+        shrink_block<count>(rows + first * stride, stride, down, first ? nullptr : ahead, results);
+        for (int row = 0; row < count; ++row) {
+          const Quad scaled = results[row] * read<Quad>(term.scales + rank);
+          std::memcpy(&shrunk_[own_rows[first + row] * stride_ + rank], &scaled, sizeof scaled);
+        }
+      });
+    }
   });
 }
 
@@ -109,29 +157,23 @@ void Terms::fetch(int panel, int first_row, int rows) const {
     const LowRank* const term = by_row_[row];
     if (!term || term == last) continue;
     const char* const up = static_cast<const char*>(term->up) + panel * panel_bytes(*term);
-    for (size_t byte = 0; byte < panel_bytes(*term); byte += kLineBytes) __builtin_prefetch(up + byte, 0, 2);
+    for (size_t byte = 0; byte < panel_bytes(*term); byte += kCacheLineBytes) __builtin_prefetch(up + byte, 0, 2);
+    __builtin_prefetch(term->starts + 2 * panel);
   }
 }
 
 void Terms::expand(int panel, int first_row, int rows, float* sums) const {
-  for (int row = first_row; row < first_row + rows; ++row, sums += kPanel) {
-    const LowRank* const term = by_row_[row];
+  for (int start = first_row, end = start; start < first_row + rows; start = end) {
+    const LowRank* const term = by_row_[start];
+    while (end < first_row + rows && by_row_[end] == term) ++end;
     if (!term) continue;
-    const float* const for_low = &shrunk_[row * stride_ + term->starts[2 * panel]];
-    const float* const for_high = &shrunk_[row * stride_ + term->starts[2 * panel + 1]];
     with_type(term->dtype, [&](auto type) {
-      using T = decltype(type);
-      const T* const up = static_cast<const T*>(term->up) + size_t(panel) * term->depth * kPanel;
-      Vec lows[kRanksAtOnce] = {}, highs[kRanksAtOnce] = {};
-      for (int rank = 0; rank < term->depth; rank += kRanksAtOnce)
-        for (int i = 0; i < kRanksAtOnce; ++i) {
-          Vec low, high;
-          T::widen(up + (rank + i) * kPanel, low, high);
-          lows[i] += low * for_low[rank + i];
-          highs[i] += high * for_high[rank + i];
-        }
-      store(sums, load(sums) + ((lows[0] + lows[1]) + (lows[2] + lows[3])));
-      store(sums + kLanes, load(sums + kLanes) + ((highs[0] + highs[1]) + (highs[2] + highs[3])));
+      const auto* const up = static_cast<const decltype(type)*>(term->up) + size_t(panel) * term->depth * kPanel;
+      in_runs(end - start, [&](auto count, int first) {
+        const float* const shrunk = &shrunk_[(start + first) * stride_];
+        expand_block<count>(up, term->depth, shrunk + term->starts[2 * panel], shrunk + term->starts[2 * panel + 1],
+                            stride_, sums + (start + first - first_row) * kPanel);
+      });
     });
   }
 }
