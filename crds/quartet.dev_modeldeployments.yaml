@@ -59,6 +59,74 @@ spec:
           spec:
             description: The spec lists the models to serve, and describes the pods that serve them.
             properties:
+              aliases:
+                default: []
+                description: Lists [aliases](teams.md#aliases-and-canaries), which split requests by weight among models
+                  of this resource and of others. Changing the list restarts no pod.
+                items:
+                  description: An entry of `spec.aliases` is a name that stands for one or more models.
+                  properties:
+                    name:
+                      description: Requests give this name as their model. If a model of this resource has it too, they
+                        get the alias.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    to:
+                      description: Lists the targets.
+                      items:
+                        description: An entry of an alias's `to` names a model that answers a share of its requests.
+                        properties:
+                          deployment:
+                            description: Names the ModelDeployment in this namespace that has the model. By default it
+                              is this one.
+                            maxLength: 63
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be the name of a ModelDeployment
+                              rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?)$')
+                          keySecret:
+                            description: 'Names a Secret that holds an API key of that ModelDeployment: in its only entry,
+                              or else in the entry that is named as this resource. The key is followed as it changes.'
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be the name of an object in the same namespace
+                              rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                          model:
+                            description: Names a model or an adapter. It cannot name an alias, so that aliases never form
+                              a loop.
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          weight:
+                            default: 1
+                            description: The target's share of the conversations is its weight over the sum of the weights.
+                              With 0 it gets none.
+                            maximum: 1000000
+                            minimum: 0
+                            type: integer
+                        required:
+                        - model
+                        type: object
+                        x-kubernetes-validations:
+                        - message: keySecret is for a target in another ModelDeployment; name that with `deployment`
+                          rule: '!has(self.keySecret) || has(self.deployment)'
+                      maxItems: 16
+                      minItems: 1
+                      type: array
+                      x-kubernetes-validations:
+                      - message: every weight is 0, so nothing would answer
+                        rule: self.exists(a, a.weight > 0)
+                  required:
+                  - name
+                  - to
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-validations:
+                - message: two aliases have the same name
+                  rule: self.all(a, self.exists_one(b, a.name == b.name))
               audio:
                 description: Runs the audio encoders, which encode recordings, in pods of their own. If this role is left
                   out, they run in the prefill pods, or in the decode pods if prefill is left out too.
@@ -1578,6 +1646,29 @@ spec:
           status:
             description: The status is what the operator last observed of the pods and the models.
             properties:
+              aliases:
+                description: Describes each alias.
+                items:
+                  description: An entry of `status.aliases` describes one alias.
+                  properties:
+                    message:
+                      description: Says why a target cannot answer. The other targets get its requests meanwhile.
+                      type: string
+                    name:
+                      description: Requests ask for the alias by this name.
+                      type: string
+                    state:
+                      description: An alias is `Ready` when one of its targets that has a weight can answer.
+                      enum:
+                      - Pending
+                      - Ready
+                      - Failed
+                      type: string
+                  required:
+                  - name
+                  - state
+                  type: object
+                type: array
               conditions:
                 description: The conditions say whether requests are answered, whether a rollout is under way, and what
                   is wrong.

@@ -17,7 +17,7 @@ def check(data: bytes) -> None:
     content_type, _, body = data.partition(b"\n")
     headers = Headers(raw=[(b"content-type", content_type)])
     with may_be_refused():
-        TranscriptionRequest.parse(_loop.run_until_complete(take_form(headers, bytearray(body), "a file")))
+        TranscriptionRequest.parse(_loop.run_until_complete(take_form(headers, bytearray(body))))
 
 
 def seeds() -> Iterator[bytes]:

@@ -1,12 +1,13 @@
-"""Works out the state of each model from what the workers and the gateways report."""
+"""Works out the state of each model, adapter and alias from what the workers and the gateways report."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from pydantic import BaseModel
 
 from quartet_operator.plan import GATEWAY
-from quartet_operator.spec.status import AdapterStatus, ModelStatus
+from quartet_operator.spec.resource import Spec
+from quartet_operator.spec.status import AdapterStatus, AliasStatus, ModelStatus
 from quartet_server.contract.report import ANSWERABLE, ModelReport, WorkerReport
 from quartet_server.contract.roles import Role
 
@@ -30,11 +31,21 @@ class ModelView(BaseModel):
     adapters: dict[str, "ModelView"] = {}
 
 
+class TargetView(BaseModel):
+    """One target of an alias, as a gateway sees it."""
+
+    name: str
+    weight: int
+    state: str
+    error: str | None = None
+
+
 class GatewayView(BaseModel):
     """The part of a gateway's `/status` that the control plane reads."""
 
     pods: list[PodView]
     models: dict[str, ModelView]
+    aliases: dict[str, list[TargetView]] = {}
     wanted: list[Role] = []
     """The stages for which the gateway has a request. These wake a role that has scaled to zero."""
     open_requests: int | None = None
@@ -71,6 +82,21 @@ def adapter_failures(models: Iterable[ModelStatus]) -> list[str]:
     """These never roll a version back, since the models still serve."""
     adapters = (adapter for model in models for adapter in model.adapters or ())
     return [f'Adapter "{adapter.name}" failed on {adapter.message}' for adapter in adapters if adapter.message]
+
+
+def alias_statuses(spec: Spec, gateways: Collection[GatewayView], key_faults: Mapping[str, str]) -> list[AliasStatus]:
+    """An alias is ready if any gateway has a target for it. `key_faults` says why a `keySecret` gives no key."""
+    statuses = []
+    for alias in spec.aliases:
+        views = [target for gateway in gateways for target in gateway.aliases.get(alias.name, ())]
+        faults = {fault for name, fault in key_faults.items() if any(target.key_secret == name for target in alias.to)}
+        faults |= {view.error or view.name for view in views if view.state == "failed"}
+        status = AliasStatus(
+            name=alias.name, state="Failed" if faults else "Pending", message=min(faults, default=None)
+        )
+        is_ready = any(view.weight and view.state in (*ANSWERABLE, "asleep") for view in views)
+        statuses.append(status.model_copy(update={"state": "Ready"}) if is_ready else status)
+    return statuses
 
 
 def is_passing_failure(model: ModelReport) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from quartet_operator.aliases import DeploymentFinder, alias_settings, without_a_cluster
 from quartet_operator.sources import remote_source
 from quartet_operator.spec.duration import seconds
 from quartet_operator.spec.models import ModelSpec
@@ -83,7 +84,9 @@ def worker_groups(
     return groups
 
 
-def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySettings:
+def gateway_settings(
+    spec: Spec, workers: Mapping[Role, list[str]], find_deployment: DeploymentFinder = without_a_cluster
+) -> GatewaySettings:
     """The gateway's settings file. `workers` has the `host:port` addresses at which it finds each role's pods."""
     models = [
         GatewayModel(
@@ -116,6 +119,7 @@ def gateway_settings(spec: Spec, workers: Mapping[Role, list[str]]) -> GatewaySe
         allowed_origins=spec.gateway.allowed_origins,
         callers=[CallerSettings(**caller.model_dump()) for caller in spec.gateway.callers],
         isolate_caches=spec.gateway.isolate_caches,
+        aliases=alias_settings(spec, find_deployment),
     )
 
 

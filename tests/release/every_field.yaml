@@ -27,8 +27,13 @@ spec:
       kvCache: {size: 1Gi, dtype: float32, prefixSize: 512Mi, hostSize: 2Gi}
       chatTemplate: "{{ messages[-1].content }}"
       defaults: {sampling: checkpoint, truncate: true, allowSpecialTokens: true, chatTemplateKwargs: {enable_thinking: false}}
+      adapters: [{name: legal, uri: "hf://org/legal-lora"}]
+      maxLoadedAdapters: 4
     - {name: ears, uri: "pvc://models/ears", task: transcribe}
     - {name: voice, uri: "hf://org/voices/en/amy.onnx", task: speak}
+  aliases:
+    - name: default
+      to: [{model: legal, weight: 10}, {model: chat, deployment: stable, keySecret: stable-key, weight: 90}]
   visual:
     autoscaling: {minReplicas: 0, maxReplicas: 3, targetQueue: 8, scaleDownDelay: 1m}
     dtype: float16

@@ -36,6 +36,7 @@ class FakeModelRunner:
 
     def __init__(self, pages, page_size, step_tokens, cross_attention_tokens, cache_shape):
         self.kv_spec = KvSpec(cache_shape, torch.float32, page_size, 1, step_tokens)
+        self.adapters = {}
         self.pages = pages
         self.page_size = page_size
         self.decoder = SimpleNamespace(

@@ -16,6 +16,7 @@ import yaml
 from pydantic import ValidationError
 from rich.console import Console
 
+from quartet_operator.aliases import alias_settings, without_a_cluster
 from quartet_operator.bench.command import bench
 from quartet_operator.cli.status import read_status, status_tables
 from quartet_operator.kube.names import Owner
@@ -73,6 +74,7 @@ def serve(
     with _reporting_problems(file):
         spec = _only_spec(file) if file else adapt.shorthand_spec(models or [], quantization)
         groups = worker_groups(spec, adapt.find_folder)
+        alias_settings(spec, without_a_cluster)
     if not file:  # with no spec to name a device, the worker takes a GPU if there is one
         groups = {
             role: replace(group, settings=group.settings.model_copy(update={"device": "auto"}))

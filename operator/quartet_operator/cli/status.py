@@ -26,7 +26,7 @@ def read_status(url: str, api_key: str | None = None) -> GatewayView:
 
 
 def status_tables(view: GatewayView) -> Iterator[Table | Text]:
-    """What the command prints: a table of pods, a table of models, and each model's and adapter's error."""
+    """What the command prints: tables of the pods, the models and any aliases, with their errors."""
     yield _pod_table(view)
     yield Text()
     yield _model_table(view)
@@ -35,6 +35,9 @@ def status_tables(view: GatewayView) -> Iterator[Table | Text]:
             yield Text(f"{name}: {model.error}")
         else:
             yield from (Text(f"{adapter}: {each.error}") for adapter, each in model.adapters.items() if each.error)
+    if view.aliases:
+        yield Text()
+        yield _alias_table(view)
 
 
 def _pod_table(view: GatewayView) -> Table:
@@ -66,6 +69,16 @@ def _model_table(view: GatewayView) -> Table:
         resident_roles = dict.fromkeys(report.role for report in with_a_part if report.models[name].resident)
         figures = _model_figures([report.models[name] for report in with_a_part])
         table.add_row(Text(name), model.state, ", ".join(resident_roles) or "-", *figures)
+    return table
+
+
+def _alias_table(view: GatewayView) -> Table:
+    table = Table("ALIAS", "TARGET", "SHARE", "STATE", "", box=None)
+    for alias, targets in view.aliases.items():
+        total = sum(target.weight for target in targets)
+        for target in targets:
+            share = f"{target.weight / total:.0%}"
+            table.add_row(Text(alias), Text(target.name), share, target.state, Text(target.error or ""))
     return table
 
 

@@ -43,6 +43,8 @@ class RenderContext:
     commits: Mapping[str, str] = field(default_factory=dict)
     settings_in_use: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """The settings files that existing pods mount, by role and checksum. An old pod needs its own if it restarts."""
+    target_keys: Mapping[str, str] = field(default_factory=dict)
+    """The API key in each of the aliases' Secrets."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def desired_objects(
     """
     context = context or RenderContext()
     groups = worker_groups(spec, pods.find_folder, context.commits, context.required_models)
-    objects = [_secret(owner, token, context.rollout_state), _client_service(owner, spec.gateway.service)]
+    objects = [_secret(owner, token, context), _client_service(owner, spec.gateway.service)]
     if context.network_peers:
         objects.append(network_policy(owner, context.network_peers, spec.kv_transport == "nixl"))
 
@@ -87,7 +89,7 @@ def desired_objects(
         objects += _workload_objects(owner, spec, context, workers)
 
     addresses = {role: [f"{owner.headless_service_name(role)}.{owner.namespace}.svc:{PORT}"] for role in groups}
-    settings = gateway_settings(spec, addresses)
+    settings = gateway_settings(spec, addresses, partial(_url_of_neighbour, owner))
     if spec.gateway.api_key_secret:
         settings = settings.model_copy(update={"api_key_folder": pods.API_KEY_FOLDER})
     elif spec.gateway.field_that_needs_callers:
@@ -115,8 +117,15 @@ def _replicas(spec: Spec, group: WorkerSpec | GatewaySpec, autoscaled: int | Non
     return group.autoscaling.min_replicas if autoscaled is None else autoscaled
 
 
-def _secret(owner: Owner, token: str, rollout_state: str) -> KubeObject:
-    values = {pods.TOKEN_KEY: token, ROLLOUT_STATE_KEY: rollout_state}
+def _url_of_neighbour(owner: Owner, name: str) -> str:
+    if name == owner.name:
+        raise ValueError("this is the resource itself, which would be a loop; leave it out")
+    return f"http://{name}.{owner.namespace}.svc"
+
+
+def _secret(owner: Owner, token: str, context: RenderContext) -> KubeObject:
+    target_keys = json.dumps(context.target_keys) if context.target_keys else ""
+    values = {pods.TOKEN_KEY: token, ROLLOUT_STATE_KEY: context.rollout_state, pods.TARGET_KEYS_KEY: target_keys}
     data = {key: base64.b64encode(value.encode()).decode() for key, value in values.items() if value}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": owner.metadata(owner.secret_name), "data": data}
 

@@ -1,6 +1,7 @@
 """Builds the pod templates of the workers and the gateway. They meet the `restricted` Pod Security level."""
 
 import hashlib
+import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ from quartet_server.contract.settings import (
     NIXL_PORTS,
     PORT,
     S3_KEYS_VARIABLE,
+    TARGET_KEYS_FILE,
     TOKEN_VARIABLE,
 )
 
@@ -28,6 +30,7 @@ CONTAINER = "main"
 PORT_NAME = "http"
 SETTINGS_FILE = "settings.json"
 TOKEN_KEY = "token"
+TARGET_KEYS_KEY = "target-keys"
 API_KEY_FOLDER = "/etc/quartet-keys"
 
 _SETTINGS_FOLDER = "/etc/quartet"
@@ -72,6 +75,10 @@ def gateway_pod(owner: Owner, spec: Spec, images: Images, rules: PodRules, setti
     if spec.gateway.api_key_secret:
         pod["spec"]["volumes"].append({"name": "api-keys", "secret": {"secretName": spec.gateway.api_key_secret}})
         container["volumeMounts"].append({"name": "api-keys", "mountPath": API_KEY_FOLDER, "readOnly": True})
+    folder, file_name = posixpath.split(TARGET_KEYS_FILE)
+    target_keys = {"secretName": owner.secret_name, "items": [{"key": TARGET_KEYS_KEY, "path": file_name}]}
+    pod["spec"]["volumes"].append({"name": "target-keys", "secret": target_keys | {"optional": True}})
+    container["volumeMounts"].append({"name": "target-keys", "mountPath": folder, "readOnly": True})
     # With no limit, the Downward API would give the node's memory. A patch can set one too.
     if "memory" in _limits(_with_user_patches(pod, owner, spec, GATEWAY, spec.gateway)):
         container["env"].append(_limit_variable(MEMORY_LIMIT_VARIABLE, "memory"))

@@ -22,6 +22,7 @@ from datetime import UTC, datetime
 
 import aiohttp
 
+from quartet_operator.aliases import key_secrets
 from quartet_operator.kube import rollout
 from quartet_operator.kube.api import ApiError, KubeApi
 from quartet_operator.kube.children import Children, NotAppliedError
@@ -35,6 +36,7 @@ from quartet_operator.kube.pods import Images, PodRules
 from quartet_operator.kube.policies import NetworkPeers
 from quartet_operator.kube.rollout import RolloutState
 from quartet_operator.kube.status import Observation, next_status, status_notices
+from quartet_operator.kube.target_keys import TargetKeys, read_target_keys
 from quartet_operator.kube.trial import TrialClock
 from quartet_operator.memory.controller import MemoryController
 from quartet_operator.notice import Notice
@@ -86,6 +88,7 @@ class Reconciler:
             lambda url, order: send_order(http, url, order, self._children.token)
         )
         self._scalers: dict[str, Scaler] = {}
+        self._target_keys = TargetKeys()
         self._status = Status()
         """The status that the API server has."""
         self._last_sync: Observation | None = None
@@ -153,6 +156,7 @@ class Reconciler:
             pods=pods,
             reports=[],
             commits=_commits_by_model(spec, self._rollout_state) if spec else {},
+            key_faults=self._target_keys.faults,
         )
 
     async def _read_governed_resources(self, namespace: str) -> frozenset[str]:
@@ -200,6 +204,7 @@ class Reconciler:
         version = state.current
         assert version is not None
         spec = version.parsed_spec().model_copy(update={"suspend": state.suspended})
+        self._target_keys = await read_target_keys(self._api, self._children.owner, key_secrets(spec))
         context = RenderContext(
             network_peers=self._network_peers,
             pod_rules=self._pod_rules,
@@ -209,6 +214,7 @@ class Reconciler:
             required_models=state.required_models,
             commits=state.commits,
             settings_in_use=self._children.settings_in_use(pods),
+            target_keys=self._target_keys.keys,
         )
         objects = desired_objects(self._children.owner, spec, version.images, self._children.token, context)
         before = self._rollout_state

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from quartet_operator.health import GatewayView, adapter_failures, load_failures, model_statuses
+from quartet_operator.health import GatewayView, adapter_failures, alias_statuses, load_failures, model_statuses
 from quartet_operator.kube.diagnosis import EventsByPod, PodFailure, deployment_failure, pod_failure, recent_eviction
 from quartet_operator.kube.names import KubeObject, Owner, role_of
 from quartet_operator.kube.pods import gpu_limit
@@ -13,7 +13,7 @@ from quartet_operator.notice import Notice
 from quartet_operator.plan import GATEWAY
 from quartet_operator.spec.quantity import whole
 from quartet_operator.spec.resource import Spec
-from quartet_operator.spec.status import Condition, ModelStatus, RoleStatus, Status
+from quartet_operator.spec.status import AliasStatus, Condition, ModelStatus, RoleStatus, Status
 from quartet_server.contract.report import WorkerReport
 from quartet_server.contract.roles import Role, placement
 
@@ -40,6 +40,8 @@ class Observation:
     """The last known report of each active pod."""
     commits: Mapping[str, str] = field(default_factory=dict)
     """The commit that each downloaded model or adapter is pinned to, by its name."""
+    key_faults: Mapping[str, str] = field(default_factory=dict)
+    """Why each `keySecret` that gives no key does not."""
     events: EventsByPod = field(default_factory=dict)
     time: float = 0
     """When the pass was made, in seconds since the epoch."""
@@ -66,6 +68,7 @@ def next_status(observation: Observation, previous: Status, now: str) -> Status:
 
     roles = _role_statuses(deployments, pods, observation.spec)
     models = _model_statuses(observation, previous)
+    aliases = _alias_statuses(observation)
     if observation.is_suspended:
         # What the stopping pods do is no failure any more.
         failures = [observation.spec_failure] if observation.spec_failure else []
@@ -75,6 +78,9 @@ def next_status(observation: Observation, previous: Status, now: str) -> Status:
         failures = _failures(observation, deployments.values(), pods, models)
         ready = _ready(roles, models, failures, observation.spec, was_ready=previous.holds("Ready"))
         progressing = _progressing(deployments, models)
+        failures += [
+            PodFailure("AliasFailed", f'Alias "{each.name}": {each.message}') for each in aliases if each.message
+        ]
     verdicts = {
         "Ready": ready,
         "Progressing": progressing,
@@ -90,6 +96,7 @@ def next_status(observation: Observation, previous: Status, now: str) -> Status:
         conditions=[_condition(kind, verdict, generation, previous, now) for kind, verdict in verdicts.items()],
         roles=roles,
         models=models,
+        aliases=aliases or None,
     )
 
 
@@ -156,6 +163,12 @@ def _model_statuses(observation: Observation, previous: Status) -> list[ModelSta
         adapters = [each.model_copy(update={"commit": commits.get(each.name)}) for each in model.adapters or ()]
         statuses.append(model.model_copy(update={"commit": commits.get(model.name), "adapters": adapters or None}))
     return statuses
+
+
+def _alias_statuses(observation: Observation) -> list[AliasStatus]:
+    reports = [] if observation.is_suspended else observation.reports
+    gateways = [report for report in reports if isinstance(report, GatewayView)]
+    return alias_statuses(observation.spec, gateways, observation.key_faults) if observation.spec else []
 
 
 def _failures(

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from quartet_operator.spec.aliases import AliasList
 from quartet_operator.spec.base import OBJECT_NAME_PATTERN, Device, ObjectName, SchemaObject, Url
 from quartet_operator.spec.duration import Duration
 from quartet_operator.spec.gateway import GatewaySpec
@@ -106,6 +107,9 @@ class Spec(SchemaObject):
     """Lists the models to serve. Every worker loads its own part of the models that fit in its memory, and loads the
     others on demand. Pods follow a change to this list without restarting, unless a listed model's `uri` changes or
     another PersistentVolumeClaim has to be mounted."""
+    aliases: AliasList = []
+    """Lists [aliases](teams.md#aliases-and-canaries), which split requests by weight among models of this resource and
+    of others. Changing the list restarts no pod."""
     visual: Annotated[EncoderSpec, REPLICAS_OR_AUTOSCALING] | None = None
     """Runs the vision encoders, which encode images, in pods of their own. If this role is left out, they run in the
     prefill pods, or in the decode pods if prefill is left out too."""

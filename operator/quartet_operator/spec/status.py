@@ -79,6 +79,17 @@ class ModelStatus(_StatusObject):
     """Describes each of the model's adapters."""
 
 
+class AliasStatus(_StatusObject):
+    """An entry of `status.aliases` describes one alias."""
+
+    name: str
+    """Requests ask for the alias by this name."""
+    state: Literal["Pending", "Ready", "Failed"]
+    """An alias is `Ready` when one of its targets that has a weight can answer."""
+    message: str | None = None
+    """Says why a target cannot answer. The other targets get its requests meanwhile."""
+
+
 class Status(_StatusObject):
     """The status is what the operator last observed of the pods and the models."""
 
@@ -101,6 +112,8 @@ class Status(_StatusObject):
     """Describes each group of pods."""
     models: list[ModelStatus] = Field(default_factory=list)
     """Describes each model."""
+    aliases: list[AliasStatus] | None = None
+    """Describes each alias."""
 
     def condition(self, kind: str) -> Condition | None:
         """The condition of this type, if the status has one."""

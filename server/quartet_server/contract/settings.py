@@ -16,7 +16,7 @@ PORT = 8000
 NIXL_PORTS = range(8100, 8356)
 """With `kv_transport` set to nixl, a pod's ranks listen on some of these. No token guards them."""
 
-LIVE_FIELDS = {"callers", "models", "memory", "required"}
+LIVE_FIELDS = {"aliases", "callers", "models", "memory", "required"}
 """A pod follows changes of these in its file. A change of any other needs a new pod."""
 
 TOKEN_VARIABLE = "QUARTET_TOKEN"
@@ -38,6 +38,9 @@ API_KEY_VARIABLE = "QUARTET_API_KEY"
 """Keys that the gateway wants of its clients, besides those in its `api_key_folder`. Optional."""
 API_KEY_FOLDER_VARIABLE = "QUARTET_API_KEYS_DIR"
 """For `quartet serve`, a folder that is laid out as the key Secret would be mounted. Optional."""
+
+TARGET_KEYS_FILE = "/etc/quartet-targets/keys.json"
+"""Maps the name of each `keySecret` that an alias has to the API key in that Secret."""
 
 LOG_FORMAT_VARIABLE = "QUARTET_LOG_FORMAT"
 """Logs are JSON if this is `json`, and otherwise text."""
@@ -213,6 +216,21 @@ class CallerSettings(_Settings):
     models: list[str] | None = None
 
 
+class AliasTarget(_Settings):
+    """A model or an adapter that answers a share of an alias's requests."""
+
+    model: str
+    weight: int = 1
+    deployment: str | None = None
+    """The resource that has the model, unless it is this one. `url` is then where its gateways are."""
+    url: str | None = None
+    key_secret: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.deployment}/{self.model}" if self.deployment else self.model
+
+
 class GatewaySettings(_Settings):
     """The settings file of a gateway pod."""
 
@@ -230,3 +248,5 @@ class GatewaySettings(_Settings):
     allowed_origins: list[str] = []
     callers: list[CallerSettings] = []
     isolate_caches: bool = False
+    aliases: dict[str, list[AliasTarget]] = {}
+    target_keys_file: str = TARGET_KEYS_FILE

@@ -29,6 +29,8 @@ from quartet_server.gateway.responses import routes as responses_routes
 from quartet_server.gateway.routing.catalog import Catalog
 from quartet_server.gateway.routing.discovery import PodDirectory
 from quartet_server.gateway.routing.dispatch import Dispatcher
+from quartet_server.gateway.routing.names import ModelNames
+from quartet_server.gateway.routing.peers import Peers
 from quartet_server.runtime import tracing
 from quartet_server.runtime.process import Service
 from quartet_server.wire.client import WorkerClient
@@ -41,13 +43,18 @@ DRAIN_SECONDS = 5  # a Service keeps sending connections until every node has he
 async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[GatewaySettings]]:
     """Runs a gateway for as long as the block lasts. `token` is the deployment's, which its pods share."""
     with tracing.exporting("gateway"):
-        async with WorkerClient(token) as client, dispatching(settings, client) as dispatcher:
+        async with (
+            WorkerClient(token) as client,
+            dispatching(settings, client) as dispatcher,
+            Peers(settings.target_keys_file) as peers,
+        ):
             catalog = dispatcher.catalog
+            names = ModelNames(catalog, peers, settings.aliases)
             metrics = dispatcher.metrics
             limiter = RequestLimiter(settings.limits)
             metrics.follow(limiter.memory)
-            monitoring = Monitoring(catalog, dispatcher.directory, metrics, limiter)
-            services = HttpServices(metrics, limiter, Fetcher(settings))
+            monitoring = Monitoring(names, dispatcher.directory, metrics, limiter)
+            services = HttpServices(metrics, limiter, Fetcher(settings), names)
             routes = [
                 *openai_routes.routes(dispatcher, services),
                 *responses_routes.routes(dispatcher, services, openai_routes.error_body),
@@ -73,6 +80,7 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
 
             def configure(changed: GatewaySettings) -> None:
                 catalog.configure(changed.models)
+                names.configure(changed.aliases)
                 callers.configure(changed.callers)
                 metrics.add_models(catalog.names)
 

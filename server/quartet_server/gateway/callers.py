@@ -17,6 +17,12 @@ class CallerPolicy:
     settings: CallerSettings = field(default_factory=lambda: CallerSettings(name=""))
     quota: Quota = field(default_factory=Quota)
     has_own_caches: bool = False
+    forwarded_salt: str | None = None
+    """This is set if the caller is another resource's gateway, and keeps apart the caches of that gateway's callers."""
+
+    @property
+    def is_gateway(self) -> bool:
+        return self.forwarded_salt is not None
 
     @property
     def caller(self) -> Caller:
@@ -27,9 +33,10 @@ class CallerPolicy:
 
     def salted(self, cache_salt: str) -> str:
         """Returns the salt for this caller's entries in the caches. No client's own `cache_salt` can give another's."""
-        if not self.has_own_caches:
+        if not self.has_own_caches and not self.forwarded_salt:
             return cache_salt
-        return "caller " + hashlib.sha256(ascii((self.settings.name, cache_salt)).encode()).hexdigest()
+        owner = (self.settings.name, self.forwarded_salt) if self.forwarded_salt else (self.settings.name,)
+        return "caller " + hashlib.sha256(ascii((*owner, cache_salt)).encode()).hexdigest()
 
 
 class Callers:

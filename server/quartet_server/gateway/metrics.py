@@ -71,6 +71,12 @@ class GatewayMetrics:
             ["caller", "model"],
             registry=registry,
         )
+        self.alias_requests = Counter(
+            "quartet_gateway_alias_requests_total",
+            "Requests for an alias that have ended, by the target that they went to.",
+            ["alias", "model", "status"],
+            registry=registry,
+        )
         self.duration = Histogram(
             "quartet_gateway_request_seconds",
             "From the arrival of a request to the end of its successful answer.",

@@ -10,8 +10,8 @@ from quartet_server.contract.roles import Role
 from quartet_server.gateway.http.limits import RequestLimiter
 from quartet_server.gateway.http.routes import Documentation, HttpRoute
 from quartet_server.gateway.metrics import GatewayMetrics
-from quartet_server.gateway.routing.catalog import Catalog
 from quartet_server.gateway.routing.discovery import PodDirectory
+from quartet_server.gateway.routing.names import ModelNames
 from quartet_server.wire.errors import ServingError
 
 
@@ -23,10 +23,11 @@ class Monitoring:
     """Tells how the gateway, its pods and its models are doing."""
 
     def __init__(
-        self, catalog: Catalog, directory: PodDirectory, metrics: GatewayMetrics, limiter: RequestLimiter
+        self, names: ModelNames, directory: PodDirectory, metrics: GatewayMetrics, limiter: RequestLimiter
     ) -> None:
         self.draining = False
-        self._catalog = catalog
+        self._names = names
+        self._catalog = names.catalog
         self._directory = directory
         self._metrics = metrics
         self._limiter = limiter
@@ -67,11 +68,19 @@ class Monitoring:
             adapters = self._catalog.settings(name).adapters
             if adapters:
                 model["adapters"] = {adapter: self._catalog.availability(adapter)._asdict() for adapter in adapters}
+        aliases = {
+            alias: [
+                {"name": target.name, "weight": target.weight, **self._names.availability(target)._asdict()}
+                for target in targets
+            ]
+            for alias, targets in self._names.aliases.items()
+        }
         return JSONResponse(
             {
                 "ready": self._is_ready,
                 "pods": pods,
                 "models": models,
+                "aliases": aliases,
                 "wanted": self._directory.wanted,
                 "open_requests": self._limiter.open_requests,
             }

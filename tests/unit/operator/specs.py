@@ -24,6 +24,10 @@ def with_model(**fields: Any) -> dict[str, Any]:
     return resource(models=[MODEL | fields])
 
 
+def alias(*targets: dict[str, Any], name: str = "default") -> dict[str, Any]:
+    return {"name": name, "to": list(targets)}
+
+
 class Bad(NamedTuple):
     """A resource that must be refused, and what the refusal must say."""
 
@@ -80,6 +84,22 @@ BAD_SPECS = {
         resource(storage={"s3": {"endpoint": "https://a:b@c"}}), "spec.storage.s3.endpoint", "password"
     ),
     "an image with no registry": Bad(with_model(uri="oci://chat:v1"), "spec.models[0].uri", "oci://registry/name:tag"),
+    "an adapter with no name": Bad(
+        with_model(adapters=[{"uri": "hf://org/lora"}]), "spec.models[0].adapters[0].name", "required|Required"
+    ),
+    "an alias twice": Bad(resource(aliases=[alias({"model": "chat"})] * 2), "spec.aliases", "same name"),
+    "an alias with no target": Bad(resource(aliases=[alias()]), "spec.aliases[0].to", "at least 1 item"),
+    "no weight above zero": Bad(
+        resource(aliases=[alias({"model": "chat", "weight": 0})]), "spec.aliases[0].to", "every weight is 0"
+    ),
+    "a key for the resource itself": Bad(
+        resource(aliases=[alias({"model": "chat", "keySecret": "key"})]), "spec.aliases[0].to[0]", "`deployment`"
+    ),
+    "a target in another namespace": Bad(
+        resource(aliases=[alias({"model": "chat", "deployment": "stable.other"})]),
+        "spec.aliases[0].to[0].deployment",
+        "name of a ModelDeployment",
+    ),
     "a caller twice": Bad(resource(gateway={"callers": [{"name": "a"}] * 2}), "spec.gateway.callers", "same name"),
     "a caller with a space": Bad(
         resource(gateway={"callers": [{"name": "a b"}]}), "spec.gateway.callers[0].name", "entry"
@@ -196,6 +216,12 @@ GOOD_SPECS = {
     ),
     "durations": resource(memory={"minResidency": "1m0s", "idleUnloadAfter": "2h30m"}),
     "caches of zero": resource(models=[MODEL | {"kvCache": {"prefixSize": 0}}], visual={"embeddingCacheSize": "0"}),
+    "most aliases": resource(
+        aliases=[alias({"model": "chat"}, name=f"{'a' * 60}{number}") for number in range(256)],
+    ),
+    "most adapters": with_model(
+        adapters=[{"name": f"a{number}", "uri": f"hf://org/a{number}"} for number in range(256)]
+    ),
     "stores": resource(
         models=[
             {"uri": "s3://bucket/a folder/v=2/@again"},

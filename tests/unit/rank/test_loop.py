@@ -95,6 +95,7 @@ class FakeLoader:
 
     def __init__(self):
         self.models = {}
+        self.adapters = None
         self.blocked = False
         """While this is set, a load's reading does not end."""
         self.runner_refs = {}

@@ -11,6 +11,7 @@ from quartet_server.wire import messages
 RELEASED = json.loads(Path(__file__).with_name("released_messages.json").read_text())
 """The layout of every message in release fd18eaa. Change it only together with `WIRE_VERSION`."""
 ADDED_FIELDS = {
+    (messages.Generation, "adapter"),
     (messages.Read, "resumed"),
     (messages.ScoringCard, "width"),
     (messages.ScoringCard, "prompts"),

@@ -83,6 +83,7 @@ class OutputConfig(OpenSchema):
 class CountTokensRequest(AgentRequest):
     """All of a request that bears on its prompt."""
 
+    HISTORY_FIELD = "messages"
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = dict.fromkeys(_REFUSALS, ())
     TAGGED_LISTS: ClassVar[Mapping[str, str]] = CONTENT_TAGS
 

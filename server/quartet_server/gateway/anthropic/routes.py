@@ -9,7 +9,8 @@ from quartet_server.gateway.anthropic.content import links_in
 from quartet_server.gateway.anthropic.errors import ERROR_SCHEMA, error_body
 from quartet_server.gateway.anthropic.request import FIELD_NAMES, CountTokensRequest, MessagesRequest
 from quartet_server.gateway.anthropic.shaper import MessageShaper
-from quartet_server.gateway.http.exchange import Exchange, HttpServices, exchange_route
+from quartet_server.gateway.http.exchange import Exchange, HttpServices
+from quartet_server.gateway.http.exchange_route import exchange_route
 from quartet_server.gateway.http.responses import json_response
 from quartet_server.gateway.http.routes import Documentation, HttpRoute
 from quartet_server.gateway.pipelines.chat import answer_chat, prompt_of
@@ -38,20 +39,19 @@ def owns(path: str) -> bool:
 
 
 async def _create(dispatcher: Dispatcher, exchange: Exchange) -> None:
-    request = await _read(dispatcher, exchange, MessagesRequest)
+    request = await _read(exchange, MessagesRequest)
     answer = await answer_chat(dispatcher, exchange.context, request.to_conversation())
     shaper = MessageShaper(request.model, shows_thoughts=request.thinking.display != "omitted")
     await send_blocks(exchange, shaper, answer, request.stream)
 
 
 async def _count_tokens(dispatcher: Dispatcher, exchange: Exchange) -> None:
-    request = await _read(dispatcher, exchange, CountTokensRequest)
+    request = await _read(exchange, CountTokensRequest)
     prompt = await prompt_of(dispatcher, exchange.context, request.to_conversation())
     await exchange.respond(json_response({"input_tokens": len(prompt)}))
 
 
-async def _read(dispatcher: Dispatcher, exchange: Exchange, schema: type[Body]) -> Body:
+async def _read(exchange: Exchange, schema: type[Body]) -> Body:
     request = await exchange.read(schema)
-    exchange.model = dispatcher.catalog.settings(request.model, exchange.context.policy).name
     await exchange.fetch(links_in(request.messages), FIELD_NAMES.messages)
     return request

@@ -1,6 +1,7 @@
 """Who may call the gateway, where it has API keys."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -11,6 +12,7 @@ from quartet_server.gateway.http.keys import ApiKeys
 from quartet_server.gateway.http.responses import ErrorBody, error_response
 from quartet_server.gateway.http.routes import OTHER_ROUTE, Access, HttpRoute
 from quartet_server.gateway.metrics import GatewayMetrics
+from quartet_server.gateway.routing.peers import FORWARDED_HEADER
 from quartet_server.runtime import logs
 from quartet_server.runtime.bearer import borne_secret
 from quartet_server.wire.errors import ServingError
@@ -47,7 +49,9 @@ class ApiKeyMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name = self._identify(scope)
         if name is not None:
-            scope[_POLICY] = self._callers.policy(name)
+            policy = self._callers.policy(name)
+            forwarded_salt = Headers(scope=scope).get(FORWARDED_HEADER)
+            scope[_POLICY] = policy if forwarded_salt is None else replace(policy, forwarded_salt=forwarded_salt)
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."

@@ -50,13 +50,13 @@ def take_json(body: bytearray, max_depth: int = DEFAULT_LIMITS.json_depth) -> di
     return value
 
 
-async def take_form(headers: Headers, body: bytearray, contents: str) -> dict[str, Any]:
+async def take_form(headers: Headers, body: bytearray) -> dict[str, Any]:
     """Returns the fields in `body`, which is emptied. A file is bytes, and a field `name[]` is the list `name`.
 
-    `contents` says what the form should hold, for the error if the body is no form.
+    A form has no null, so clients send an empty field for it, which is left out.
     """
     if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise ServingError(400, f"The body must be multipart/form-data, with {contents}.")
+        raise ServingError(400, "The body must be multipart/form-data, with the recording as `file`.")
     try:
         form = await _FormParser(headers, _slices(body), max_files=1, max_fields=MAX_FORM_FIELDS).parse()
     except MultiPartException as error:
@@ -68,6 +68,7 @@ async def take_form(headers: Headers, body: bytearray, contents: str) -> dict[st
     return {
         name.removesuffix("[]"): values if name.endswith("[]") or len(values) > 1 else values[0]
         for name, values in values_by_name.items()
+        if values != [""] or name.endswith("[]")
     }
 
 

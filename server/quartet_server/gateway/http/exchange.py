@@ -1,29 +1,26 @@
-"""One HTTP request to a model and its response: reading the body, streaming, failing, and counting how it ended."""
+"""One HTTP request to a model and its response: reading the body, streaming, and failing."""
 
-import logging
 import time
-import traceback
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.http.auth import policy_of
 from quartet_server.gateway.http.body import measure_json, take_form, take_json
 from quartet_server.gateway.http.fetch import Fetcher, Link
 from quartet_server.gateway.http.limits import REQUEST_BYTES, RequestLimiter
-from quartet_server.gateway.http.responses import ErrorBody, error_response, for_client, sse_event
-from quartet_server.gateway.http.routes import Documentation, HttpRoute
-from quartet_server.gateway.http.validation import RequestSchema
+from quartet_server.gateway.http.responses import ErrorBody, error_response, sse_event
+from quartet_server.gateway.http.validation import FORM, RequestSchema
 from quartet_server.gateway.memory import MemoryAccount
 from quartet_server.gateway.metrics import GatewayMetrics
 from quartet_server.gateway.pools import parsing
-from quartet_server.runtime import logs, tracing
-from quartet_server.runtime.responses import LeasedResponse
+from quartet_server.gateway.routing.names import ModelNames
+from quartet_server.runtime import logs
 from quartet_server.wire.errors import ServingError
 
 CLIENT_LEFT = 499  # nginx's status for a request whose client did not wait for the end
@@ -36,9 +33,13 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or an nginx ingress collects the events and sends them in lumps
 ]
 
-Body = TypeVar("Body", bound=RequestSchema)
+_TARGET_HEADERS = (b"content-type", b"content-length", b"retry-after", *(name for name, _ in _STREAM_HEADERS))
+"""The headers of a relayed response that are passed on. Its rate limits are this gateway's, not the client's."""
+_RELAYED = "relayed"
 
-_log = logging.getLogger(__name__)
+Body = TypeVar("Body", bound=RequestSchema)
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class HttpServices:
     metrics: GatewayMetrics
     limiter: RequestLimiter
     fetcher: Fetcher
+    names: ModelNames
 
 
 class Exchange:
@@ -57,43 +59,71 @@ class Exchange:
         self, request: Request, send: Send, services: HttpServices, memory: MemoryAccount, error_body: ErrorBody
     ) -> None:
         self.headers = request.headers
-        self.body = bytearray()
+        self.path = request.url.path
+        self.values: dict[str, Any] = {}
+        """The body as plain values, from `decode` until `read`."""
         self.context = RequestContext.begin(
             logs.adopt_request_id(request.headers), services.limiter.limits, memory, policy_of(request)
         )
         self.model = ""
-        """The label for the metrics. Set it only to a name that the catalog has."""
+        """The label for the metrics, which is always a name from the settings."""
+        self.alias = ""
         self.status = CLIENT_LEFT
         self.error_events: Callable[[ServingError], bytes] = lambda error: sse_event(error_body(error))
         """Makes the last events of a stream that fails. A dialect whose events have names sets its own."""
         self._error_body = error_body
-        self._send = send
+        self.send = send
+        self._names = services.names
         self._fetcher = services.fetcher
         self._limiter = services.limiter
+        self._parsed_size = 0
         self._size = 0
         """The bytes of the body, and of the files that have been fetched."""
         self._stream_type: str | None = None
         """The media type, once a stream's headers have been sent."""
 
-    def accept(self, body: bytearray) -> None:
-        """Takes the body, for which `RequestLimiter.read_body` has set memory aside."""
-        self.body = body
+    @property
+    def has_begun(self) -> bool:
+        """Whether the client has been sent part of a response."""
+        return self._stream_type is not None
+
+    async def decode(self, body: bytearray, schema: type[RequestSchema]) -> None:
+        """Turns the body, for which `RequestLimiter.read_body` has set memory aside, into `values`.
+
+        What that takes is charged first.
+        """
         self._size = len(body)
+        if schema.MEDIA_TYPE == FORM:
+            self._parsed_size = len(body)
+            self.values = await take_form(self.headers, body)
+            return
+        cost = await self.work_on_body(measure_json, body)
+        self._parsed_size = cost.kept
+        self._hold(len(body) + cost.kept + cost.passing)
+        self.values = await self.work_on_body(take_json, body, self.context.limits.json_depth)
 
     async def read(self, schema: type[Body]) -> Body:
-        """Parses the JSON body. What that takes is charged first, and from then on only what the values hold."""
-        size = len(self.body)
-        cost = measure_json(self.body) if size <= INLINE_BYTES else await parsing.run(size, measure_json, self.body)
-        self._hold(len(self.body) + cost.kept + cost.passing)
-        request = self._parse(schema) if size <= INLINE_BYTES else await parsing.run(size, self._parse, schema)
-        self._hold(cost.kept)
+        """Validates the values, and checks that the caller may use the model that they name.
+
+        From then on, the request is charged only for what it still holds of them.
+        """
+        request = await self.work_on_body(schema.parse, self.values, self.context.limits)
+        name = self.values.get("model")
+        self.values = {}
+        self._hold(self._parsed_size)
+        if not self.alias:
+            if name is None:
+                message = "`model` is required, unless there is only one."
+                raise ServingError(400, message, code="missing_required_parameter", param="model")
+            self._names.check(name, self.context.policy)
+            self.model = name
         return request
 
-    async def read_form(self, contents: str) -> dict[str, Any]:
-        """Parses a form as `take_form` does. From then on, the request is charged for one copy of it."""
-        form = await take_form(self.headers, self.body, contents)
-        self._hold(self._size)
-        return form
+    async def work_on_body(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls a function whose time grows with the body, on a thread unless that is small."""
+        if self._size <= INLINE_BYTES:
+            return work(*args, **kwargs)
+        return await parsing.run(self._size, work, *args, **kwargs)
 
     def _hold(self, size: int) -> None:
         """Sets what the request is charged for its body, which is all that it holds so far."""
@@ -104,10 +134,6 @@ class Exchange:
             memory.charge(change, "The parsed body")
         else:
             memory.release(-change)
-
-    def _parse(self, schema: type[Body]) -> Body:
-        limits = self.context.limits
-        return schema.parse(take_json(self.body, limits.json_depth), limits)
 
     async def fetch(self, files: Iterable[Link], param: str) -> None:
         """Downloads the files that the request names by URL. They count toward its size."""
@@ -128,113 +154,39 @@ class Exchange:
         """Sends a whole response."""
         self.status = response.status_code
         headers = [*response.raw_headers, *self._own_headers()]
-        await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
+        await self.send({"type": "http.response.start", "status": self.status, "headers": headers})
         body = response.body
         # Each slice waits for the client, so the request stays charged for as long as the gateway holds its answer.
         for start in range(0, max(len(body), 1), _SLICE_BYTES):
             end = start + _SLICE_BYTES
-            await self._send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
+            await self.send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
 
     async def stream(self, data: bytes, media_type: str = EVENT_STREAM) -> None:
         """Sends part of a stream. The headers go with the first part, so an earlier error keeps its own status."""
         if not self._stream_type:
             self._stream_type = media_type
             headers = [(b"content-type", media_type.encode()), *_STREAM_HEADERS, *self._own_headers()]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self.send({"type": "http.response.start", "status": 200, "headers": headers})
         if data:
-            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            await self.send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def begin_relayed(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        """Begins a response that another gateway has made. Its body follows as a stream's does."""
+        self._stream_type = _RELAYED
+        kept = [(name, value) for name, value in headers if name in _TARGET_HEADERS]
+        await self.send({"type": "http.response.start", "status": status, "headers": [*kept, *self._own_headers()]})
 
     async def end_stream(self, data: bytes, status: int = 200) -> None:
         """Sends a stream's last part. `status` is for the metrics and the log."""
         await self.stream(b"")
         self.status = status
-        await self._send({"type": "http.response.body", "body": data})
+        await self.send({"type": "http.response.body", "body": data})
 
     async def fail(self, error: ServingError) -> None:
         """Sends an error in whatever way is still open."""
         if self._stream_type == EVENT_STREAM:  # clients take a stream that only closes for one that has finished
             await self.end_stream(self.error_events(error), error.status)
-        elif self._stream_type:  # a sound file has no place for an error. Left unfinished, the response is one.
+        elif self._stream_type:  # a sound file or a relayed body has no place for one, and is left unfinished
             self.status = error.status
         else:
             await self.respond(error_response(error, self._error_body))
-
-
-def exchange_route(
-    path: str,
-    name: str,
-    documentation: Documentation,
-    services: HttpServices,
-    error_body: ErrorBody,
-    handle: Callable[[Exchange], Awaitable[None]],
-) -> HttpRoute:
-    """Returns a POST route that puts a model to work. `name` is its label in metrics, logs and traces."""
-
-    async def begin_exchange(_: Request) -> Response:
-        return ExchangeResponse(name, services, error_body, handle)
-
-    return HttpRoute(["POST"], path, begin_exchange, documentation=documentation, name=name)
-
-
-class ExchangeResponse(Response):
-    """Reads the body, and then runs `handle` for as long as the client stays."""
-
-    def __init__(
-        self,
-        route_name: str,
-        services: HttpServices,
-        error_body: ErrorBody,
-        handle: Callable[[Exchange], Awaitable[None]],
-    ) -> None:
-        super().__init__()
-        self._route_name = route_name
-        self._services = services
-        self._error_body = error_body
-        self._handle = handle
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        fields: dict[str, Any] = {"route": self._route_name}
-        with self._services.limiter.memory.account() as memory:
-            exchange = Exchange(request, send, self._services, memory, self._error_body)
-            with tracing.serving(self._route_name, request.headers, fields):
-                try:
-                    await self._answer(request, exchange, send)
-                finally:
-                    exchange.body = bytearray()
-                    fields |= {"model": exchange.model, "status": exchange.status}
-                    self._count(exchange)
-        context = exchange.context
-        fields |= {"seconds": round(context.timeline.seconds, 3)}
-        fields |= {f"{kind}_tokens": tokens for kind, tokens in context.usage.tokens.items()}
-        fields |= {"audio_seconds": context.usage.audio_seconds} if context.usage.audio_seconds else {}
-        fields |= {"caller": context.policy.caller.name} if context.policy.caller.name else {}
-        logs.requests.info("A request ended.", extra={"fields": fields})
-
-    async def _answer(self, request: Request, exchange: Exchange, send: Send) -> None:
-        limiter = self._services.limiter
-        try:
-            exchange.context.policy.quota.admit(time.monotonic())
-            with limiter.opened(), self._services.metrics.open.track_inprogress():
-                exchange.accept(await limiter.read_body(request, exchange.context.memory))
-                with limiter.admit():
-                    await LeasedResponse(lambda _: self._handle(exchange))(request.scope, request.receive, send)
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            if not isinstance(error, ServingError):
-                _log.exception("A %s request failed", self._route_name)
-            traceback.clear_frames(error.__traceback__)  # they hold the request's files, in a cycle with the error
-            await exchange.fail(for_client(error))
-
-    def _count(self, exchange: Exchange) -> None:
-        metrics = self._services.metrics
-        context = exchange.context
-        timeline = context.timeline
-        context.policy.quota.charge(context.usage.total_tokens, time.monotonic())
-        metrics.count_usage(context.policy.caller.name, exchange.model, exchange.status, context.usage)
-        metrics.requests.labels(self._route_name, exchange.model, exchange.status).inc()
-        if exchange.status == 200:
-            metrics.duration.labels(self._route_name, exchange.model).observe(timeline.seconds)
-            for step in timeline.steps:
-                metrics.stages.labels(step.model or exchange.model, step.stage).observe(step.end - step.start)

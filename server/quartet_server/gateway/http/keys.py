@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+from quartet_server.contract.api_keys import keys_in
 from quartet_server.contract.settings import API_KEY_VARIABLE
 from quartet_server.gateway.callers import Callers
 
@@ -34,7 +35,7 @@ class ApiKeys:
         if self._folder and time.monotonic() - self._read_at > REREAD_SECONDS:
             with contextlib.suppress(OSError):  # the kubelet is swapping the files, so the last keys stand
                 files = sorted(path for path in Path(self._folder).iterdir() if path.is_file())
-                self._take({file.name: _keys_in(file) for file in files})
+                self._take({file.name: keys_in(file.read_bytes()) for file in files})
                 self._read_at = time.monotonic()
         return self._caller_by_key
 
@@ -53,9 +54,3 @@ class ApiKeys:
             log.warning("%s", warning)
         self._warnings = warnings
         self._caller_by_key = self._environment_keys | caller_by_key
-
-
-def _keys_in(file: Path) -> list[str]:
-    """Returns a file's keys, one on each line. A comment must not become a key."""
-    lines = (line.strip() for line in file.read_text(encoding="utf-8-sig", errors="replace").splitlines())
-    return [line for line in lines if line and not line.startswith("#")]

@@ -19,6 +19,8 @@ from quartet_server.contract.limits import DEFAULT_LIMITS, Limits
 from quartet_server.gateway.sampling import random_seed
 from quartet_server.wire.errors import ServingError
 
+FORM = "multipart/form-data"
+
 _UNSUPPORTED = "unsupported_parameter"
 _WRONG_FIELD = "wrong_field"
 
@@ -55,6 +57,8 @@ class RequestSchema(BaseModel):
     )
 
     MEDIA_TYPE: ClassVar[str] = "application/json"
+    HISTORY_FIELD: ClassVar[str] = ""
+    """The field that holds a conversation's messages, if the body has one."""
     HARMLESS: ClassVar[frozenset[str]] = frozenset()
     """The fields that cannot change the answer, and are passed over."""
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {}

@@ -49,6 +49,7 @@ class MediaOptions(RequestSchema):
 class ChatRequest(GenerationRequest):
     """A chat request as OpenAI's clients send it."""
 
+    HISTORY_FIELD = "messages"
     HARMLESS = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"}

@@ -28,7 +28,6 @@ _AUDIO_GROUP_BYTES = 6  # whole groups of base64, which are 3 bytes, and whole 1
 
 async def complete_chat(dispatcher: Dispatcher, exchange: Exchange) -> None:
     request = await exchange.read(ChatRequest)
-    exchange.model = dispatcher.catalog.settings(request.model, exchange.context.policy).name
     request.check_choices(exchange.context.limits)
     parts = (part for message in request.messages for part in message.content)
     await exchange.fetch(links_in(parts), FIELD_NAMES.messages)

@@ -68,8 +68,7 @@ def _is_one_prompt(value: object) -> bool:
 
 async def complete(dispatcher: Dispatcher, exchange: Exchange) -> None:
     request = await exchange.read(CompletionRequest)
-    settings = dispatcher.catalog.settings(request.model, exchange.context.policy)
-    exchange.model = settings.name
+    settings = dispatcher.catalog.settings(request.model)
     request.check_choices(exchange.context.limits, prompts=len(request.prompt))
     completion = request.to_completion(settings.defaults)
     answer, prompt_texts = await answer_completion(dispatcher, exchange.context, completion)

@@ -37,7 +37,6 @@ class EncodeRequest(RequestSchema):
 
 async def encode(dispatcher: Dispatcher, exchange: Exchange) -> None:
     request = await exchange.read(EncodeRequest)
-    exchange.model = dispatcher.catalog.settings(request.model, exchange.context.policy).name
     context = exchange.context
     limit = context.limits.media_items
     if len(request.content) > limit:

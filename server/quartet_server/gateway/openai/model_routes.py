@@ -3,19 +3,31 @@
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from quartet_server.gateway.callers import CallerPolicy
 from quartet_server.gateway.http.auth import policy_of
 from quartet_server.gateway.routing.catalog import Catalog
+from quartet_server.gateway.routing.names import ModelNames
 from quartet_server.wire.modalities import MODALITIES
 
 
-async def list_models(catalog: Catalog, request: Request) -> Response:
-    names = catalog.names_for(policy_of(request))
-    return JSONResponse({"object": "list", "data": [_describe(catalog, name) for name in names]})
+async def list_models(names: ModelNames, request: Request) -> Response:
+    policy = policy_of(request)
+    return JSONResponse({"object": "list", "data": [_entry(names, name, policy) for name in names.visible_to(policy)]})
 
 
-async def retrieve_model(catalog: Catalog, request: Request) -> Response:
-    settings = catalog.settings(request.path_params["model"], policy_of(request))
-    return JSONResponse(_describe(catalog, settings.name))
+async def retrieve_model(names: ModelNames, request: Request) -> Response:
+    return JSONResponse(_entry(names, request.path_params["model"], policy_of(request)))
+
+
+def _entry(names: ModelNames, name: str, policy: CallerPolicy) -> dict[str, object]:
+    """An alias is described as the target that gets most of its requests."""
+    if not names.is_alias(name, policy):
+        names.check(name, policy)
+        return _describe(names.catalog, name)
+    target = names.main_target(name)
+    of_target = names.peers.model(target).description if target.deployment else _describe(names.catalog, target.model)
+    own = {"id": name, "object": "model", "created": names.catalog.created, "owned_by": "quartet"}
+    return of_target | own | {"root": target.name, "state": names.availability(target).state}
 
 
 def _describe(catalog: Catalog, name: str) -> dict[str, object]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from quartet_server.contract.settings import Task
-from quartet_server.gateway.http.exchange import Exchange, HttpServices, exchange_route
+from quartet_server.gateway.http.exchange import Exchange, HttpServices
+from quartet_server.gateway.http.exchange_route import exchange_route
 from quartet_server.gateway.http.routes import Documentation, HttpRoute
 from quartet_server.gateway.http.validation import RequestSchema
 from quartet_server.gateway.openai.chat_request import ChatRequest
@@ -75,7 +76,7 @@ def routes(dispatcher: Dispatcher, services: HttpServices) -> list[HttpRoute]:
         for route in _INFERENCE_ROUTES
     ]
     gets = [
-        HttpRoute(["GET"], path, partial(endpoint, dispatcher.catalog), documentation=documentation)
+        HttpRoute(["GET"], path, partial(endpoint, services.names), documentation=documentation)
         for path, endpoint, documentation in _CATALOG_ROUTES
     ]
     return posts + gets

@@ -46,8 +46,7 @@ class _ScoringHandler(Generic[Body]):
 
     async def __call__(self, dispatcher: Dispatcher, exchange: Exchange) -> None:
         request = await exchange.read(self.body)
-        settings = dispatcher.catalog.settings(request.model, exchange.context.policy)
-        exchange.model = settings.name
+        settings = dispatcher.catalog.settings(request.model)
         job = ScoringJob(
             model=request.model,
             task=self.task,

@@ -52,11 +52,11 @@ class DetokenizeRequest(RequestSchema):
 async def tokenize(dispatcher: Dispatcher, exchange: Exchange) -> None:
     """Answers with the tokens that the same prompt or messages would be given to the model as, however many."""
     request = await exchange.read(TokenizeRequest)
-    model = await _model_with_tokenizer(dispatcher, exchange, request.model)
+    model = await _model_with_tokenizer(dispatcher, request.model)
     if request.prompt is None:
         parts = (part for message in request.messages for part in message.content)
         await exchange.fetch(links_in(parts), FIELD_NAMES.messages)
-        conversation = request.model_copy(update={"model": model.name}).to_conversation()
+        conversation = request.to_conversation()
         ids = await prompt_of(dispatcher, exchange.context, conversation)
     else:
         allow = request.flag(
@@ -73,7 +73,7 @@ async def tokenize(dispatcher: Dispatcher, exchange: Exchange) -> None:
 
 async def detokenize(dispatcher: Dispatcher, exchange: Exchange) -> None:
     request = await exchange.read(DetokenizeRequest)
-    model = await _model_with_tokenizer(dispatcher, exchange, request.model)
+    model = await _model_with_tokenizer(dispatcher, request.model)
     exchange.context.memory.charge(len(request.tokens) * _DECODING_BYTES, "Decoding the tokens", "tokens")
     await send_json(exchange, {"prompt": await pools.prompts.run(len(request.tokens), _text_of, model, request.tokens)})
 
@@ -86,17 +86,8 @@ def _text_of(model: ServedModel, tokens: list[int]) -> str:
     return model.tokenizer.decode(tokens, skip_special_tokens=False)
 
 
-async def _model_with_tokenizer(dispatcher: Dispatcher, exchange: Exchange, name: str) -> ServedModel:
-    """vLLM serves one model, so its clients may name none."""
-    catalog = dispatcher.catalog
-    if not name:
-        names = catalog.names_for(exchange.context.policy)
-        if len(names) != 1:
-            message = "`model` is required, unless there is only one."
-            raise ServingError(400, message, code="missing_required_parameter", param="model")
-        (name,) = names
-    exchange.model = catalog.settings(name, exchange.context.policy).name
-    model = await catalog.model(name, [])
+async def _model_with_tokenizer(dispatcher: Dispatcher, name: str) -> ServedModel:
+    model = await dispatcher.catalog.model(name, [])
     if not model.has_tokenizer:
         raise ServingError(400, f'Model "{name}" has no tokenizer.', code="invalid_value", param="model")
     return model

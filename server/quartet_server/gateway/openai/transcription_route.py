@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.http.responses import json_response, sse_event
-from quartet_server.gateway.http.validation import RequestSchema
+from quartet_server.gateway.http.validation import FORM, RequestSchema
 from quartet_server.gateway.openai.streaming import END_OF_STREAM
 from quartet_server.gateway.pipelines.subtitles import Segment, subtitles
 from quartet_server.gateway.pipelines.transcription import Transcription, TranscriptOptions
@@ -22,7 +22,7 @@ from quartet_server.gateway.sampling import usable_temperature
 class TranscriptionRequest(RequestSchema):
     """The form of both routes. Its values are all text, so numbers and flags are not read strictly."""
 
-    MEDIA_TYPE = "multipart/form-data"
+    MEDIA_TYPE = FORM
     HARMLESS = frozenset({"user"})
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "chunking_strategy": ("auto",),
@@ -77,10 +77,7 @@ async def translate(dispatcher: Dispatcher, exchange: Exchange) -> None:
 
 
 async def _answer(dispatcher: Dispatcher, exchange: Exchange, to_english: bool) -> None:
-    form = await exchange.read_form(contents="the recording as `file`")
-    # A form has no null, so clients send an empty field for it.
-    request = TranscriptionRequest.parse({name: value for name, value in form.items() if value != ""})
-    exchange.model = dispatcher.catalog.settings(request.model, exchange.context.policy).name
+    request = await exchange.read(TranscriptionRequest)
     options = TranscriptOptions(
         max_seconds=exchange.context.limits.transcription_seconds,
         language=request.language,

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 
 from quartet_server.gateway.concurrency import side_by_side
 from quartet_server.gateway.context import RequestContext
@@ -10,6 +11,7 @@ from quartet_server.gateway.pipelines.choices import Choices
 from quartet_server.gateway.pipelines.events import ChoiceEvents, ChoiceStream, Usage
 from quartet_server.gateway.pipelines.whole_choice import WholeChoice
 from quartet_server.gateway.text.logprobs import PromptLogprobs
+from quartet_server.gateway.usage import TokenCounts
 
 CHOICE_BYTES = 128 << 10
 """What each choice after a request's first may hold: its tasks, its call, and what that buffers for a slow client."""
@@ -48,18 +50,18 @@ class Answer:
         """Yields the choices' events as they come, and then the usage. Closing it ends the work in every pod."""
         begun: set[int] = set()
         try:
-            async with side_by_side(self._streams) as batches:
-                async for index, events in batches:
-                    if not begun:
-                        self._metrics.first_token.labels(self._model_name).observe(self._context.timeline.seconds)
-                    begun.add(index)
-                    yield ChoiceEvents(index, events)
+            with self._context.usage.counting(partial(self._token_counts, begun)):
+                async with side_by_side(self._streams) as batches:
+                    async for index, events in batches:
+                        if not begun:
+                            self._metrics.first_token.labels(self._model_name).observe(self._context.timeline.seconds)
+                        begun.add(index)
+                        yield ChoiceEvents(index, events)
         finally:  # an answer that breaks off has used its tokens too
             usage = self._usage(begun)
             if begun:
                 self._metrics.tokens.labels(self._model_name, "prompt").inc(usage.prompt_tokens)
                 self._metrics.tokens.labels(self._model_name, "completion").inc(usage.completion_tokens)
-                self._context.usage.add_tokens(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
         yield usage
 
     async def whole(self) -> tuple[list[WholeChoice], Usage]:
@@ -73,6 +75,10 @@ class Answer:
                     size = sum(map(choices[update.index].add, update.events))
                     self._prompts[update.index // self._choices_each].keep(size)
         return choices, usage
+
+    def _token_counts(self, begun: set[int]) -> TokenCounts | None:
+        usage = self._usage(begun)
+        return TokenCounts(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if begun else None
 
     def _usage(self, begun: set[int]) -> Usage:
         """Counts the tokens of the prompts of which a choice has begun."""

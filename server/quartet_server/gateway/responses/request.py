@@ -85,6 +85,7 @@ class ResponsesReasoning(OpenSchema):
 class ResponsesRequest(AgentRequest):
     """A request as the clients of OpenAI's Responses API send it."""
 
+    HISTORY_FIELD = "input"
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = dict.fromkeys(_REFUSALS, (False,))
     TAGGED_LISTS: ClassVar[Mapping[str, str]] = ITEM_TAGS
 

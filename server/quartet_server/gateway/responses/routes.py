@@ -6,7 +6,8 @@ from typing import NoReturn
 from starlette.requests import Request
 
 from quartet_server.gateway.agents.sending import send_blocks
-from quartet_server.gateway.http.exchange import Exchange, HttpServices, exchange_route
+from quartet_server.gateway.http.exchange import Exchange, HttpServices
+from quartet_server.gateway.http.exchange_route import exchange_route
 from quartet_server.gateway.http.responses import ErrorBody, json_response
 from quartet_server.gateway.http.routes import Documentation, HttpRoute
 from quartet_server.gateway.pipelines.chat import answer_chat, prompt_of
@@ -32,20 +33,19 @@ def routes(dispatcher: Dispatcher, services: HttpServices, error_body: ErrorBody
 
 
 async def _create(dispatcher: Dispatcher, error_body: ErrorBody, exchange: Exchange) -> None:
-    request = await _read(dispatcher, exchange)
+    request = await _read(exchange)
     answer = await answer_chat(dispatcher, exchange.context, request.to_conversation())
     await send_blocks(exchange, ResponseShaper(request, error_body), answer, request.stream)
 
 
 async def _count_tokens(dispatcher: Dispatcher, exchange: Exchange) -> None:
-    request = await _read(dispatcher, exchange)
+    request = await _read(exchange)
     prompt = await prompt_of(dispatcher, exchange.context, request.to_conversation())
     await exchange.respond(json_response({"object": "response.input_tokens", "input_tokens": len(prompt)}))
 
 
-async def _read(dispatcher: Dispatcher, exchange: Exchange) -> ResponsesRequest:
+async def _read(exchange: Exchange) -> ResponsesRequest:
     request = await exchange.read(ResponsesRequest)
-    exchange.model = dispatcher.catalog.settings(request.model, exchange.context.policy).name
     await exchange.fetch(links_in(request.input), FIELD_NAMES.messages)
     return request
 

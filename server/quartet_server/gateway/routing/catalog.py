@@ -12,7 +12,6 @@ from typing import NamedTuple
 from quartet_server.contract.report import ANSWERABLE
 from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import GatewayModel
-from quartet_server.gateway.callers import CallerPolicy
 from quartet_server.gateway.routing import policy
 from quartet_server.gateway.routing.discovery import PodDirectory, load_failure
 from quartet_server.gateway.routing.policy import Availability, WorkerPod
@@ -83,18 +82,15 @@ class Catalog:
         """Returns the model that an adapter belongs to, or None for any other name."""
         return self._parents.get(name)
 
-    def names_for(self, policy: CallerPolicy | None) -> list[str]:
-        return [name for name in (*self._settings, *self._parents) if policy is None or policy.may_use(name)]
+    @property
+    def adapter_names(self) -> Collection[str]:
+        return self._parents.keys()
 
-    def settings(self, name: str, policy: CallerPolicy | None = None) -> GatewayModel:
-        """Returns a model's settings, or raises a 404. For a caller who may not use it, it does not exist.
-
-        An adapter has its model's settings, under its own name.
-        """
+    def settings(self, name: str) -> GatewayModel:
+        """Returns a model's settings, or raises a 404. An adapter has its model's settings, under its own name."""
         model = self._settings.get(self._parents.get(name, name))
-        if model is None or (policy and not policy.may_use(name)):
-            message = f'There is no model "{name[:200]}". The models are: {", ".join(self.names_for(policy))}.'
-            raise ServingError(404, message, code="model_not_found", param="model")
+        if model is None:
+            raise ServingError(404, f'There is no model "{name}" any more.', code="model_not_found", param="model")
         return model if model.name == name else model.model_copy(update={"name": name})
 
     async def model(self, name: str, stages: Collection[Role]) -> ServedModel:

@@ -70,7 +70,9 @@ class NativeAdapters(Adapters[NativeAdapter]):
         up = torch.block_diag(*(term.up.float() if term else torch.empty(len(part.outputs), 0) for term, part in parts))
         up, starts = _in_halves(up, width // 2, site in self._gated)
         return {
-            "down": self._narrow(down.view(-1, _RANKS_AT_ONCE, down.shape[1] // width, width).transpose(1, 2), dtype, arena),
+            "down": self._narrow(
+                down.view(-1, _RANKS_AT_ONCE, down.shape[1] // width, width).transpose(1, 2), dtype, arena
+            ),
             "scales": functional.pad(scales, (0, len(down) - len(scales))),
             "up": self._narrow(up, dtype, arena),
             "starts": starts,

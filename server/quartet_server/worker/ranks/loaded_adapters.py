@@ -10,7 +10,7 @@ from dataclasses import dataclass
 class _Slot:
     loading: asyncio.Task[int]
     """It gives the adapter's bytes."""
-    holds: int = 0
+    requests: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -19,7 +19,7 @@ class _Slot:
 
     @property
     def is_idle(self) -> bool:
-        return not self.holds and self.loading.done()
+        return not self.requests and self.loading.done()
 
 
 class LoadedAdapters:
@@ -59,12 +59,12 @@ class LoadedAdapters:
                     await self._make_room(most)
                     self._slots[fingerprint] = _Slot(asyncio.create_task(self._load(fingerprint, load)))
         slot = self._slots[fingerprint]
-        slot.holds += 1
+        slot.requests += 1
         try:
             await asyncio.shield(slot.loading)
             yield
         finally:
-            slot.holds -= 1
+            slot.requests -= 1
             if self._slots.get(fingerprint) is slot:
                 self._slots[fingerprint] = self._slots.pop(fingerprint)
             self._changed.set()
@@ -86,7 +86,7 @@ class LoadedAdapters:
                     self._drop(idle)
                     continue
                 if self._leaving not in self._slots:
-                    self._leaving = min(self._slots, key=lambda fingerprint: self._slots[fingerprint].holds)
+                    self._leaving = min(self._slots, key=lambda fingerprint: self._slots[fingerprint].requests)
                 self._changed.clear()
                 await self._changed.wait()
         finally:

@@ -53,6 +53,7 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
     fields = {"dtype": "float32", "maxContext": 99, "kvCache": {"size": "2Mi", "dtype": "bfloat16"}}
     fields |= {"task": "chat", "pinned": True, "priority": -2, "activations": "wide"}
     fields |= {"quantization": "int8", "unquantizedLayers": ["lm_head"], "speculation": "promptLookup"}
+    fields |= {"adapters": [{"name": "legal", "uri": "pvc://disk/legal"}], "maxLoadedAdapters": 3}
     fields["kvCache"] |= {"prefixSize": 0, "hostSize": "1Gi"}
     fields |= {"imageDetail": "low", "maxImagePixels": 7, "transcribeWith": "ears", "chatTemplate": "{{ messages }}"}
     objects = render(
@@ -79,6 +80,8 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
         "kv_cache_dtype": "bfloat16",
         "prefix_cache_bytes": 0,
         "host_cache_bytes": 1 << 30,
+        "adapters": [{"name": "legal", "source": {"path": "/models/disk/legal"}, "commit": None}],
+        "max_loaded_adapters": 3,
     }
     assert visual.models[1].source.path == "/models/disk/whisper"
     assert visual.device == "cpu"
@@ -99,6 +102,7 @@ def test_every_field_of_a_model_and_a_role_reaches_its_pod():
         "max_image_pixels": 7,
         "transcribe_with": "ears",
         "chat_template": "{{ messages }}",
+        "adapters": ["legal"],
     }
 
 

@@ -48,7 +48,7 @@ def test_a_claim_is_one_volume_however_often_it_is_used():
     }
     token = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hf", "key": "token"}}}
     assert token in main_container(objects)["env"]
-    assert names(pod_template(objects, "gateway")["spec"]["volumes"]) == ["settings", "tmp"]
+    assert names(pod_template(objects, "gateway")["spec"]["volumes"]) == ["settings", "tmp", "target-keys"]
     assert names(main_container(objects, "gateway")["env"]) == ["QUARTET_TOKEN", "QUARTET_LOG_FORMAT"]
 
 
