@@ -174,7 +174,7 @@ spec:
                   dataParallel:
                     default: 1
                     description: Sets the degree of data parallelism, which is how many copies of each model run in one
-                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs, divided by `nodes`.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -214,6 +214,14 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  nodes:
+                    default: 1
+                    description: Spreads the ranks evenly over a [group](nodes.md) of this many pods, for a model that
+                      no one node can hold. The pods are then those of a StatefulSet, and `replicas` and `autoscaling`
+                      count groups.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
                   podTemplate:
                     description: Patches these pods with a strategic merge, as `kubectl patch` would. It is applied after
                       `spec.podTemplate`.
@@ -247,7 +255,7 @@ spec:
                     type: string
                   replicas:
                     default: 1
-                    description: Sets the number of pods.
+                    description: Sets the number of pods, or with `nodes` the number of groups of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -313,6 +321,10 @@ spec:
                 x-kubernetes-validations:
                 - message: takes either replicas or autoscaling
                   rule: '!has(self.autoscaling) || self.replicas == 1'
+                - message: each pod gets an equal share of the ranks, so nodes must divide dataParallel times tensorParallel
+                  rule: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+                - message: an external autoscaler would add single pods, so it cannot go with nodes
+                  rule: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
               decode:
                 description: Configures the pods that generate tokens. If this role is left out, the last listed of visual,
                   audio and prefill generates them. If no role is listed, one decode pod runs everything.
@@ -369,7 +381,7 @@ spec:
                   dataParallel:
                     default: 1
                     description: Sets the degree of data parallelism, which is how many copies of each model run in one
-                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs, divided by `nodes`.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -393,6 +405,14 @@ spec:
                     description: At most this many requests, or media files, queue for one model in one pod, at each stage
                       that the role runs. Any more are refused with a 429.
                     maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  nodes:
+                    default: 1
+                    description: Spreads the ranks evenly over a [group](nodes.md) of this many pods, for a model that
+                      no one node can hold. The pods are then those of a StatefulSet, and `replicas` and `autoscaling`
+                      count groups.
+                    maximum: 64
                     minimum: 1
                     type: integer
                   podTemplate:
@@ -421,7 +441,7 @@ spec:
                     type: object
                   replicas:
                     default: 1
-                    description: Sets the number of pods.
+                    description: Sets the number of pods, or with `nodes` the number of groups of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -494,6 +514,10 @@ spec:
                 x-kubernetes-validations:
                 - message: takes either replicas or autoscaling
                   rule: '!has(self.autoscaling) || self.replicas == 1'
+                - message: each pod gets an equal share of the ranks, so nodes must divide dataParallel times tensorParallel
+                  rule: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+                - message: an external autoscaler would add single pods, so it cannot go with nodes
+                  rule: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
               device:
                 default: cuda
                 description: Chooses whether the workers compute on GPUs or on the CPU, and with that their container
@@ -758,7 +782,7 @@ spec:
                     type: object
                   replicas:
                     default: 1
-                    description: Sets the number of pods.
+                    description: Sets the number of pods, or with `nodes` the number of groups of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -1246,7 +1270,7 @@ spec:
                   dataParallel:
                     default: 1
                     description: Sets the degree of data parallelism, which is how many copies of each model run in one
-                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs, divided by `nodes`.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -1270,6 +1294,14 @@ spec:
                     description: At most this many requests, or media files, queue for one model in one pod, at each stage
                       that the role runs. Any more are refused with a 429.
                     maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  nodes:
+                    default: 1
+                    description: Spreads the ranks evenly over a [group](nodes.md) of this many pods, for a model that
+                      no one node can hold. The pods are then those of a StatefulSet, and `replicas` and `autoscaling`
+                      count groups.
+                    maximum: 64
                     minimum: 1
                     type: integer
                   podTemplate:
@@ -1298,7 +1330,7 @@ spec:
                     type: object
                   replicas:
                     default: 1
-                    description: Sets the number of pods.
+                    description: Sets the number of pods, or with `nodes` the number of groups of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -1364,6 +1396,10 @@ spec:
                 x-kubernetes-validations:
                 - message: takes either replicas or autoscaling
                   rule: '!has(self.autoscaling) || self.replicas == 1'
+                - message: each pod gets an equal share of the ranks, so nodes must divide dataParallel times tensorParallel
+                  rule: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+                - message: an external autoscaler would add single pods, so it cannot go with nodes
+                  rule: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
               rolloutTimeout:
                 default: 30m
                 description: 'A rolling update is rolled back if this long passes without progress: no new pod is scheduled,
@@ -1501,7 +1537,7 @@ spec:
                   dataParallel:
                     default: 1
                     description: Sets the degree of data parallelism, which is how many copies of each model run in one
-                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs, divided by `nodes`.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -1541,6 +1577,14 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  nodes:
+                    default: 1
+                    description: Spreads the ranks evenly over a [group](nodes.md) of this many pods, for a model that
+                      no one node can hold. The pods are then those of a StatefulSet, and `replicas` and `autoscaling`
+                      count groups.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
                   podTemplate:
                     description: Patches these pods with a strategic merge, as `kubectl patch` would. It is applied after
                       `spec.podTemplate`.
@@ -1574,7 +1618,7 @@ spec:
                     type: string
                   replicas:
                     default: 1
-                    description: Sets the number of pods.
+                    description: Sets the number of pods, or with `nodes` the number of groups of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -1640,6 +1684,10 @@ spec:
                 x-kubernetes-validations:
                 - message: takes either replicas or autoscaling
                   rule: '!has(self.autoscaling) || self.replicas == 1'
+                - message: each pod gets an equal share of the ranks, so nodes must divide dataParallel times tensorParallel
+                  rule: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+                - message: an external autoscaler would add single pods, so it cannot go with nodes
+                  rule: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
             required:
             - models
             type: object

@@ -50,7 +50,12 @@ class WorkerGroup:
     def gpus_per_pod(self) -> int:
         if self.settings.device != "cuda":
             return 0
-        return self.spec.data_parallel * self.spec.tensor_parallel
+        return self.settings.ranks_per_pod
+
+    @property
+    def pod_count(self) -> int:
+        """The pods that the role has without autoscaling."""
+        return self.spec.replicas * self.spec.nodes
 
 
 def worker_groups(
@@ -74,6 +79,7 @@ def worker_groups(
             device=workers.device or spec.device,
             data_parallel=workers.data_parallel,
             tensor_parallel=workers.tensor_parallel,
+            nodes=workers.nodes,
             kv_transport=spec.kv_transport if hands_off_kv else "tcp",
             stall_seconds=seconds(workers.stall_timeout),
             memory=memory_policy(spec),

@@ -12,7 +12,10 @@ import torch
 
 from quartet_server.contract.settings import REFUSED_EXIT_CODE, WorkerSettings
 from quartet_server.runtime.process import CrashedError
+from quartet_server.worker.nodes.followers import FollowerPods
+from quartet_server.worker.nodes.place import GroupPlace
 from quartet_server.worker.ranks import group
+from quartet_server.worker.ranks.processes import RankProcesses
 from tests.support.deployment import TOKEN, eventually
 
 SETTINGS = {"role": "decode", "stages": {"decode": {}}, "device": "cpu", "models": []}
@@ -94,7 +97,8 @@ async def test_ranks_that_do_not_start_in_time_are_given_up(monkeypatch):
     for name, value in {"START_SECONDS": 0.01, "PING_SECONDS": 0.02, "MOST_FAILURES": 1}.items():
         monkeypatch.setattr(group, name, value)
     before = set(psutil.Process().children())
-    replica = group.DataParallelReplica(0, WorkerSettings(**SETTINGS, tensor_parallel=2))
+    settings = WorkerSettings(**SETTINGS, tensor_parallel=2)
+    replica = group.DataParallelReplica(0, settings, RankProcesses(), FollowerPods(settings, GroupPlace(), None, ""))
     with pytest.raises(CrashedError, match=r"has not started within 0\.01 seconds"):
         await replica.run(lambda: None, None)
     assert set(psutil.Process().children()) <= before

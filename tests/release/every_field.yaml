@@ -47,6 +47,7 @@ spec:
     device: cuda
     dataParallel: 2
     tensorParallel: 4
+    nodes: 2
     maxBatchSize: 32
     maxWaiting: 100
     stallTimeout: 90s

@@ -57,7 +57,7 @@ def samples(page, name, **labels):
 def _is_healthy(report):
     if not report or report["draining"]:
         return False
-    return {model["state"] for model in report["models"].values()} == {"ready"}
+    return bool(report.get("follower")) or {model["state"] for model in report["models"].values()} == {"ready"}
 
 
 def _listens_on(process, port):

@@ -175,7 +175,7 @@ spec:
                   dataParallel:
                     default: 1
                     description: Sets the degree of data parallelism, which is how many copies of each model run in one
-                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs, divided by `nodes`.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -215,6 +215,14 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  nodes:
+                    default: 1
+                    description: Spreads the ranks evenly over a [group](nodes.md) of this many pods, for a model that
+                      no one node can hold. The pods are then those of a StatefulSet, and `replicas` and `autoscaling`
+                      count groups.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
                   podTemplate:
                     description: Patches these pods with a strategic merge, as `kubectl patch` would. It is applied after
                       `spec.podTemplate`.
@@ -248,7 +256,7 @@ spec:
                     type: string
                   replicas:
                     default: 1
-                    description: Sets the number of pods.
+                    description: Sets the number of pods, or with `nodes` the number of groups of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -314,6 +322,10 @@ spec:
                 x-kubernetes-validations:
                 - message: takes either replicas or autoscaling
                   rule: '!has(self.autoscaling) || self.replicas == 1'
+                - message: each pod gets an equal share of the ranks, so nodes must divide dataParallel times tensorParallel
+                  rule: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+                - message: an external autoscaler would add single pods, so it cannot go with nodes
+                  rule: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
               decode:
                 description: Configures the pods that generate tokens. If this role is left out, the last listed of visual,
                   audio and prefill generates them. If no role is listed, one decode pod runs everything.
@@ -370,7 +382,7 @@ spec:
                   dataParallel:
                     default: 1
                     description: Sets the degree of data parallelism, which is how many copies of each model run in one
-                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs, divided by `nodes`.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -394,6 +406,14 @@ spec:
                     description: At most this many requests, or media files, queue for one model in one pod, at each stage
                       that the role runs. Any more are refused with a 429.
                     maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  nodes:
+                    default: 1
+                    description: Spreads the ranks evenly over a [group](nodes.md) of this many pods, for a model that
+                      no one node can hold. The pods are then those of a StatefulSet, and `replicas` and `autoscaling`
+                      count groups.
+                    maximum: 64
                     minimum: 1
                     type: integer
                   podTemplate:
@@ -422,7 +442,7 @@ spec:
                     type: object
                   replicas:
                     default: 1
-                    description: Sets the number of pods.
+                    description: Sets the number of pods, or with `nodes` the number of groups of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -495,6 +515,10 @@ spec:
                 x-kubernetes-validations:
                 - message: takes either replicas or autoscaling
                   rule: '!has(self.autoscaling) || self.replicas == 1'
+                - message: each pod gets an equal share of the ranks, so nodes must divide dataParallel times tensorParallel
+                  rule: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+                - message: an external autoscaler would add single pods, so it cannot go with nodes
+                  rule: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
               device:
                 default: cuda
                 description: Chooses whether the workers compute on GPUs or on the CPU, and with that their container
@@ -759,7 +783,7 @@ spec:
                     type: object
                   replicas:
                     default: 1
-                    description: Sets the number of pods.
+                    description: Sets the number of pods, or with `nodes` the number of groups of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -1247,7 +1271,7 @@ spec:
                   dataParallel:
                     default: 1
                     description: Sets the degree of data parallelism, which is how many copies of each model run in one
-                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs, divided by `nodes`.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -1271,6 +1295,14 @@ spec:
                     description: At most this many requests, or media files, queue for one model in one pod, at each stage
                       that the role runs. Any more are refused with a 429.
                     maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  nodes:
+                    default: 1
+                    description: Spreads the ranks evenly over a [group](nodes.md) of this many pods, for a model that
+                      no one node can hold. The pods are then those of a StatefulSet, and `replicas` and `autoscaling`
+                      count groups.
+                    maximum: 64
                     minimum: 1
                     type: integer
                   podTemplate:
@@ -1299,7 +1331,7 @@ spec:
                     type: object
                   replicas:
                     default: 1
-                    description: Sets the number of pods.
+                    description: Sets the number of pods, or with `nodes` the number of groups of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -1365,6 +1397,10 @@ spec:
                 x-kubernetes-validations:
                 - message: takes either replicas or autoscaling
                   rule: '!has(self.autoscaling) || self.replicas == 1'
+                - message: each pod gets an equal share of the ranks, so nodes must divide dataParallel times tensorParallel
+                  rule: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+                - message: an external autoscaler would add single pods, so it cannot go with nodes
+                  rule: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
               rolloutTimeout:
                 default: 30m
                 description: 'A rolling update is rolled back if this long passes without progress: no new pod is scheduled,
@@ -1502,7 +1538,7 @@ spec:
                   dataParallel:
                     default: 1
                     description: Sets the degree of data parallelism, which is how many copies of each model run in one
-                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs.
+                      pod. On CUDA a pod gets `dataParallel` times `tensorParallel` GPUs, divided by `nodes`.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -1542,6 +1578,14 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  nodes:
+                    default: 1
+                    description: Spreads the ranks evenly over a [group](nodes.md) of this many pods, for a model that
+                      no one node can hold. The pods are then those of a StatefulSet, and `replicas` and `autoscaling`
+                      count groups.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
                   podTemplate:
                     description: Patches these pods with a strategic merge, as `kubectl patch` would. It is applied after
                       `spec.podTemplate`.
@@ -1575,7 +1619,7 @@ spec:
                     type: string
                   replicas:
                     default: 1
-                    description: Sets the number of pods.
+                    description: Sets the number of pods, or with `nodes` the number of groups of pods.
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -1641,6 +1685,10 @@ spec:
                 x-kubernetes-validations:
                 - message: takes either replicas or autoscaling
                   rule: '!has(self.autoscaling) || self.replicas == 1'
+                - message: each pod gets an equal share of the ranks, so nodes must divide dataParallel times tensorParallel
+                  rule: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+                - message: an external autoscaler would add single pods, so it cannot go with nodes
+                  rule: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
             required:
             - models
             type: object

@@ -26,7 +26,7 @@ rules:
     resources: [modeldeployments/finalizers]
     verbs: [update]
   - apiGroups: [apps]
-    resources: [deployments]
+    resources: [deployments, statefulsets]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [configmaps, services]
@@ -42,9 +42,10 @@ rules:
     resources: [secrets]
     verbs: [get, create, patch, delete]
   # An annotation has the kubelet pass a changed list of models on to a pod at once.
+  # A StatefulSet's pods are deleted in a rollout, so that a group is replaced as one.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, patch]
+    verbs: [list, watch, patch, delete]
   # Only a pod's Events say that a volume cannot be mounted.
   - apiGroups: [""]
     resources: [events]

@@ -50,8 +50,8 @@ def _pod_table(view: GatewayView) -> Table:
         device = report.device
         table.add_row(
             Text(pod.address),
-            report.role + (" (draining)" if report.draining else ""),
-            device.device,
+            report.role + (" (follower)" if report.follower else "") + (" (draining)" if report.draining else ""),
+            device.name,
             size_text(device.used_bytes),
             size_text(device.budget_bytes),
             f"{device.share:.0%}",

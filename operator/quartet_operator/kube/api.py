@@ -24,6 +24,7 @@ API_VERSIONS = {
     "ResourceQuota": "v1",
     "Secret": "v1",
     "Service": "v1",
+    "StatefulSet": "apps/v1",
 }
 
 

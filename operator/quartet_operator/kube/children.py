@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from quartet_operator.kube.api import ApiError, KubeApi
 from quartet_operator.kube.diagnosis import PodFailure
+from quartet_operator.kube.groups import pods_to_replace
 from quartet_operator.kube.names import CHECKSUM_ANNOTATION, MANAGER, KubeObject, Owner, role_of
 from quartet_operator.kube.objects import ROLLOUT_STATE_KEY
 from quartet_operator.kube.pods import TOKEN_KEY
@@ -18,7 +19,7 @@ from quartet_operator.notice import Notice
 from quartet_operator.spec.resource import GROUP
 
 SETTINGS_ANNOTATION = f"{GROUP}/settings-version"
-LISTED_KINDS = ("ConfigMap", "Service", "Deployment", "PodDisruptionBudget", "NetworkPolicy")
+LISTED_KINDS = ("ConfigMap", "Service", "Deployment", "StatefulSet", "PodDisruptionBudget", "NetworkPolicy")
 """The kinds of children that are listed and watched. The Secret is read by its name, so the operator needs no right to
 list or watch Secrets."""
 
@@ -56,7 +57,8 @@ class Children:
 
     @property
     def deployments(self) -> list[KubeObject]:
-        return self._live_of_kind("Deployment")
+        """The workloads, of which that of a role with `nodes` is a StatefulSet."""
+        return [*self._live_of_kind("Deployment"), *self._live_of_kind("StatefulSet")]
 
     async def read(self) -> None:
         """Reads the children from the API server. A resource that has no token yet is given one."""
@@ -123,6 +125,16 @@ class Children:
                 changes["Deleted"].append(key)
         return [Notice(verb, f"{verb} {', '.join(keys)}.") for verb, keys in changes.items() if keys]
 
+    async def replace_outdated_groups(self, pods: list[KubeObject]) -> None:
+        """Deletes the pods whose turn has come. Their StatefulSet makes them anew, from its present template."""
+        for stateful_set in self._live_of_kind("StatefulSet"):
+            for pod in pods_to_replace(stateful_set, pods):
+                try:
+                    await self._api.delete(pod)
+                except ApiError as error:
+                    if error.status not in (404, 409):  # it has gone, or been replaced, since it was listed
+                        raise
+
     def _live_of_kind(self, kind: str) -> list[KubeObject]:
         return [child for child in self._live.values() if child["kind"] == kind]
 
@@ -150,7 +162,7 @@ class Children:
                 raise NotAppliedError("NameTaken", f"{key} belongs to something else. Remove it, or use another name.")
         accepted_before = key in self._last_applied and self._last_applied[key].desired == child
         # Only these kinds hold something that the user wrote and the CRD did not check.
-        if child["kind"] in ("Deployment", "Service") and not accepted_before:
+        if child["kind"] in ("Deployment", "StatefulSet", "Service") and not accepted_before:
             await self._apply(key, child, dry_run=True)
 
     async def _apply(self, key: str, child: KubeObject, dry_run: bool = False) -> KubeObject:

@@ -67,15 +67,29 @@ class PodFailure:
     """Waiting will not mend it. Any other failure may pass, as when a node is added or a registry comes back."""
 
 
-def deployment_failure(deployment: KubeObject, now: float) -> PodFailure | None:
-    """The failure of a Deployment whose pods cannot be created, because of a quota or an admission policy."""
+def deployment_failure(deployment: KubeObject, events: EventsByPod, now: float) -> PodFailure | None:
+    """The failure of a workload whose pods cannot be created, because of a quota or an admission policy."""
+    if lacks_pods(deployment):
+        latest = min(_events_of(deployment, events), key=lambda event: _seconds_since_seen(event, now), default={})
+        if latest.get("reason") != "FailedCreate":
+            return None
+        return _refused_pods(deployment, str(latest.get("message")), age_of(latest, now))
     condition = condition_of(deployment, "ReplicaFailure")
     if condition.get("status") != "True":
         condition = condition_of(deployment, "Progressing")
         if condition.get("reason") != "ReplicaSetCreateError":
             return None
-    words = str(condition.get("message"))
     waited = seconds_since(condition.get("lastTransitionTime"), now)
+    return _refused_pods(deployment, str(condition.get("message")), waited)
+
+
+def lacks_pods(workload: KubeObject) -> bool:
+    """Whether this is a StatefulSet that has yet to create a pod. It has no conditions, so only its Events say why."""
+    created = workload.get("status", {}).get("replicas", 0)
+    return workload.get("kind") == "StatefulSet" and bool(created < workload["spec"]["replicas"])
+
+
+def _refused_pods(deployment: KubeObject, words: str, waited: float) -> PodFailure:
     # Every such message says "forbidden", even that of a quota which an old pod is about to leave.
     is_lasting = bool(_REFUSED_BY_POLICY.search(words)) or _stays_missing(words.replace("forbidden", ""), waited)
     return _of_role(deployment, PodFailure("PodsForbidden", words, is_lasting))

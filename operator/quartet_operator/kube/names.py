@@ -18,6 +18,11 @@ CHECKSUM_ANNOTATION = f"{GROUP}/settings-checksum"
 """On a pod, the hash of the settings that it reads only at its start."""
 VERSION_ANNOTATION = f"{GROUP}/template-version"
 """On a pod, the hash of its template. A rollout tells new pods from old ones by it."""
+NODES_ANNOTATION = f"{GROUP}/nodes"
+"""On a StatefulSet, how many of its pods form a group."""
+POD_INDEX_LABEL = "apps.kubernetes.io/pod-index"
+REVISION_LABEL = "controller-revision-hash"
+"""Kubernetes puts these two on the pods of a StatefulSet."""
 
 
 def role_of(child: KubeObject) -> str:
@@ -41,7 +46,7 @@ class Owner:
         return f"{self.name}-worker-token"
 
     def workload_name(self, role: str) -> str:
-        """The name of the Deployment, the ConfigMap and the PodDisruptionBudget of a role or of the gateway."""
+        """The name of the workload, the ConfigMap and the PodDisruptionBudget of a role or of the gateway."""
         return f"{self.name}-{role}"
 
     def headless_service_name(self, role: Role) -> str:

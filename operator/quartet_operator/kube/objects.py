@@ -10,7 +10,7 @@ from functools import partial
 from pydantic import BaseModel
 
 from quartet_operator.kube import pods
-from quartet_operator.kube.names import CHECKSUM_ANNOTATION, VERSION_ANNOTATION, KubeObject, Owner
+from quartet_operator.kube.names import CHECKSUM_ANNOTATION, NODES_ANNOTATION, VERSION_ANNOTATION, KubeObject, Owner
 from quartet_operator.kube.policies import NetworkPeers, disruption_budget, network_policy
 from quartet_operator.plan import GATEWAY, gateway_settings, worker_groups
 from quartet_operator.spec.duration import seconds
@@ -24,6 +24,7 @@ from quartet_server.contract.settings import LIVE_FIELDS, PORT
 SERVICE_PORT = 80
 ROLLOUT_STATE_KEY = "rollout"
 
+_MAX_STATEFUL_SET_NAME = 52  # with a hash behind it, it is the value of a label
 _MAX_PROGRESS_DEADLINE_SECONDS = 2**31 - 2  # Kubernetes takes the largest 32-bit integer to mean no deadline
 
 
@@ -49,7 +50,7 @@ class RenderContext:
 
 @dataclass(frozen=True)
 class _Workload:
-    """What differs between the Deployments of one resource."""
+    """What differs between the workloads of one resource."""
 
     role: str
     replicas: int | None
@@ -61,6 +62,7 @@ class _Workload:
     """Anything besides the settings whose change must replace the pods."""
     may_surge: bool
     """Whether a new pod starts before an old one is stopped."""
+    nodes: int = 1
 
 
 def desired_objects(
@@ -74,7 +76,8 @@ def desired_objects(
     groups = worker_groups(spec, pods.find_folder, context.commits, context.required_models)
     objects = [_secret(owner, token, context), _client_service(owner, spec.gateway.service)]
     if context.network_peers:
-        objects.append(network_policy(owner, context.network_peers, spec.kv_transport == "nixl"))
+        spanning_roles = [str(role) for role, group in groups.items() if group.spec.nodes > 1]
+        objects.append(network_policy(owner, context.network_peers, spec.kv_transport == "nixl", spanning_roles))
 
     for role, group in groups.items():
         workers = _Workload(
@@ -84,6 +87,7 @@ def desired_objects(
             settings=group.settings,
             checksum_salt=f"{token}{context.epoch}",
             may_surge=not group.gpus_per_pod,  # there may be no spare GPU for a new pod to start on
+            nodes=group.spec.nodes,
         )
         objects.append(_headless_service(owner, role))
         objects += _workload_objects(owner, spec, context, workers)
@@ -163,7 +167,7 @@ def _service_port(number: int) -> KubeObject:
 
 
 def _workload_objects(owner: Owner, spec: Spec, context: RenderContext, workload: _Workload) -> list[KubeObject]:
-    """The ConfigMap, the Deployment and the PodDisruptionBudget of one role, or of the gateway.
+    """The ConfigMap, the Deployment or StatefulSet, and the PodDisruptionBudget of one role, or of the gateway.
 
     Pods follow a change of the `LIVE_FIELDS` in their settings file, and read the other fields only once. So the file's
     key in the ConfigMap is a checksum of those others: a change of one gives a new key, and with it a new pod template.
@@ -175,22 +179,49 @@ def _workload_objects(owner: Owner, spec: Spec, context: RenderContext, workload
     checksum = _digest(workload.checksum_salt + startup_settings_text)
     files = {**context.settings_in_use.get(role, {}), checksum: settings_text}
 
+    metadata = owner.metadata(owner.workload_name(role), role)
+    of_pods = {
+        "revisionHistoryLimit": 2,
+        "selector": {"matchLabels": owner.selector(role)},
+        "template": _with_hashes(workload.pod_template(checksum), checksum),
+    }
+    return [
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": files},
+        _deployment(spec, workload, metadata, of_pods)
+        if workload.nodes == 1
+        else _stateful_set(owner, workload, metadata, of_pods),
+        disruption_budget(owner, role),
+    ]
+
+
+def _deployment(spec: Spec, workload: _Workload, metadata: KubeObject, of_pods: KubeObject) -> KubeObject:
     replicas = {} if workload.replicas is None else {"replicas": workload.replicas}
     rolling_update = {"maxSurge": int(workload.may_surge), "maxUnavailable": int(not workload.may_surge)}
     deployment_spec = {
         **replicas,
         "progressDeadlineSeconds": min(seconds(spec.rollout_timeout), _MAX_PROGRESS_DEADLINE_SECONDS),
-        "revisionHistoryLimit": 2,
-        "selector": {"matchLabels": owner.selector(role)},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": rolling_update},
-        "template": _with_hashes(workload.pod_template(checksum), checksum),
+        **of_pods,
     }
-    metadata = owner.metadata(owner.workload_name(role), role)
-    return [
-        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": files},
-        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment_spec},
-        disruption_budget(owner, role),
-    ]
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment_spec}
+
+
+def _stateful_set(owner: Owner, workload: _Workload, metadata: KubeObject, of_pods: KubeObject) -> KubeObject:
+    """The pods of all of a role's groups. None is ready without the others, so they start side by side."""
+    excess = len(metadata["name"]) - _MAX_STATEFUL_SET_NAME
+    if excess > 0:
+        most = len(owner.name) - excess
+        raise SpecError([f"spec.{workload.role}.nodes: needs a resource whose name has at most {most} characters"])
+    assert workload.replicas is not None
+    stateful_set_spec = {
+        "replicas": workload.replicas * workload.nodes,
+        "serviceName": owner.headless_service_name(Role(workload.role)),
+        "podManagementPolicy": "Parallel",
+        "updateStrategy": {"type": "OnDelete"},  # the operator deletes them, a group at a time
+        **of_pods,
+    }
+    metadata = metadata | {"annotations": {NODES_ANNOTATION: str(workload.nodes)}}
+    return {"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": metadata, "spec": stateful_set_spec}
 
 
 def _with_hashes(template: KubeObject, settings_checksum: str) -> KubeObject:

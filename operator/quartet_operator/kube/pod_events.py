@@ -3,9 +3,10 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 from quartet_operator.kube.api import ApiError, KubeApi
-from quartet_operator.kube.diagnosis import EventsByPod, needs_events
+from quartet_operator.kube.diagnosis import EventsByPod, lacks_pods, needs_events
 from quartet_operator.kube.names import KubeObject, role_of
 from quartet_operator.kube.workloads import age_of, is_active, is_scheduled, seconds_since_last_change
 
@@ -24,9 +25,9 @@ class PodEvents:
         self._by_pod: dict[str, list[KubeObject]] = {}
         self._read_at = -math.inf
 
-    async def read(self, pods: list[KubeObject], now: float) -> EventsByPod:
-        """The Events of those pods that need them. While all pods run, this makes no call."""
-        stuck = {pod["metadata"]["name"]: pod for pod in _stuck_pods(pods, now)}
+    async def read(self, pods: list[KubeObject], now: float, workloads: Sequence[KubeObject] = ()) -> EventsByPod:
+        """The Events of those pods and StatefulSets that need them. While all pods run, this makes no call."""
+        stuck = {each["metadata"]["name"]: each for each in (*_stuck_pods(pods, now), *filter(lacks_pods, workloads))}
         if now - self._read_at >= REREAD_SECONDS:
             self._by_pod = {}
             self._read_at = now

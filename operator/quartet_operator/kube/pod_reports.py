@@ -60,7 +60,7 @@ class PodReports:
             if report:
                 self._by_process[process] = report
             self.last_known.append((pod, report))
-            if role_of(pod) != GATEWAY and is_ready(pod) and not isinstance(answer, GatewayView):
+            if _serves(pod, report) and not isinstance(answer, GatewayView):
                 self.fresh_from_workers[_url(pod)] = answer
             if role_of(pod) == GATEWAY and is_ready(pod) and not isinstance(answer, WorkerReport):
                 self.fresh_from_gateways.append(answer)
@@ -74,7 +74,7 @@ class PodReports:
 
     def fresh_from_role(self, role: str) -> list[WorkerReport | None]:
         """What each ready pod of one role said in the latest poll, with None for one that did not answer."""
-        ready_pods = [pod for pod, _ in self.last_known if role_of(pod) == role and is_ready(pod)]
+        ready_pods = [pod for pod, report in self.last_known if role_of(pod) == role and _serves(pod, report)]
         return [self.fresh_from_workers.get(_url(pod)) for pod in ready_pods]
 
     def starting_in_role(self, role: str) -> list[WorkerReport]:
@@ -89,6 +89,12 @@ class PodReports:
         if role_of(pod) == GATEWAY:
             return await read_report(self._http, _url(pod) + GATEWAY_STATUS_PATH, GatewayView, token)
         return await read_report(self._http, _url(pod) + REPORT_PATH, WorkerReport, token)
+
+
+def _serves(pod: KubeObject, report: WorkerReport | GatewayView | None) -> bool:
+    """Whether the pod is a ready worker that takes requests. A group's leader speaks for its followers."""
+    is_follower = isinstance(report, WorkerReport) and report.follower is not None
+    return role_of(pod) != GATEWAY and is_ready(pod) and not is_follower
 
 
 def is_stopping_gateway(pod: KubeObject) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from quartet_operator.kube import default_requests
 from quartet_operator.kube.merge import merge
-from quartet_operator.kube.names import KubeObject, Owner
+from quartet_operator.kube.names import POD_INDEX_LABEL, REVISION_LABEL, KubeObject, Owner
 from quartet_operator.plan import GATEWAY, GATEWAY_MODULE, WORKER_MODULE, WorkerGroup, tracing_variables
 from quartet_operator.sources import download_variables
 from quartet_operator.spec.models import LOCAL_ONLY
@@ -15,11 +15,15 @@ from quartet_operator.spec.pod_groups import PodGroupSpec
 from quartet_operator.spec.resource import Spec
 from quartet_operator.spec.rules import SpecError
 from quartet_operator.spec.storage import StorageSpec
+from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import (
     CPU_LIMIT_VARIABLE,
     LOG_FORMAT_VARIABLE,
     MEMORY_LIMIT_VARIABLE,
     NIXL_PORTS,
+    POD_ADDRESSES_VARIABLE,
+    POD_INDEX_VARIABLE,
+    POD_VERSION_VARIABLE,
     PORT,
     S3_KEYS_VARIABLE,
     TARGET_KEYS_FILE,
@@ -106,6 +110,8 @@ def worker_pod(
     ]
     if group.settings.kv_transport == "nixl":
         container["env"] += _plain_environment({"UCX_TCP_PORT_RANGE": f"{NIXL_PORTS[0]}-{NIXL_PORTS[-1]}"})
+    if group.spec.nodes > 1:
+        container["env"] += _group_environment(owner, role)
     volumes, mounts = _model_volumes(spec)
     pod["spec"]["volumes"] += volumes
     container["volumeMounts"] += mounts
@@ -206,6 +212,16 @@ def _plain_environment(variables: dict[str, str]) -> list[KubeObject]:
 
 def _limit_variable(variable: str, resource: str) -> KubeObject:
     return {"name": variable, "valueFrom": {"resourceFieldRef": {"resource": f"limits.{resource}"}}}
+
+
+def _group_environment(owner: Owner, role: Role) -> list[KubeObject]:
+    """Tells a pod of a StatefulSet which it is, and where the others are."""
+    address = f"{owner.workload_name(role)}-{{}}.{owner.headless_service_name(role)}.{owner.namespace}.svc:{PORT}"
+    from_labels = [
+        {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{label}']"}}}
+        for variable, label in ((POD_INDEX_VARIABLE, POD_INDEX_LABEL), (POD_VERSION_VARIABLE, REVISION_LABEL))
+    ]
+    return from_labels + _plain_environment({POD_ADDRESSES_VARIABLE: address})
 
 
 def _token_from_secret(variable: str, secret: str) -> KubeObject:

@@ -1,5 +1,6 @@
 """Builds the PodDisruptionBudgets and the NetworkPolicy of a resource."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quartet_operator.kube.names import DEPLOYMENT_LABEL, ROLE_LABEL, KubeObject, Owner
@@ -40,7 +41,9 @@ def disruption_budget(owner: Owner, role: str) -> KubeObject:
     }
 
 
-def network_policy(owner: Owner, peers: NetworkPeers, opens_nixl_ports: bool = False) -> KubeObject:
+def network_policy(
+    owner: Owner, peers: NetworkPeers, opens_nixl_ports: bool = False, spanning_roles: Sequence[str] = ()
+) -> KubeObject:
     """A policy that lets only the resource's own pods and its peers call the workers.
 
     It does not cover the gateways, since who may call those is for the cluster's own policies to say.
@@ -61,6 +64,9 @@ def network_policy(owner: Owner, peers: NetworkPeers, opens_nixl_ports: bool = F
     if opens_nixl_ports:  # no token guards these, so only the resource's own workers may reach them
         ports = [{"port": NIXL_PORTS[0], "endPort": NIXL_PORTS[-1], "protocol": "TCP"}]
         ingress.append({"from": [{"podSelector": pods_of_resource | of_a_worker_role}], "ports": ports})
+    if spanning_roles:  # gloo and NCCL choose their own ports, and check no token
+        of_those_roles = {"matchExpressions": [{"key": ROLE_LABEL, "operator": "In", "values": list(spanning_roles)}]}
+        ingress.append({"from": [{"podSelector": pods_of_resource | of_those_roles}], "ports": [{"protocol": "TCP"}]})
     if peers.istio_ambient:
         ingress.append(_ingress_rule(callers, _ISTIO_TUNNEL_PORT))
         ingress.append(_ingress_rule([{"ipBlock": {"cidr": cidr}} for cidr in _ISTIO_PROBE_SOURCES], PORT))

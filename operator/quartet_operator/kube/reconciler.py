@@ -28,6 +28,7 @@ from quartet_operator.kube.api import ApiError, KubeApi
 from quartet_operator.kube.children import Children, NotAppliedError
 from quartet_operator.kube.default_requests import DEFAULTED_RESOURCES, governed_resources
 from quartet_operator.kube.diagnosis import PodFailure
+from quartet_operator.kube.groups import nodes_of
 from quartet_operator.kube.names import MANAGER, KubeObject, Owner, role_of
 from quartet_operator.kube.objects import RenderContext, desired_objects
 from quartet_operator.kube.pod_events import PodEvents
@@ -108,7 +109,7 @@ class Reconciler:
         pods = self._last_sync.pods
         await self._reports.poll(pods, self._children.token)
         now = time.time()
-        events = await self._events.read(pods, now)
+        events = await self._events.read(pods, now, self._last_sync.deployments)
         observation = replace(self._last_sync, reports=self._reports.last_known_reports(), events=events, time=now)
         status = next_status(observation, self._status, _timestamp())
         if status != self._status:
@@ -147,6 +148,7 @@ class Reconciler:
         self._pod_rules = replace(self._pod_rules, governed_resources=governed)
 
         spec, spec_failure = await self._apply_resource(resource, pods)
+        await self._children.replace_outdated_groups(pods)
         return Observation(
             owner=owner,
             generation=resource["metadata"]["generation"],
@@ -233,7 +235,8 @@ class Reconciler:
         A new scaler starts from the count that the Deployment has, so that restarting the operator resizes nothing.
         """
         live_replicas = {
-            role_of(deployment): deployment["spec"]["replicas"] for deployment in self._children.deployments
+            role_of(deployment): deployment["spec"]["replicas"] // nodes_of(deployment)
+            for deployment in self._children.deployments
         }
         scalers = {}
         replicas = {}

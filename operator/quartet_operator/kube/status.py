@@ -178,7 +178,7 @@ def _failures(
     events = observation.events
     now = observation.time
     failures = [observation.spec_failure]
-    failures += [deployment_failure(deployment, now) for deployment in deployments]
+    failures += [deployment_failure(deployment, events, now) for deployment in deployments]
     failures += [recent_eviction(deployment, observation.pods, events, now) for deployment in deployments]
     failures += [pod_failure(pod, events, now) for pod in pods]
     failures += [PodFailure("ModelFailed", message) for message in load_failures(models)]

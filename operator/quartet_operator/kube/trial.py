@@ -113,7 +113,7 @@ class Trial:
         now = self.observation.time
         new_pods = [pod for pod, _ in self.active_pods if template_hash(pod) in self.new_templates]
         failures = [pod_failure(pod, events, now) for pod in new_pods]
-        failures += [deployment_failure(deployment, now) for deployment in self._replaced_deployments()]
+        failures += [deployment_failure(deployment, events, now) for deployment in self._replaced_deployments()]
         return [*filter(None, failures), *self._model_failures()]
 
     def _model_failures(self) -> Iterator[PodFailure]:

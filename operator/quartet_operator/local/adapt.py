@@ -15,7 +15,10 @@ from quartet_server.contract.roles import Role
 from quartet_server.contract.settings import (
     CPU_LIMIT_VARIABLE,
     GPU_PLACES_VARIABLE,
+    LOOPBACK_COLLECTIVES,
     MEMORY_LIMIT_VARIABLE,
+    POD_ADDRESSES_VARIABLE,
+    POD_INDEX_VARIABLE,
     Quantization,
 )
 
@@ -76,14 +79,21 @@ def worker_variables(spec: Spec, workers: WorkerSpec) -> dict[str, str]:
 
 def gpu_places(groups: dict[Role, WorkerGroup]) -> dict[tuple[Role, int], dict[str, str]]:
     """The environment that gives each pod, by its role and index, other GPUs than the pods before it."""
-    total = sum(group.gpus_per_pod * group.spec.replicas for group in groups.values())
+    total = sum(group.gpus_per_pod * group.pod_count for group in groups.values())
     places = {}
     first = 0
     for role, group in groups.items():
-        for index in range(group.spec.replicas):
+        for index in range(group.pod_count):
             places[role, index] = {GPU_PLACES_VARIABLE: f"{first}/{total}"} if group.gpus_per_pod else {}
             first += group.gpus_per_pod
     return places
+
+
+def group_variables(group: WorkerGroup, index: int, addresses: list[str]) -> dict[str, str]:
+    """The environment by which one of a role's pods finds the others of its group, which are all on this machine."""
+    if group.spec.nodes == 1:
+        return {}
+    return {POD_INDEX_VARIABLE: str(index), POD_ADDRESSES_VARIABLE: " ".join(addresses), **LOOPBACK_COLLECTIVES}
 
 
 def gateway_variables(spec: Spec) -> dict[str, str]:

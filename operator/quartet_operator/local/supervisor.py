@@ -15,7 +15,7 @@ import aiohttp
 from pydantic import BaseModel
 
 from quartet_operator.health import GATEWAY_STATUS_PATH, GatewayView, load_failures, model_statuses
-from quartet_operator.local.adapt import gateway_variables, gpu_places, worker_variables
+from quartet_operator.local.adapt import gateway_variables, gpu_places, group_variables, worker_variables
 from quartet_operator.local.pod import LocalPod, describe_exit
 from quartet_operator.memory.controller import MemoryController
 from quartet_operator.plan import (
@@ -87,15 +87,15 @@ def serve(spec: Spec, groups: dict[Role, WorkerGroup], host: str, port: int) -> 
             return LocalPod(name, module, settings_file, variables | {TOKEN_VARIABLE: token}, listener)
 
         workers = []
-        addresses: dict[Role, list[str]] = {role: [] for role in groups}
+        addresses: dict[Role, list[str]] = {}
         places = gpu_places(groups)
         for role, group in groups.items():
-            for index in range(group.spec.replicas):
+            listeners = [stack.enter_context(_listen(LOOPBACK, 0)) for _ in range(group.pod_count)]
+            addresses[role] = [f"{LOOPBACK}:{listener.getsockname()[1]}" for listener in listeners]
+            for index, listener in enumerate(listeners):
                 variables = worker_variables(spec, group.spec) | places[role, index]
-                listener = stack.enter_context(_listen(LOOPBACK, 0))
-                worker = new_pod(f"{role}-{index}", WORKER_MODULE, group.settings, variables, listener)
-                workers.append(worker)
-                addresses[role].append(f"{LOOPBACK}:{worker.port}")
+                variables |= group_variables(group, index, addresses[role])
+                workers.append(new_pod(f"{role}-{index}", WORKER_MODULE, group.settings, variables, listener))
 
         # Nothing is autoscaled here, so no role can be at zero.
         settings = gateway_settings(spec, addresses).model_copy(update={"sleepers": [], "api_key_folder": key_folder})
@@ -179,7 +179,9 @@ class _Supervisor:
                 reports = await asyncio.gather(
                     *(read_report(session, url + REPORT_PATH, WorkerReport, self._token) for url in urls)
                 )
-                reports_by_url = dict(zip(urls, reports, strict=True))
+                reports_by_url = {
+                    url: report for url, report in zip(urls, reports, strict=True) if not (report and report.follower)
+                }
                 for notice in await controller.run_round(reports_by_url, self._policy):
                     _say(notice.message)
 

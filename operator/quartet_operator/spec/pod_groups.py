@@ -80,10 +80,10 @@ class PodTemplate(SchemaObject):
 
 
 class PodGroupSpec(SchemaObject):
-    """The fields that the gateway and the worker roles share. Each such group of pods becomes one Deployment."""
+    """The fields that the gateway and the worker roles share. Each becomes one Deployment, or a StatefulSet."""
 
     replicas: Annotated[int, Field(ge=1, le=1000)] = 1
-    """Sets the number of pods."""
+    """Sets the number of pods, or with `nodes` the number of groups of pods."""
     resources: Annotated[ResourceRequirements, _REQUESTS_FIT_LIMITS] = ResourceRequirements()
     """Sets the CPU and memory requests and limits of each pod."""
     pod_template: PodTemplate = PodTemplate()
@@ -146,10 +146,13 @@ class WorkerSpec(PodGroupSpec):
     """Scales the role with its load, in place of a fixed `replicas`."""
     data_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     """Sets the degree of data parallelism, which is how many copies of each model run in one pod. On CUDA a pod gets
-    `dataParallel` times `tensorParallel` GPUs."""
+    `dataParallel` times `tensorParallel` GPUs, divided by `nodes`."""
     tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
     """Sets the degree of tensor parallelism, which is how many ranks (one GPU each, on CUDA) share one copy of each
     model. A model that cannot be sharded this many ways runs whole on one rank."""
+    nodes: Annotated[int, Field(ge=1, le=64)] = 1
+    """Spreads the ranks evenly over a [group](nodes.md) of this many pods, for a model that no one node can hold.
+    The pods are then those of a StatefulSet, and `replicas` and `autoscaling` count groups."""
     device: Device | None = None
     """Overrides `spec.device` for this role."""
     max_batch_size: Count | None = None
@@ -171,6 +174,21 @@ class WorkerSpec(PodGroupSpec):
         if self.autoscaling is None:
             return False
         return self.autoscaling.external or self.autoscaling.min_replicas == 0
+
+
+WORKER_RULES = (
+    REPLICAS_OR_AUTOSCALING,
+    Rule(
+        "each pod gets an equal share of the ranks, so nodes must divide dataParallel times tensorParallel",
+        "self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0",
+        lambda role: role.data_parallel * role.tensor_parallel % role.nodes == 0,
+    ),
+    Rule(
+        "an external autoscaler would add single pods, so it cannot go with nodes",
+        "self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external",
+        lambda role: role.nodes == 1 or role.autoscaling is None or not role.autoscaling.external,
+    ),
+)
 
 
 class EncoderSpec(WorkerSpec):

@@ -15,7 +15,14 @@ from quartet_operator.spec.base import OBJECT_NAME_PATTERN, Device, ObjectName, 
 from quartet_operator.spec.duration import Duration
 from quartet_operator.spec.gateway import GatewaySpec
 from quartet_operator.spec.models import ModelList
-from quartet_operator.spec.pod_groups import REPLICAS_OR_AUTOSCALING, DecodeSpec, EncoderSpec, PodTemplate, WorkerSpec
+from quartet_operator.spec.pod_groups import (
+    REPLICAS_OR_AUTOSCALING,
+    WORKER_RULES,
+    DecodeSpec,
+    EncoderSpec,
+    PodTemplate,
+    WorkerSpec,
+)
 from quartet_operator.spec.quantity import Bytes
 from quartet_operator.spec.rules import Rule, matching
 from quartet_operator.spec.storage import StorageSpec
@@ -110,16 +117,16 @@ class Spec(SchemaObject):
     aliases: AliasList = []
     """Lists [aliases](teams.md#aliases-and-canaries), which split requests by weight among models of this resource and
     of others. Changing the list restarts no pod."""
-    visual: Annotated[EncoderSpec, REPLICAS_OR_AUTOSCALING] | None = None
+    visual: Annotated[EncoderSpec, *WORKER_RULES] | None = None
     """Runs the vision encoders, which encode images, in pods of their own. If this role is left out, they run in the
     prefill pods, or in the decode pods if prefill is left out too."""
-    audio: Annotated[EncoderSpec, REPLICAS_OR_AUTOSCALING] | None = None
+    audio: Annotated[EncoderSpec, *WORKER_RULES] | None = None
     """Runs the audio encoders, which encode recordings, in pods of their own. If this role is left out, they run in the
     prefill pods, or in the decode pods if prefill is left out too."""
-    prefill: Annotated[WorkerSpec, REPLICAS_OR_AUTOSCALING] | None = None
+    prefill: Annotated[WorkerSpec, *WORKER_RULES] | None = None
     """Turns on disaggregated prefill: these pods process prompts, and hand the KV cache to the decode pods. If this
     role is left out, the decode pods process prompts themselves."""
-    decode: Annotated[DecodeSpec, REPLICAS_OR_AUTOSCALING] | None = None
+    decode: Annotated[DecodeSpec, *WORKER_RULES] | None = None
     """Configures the pods that generate tokens. If this role is left out, the last listed of visual, audio and prefill
     generates them. If no role is listed, one decode pod runs everything."""
     kv_transport: KvTransport = "tcp"

@@ -113,11 +113,24 @@ class DeviceReport(BaseModel):
     used_bytes: int
     reserved_bytes: int = 0
     """What the resident models may come to use besides."""
+    node: int = 0
+    """Which pod of a group has the device. The leader reports those of all."""
+
+    @property
+    def name(self) -> str:
+        return f"node{self.node}/{self.device}" if self.node else self.device
 
     @property
     def share(self) -> float:
         """The share of the budget that is in use."""
         return self.used_bytes / self.budget_bytes
+
+
+class FollowerReport(BaseModel):
+    """What a follower's leader must know of it. The values are those of its environment."""
+
+    pod_index: int
+    version: str
 
 
 class WorkerReport(BaseModel):
@@ -133,6 +146,8 @@ class WorkerReport(BaseModel):
     """The pod finishes what it has, and should be given nothing new."""
     devices: list[DeviceReport]
     models: dict[str, ModelReport]
+    follower: FollowerReport | None = None
+    """Set by a pod that only runs ranks for its group's leader. It reports no stage and no model."""
 
     @property
     def load(self) -> int:

@@ -5,6 +5,8 @@ one of the classes below as JSON. What differs between pods of one role, or is s
 Workers also obey the hub's own variables (`HF_HUB_CACHE`, `HF_HUB_OFFLINE`, `HF_TOKEN`, `HF_ENDPOINT`).
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -27,6 +29,14 @@ CPU_LIMIT_VARIABLE = "QUARTET_CPU_LIMIT"
 """The container's CPU limit in whole cores, rounded up, if it has one."""
 GPU_PLACES_VARIABLE = "QUARTET_GPU_PLACES"
 """Where pods see the same GPUs, this is `FIRST/ALL`: how many ranks come before this pod's, and how many there are."""
+POD_INDEX_VARIABLE = "QUARTET_POD_INDEX"
+"""With `nodes`, this pod's number among its role's. Each run of `nodes` pods is a group, whose first pod leads."""
+POD_ADDRESSES_VARIABLE = "QUARTET_POD_ADDRESSES"
+"""With `nodes`, each of the role's pods as `host:port`, in order and with spaces between, or one with `{}` for any."""
+POD_VERSION_VARIABLE = "QUARTET_POD_VERSION"
+"""With `nodes`, the pods of a group work together only if this is the same in all."""
+LOOPBACK_COLLECTIVES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+"""The environment that keeps `torch.distributed` from listening to the network."""
 S3_KEYS_VARIABLE = "QUARTET_S3_KEYS_DIR"
 """A folder whose files, which are named as the `AWS_*` variables, hold the keys for `s3://` sources."""
 PLAIN_REGISTRIES_VARIABLE = "QUARTET_PLAIN_HTTP_REGISTRIES"
@@ -176,12 +186,30 @@ class WorkerSettings(_Settings):
     device: Literal["cpu", "cuda", "auto"]
     data_parallel: int = 1
     tensor_parallel: int = 1
+    nodes: int = 1
+    """The pods that the ranks are dealt out to, in order, replica after replica."""
     kv_transport: KvTransport = "tcp"
     stall_seconds: float = STALL_SECONDS
     memory: MemoryPolicy = MemoryPolicy()
     models: list[WorkerModel]
     required: list[str] = []
     """During a rollout: a new pod on which one of these models fails does not become ready."""
+
+    @property
+    def ranks_per_pod(self) -> int:
+        return self.data_parallel * self.tensor_parallel // self.nodes
+
+    def place_of(self, replica: int, rank: int) -> tuple[int, int]:
+        """Returns which pod of the group runs a rank, and how many ranks come before it there."""
+        return divmod(replica * self.tensor_parallel + rank, self.ranks_per_pod)
+
+    def in_fullest_pod(self, sizes: Sequence[Sequence[float]]) -> int:
+        """Adds up sizes, given by replica and rank, for each pod of the group, and returns the largest sum."""
+        sums = [0.0] * self.nodes
+        for replica, by_rank in enumerate(sizes):
+            for rank, size in enumerate(by_rank):
+                sums[self.place_of(replica, rank)[0]] += size
+        return math.ceil(round(max(sums), 3))
 
 
 class RequestDefaults(_Settings):

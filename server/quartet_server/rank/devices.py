@@ -33,14 +33,14 @@ def take_device(settings: WorkerSettings, replica: int, rank: int) -> TakenDevic
     problem = driver_problem(torch.version.cuda, driver_cuda_version())
     if problem:
         raise NoGpuError(f"{refusal} {problem}")
-    wanted = settings.data_parallel * settings.tensor_parallel
+    wanted = settings.ranks_per_pod
     visible = torch.cuda.device_count()
     if not visible:
         raise NoGpuError(f"{refusal} no CUDA device is visible. Give it a GPU, or set device: cpu.")
     if visible < wanted:
         raise NoGpuError(f"{settings.role} needs {wanted} GPUs for dataParallel x tensorParallel, and sees {visible}.")
     first_place, places = map(int, os.environ.get(GPU_PLACES_VARIABLE, f"0/{wanted}").split("/"))
-    taken = deal(first_place + replica * settings.tensor_parallel + rank, places, visible)
+    taken = deal(first_place + settings.place_of(replica, rank)[1], places, visible)
     try:
         torch.cuda.set_device(taken.device)
         torch.ones(1, device=taken.device).item()

@@ -10,17 +10,27 @@ from quartet_server.wire.rank_messages import WeightsNeeded
 _ANY_CONTEXT = 2**31
 
 
-def weights_needed(checkpoint: Checkpoint, family: Family, stages: Collection[Role]) -> WeightsNeeded | None:
-    """Returns the tensors that a pod with these stages loads, or None if nothing is left to fetch."""
+def loaded_prefixes(checkpoint: Checkpoint, family: Family, stages: Collection[Role]) -> dict[Checkpoint, list[str]]:
+    """Returns the prefixes of the tensors that a pod with these stages loads."""
     prefixes: dict[Checkpoint, list[str]] = {checkpoint: []}
     for part, part_stages in family.parts.values():
         own_prefixes = prefixes.setdefault(part.checkpoint or checkpoint, [])
         if any(stage in stages for stage in part_stages):
             own_prefixes += [""] if part.whole_first else part.prefixes
+    return prefixes
+
+
+def by_folder(prefixes: dict[Checkpoint, list[str]]) -> dict[str, list[str]]:
+    return {str(holder.location): held for holder, held in prefixes.items()}
+
+
+def weights_needed(checkpoint: Checkpoint, family: Family, stages: Collection[Role]) -> WeightsNeeded | None:
+    """Returns the tensors that a pod with these stages loads, or None if nothing is left to fetch."""
+    prefixes = loaded_prefixes(checkpoint, family, stages)
     runs_no_part = not any(stage in stages for staged in family.parts.values() for stage in staged.stages)
     if runs_no_part or all(holder.is_fetched(*held) for holder, held in prefixes.items()):
         return None
-    return WeightsNeeded({str(holder.location): held for holder, held in prefixes.items()})
+    return WeightsNeeded(by_folder(prefixes))
 
 
 def judge(family: Family) -> None:

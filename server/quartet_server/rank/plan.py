@@ -32,7 +32,7 @@ from quartet_server.models.failures import explain
 from quartet_server.models.family import DECODER, SCORER, VOCODER, DecoderPart, HeldTensor, Part
 from quartet_server.models.opening import open_checkpoint
 from quartet_server.models.registry import family_of
-from quartet_server.rank.judging import judge, weights_needed
+from quartet_server.rank.judging import by_folder, judge, loaded_prefixes, weights_needed
 from quartet_server.runtime import resources
 from quartet_server.wire.messages import Card
 from quartet_server.wire.rank_messages import KvProfile, ModelProfile, Unsupported, WeightsNeeded
@@ -150,6 +150,7 @@ class LoadPlan:
             notes=[note for name, planned in self.parts.items() for note in self._notes(name, planned)],
             card=card,
             card_digest=_card_digest(card) if card else "",
+            prefixes=by_folder(loaded_prefixes(self.checkpoint, self.family, self._settings.stages)),
         )
 
     def kv_dtype(self) -> torch.dtype:
@@ -207,7 +208,7 @@ class LoadPlan:
         if self._on_gpu:
             budget = self._settings.memory.gpu_budget or torch.cuda.get_device_properties(backend.device).total_memory
         else:
-            budget = resources.memory_budget() // self._settings.data_parallel
+            budget = resources.memory_budget() // self._replicas_per_pod
         tile_bytes = LIVE_VALUES * part.working_rows * part.width * backend.dtype.itemsize
         return max(1, min(DEFAULT_MAX_TILES, int(ENCODER_MEMORY_SHARE * budget / tile_bytes)))
 
@@ -215,7 +216,12 @@ class LoadPlan:
         """Converts a size over one replica's ranks to a size on the device."""
         if self._on_gpu:
             return math.ceil(replica_bytes / planned.ranks)
-        return math.ceil(replica_bytes * self._settings.data_parallel)
+        by_rank = [replica_bytes / planned.ranks] * planned.ranks
+        return self._settings.in_fullest_pod([by_rank] * self._settings.data_parallel)
+
+    @property
+    def _replicas_per_pod(self) -> int:
+        return math.ceil(self._settings.data_parallel / self._settings.nodes)
 
     def _loading_bytes(self, planned: PlannedPart) -> int:
         """Estimates what loading a part takes beyond its weights. Tensors are read and converted one at a time."""
@@ -225,7 +231,7 @@ class LoadPlan:
         if planned.part.whole_first:
             stored_bytes = planned.ranks * planned.file_bytes
             size += stored_bytes * planned.backend.dtype.itemsize // planned.checkpoint.dtype.itemsize
-        return size * self._settings.data_parallel
+        return size * self._replicas_per_pod
 
     def _working_bytes(self, name: str, planned: PlannedPart) -> int:
         """Estimates what a part's largest pass takes beyond its weights and its KV."""
@@ -246,7 +252,7 @@ class LoadPlan:
             size += LIVE_LOGITS * planned.max_batch * part.vocabulary * torch.float32.itemsize
             size += LIVE_STATES * part.cache_shape(1).state_size * STATE_DTYPE.itemsize
             size += GRAPH_BYTES if backend.graphs else 0
-        return size if self._on_gpu else size * self._settings.data_parallel
+        return size if self._on_gpu else size * self._replicas_per_pod
 
     def _kv_profile(self, planned: PlannedPart) -> KvProfile:
         part = planned.part

@@ -1,4 +1,4 @@
-"""Frames over a blocking socket, between the processes of one pod."""
+"""Frames over a blocking socket, between a rank and its worker or another rank."""
 
 import socket
 import threading

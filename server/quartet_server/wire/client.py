@@ -145,6 +145,13 @@ class WorkerClient:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise WorkerLostError(pod) from error
 
+    async def is_ready(self, pod: str) -> bool:
+        try:
+            async with asyncio.timeout(REPORT_SECONDS), self._session.get(f"http://{pod}/readyz") as response:
+                return response.ok
+        except (aiohttp.ClientError, OSError):
+            return False
+
 
 def encode_in_parts(request: Request) -> list[bytes]:
     """Returns a request's msgpack, as parts to be sent in turn. A file is the last part, and is not copied."""

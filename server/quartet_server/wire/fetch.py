@@ -13,7 +13,7 @@ import io
 import socket
 import struct
 from collections.abc import Iterator, Mapping
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -25,6 +25,12 @@ STALL_SECONDS = 30
 """An offer is withdrawn once its caller has taken none of it for this long."""
 _MOST_HEAD_BYTES = 8 << 10
 _END_OF_HEAD = b"\r\n\r\n"
+
+
+class Posted(Protocol):
+    """A message that is posted to a worker, which then gives up the connection."""
+
+    PATH: ClassVar[str]
 
 
 class Fetch(Struct, frozen=True):
@@ -40,6 +46,21 @@ class Fetch(Struct, frozen=True):
     """Whether the recurrent state is wanted too."""
     nixl: bool = False
     """Whether the caller would rather read the bytes through NIXL."""
+    replica: int = 0
+    """Only a follower pod needs to be told this, which its leader has said in a `MovedError`."""
+
+
+class MovedError(ConnectionError):
+    """The rank runs in another pod of the group, which must be asked itself."""
+
+    POD_HEADER = "x-quartet-pod"
+    REPLICA_HEADER = "x-quartet-replica"
+    STATUS = 421
+
+    def __init__(self, headers: http.client.HTTPMessage) -> None:
+        self.pod = headers[self.POD_HEADER]
+        self.replica = int(headers[self.REPLICA_HEADER])
+        super().__init__(f"the rank is in pod {self.pod}.")
 
 
 class CutError(ServingError):
@@ -80,13 +101,13 @@ class Connection:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
-    def send_request(self, pod: str, token: str, fetch: Fetch) -> None:
-        body = msgspec.msgpack.encode(fetch)
+    def send_request(self, pod: str, token: str, call: Posted) -> None:
+        body = msgspec.msgpack.encode(call)
         headers = {"host": pod, "authorization": f"Bearer {token}", "content-length": len(body)}
-        self.send(_head(f"POST {Fetch.PATH} HTTP/1.1", headers) + body)
+        self.send(_head(f"POST {call.PATH} HTTP/1.1", headers) + body)
 
     def send_reply_head(self, headers: Mapping[str, object]) -> None:
-        self.send(_head("HTTP/1.1 200 OK", {**headers, "connection": "close"}))
+        self.send(reply_head(headers))
 
     def receive_reply_head(self) -> http.client.HTTPMessage:
         """Reads up to the body, and no further. Raises `OSError` unless the reply is a 200."""
@@ -98,6 +119,8 @@ class Connection:
             end = (head + waiting).find(_END_OF_HEAD)
             head += self.receive(max(len(waiting), 1) if end < 0 else end + len(_END_OF_HEAD) - len(head))
         status, _, headers = bytes(head).partition(b"\r\n")
+        if status.split()[1:2] == [b"%d" % MovedError.STATUS]:
+            raise MovedError(http.client.parse_headers(io.BytesIO(headers)))
         if status.split()[1:2] != [b"200"]:
             raise ConnectionError(f"the reply was {status.decode(errors='replace')}.")
         return http.client.parse_headers(io.BytesIO(headers))
@@ -109,6 +132,10 @@ def connect(pod: str, stall_seconds: int = 0) -> Iterator[Connection]:
     host, _, port = pod.rpartition(":")
     with socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS) as connected:
         yield Connection(connected, stall_seconds)
+
+
+def reply_head(headers: Mapping[str, object] = {}) -> bytes:
+    return _head("HTTP/1.1 200 OK", {**headers, "connection": "close"})
 
 
 def _head(first_line: str, headers: Mapping[str, object]) -> bytes:

@@ -1,7 +1,7 @@
-"""The frames between a pod's HTTP process and the leading rank of a replica, over a socket pair.
+"""The frames between a pod's HTTP process and the leading rank of a replica, over a socket.
 
 Commands go to the rank, and notices come back. A command's `id` is that of its job, and so is the id beside each event
-in an `Update`. These messages never leave a pod, so they are free to change between releases.
+in an `Update`. These messages never leave a pod or its group, so they are free to change between releases.
 """
 
 import math
@@ -20,6 +20,7 @@ from quartet_server.wire.messages import (
     Score,
     Traces,
 )
+from quartet_server.wire.nodes import Meeting
 from quartet_server.wire.page_layout import PageLayout
 
 LOAD_SECONDS = 300
@@ -30,17 +31,23 @@ REFUSED_CHECKPOINT = "refused_checkpoint"
 """The code of a load's `Failure` if the same files would fail again."""
 
 
+class InOnePod(Struct, frozen=True, tag=True):
+    """How the ranks of a replica find each other if they have one parent."""
+
+    peers: list[int]
+    """Inherited sockets to the replica's other ranks, as `TensorParallelGroup` takes them."""
+    rendezvous: int
+    """An inherited file, through which `torch.distributed` finds them."""
+
+
 class Setup(Struct, frozen=True):
     """The first frame, and the only one that the other ranks get."""
 
     settings: str
     """The `WorkerSettings`, as JSON."""
-    peers: list[int]
-    """Inherited sockets to the replica's other ranks, as `TensorParallelGroup` takes them."""
-    rendezvous: int
-    """An inherited file, through which `torch.distributed` finds them."""
+    meeting: InOnePod | Meeting
     fetches: int
-    """An inherited socket. Each packet on it is a `Fetch`, and comes with the connection that it was posted on."""
+    """An inherited socket. Each packet on it is a `Fetch` or a `Join`, with the connection that that was posted on."""
 
 
 class InspectModel(Struct, frozen=True, tag=True):
@@ -270,7 +277,7 @@ class KvProfile(Struct, frozen=True):
 class ModelProfile(Struct, frozen=True, tag=True):
     """What a model is and needs in this pod, as predicted from its files.
 
-    Sizes are on the models' device: on one GPU, or over all replicas in the host's memory.
+    Sizes are on the models' device: on one GPU, or over all of one pod's ranks in the host's memory.
     """
 
     fingerprint: str
@@ -290,6 +297,8 @@ class ModelProfile(Struct, frozen=True, tag=True):
     """The model's card, in a pod that runs its home stage."""
     card_digest: str = ""
     """A hash of `card`, but for its context."""
+    prefixes: dict[str, list[str]] | None = None
+    """As in `WeightsNeeded`, for the other pods of a group. None stands for all the weights."""
 
 
 class AdapterProfile(Struct, frozen=True, tag=True):

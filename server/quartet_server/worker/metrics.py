@@ -164,7 +164,7 @@ def _memory_metrics(devices: list[DeviceReport]) -> Iterator[Metric]:
     budget = _gauge("memory_budget_bytes", "Memory budget.", "device")
     used = _gauge("memory_used_bytes", "Memory used.", "device")
     reserved = _gauge("memory_reserved_bytes", "Memory reserved.", "device")
-    by_name = {device.device: device for device in devices}  # a name may have only one sample
+    by_name = {device.name: device for device in devices}  # a name may have only one sample
     for name, device in by_name.items():
         budget.add_metric([name], device.budget_bytes)
         used.add_metric([name], device.used_bytes)

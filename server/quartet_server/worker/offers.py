@@ -5,14 +5,12 @@ import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 from fastapi import Request, Response
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
-from quartet_server.runtime.connections import DETACH
-from quartet_server.wire.fetch import STALL_SECONDS, Connection, Fetch
+from quartet_server.wire.fetch import STALL_SECONDS, Connection, Fetch, MovedError
 from quartet_server.wire.messages import Embedding, KvOffer
+from quartet_server.worker.detaching import Detached, detach, read_call
+from quartet_server.worker.nodes.followers import RemoteRank
 from quartet_server.worker.ranks.group import DataParallelReplica
 
 LEAST_OFFERED_BYTES = 256 << 10
@@ -38,31 +36,22 @@ class Offers:
             del self._replica_by_ticket[offer.ticket]
 
     async def answer(self, request: Request) -> Response:
-        if not 0 < int(request.headers.get("content-length", 0)) <= Fetch.MOST_BYTES:
-            return Response(f"A fetch states its length, which is at most {Fetch.MOST_BYTES} bytes.", 413)
-        try:
-            fetch = msgspec.msgpack.decode(await request.body(), type=Fetch)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ClientDisconnect):
-            return Response("The body is not a fetch.", 400)
-        detach = request.scope["state"][DETACH]
+        fetch = await read_call(request, Fetch, Fetch.MOST_BYTES)
         replica = self._replica_by_ticket.get(fetch.ticket)
         if replica:
-            with detach() as connection:
-                replica.pass_connection(fetch, connection)
-            return _Detached()
+            rank = replica.rank(fetch.rank)
+            if isinstance(rank, RemoteRank):
+                headers = {MovedError.POD_HEADER: rank.pod, MovedError.REPLICA_HEADER: str(replica.index)}
+                return Response(status_code=MovedError.STATUS, headers=headers)
+            with detach(request) as connection:
+                if rank:
+                    rank.pass_connection(fetch, connection)
+            return Detached()
         embedding = self._find_embedding(fetch.ticket)
         if embedding:
-            self._threads.submit(_send, detach(), embedding.tensors)
-            return _Detached()
+            self._threads.submit(_send, detach(request), embedding.tensors)
+            return Detached()
         return Response("Nothing is on offer under this ticket.", 404)
-
-
-class _Detached(Response):
-    """Sends nothing, and only waits for the server to notice that the connection is no longer its own."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
 
 
 def _send(connected: socket.socket, data: bytes) -> None:

@@ -15,6 +15,7 @@ from quartet_server.worker.admission import AdmissionControl
 from quartet_server.worker.bodies import BodyBudget
 from quartet_server.worker.embedding_cache import embedding_caches
 from quartet_server.worker.handlers import Handlers
+from quartet_server.worker.nodes.followers import FollowerPods
 from quartet_server.worker.ranks.data_parallel import DataParallelRanks
 from quartet_server.worker.residency import accounting
 from quartet_server.worker.residency.controller import ResidencyController
@@ -28,14 +29,16 @@ DRAIN_NOTICE_SECONDS = 2
 class Worker:
     """One worker pod. Making it starts the ranks and the residency controller, as `tasks`."""
 
-    def __init__(self, settings: WorkerSettings, client: WorkerClient, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, settings: WorkerSettings, client: WorkerClient, followers: FollowerPods, tasks: asyncio.TaskGroup
+    ) -> None:
         caches = embedding_caches(settings, resources.memory_budget())
         self.bodies = BodyBudget(resources.memory_budget())
-        self.ranks = DataParallelRanks(settings, caches.values())
+        self.ranks = DataParallelRanks(settings, caches.values(), followers)
         self._inventory = ModelInventory(settings.role, self.ranks, settings.memory)
         self.residency = ResidencyController(self._inventory, self.ranks, tasks)
         self._adapter_files = AdapterFiles(settings, self.ranks, tasks)
-        self.adapters = AdapterMemory(self._adapter_files, self.residency)
+        self.adapters = AdapterMemory(self._adapter_files, self.ranks, self.residency)
         self.handlers = Handlers(AdmissionControl(settings, self.ranks, self.residency, self.adapters), client, caches)
         self._settings = settings
         self._first_loads_over = False
@@ -44,10 +47,12 @@ class Worker:
         self._idle = asyncio.Event()
         self._idle.set()
         self.configure(settings)
-        self.tasks = [tasks.create_task(self.residency.run())]
+        self.tasks: list[asyncio.Task[None]] = [tasks.create_task(self.residency.run())]
         self.tasks[0].add_done_callback(lambda _: self._adapter_files.stop())
         for replica in self.ranks.replicas:
             self.tasks.append(tasks.create_task(replica.run(self.residency.wake, self.residency.relieve)))
+        if followers:
+            self.tasks += [tasks.create_task(followers.watch()), tasks.create_task(self._keep_group_whole())]
 
     def configure(self, settings: WorkerSettings) -> None:
         """Takes the settings that may change while the pod runs."""
@@ -71,7 +76,11 @@ class Worker:
         ):
             reports = model_reports(self._inventory.snapshot())
             self._first_loads_over = not any(reports[name].error for name in self._required_models if name in reports)
-        return self._first_loads_over and any(self.ranks.up) and not self._draining
+        return self._first_loads_over and any(self.ranks.up) and not self._is_draining
+
+    @property
+    def _is_draining(self) -> bool:
+        return self._draining or self.ranks.followers.draining
 
     def report(self) -> WorkerReport:
         devices = self.ranks.devices()
@@ -81,7 +90,7 @@ class Worker:
             role=self._settings.role,
             stages=list(self._settings.stages),
             features=list(FEATURES),
-            draining=self._draining,
+            draining=self._is_draining,
             devices=devices,
             models=model_reports(snapshot),
         )
@@ -116,5 +125,23 @@ class Worker:
         The socket stays open meanwhile, since a request that is under way may still call, as it does for an embedding.
         """
         self._draining = True
+        await self._finish_calls()
+
+    async def _finish_calls(self) -> None:
         await asyncio.sleep(DRAIN_NOTICE_SECONDS)
         await self._idle.wait()
+
+    async def _keep_group_whole(self) -> None:
+        """Stops every replica when another pod of the group is lost, or has drained. They start again with the next."""
+        followers = self.ranks.followers
+
+        def is_broken() -> bool:
+            return not followers.all_answer and not all(self.ranks.up)  # a late report alone proves nothing
+
+        while True:
+            await followers.until(lambda: followers.draining or is_broken())
+            if not is_broken():
+                await self._finish_calls()
+            if followers.draining or is_broken():
+                for replica in self.ranks.replicas:
+                    replica.stop()

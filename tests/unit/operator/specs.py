@@ -100,6 +100,15 @@ BAD_SPECS = {
         "spec.aliases[0].to[0].deployment",
         "name of a ModelDeployment",
     ),
+    "ranks that pods cannot share equally": Bad(
+        resource(decode={"nodes": 2, "tensorParallel": 3}), "spec.decode", "nodes must divide"
+    ),
+    "groups under an external autoscaler": Bad(
+        resource(prefill={"nodes": 2, "tensorParallel": 2, "autoscaling": {"external": True}}),
+        "spec.prefill",
+        "cannot go with nodes",
+    ),
+    "no nodes": Bad(resource(decode={"nodes": 0}), "spec.decode.nodes", "greater than or equal to 1"),
     "a caller twice": Bad(resource(gateway={"callers": [{"name": "a"}] * 2}), "spec.gateway.callers", "same name"),
     "a caller with a space": Bad(
         resource(gateway={"callers": [{"name": "a b"}]}), "spec.gateway.callers[0].name", "entry"

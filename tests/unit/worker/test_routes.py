@@ -6,6 +6,7 @@ from unittest.mock import Mock
 from quartet_server.contract.report import MEMORY_PATH
 from quartet_server.wire import messages
 from quartet_server.wire.fetch import Fetch
+from quartet_server.wire.nodes import Join
 from quartet_server.worker.routes import create_app
 
 PATHS = {request.__name__: request.PATH for request in messages.Request.__args__}
@@ -30,4 +31,9 @@ def test_a_worker_has_a_route_for_each_request_and_no_other():
     pod = Mock()
     pod.ranks.replicas = []
     routes = create_app(pod, "token").openapi()["paths"]
-    assert {path for path, methods in routes.items() if "post" in methods} == {*PATHS.values(), MEMORY_PATH, Fetch.PATH}
+    assert {path for path, methods in routes.items() if "post" in methods} == {
+        *PATHS.values(),
+        MEMORY_PATH,
+        Fetch.PATH,
+        Join.PATH,
+    }

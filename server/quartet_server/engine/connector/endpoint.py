@@ -17,7 +17,7 @@ from quartet_server.engine.connector.nixl import NixlAgent, NixlReceiver, NixlSe
 from quartet_server.engine.connector.transfers import Incoming, Outgoing
 from quartet_server.engine.connector.transports import TcpTransport
 from quartet_server.engine.kvcache.transfer import unpack_embedding
-from quartet_server.wire.fetch import STALL_SECONDS, Connection, CutError, Fetch, connect
+from quartet_server.wire.fetch import STALL_SECONDS, Connection, CutError, Fetch, MovedError, connect
 from quartet_server.wire.messages import Embedding, EmbeddingOffer
 
 log = logging.getLogger(__name__)
@@ -105,6 +105,12 @@ class Endpoint:
         return self._threads.submit(self._receive, pod, incoming, fetch)
 
     def _receive(self, pod: str, incoming: Incoming, fetch: Fetch) -> None:
+        try:
+            self._receive_from(pod, incoming, fetch)
+        except MovedError as moved:
+            self._receive_from(moved.pod, incoming, replace(fetch, replica=moved.replica))
+
+    def _receive_from(self, pod: str, incoming: Incoming, fetch: Fetch) -> None:
         nixl = self._nixl
         asks_for_nixl = nixl is not None and incoming.offer.block_bytes <= nixl.slot_bytes and nixl.is_usable
         with connect(pod) as connection, incoming.using(connection), torch.inference_mode():

@@ -19,8 +19,8 @@ export function podCards(pods) {
 
 function card({ address, report }) {
   if (!report) return element("section", { className: "pod" }, row(address, "no answer", "error"));
-  const devices = report.devices.flatMap(({ device, used_bytes: used, budget_bytes: budget }) => [
-    row(device, `${size(used)} of ${size(budget)}`),
+  const devices = report.devices.flatMap(({ node, device, used_bytes: used, budget_bytes: budget }) => [
+    row(node ? `node${node}/${device}` : device, `${size(used)} of ${size(budget)}`),
     track(report.role, [[0, used / budget]]),
   ]);
   const models = Object.entries(report.models).filter(([, model]) => model.parts.length || model.state !== "ready");

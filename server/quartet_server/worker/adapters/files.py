@@ -10,7 +10,7 @@ from typing import NamedTuple
 from quartet_server.contract.eviction import size_text
 from quartet_server.contract.report import AdapterReport
 from quartet_server.contract.roles import Role
-from quartet_server.contract.settings import RemoteSource, WorkerAdapter, WorkerSettings
+from quartet_server.contract.settings import FolderSource, RemoteSource, WorkerAdapter, WorkerSettings
 from quartet_server.storage.download import Download
 from quartet_server.storage.errors import SourceError
 from quartet_server.storage.selection import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -39,6 +39,8 @@ class CheckedAdapter(NamedTuple):
     fingerprint: str
     folder: Path
     file_bytes: int
+    source: RemoteSource | FolderSource
+    commit: str | None
 
 
 @dataclass(eq=False)
@@ -153,7 +155,7 @@ class AdapterFiles:
         if isinstance(answer, Unsupported):
             self._fail(entry, answer.reason)
             return download.is_final or download.commit is None  # a bucket may yet get other files
-        entry.checked = CheckedAdapter(answer.fingerprint, folder, file_bytes)
+        entry.checked = CheckedAdapter(answer.fingerprint, folder, file_bytes, entry.settings.source, entry.commit)
         entry.error = None
         return True
 

@@ -6,13 +6,15 @@ from functools import partial
 
 from quartet_server.wire.rank_messages import LOAD_SECONDS, LoadAdapter, Loaded
 from quartet_server.worker.adapters.files import READING_COPIES, AdapterFiles
+from quartet_server.worker.ranks.data_parallel import DataParallelRanks
 from quartet_server.worker.ranks.group import DataParallelReplica
 from quartet_server.worker.residency.controller import ResidencyController
 from quartet_server.worker.residency.entry import ModelEntry
 
 
 class AdapterMemory:
-    def __init__(self, files: AdapterFiles, residency: ResidencyController) -> None:
+    def __init__(self, files: AdapterFiles, ranks: DataParallelRanks, residency: ResidencyController) -> None:
+        self._ranks = ranks
         self._files = files
         self._residency = residency
         self.loads: Counter[str] = Counter()
@@ -28,6 +30,7 @@ class AdapterMemory:
     async def _load(self, model: ModelEntry, fingerprint: str, replica: DataParallelReplica) -> int:
         """Returns the bytes that the adapter takes on the models' device."""
         adapter = self._files.find(model, fingerprint)
+        await self._ranks.followers.fetch(adapter.source, adapter.commit, is_adapter=True)
         on_gpu = model.profile is not None and model.profile.on_gpu
         await self._residency.make_room(adapter.file_bytes * (1 if on_gpu else READING_COPIES), model)
         with replica.job() as job:
@@ -36,4 +39,4 @@ class AdapterMemory:
             loaded = await job.next(Loaded)
         self.loads[model.name] += 1
         bytes_by_rank = [sum(parts.values()) for parts in loaded.weight_bytes]
-        return max(bytes_by_rank) if on_gpu else sum(bytes_by_rank)
+        return max(bytes_by_rank) if on_gpu else self._ranks.settings.in_fullest_pod([bytes_by_rank])

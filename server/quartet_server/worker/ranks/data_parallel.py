@@ -30,9 +30,11 @@ from quartet_server.wire.rank_messages import (
 )
 from quartet_server.worker import bodies
 from quartet_server.worker.embedding_cache import EmbeddingCache
+from quartet_server.worker.nodes.followers import FollowerPods
 from quartet_server.worker.ranks.group import DataParallelReplica
 from quartet_server.worker.ranks.loaded_adapters import LoadedAdapters
 from quartet_server.worker.ranks.preparation import prepare
+from quartet_server.worker.ranks.processes import RankProcesses
 from quartet_server.worker.residency import kv_sizing
 from quartet_server.worker.residency.entry import ModelEntry
 from quartet_server.worker.residency.snapshot import GenerationSnapshot, MemoryUse, OptionalMemory
@@ -50,8 +52,13 @@ BODY_SHARE = bodies.SMALL_SHARE + bodies.LARGE_SHARE - (1 - CEILING)
 class DataParallelRanks:
     """The pod's real ranks. The `Ranks` protocol describes the methods that the residency code calls."""
 
-    def __init__(self, settings: WorkerSettings, caches: Iterable[EmbeddingCache]) -> None:
-        self.replicas = [DataParallelReplica(index, settings) for index in range(settings.data_parallel)]
+    def __init__(self, settings: WorkerSettings, caches: Iterable[EmbeddingCache], followers: FollowerPods) -> None:
+        self.processes = RankProcesses()
+        self.followers = followers
+        self.replicas = [
+            DataParallelReplica(index, settings, self.processes, followers) for index in range(settings.data_parallel)
+        ]
+        self.settings = settings
         self.gpu_budget = settings.memory.gpu_budget
         self._caches = list(caches)
         self._meter = resources.MemoryMeter()
@@ -61,25 +68,29 @@ class DataParallelRanks:
         return [replica.started for replica in self.replicas]
 
     def devices(self) -> list[DeviceReport]:
-        """Measures the host's memory, and then each GPU."""
-        rank_pids = [pid for replica in self.replicas for pid in replica.pids]
-        used = self._meter.used(os.getpid(), *rank_pids)
+        """Measures the host's memory, and then gives that of the group's other pods, and of each GPU."""
+        used = self._meter.used(os.getpid(), *self.processes.pids)
         host = DeviceReport(device="cpu", budget_bytes=self._meter.budget(used), used_bytes=used)
-        return [host, *(self._gpu_report(gpu) for replica in self.replicas for gpu in replica.accelerators)]
+        gpus = [
+            self._gpu_report(gpu, node=self.settings.place_of(replica.index, rank)[0])
+            for replica in self.replicas
+            for rank, gpu in enumerate(replica.accelerators)
+        ]
+        return [host, *self.followers.hosts, *gpus]
 
-    def _gpu_report(self, gpu: Accelerator) -> DeviceReport:
+    def _gpu_report(self, gpu: Accelerator, node: int) -> DeviceReport:
         if self.gpu_budget:  # the GPU may be shared with other pods, so only what torch holds here counts
-            return DeviceReport(
-                device=gpu.name, budget_bytes=min(self.gpu_budget, gpu.total), used_bytes=gpu.torch_bytes
-            )
-        return DeviceReport(device=gpu.name, budget_bytes=gpu.total, used_bytes=gpu.used)
+            budget = min(self.gpu_budget, gpu.total)
+            return DeviceReport(device=gpu.name, budget_bytes=budget, used_bytes=gpu.torch_bytes, node=node)
+        return DeviceReport(device=gpu.name, budget_bytes=gpu.total, used_bytes=gpu.used, node=node)
 
     def measure(self) -> MemoryUse:
         return self.use_of_models_device(self.devices())
 
     def use_of_models_device(self, devices: list[DeviceReport]) -> MemoryUse:
-        """Picks from `devices()` the one that decides what fits: the fullest GPU, or else the host's memory."""
-        host, *gpus = devices
+        """Picks from `devices()` the one that decides what fits: the fullest GPU, or else the fullest host."""
+        host = max((device for device in devices if device.device == "cpu"), key=lambda device: device.share)
+        gpus = [device for device in devices if device.device != "cpu"]
         device = max(gpus, key=lambda gpu: gpu.share, default=host)
         margin = min(int(MARGIN_SHARE * device.budget_bytes), MOST_MARGIN_BYTES)
         if gpus:
@@ -119,7 +130,7 @@ class DataParallelRanks:
         touched_bytes = 0
         if profile.kv and model.pool:
             touched_pages = sum(stats.kv_pages_touched for stats in self._runner_stats(model.name))
-            touched_bytes = min(pool_bytes, touched_pages * profile.kv.replica_page_bytes)
+            touched_bytes = min(pool_bytes, touched_pages * profile.kv.page_bytes // len(self.replicas))
         releasable = touched_bytes + embedding_bytes + adapter_bytes
         return OptionalMemory(releasable, pool_bytes - touched_bytes, idle_adapters=idle_adapters)
 
@@ -130,7 +141,7 @@ class DataParallelRanks:
         affected = [replica for replica in self.replicas if model.name in replica.adapters]
         for replica in affected:
             replica.adapters[model.name].drop_idle()
-        await _run_on_each(affected, rank_messages.Barrier)
+        await self._run_on_each(affected, rank_messages.Barrier)
 
     def kv_use(self, model: str) -> float:
         """The share of the model's KV pages that requests hold, over all replicas."""
@@ -160,9 +171,12 @@ class DataParallelRanks:
             replica.pause_generations(job_ids)
 
     async def inspect(self, model: ModelEntry) -> ModelProfile:
-        return await prepare(model, self.replicas)
+        return await prepare(model, self.replicas, self.followers)
 
     async def apply(self, model: ModelEntry) -> None:
+        profile = model.profile
+        if profile and not all(model.name in replica.loaded for replica in self.replicas):
+            await self.followers.fetch(model.settings.source, model.commit, profile.prefixes)  # one may be new
         # Every replica finishes before an error is raised, so that the caller's unload finds all that was loaded.
         applying = [self._apply_to(replica, model) for replica in self.replicas]
         for result in await asyncio.gather(*applying, return_exceptions=True):
@@ -170,12 +184,12 @@ class DataParallelRanks:
                 raise SourceError(result.message, "final")  # unlike a folder's files, a commit's cannot be mended
             if isinstance(result, BaseException):
                 raise result
+        await self.followers.refresh()
         loads = [replica.loaded[model.name] for replica in self.replicas if model.name in replica.loaded]
         if loads:
-            bytes_by_rank = [sum(parts.values()) for loaded in loads for parts in loaded.weight_bytes]
-            on_gpu = model.profile is not None and model.profile.on_gpu
-            all_bytes = sum(bytes_by_rank)
-            model.note_weights(max(bytes_by_rank) if on_gpu else all_bytes, all_bytes)  # CPU ranks share one memory
+            sizes = [[sum(parts.values()) for parts in loaded.weight_bytes] for loaded in loads]
+            in_pod = self.settings.in_fullest_pod(sizes)  # a pod's CPU ranks share one memory
+            model.note_weights(max(map(max, sizes)) if profile and profile.on_gpu else in_pod, in_pod)
 
     async def _apply_to(self, replica: DataParallelReplica, model: ModelEntry) -> None:
         if model.name in replica.loaded:
@@ -237,10 +251,10 @@ class DataParallelRanks:
             pool = replica.pools.pop(model.name, None)
             if pool or replica.graph_bytes(model.name):
                 affected.append(replica)
-        await _run_on_each(affected, lambda job_id: rank_messages.ReleaseModel(job_id, model.name))
+        await self._run_on_each(affected, lambda job_id: rank_messages.ReleaseModel(job_id, model.name))
 
     async def unload(self, model: ModelEntry) -> None:
-        await _run_on_each(self._vacate(model), lambda job_id: rank_messages.UnloadModel(job_id, model.name))
+        await self._run_on_each(self._vacate(model), lambda job_id: rank_messages.UnloadModel(job_id, model.name))
 
     async def park(self, model: ModelEntry) -> None:
         async def park_on(replica: DataParallelReplica) -> None:
@@ -258,7 +272,7 @@ class DataParallelRanks:
     async def drop_host_copy(self, model: ModelEntry) -> None:
         for replica in self.replicas:
             replica.host_copies.discard(model.name)
-        await _run_on_each(self.replicas, lambda job_id: rank_messages.DropHostCopy(job_id, model.name))
+        await self._run_on_each(self.replicas, lambda job_id: rank_messages.DropHostCopy(job_id, model.name))
 
     def _vacate(self, model: ModelEntry) -> list[DataParallelReplica]:
         """Forgets that the replicas have the model, and returns those that had it."""
@@ -278,13 +292,13 @@ class DataParallelRanks:
         if freed_bytes:
             heap.trim()
 
+    async def _run_on_each(self, replicas: list[DataParallelReplica], command_for: Callable[[int], Command]) -> None:
+        """Has these replicas free something, side by side. `command_for` makes the command from a job's id."""
 
-async def _run_on_each(replicas: list[DataParallelReplica], command_for: Callable[[int], Command]) -> None:
-    """Has these replicas free something, side by side. `command_for` makes the command from a job's id."""
+        async def run_on(replica: DataParallelReplica) -> None:
+            with contextlib.suppress(ServingError), replica.job() as job:  # a replica that has died holds nothing
+                job.send(command_for(job.id))
+                await job.next(Done)
 
-    async def run_on(replica: DataParallelReplica) -> None:
-        with contextlib.suppress(ServingError), replica.job() as job:  # a replica that has died holds nothing
-            job.send(command_for(job.id))
-            await job.next(Done)
-
-    await asyncio.gather(*map(run_on, replicas))
+        await asyncio.gather(*map(run_on, replicas))
+        await self.followers.refresh()

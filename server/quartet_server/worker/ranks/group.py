@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import socket
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import Literal, NoReturn
@@ -21,7 +20,6 @@ from quartet_server.runtime.process import CrashedError, RefusedError
 from quartet_server.wire.affinity import AffinityIndex
 from quartet_server.wire.engine_events import RunnerStats
 from quartet_server.wire.errors import ServingError, crashed_worker
-from quartet_server.wire.fetch import Fetch
 from quartet_server.wire.frames import frame, read_frame
 from quartet_server.wire.messages import Failure, Paused
 from quartet_server.wire.rank_messages import (
@@ -39,10 +37,12 @@ from quartet_server.wire.rank_messages import (
     Retry,
     UnloadAdapter,
 )
+from quartet_server.worker.nodes.followers import FollowerPods
 from quartet_server.worker.ranks.isolation import IsolationGate
 from quartet_server.worker.ranks.jobs import Job
-from quartet_server.worker.ranks.launch import RankProcess, launch
+from quartet_server.worker.ranks.launch import Rank, launch
 from quartet_server.worker.ranks.loaded_adapters import LoadedAdapters
+from quartet_server.worker.ranks.processes import RankProcesses
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,6 @@ MOST_FAILURES = 4
 STEADY_SECONDS = 60
 """A replica that has run for this long begins its count of failures anew."""
 RESTART_BACKOFF = Backoff(first_seconds=1, longest_seconds=8)
-BLAME_SECONDS = 0.1
-"""A rank fails when another is killed. Its exit is reported this much later, so that the killed one is named."""
 
 Relieve = Callable[[Literal["release", "evict"]], Awaitable[None]]
 """Frees memory by the given remedy, for a step that has run out of it."""
@@ -65,13 +63,17 @@ _RESTARTING = Failure(503, "A worker's rank ended while it had this request. Sen
 _DISPLACED = Failure(503, "The worker needed its ranks for another request. Send this one again.", "displaced")
 
 
+class _StoppedError(Exception):
+    """The ranks were told to stop."""
+
+
 class DataParallelReplica:
     """Runs jobs on one set of ranks, and restarts the ranks when one of them dies or they fall silent.
 
     All commands go to the leading rank, and all events come from it.
     """
 
-    def __init__(self, index: int, settings: WorkerSettings) -> None:
+    def __init__(self, index: int, settings: WorkerSettings, processes: RankProcesses, followers: FollowerPods) -> None:
         self.index = index
         self.restarts = 0
         self.jobs: dict[int, Job] = {}
@@ -80,6 +82,9 @@ class DataParallelReplica:
         self.accelerators: list[Accelerator] = []
         """The GPUs as the ranks last reported them. This outlasts a restart, so the pod's devices stay the same."""
         self._settings = settings
+        self._processes = processes
+        self._followers = followers
+        self._should_stop = asyncio.Event()
         self._job_ids = itertools.count()
         self._reset()
 
@@ -94,23 +99,20 @@ class DataParallelReplica:
         self.runner_stats: dict[str, dict[str, RunnerStats]] = {}
         """The latest stats, by model and part."""
         self.affinity = AffinityIndex()
-        self._ranks: list[RankProcess] = []
+        self._ranks: list[Rank] = []
         self._silent_seconds = 0.0
         self._awaiting_pong = False
-
-    @property
-    def pids(self) -> list[int]:
-        return [rank.process.pid for rank in self._ranks]
 
     @property
     def started(self) -> bool:
         return self.up.is_set()
 
-    def pass_connection(self, fetch: Fetch, connection: socket.socket) -> None:
-        """Gives a rank a copy of another pod's connection. If the rank cannot take it, the caller sees it closed."""
-        if 0 <= fetch.rank < len(self._ranks):
-            with contextlib.suppress(OSError):
-                socket.send_fds(self._ranks[fetch.rank].fetches, [msgspec.msgpack.encode(fetch)], [connection.fileno()])
+    def rank(self, number: int) -> Rank | None:
+        return self._ranks[number] if 0 <= number < len(self._ranks) else None
+
+    def stop(self) -> None:
+        """Ends the present ranks, which is no failure. New ones start once every pod of the group can take its own."""
+        self._should_stop.set()
 
     def adapters_of(self, model: str) -> LoadedAdapters:
         if model not in self.adapters:
@@ -174,10 +176,16 @@ class DataParallelReplica:
         """Starts the ranks, and restarts them when one fails. Raises, to end the pod, once that stops helping."""
         failures = 0
         while True:
+            await self._followers.until_assembled()
             launched_at = time.monotonic()
-            async with launch(self._settings, self.index) as self._ranks:
+            self._should_stop.clear()
+            async with contextlib.AsyncExitStack() as running:
                 try:
+                    ranks = launch(self._settings, self.index, self._processes, self._followers)
+                    self._ranks = await running.enter_async_context(ranks)
                     await self._watch(on_start, relieve)
+                except _StoppedError:
+                    failures = 1
                 except CrashedError as error:
                     was_steady = self.started and time.monotonic() - launched_at > STEADY_SECONDS
                     failures = 1 if was_steady else failures + 1
@@ -211,6 +219,7 @@ class DataParallelReplica:
         out_of_memory: asyncio.Queue[OutOfMemory] = asyncio.Queue()
         watchers = [
             self._watch_for_stall(),
+            self._watch_for_stop(),
             self._listen(on_start, out_of_memory),
             self._answer_out_of_memory(out_of_memory, relieve),
             *(self._watch_for_refusal(follower) for follower in self._ranks[1:]),
@@ -223,17 +232,18 @@ class DataParallelReplica:
             for task in tasks:
                 task.cancel()
 
-    async def _watch_for_refusal(self, follower: RankProcess) -> None:
+    async def _watch_for_refusal(self, follower: Rank) -> None:
         """That it cannot run is all that a follower ever says. Its GPU may lack what the leader's has."""
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+        with _reading(follower):
             raise RefusedError(msgspec.msgpack.decode(await read_frame(follower.reader), type=Refused).reason)
 
     async def _watch_for_exit(self, rank: int) -> NoReturn:
-        code = await self._ranks[rank].process.wait()
-        if code >= 0:
-            await asyncio.sleep(BLAME_SECONDS)
-        cause = f"was ended by signal {-code}" if code < 0 else "failed"
+        cause = await self._ranks[rank].end()
         raise CrashedError(f"Rank {rank} of {self._settings.role} group {self.index} {cause}.")
+
+    async def _watch_for_stop(self) -> NoReturn:
+        await self._should_stop.wait()
+        raise _StoppedError
 
     async def _watch_for_stall(self) -> NoReturn:
         """Pings the ranks, and raises when they have been silent for too long.
@@ -276,7 +286,7 @@ class DataParallelReplica:
     async def _listen(self, on_start: Callable[[], None], out_of_memory: asyncio.Queue[OutOfMemory]) -> None:
         """Reads all that the leading rank sends, and hands each event to its job."""
         reader = self._ranks[0].reader
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):  # `_watch_for_exit` will say why
+        with _reading(self._ranks[0]):
             while True:
                 notice = _decoder.decode(await read_frame(reader))
                 if isinstance(notice, Refused):
@@ -302,6 +312,15 @@ class DataParallelReplica:
         if not self.started:
             self.up.set()
             on_start()
+
+
+@contextlib.contextmanager
+def _reading(rank: Rank) -> Iterator[None]:
+    """Takes the end of a rank's stream quietly, since `_watch_for_exit` will say why it came."""
+    try:
+        yield
+    except (asyncio.IncompleteReadError, OSError):
+        rank.writer.transport.abort()
 
 
 def restart_delay(failures: int) -> float:

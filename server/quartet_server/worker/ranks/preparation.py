@@ -1,9 +1,12 @@
 """Fetching a model's files, and having a rank find out from them what the model needs."""
 
 import asyncio
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from quartet_server.contract.settings import RemoteSource
 from quartet_server.runtime import heap
@@ -15,6 +18,7 @@ from quartet_server.storage.progress import DownloadProgress
 from quartet_server.wire import rank_messages
 from quartet_server.wire.errors import ServingError
 from quartet_server.wire.rank_messages import Inspected, ModelProfile, Unsupported, WeightsNeeded
+from quartet_server.worker.nodes.followers import FollowerPods
 from quartet_server.worker.ranks.group import DataParallelReplica
 from quartet_server.worker.residency.entry import ModelEntry
 
@@ -31,22 +35,34 @@ def downloads() -> tuple[DownloadThread, Hub]:
     return DownloadThread(), Hub()
 
 
-async def prepare(model: ModelEntry, replicas: Sequence[DataParallelReplica]) -> ModelProfile:
+async def prepare(model: ModelEntry, replicas: Sequence[DataParallelReplica], followers: FollowerPods) -> ModelProfile:
     """Fetches the model's files, at the commit that all pods agree on if there is one, and returns its profile."""
     thread, hub = downloads()
     source = model.settings.source
     if isinstance(source, RemoteSource) and model.settings.commit:
         source = source.model_copy(update={"revision": model.settings.commit})
-    download = Download(source, hub, functools.partial(_note_progress, model))
+    note_progress = functools.partial(_note_progress, model, {})
+    download = Download(source, hub, functools.partial(note_progress, 0))
+
+    async def fetch_weights(prefixes: dict[str, list[str]] | None) -> None:
+        """The group's other pods download at the same time. Whatever stops one shows when the model is loaded."""
+        elsewhere = asyncio.create_task(followers.fetch(source, download.commit, prefixes, on_progress=note_progress))
+        try:
+            await thread.run(download.fetch_weights(prefixes))
+            with contextlib.suppress(ServingError):
+                await elsewhere
+        finally:
+            elsewhere.cancel()
+
     try:
         folder = await thread.run(download.fetch_small_files())
         agreed_commit = model.settings.commit  # the settings may have changed during the download
         if download.commit and agreed_commit not in (None, download.commit, getattr(source, "revision", None)):
-            return await prepare(model, replicas)  # the branch has moved, and another pod fetched it first
+            return await prepare(model, replicas, followers)  # the branch has moved, and another pod fetched it first
         model.note_files(folder, download.commit if download.is_final else None)  # a commit that is noted is pinned
-        profile = await _judge_and_fetch(model, folder, download, replicas)
+        profile = await _judge_and_fetch(model, folder, download, replicas, fetch_weights)
         if not download.is_final and model.settings.commit not in (None, download.commit):
-            return await prepare(model, replicas)
+            return await prepare(model, replicas, followers)
         model.note_files(folder, download.commit)
         await thread.run(download.finish())
     except asyncio.CancelledError:
@@ -62,24 +78,32 @@ async def prepare(model: ModelEntry, replicas: Sequence[DataParallelReplica]) ->
     return profile
 
 
-def _note_progress(model: ModelEntry, progress: DownloadProgress) -> None:
-    """Keeps the last try's progress on show until this one has caught up with it."""
+def _note_progress(
+    model: ModelEntry, by_node: dict[int, DownloadProgress], node: int, latest: DownloadProgress
+) -> None:
+    """Shows the sum over the group's pods. The last try's stays on show until this one has caught up with it."""
+    by_node[node] = latest
+    arrived, total = map(sum, zip(*by_node.copy().values(), strict=True))
     shown = model.download or DownloadProgress()
-    model.note_download(DownloadProgress(max(shown.arrived, progress.arrived), progress.total or shown.total))
+    model.note_download(DownloadProgress(max(shown.arrived, arrived), total or shown.total))
 
 
 async def _judge_and_fetch(
-    model: ModelEntry, folder: Path, download: Download, replicas: Sequence[DataParallelReplica]
+    model: ModelEntry,
+    folder: Path,
+    download: Download,
+    replicas: Sequence[DataParallelReplica],
+    fetch_weights: Callable[[dict[str, list[str]] | None], Awaitable[None]],
 ) -> ModelProfile:
     """Has a rank judge the model's small files, fetches the weights that it asks for, and returns the profile."""
-    thread, _ = downloads()
     answer = await _inspect(model, folder, replicas)
     if isinstance(answer, WeightsNeeded):
-        await thread.run(download.fetch_weights(answer.prefixes))
+        await fetch_weights(answer.prefixes)
         answer = await _inspect(model, folder, replicas)
     if isinstance(answer, WeightsNeeded):  # the shards hold tensors that their index leaves out
-        await thread.run(download.fetch_weights())
+        await fetch_weights(None)
         answer = await _inspect(model, folder, replicas)
+        answer = replace(answer, prefixes=None) if isinstance(answer, ModelProfile) else answer
     if isinstance(answer, WeightsNeeded):
         raise SourceError(f"Some of the weights' files are missing from {folder}. Copy the model again.")
     if isinstance(answer, Unsupported):
