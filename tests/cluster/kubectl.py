@@ -107,7 +107,9 @@ class Namespace:
 
     def descendants(self, name):
         """Returns `Kind/name` for every object that exists because of the resource."""
-        children = self.find("deployments,replicasets,pods,services,configmaps,secrets,pdb,networkpolicies", name)
+        children = self.find(
+            "deployments,statefulsets,replicasets,pods,services,configmaps,secrets,pdb,networkpolicies", name
+        )
         return {f"{child['kind']}/{child['metadata']['name']}" for child in children}
 
     def condition(self, name, condition_type):

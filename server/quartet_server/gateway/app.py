@@ -64,6 +64,7 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
                 *page.routes(),
             ]
             routes.append(openapi.route(routes))
+            names.warn_of_unknown(settings.callers)
             callers = Callers(settings.callers, settings.isolate_caches)
             app = ApiKeyMiddleware(
                 _router(routes), routes, settings.api_key_folder, callers, token, _error_body_at, metrics
@@ -82,6 +83,7 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
                 catalog.configure(changed.models)
                 names.configure(changed.aliases)
                 callers.configure(changed.callers)
+                names.warn_of_unknown(changed.callers)
                 metrics.add_models(catalog.names)
 
             with_cors = allowing_origins(app, settings.allowed_origins)

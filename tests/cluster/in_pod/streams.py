@@ -2,6 +2,7 @@
 
 The arguments are the URL and the number of clients. The first line of standard input is the request's body, and the
 second stops the clients. Once all of them have stopped as they were told, a last line gives the number of outcomes.
+`$RANDOM` in the body is another word in each request.
 """
 
 import json
@@ -9,6 +10,7 @@ import sys
 import threading
 import urllib.error
 import urllib.request
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 PAUSE_SECONDS = 0.2
@@ -26,7 +28,7 @@ def keep_asking(url, body, stop):
     count = 0
     while not stop.is_set():
         try:
-            outcome = read_answer(url, body)
+            outcome = read_answer(url, body.replace(b"$RANDOM", uuid.uuid4().hex.encode()))
         except urllib.error.HTTPError as error:
             outcome = {"failed": repr(error), "body": str(error.read())}
         except Exception as error:

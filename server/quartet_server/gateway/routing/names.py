@@ -1,15 +1,18 @@
 """The names that requests give as their model: those of models, of adapters and of aliases."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
 
 from quartet_server.contract.report import ANSWERABLE
-from quartet_server.contract.settings import AliasTarget
+from quartet_server.contract.settings import AliasTarget, CallerSettings
 from quartet_server.gateway.callers import CallerPolicy
 from quartet_server.gateway.routing.catalog import Catalog
 from quartet_server.gateway.routing.peers import LOOP_STATUS, Peers
 from quartet_server.gateway.routing.policy import Availability
 from quartet_server.gateway.routing.splitting import ranked
 from quartet_server.wire.errors import ServingError
+
+_log = logging.getLogger(__name__)
 
 
 class ModelNames:
@@ -23,6 +26,13 @@ class ModelNames:
     def configure(self, aliases: Mapping[str, list[AliasTarget]]) -> None:
         self.aliases = aliases
         self.peers.follow(target for targets in aliases.values() for target in targets)
+
+    def warn_of_unknown(self, callers: Iterable[CallerSettings]) -> None:
+        """Such a name is no error, since a caller may be given a model before the resource has it."""
+        known = set(self.visible_to(CallerPolicy()))
+        for caller in callers:
+            for name in sorted(set(caller.models or ()) - known):
+                _log.warning('gateway.callers lets "%s" use "%s", but no model has that name.', caller.name, name)
 
     def visible_to(self, policy: CallerPolicy) -> list[str]:
         names = (*self.catalog.names, *self.catalog.adapter_names, *(() if policy.is_gateway else self.aliases))

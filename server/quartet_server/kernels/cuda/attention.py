@@ -26,18 +26,22 @@ MOST_SPLITS = 64
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
+BUSY_PROGRAMS = 256  # with fewer programs than this, most of a GPU would idle
+LEAST_SPLIT_TOKENS = 128
+
+
 class Tuning(NamedTuple):
+    """How a launch is cut into programs. A block's tokens must lie in one page."""
+
     block_rows: int
     block_tokens: int
     warps: int
     stages: int
 
 
-BUSY_PROGRAMS = 256  # with fewer programs than this, most of a GPU would idle
-LEAST_SPLIT_TOKENS = 128
-STREAM = Tuning(16, 64, 4, 2)
+# These are for heads of up to 256 bytes. Wider ones get smaller blocks.
+STREAM = Tuning(LEAST_BLOCK_SIDE, 64, 4, 2)
 PROMPT = Tuning(128, 64, 8, 2)
-AHEAD = False
 
 
 @triton.jit
@@ -45,27 +49,17 @@ def _take_in(
     top, total, mixed, query, position, keys, values, table, page_stride, scale, begin, end, first_seen, length,
     KV_STRIDE: tl.constexpr, HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr, MASKED: tl.constexpr,
-    AHEAD: tl.constexpr,
 ):  # fmt: skip
     """Takes the blocks from `begin` to `end` into the online softmax. Unless `MASKED`, each row sees all their tokens.
 
     A row's sums are relative to its top score so far, and are rescaled when that rises. Scores count in powers of two.
     """
     columns = tl.arange(0, query.shape[1])
-    if AHEAD:
-        page = tl.load(table + begin // PAGE_SIZE, begin < end, 0)
     for first_token in range(begin, end, BLOCK_TOKENS):
         tokens = first_token + tl.arange(0, BLOCK_TOKENS)
-        if BLOCK_TOKENS > PAGE_SIZE:
-            pages = tl.load(table + tokens // PAGE_SIZE, tokens < length, 0).to(tl.int64)
-            offsets = (pages * page_stride + tokens % PAGE_SIZE * KV_STRIDE)[:, None] + columns[None, :]
-        else:
-            if not AHEAD:
-                page = tl.load(table + first_token // PAGE_SIZE)
-            first_offset = page.to(tl.int64) * page_stride + first_token % PAGE_SIZE * KV_STRIDE
-            offsets = first_offset + ((tl.arange(0, BLOCK_TOKENS) * KV_STRIDE)[:, None] + columns[None, :])
-            if AHEAD:
-                page = tl.load(table + (first_token + BLOCK_TOKENS) // PAGE_SIZE, first_token + BLOCK_TOKENS < end, 0)
+        page = tl.load(table + first_token // PAGE_SIZE)
+        first_offset = page.to(tl.int64) * page_stride + first_token % PAGE_SIZE * KV_STRIDE
+        offsets = first_offset + ((tl.arange(0, BLOCK_TOKENS) * KV_STRIDE)[:, None] + columns[None, :])
         kv_mask = (columns < HEAD_SIZE)[None, :]
         if MASKED:  # the other slots may hold anything, NaN too
             kv_mask &= ((tokens >= first_seen) & (tokens < length))[:, None]
@@ -109,7 +103,7 @@ def _attend(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
-    STREAMS: tl.constexpr, AHEAD: tl.constexpr,
+    STREAMS: tl.constexpr,
 ):  # fmt: skip
     """Attends for one block of rows over one split of its tokens. The grid is [KV heads * splits, blocks, sequences].
 
@@ -140,11 +134,10 @@ def _attend(
     last_position = length - query_count + (first_row + BLOCK_ROWS - 1) // group
     first_seen = _first_seen(first_position, WINDOW, CHUNK)
     begin = first_seen // BLOCK_TOKENS * BLOCK_TOKENS
-    end = tl.minimum(length, last_position + 1) if CAUSAL else length
-    length = end
-    split_tokens = tl.cdiv(tl.cdiv(end - begin, SPLITS), BLOCK_TOKENS) * BLOCK_TOKENS
+    seen_end = tl.minimum(length, last_position + 1) if CAUSAL else length
+    split_tokens = tl.cdiv(tl.cdiv(seen_end - begin, SPLITS), BLOCK_TOKENS) * BLOCK_TOKENS
     begin += split * split_tokens
-    end = tl.minimum(end, begin + split_tokens)
+    end = tl.minimum(seen_end, begin + split_tokens)
 
     top = tl.full([BLOCK_ROWS], -1e30, tl.float32)  # finite, or a row that has seen nothing would compute inf - inf
     total = tl.zeros([BLOCK_ROWS], tl.float32)
@@ -160,9 +153,9 @@ def _attend(
         stretch_end = plain_begin if stretch == 0 else plain_end if stretch == 1 else end
         top, total, mixed = _take_in(
             top, total, mixed, query, position, keys + kv_head * HEAD_SIZE, values + kv_head * HEAD_SIZE,
-            tables + sequence * table_width, page_stride, scale, stretch_begin, stretch_end, first_seen, length,
+            tables + sequence * table_width, page_stride, scale, stretch_begin, stretch_end, first_seen, seen_end,
             KV_HEADS * HEAD_SIZE, HEAD_SIZE, PAGE_SIZE, BLOCK_TOKENS, CAUSAL, WINDOW, CHUNK, SOFTCAP,
-            stretch != 1, AHEAD,
+            stretch != 1,
         )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)  # a split may have had no tokens
@@ -208,13 +201,13 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, attentio
             queries.stride(0), keys.stride(0), table_width, first, attention.scale,
             heads, kv_heads, head_size, page_size,
             attention.causal, attention.window or 0, attention.chunk or 0, attention.softcap or 0,
-            tuning.block_rows, tuning.block_tokens, block_columns, splits, first < streams, AHEAD,
+            tuning.block_rows, tuning.block_tokens, block_columns, splits, first < streams,
             num_stages=tuning.stages, num_warps=tuning.warps,
         )  # fmt: skip
 
     streams = batch.streams
     if streams:
-        tuning = STREAM if block_tokens == 64 else Tuning(16, block_tokens, 4, 2)
+        tuning = STREAM._replace(block_tokens=min(block_tokens, STREAM.block_tokens))
         wanted = min(BUSY_PROGRAMS // (streams * kv_heads), table_width * page_size // LEAST_SPLIT_TOKENS)
         splits = triton.next_power_of_2(max(1, min(wanted, MOST_SPLITS)))
         if splits > 1:

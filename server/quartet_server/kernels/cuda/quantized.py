@@ -25,15 +25,22 @@ _MANTISSA_BITS = {"fp4": 1, "fp8": 3}
 _TABLES = ("scales", "zeros", "minimums", "block_scales", "block_minimums")
 
 MOST_FUSED_ROWS = 512
+"""Each block of rows widens all the weights again, so with more rows than this they are widened once, in memory."""
 MOST_WIDENED_BYTES = 256 << 20
+MOST_SPLITS = 16
+_ADDING_BLOCK = 256
+_WIDENING_COLUMNS = 64
 
 
 class Tuning(NamedTuple):
+    """How a product is cut into programs. The blocks must fit the 99 KB of shared memory that small GPUs have."""
+
     block_rows: int
     block_columns: int
     warps: int
     stages: int
     programs: int
+    """The sums are split until there are about this many."""
 
 
 def tuning_for(rows: int) -> Tuning:
@@ -41,7 +48,7 @@ def tuning_for(rows: int) -> Tuning:
         return Tuning(16, 64, 4, 3, 1024)
     if rows <= 64:
         return Tuning(64, 64, 4, 3, 512)
-    return Tuning(128, 128, 8, 3, 128)
+    return Tuning(128, 128, 8, 2, 128)
 
 
 @triton.jit
@@ -235,7 +242,7 @@ class CudaQuantizedMatrix(Matrix):
             return output
         tuning = tuning_for(-(-count // matrices))
         blocks = (row_blocks(count, matrices, tuning.block_rows), triton.cdiv(outputs, tuning.block_columns))
-        split_steps = triton.cdiv(self._steps, min(16, max(1, tuning.programs // (blocks[0] * blocks[1]))))
+        split_steps = triton.cdiv(self._steps, min(MOST_SPLITS, max(1, tuning.programs // (blocks[0] * blocks[1]))))
         splits = triton.cdiv(self._steps, split_steps)
         partials = output if splits == 1 else rows.new_empty(splits, count, outputs, dtype=torch.float32)
         _multiply[*blocks, splits](
@@ -244,7 +251,8 @@ class CudaQuantizedMatrix(Matrix):
             num_warps=tuning.warps, num_stages=tuning.stages,
         )  # fmt: skip
         if splits > 1:
-            _add_splits[(triton.cdiv(output.numel(), 256),)](partials, output, splits, output.numel(), 16, 256)
+            size = output.numel()
+            _add_splits[(triton.cdiv(size, _ADDING_BLOCK),)](partials, output, splits, size, MOST_SPLITS, _ADDING_BLOCK)
         return output
 
     def _multiply_widened(self, rows: Tensor) -> Tensor:
@@ -259,7 +267,8 @@ class CudaQuantizedMatrix(Matrix):
 
     def _widened(self, ids: Tensor) -> Tensor:
         output = ids.new_empty(len(ids), self.width, dtype=self._dtype)
-        _widen[triton.cdiv(len(ids), 64), self._steps](ids, output, len(ids), *self._arguments(), 64)
+        blocks = triton.cdiv(len(ids), _WIDENING_COLUMNS)
+        _widen[blocks, self._steps](ids, output, len(ids), *self._arguments(), _WIDENING_COLUMNS)
         return output
 
     def rows(self, ids: Tensor) -> Tensor:

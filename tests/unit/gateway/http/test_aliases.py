@@ -75,10 +75,10 @@ async def charged(gateway, kind, caller="team-a"):
     return sum(samples(page, "quartet_gateway_caller_tokens_total", caller=caller, kind=kind))
 
 
-async def test_an_alias_hides_a_model_of_its_name_and_a_caller_needs_only_the_alias(tmp_path):
+async def test_an_alias_hides_a_model_of_its_name_and_a_caller_needs_only_the_alias(tmp_path, caplog):
     (tmp_path / "team").write_text("-")
     aliases = {"speech": [LOCAL], "unlisted": [LOCAL]}
-    callers = [CallerSettings(name="team", models=["speech"])]
+    callers = [CallerSettings(name="team", models=["speech", "typo"])]
     async with gateway_before(Worker(), aliases=aliases, callers=callers, api_key_folder=str(tmp_path)) as gateway:
         reply = await ask(gateway, model="speech")
         assert reply.choices[0].message.content == ANSWER
@@ -90,6 +90,9 @@ async def test_an_alias_hides_a_model_of_its_name_and_a_caller_needs_only_the_al
         for hidden in ("unlisted", "org/chat"):
             with pytest.raises(openai.NotFoundError, match=r"The models are: speech\."):
                 await ask(gateway, model=hidden)
+    assert [line for line in caplog.messages if "no model has" in line] == [
+        'gateway.callers lets "team" use "typo", but no model has that name.'
+    ]
 
 
 async def test_another_resource_answers_in_every_dialect_and_the_first_gateway_charges_for_it(tmp_path):

@@ -14,6 +14,7 @@ from quartet_server.wire.rank_messages import PoolSize
 from quartet_server.worker.residency import accounting
 from quartet_server.worker.residency.actions import (
     Drain,
+    DropAdapters,
     Evict,
     Fail,
     Grant,
@@ -396,3 +397,14 @@ def test_every_action_is_safe_and_every_waiter_is_served_or_refused(pod):
         idle = tuple(replace(model, holds=0) for model in pod.models)
         pod = replace(pod, models=idle, now=pod.now + 10)
     pytest.fail(f"Requests still wait, or the planner never rests: {pod}")
+
+
+@pytest.mark.parametrize(("extra", "drops"), [(350, False), (420, True)])
+def test_idle_adapters_go_at_the_high_watermark(extra, drops):
+    adapted = resident("kv", 300, **WITH_POOL | {"optional": OptionalMemory(releasable=100, idle_adapters=40)})
+    assert plan(pod_of(adapted, extra=extra)) == [DropAdapters("kv")] * drops
+
+
+def test_idle_adapters_go_before_any_pool_or_model_to_make_room():
+    adapted = resident("kv", 300, **WITH_POOL | {"optional": OptionalMemory(releasable=100, idle_adapters=40)})
+    assert plan(pod_of(adapted, absent("wanted", 500, waiters=1)))[-1] == DropAdapters("kv")
