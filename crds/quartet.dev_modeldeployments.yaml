@@ -728,6 +728,23 @@ spec:
                         minimum: 1
                         pattern: ^([1-9][0-9]*(\.[0-9]+)?|0\.0*[1-9][0-9]*)([kMGTP]|[KMGTP]i)?$
                         x-kubernetes-int-or-string: true
+                      sessionDuration:
+                        default: 60m
+                        description: Limits the length of a [Realtime](realtime.md) session.
+                        maxLength: 20
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero, such as 90s or 1m30s
+                          rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
+                      sessionIdleTimeout:
+                        default: 15m
+                        description: A Realtime session is closed when it has had no speech, no answer and no event but
+                          silence for this long.
+                        maxLength: 20
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero, such as 90s or 1m30s
+                          rule: self.matches(r'^(([0-9]+[hms])*[1-9][0-9]*[hms]([0-9]+[hms])*)$')
                       speechCharacters:
                         default: 16384
                         description: Limits the characters in the input of a text-to-speech request.
@@ -979,11 +996,13 @@ spec:
                             description: Says where the folder is that peft has saved, in any of the forms of a model's
                               `uri`.
                             maxLength: 512
+                            pattern: ^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*/?(@[-A-Za-z0-9_./]+)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|file:///.*|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/@]+)*/?(@[A-Za-z0-9_][-A-Za-z0-9_.]{0,63})?|oci://[-a-z0-9.]+(:[0-9]{1,5})?(/[a-z0-9][-a-z0-9_.]*)+((:[A-Za-z0-9_][-A-Za-z0-9_.]*(@sha256:[0-9a-f]{64})?|@sha256:[0-9a-f]{64})(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*)?)$
                             type: string
                             x-kubernetes-validations:
                             - message: must be hf://repo, hf://repo/folder, either with @revision, s3://bucket/folder,
                                 oci://registry/name:tag, pvc://claim/path or file:///path
-                              rule: self.matches(r'^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*/?(@[-A-Za-z0-9_./]+)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|file:///.*|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/@]+)*/?(@[A-Za-z0-9_][-A-Za-z0-9_.]{0,63})?|oci://[-a-z0-9.]+(:[0-9]{1,5})?(/[a-z0-9][-a-z0-9_.]*)+((:[A-Za-z0-9_][-A-Za-z0-9_.]*(@sha256:[0-9a-f]{64})?|@sha256:[0-9a-f]{64})(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*)?)$')
+                              rule: self.startsWith('hf://') || self.startsWith('s3://') || self.startsWith('oci://')
+                                || self.startsWith('pvc://') || self.startsWith('file://')
                             - message: must not contain /../
                               rule: '!(self + ''/'').contains(''/../'')'
                             - message: file:// works only with `quartet serve`; on a cluster, use pvc://claim/path
@@ -1024,6 +1043,11 @@ spec:
                           default: false
                           description: Cuts an input that is too long to embed, rerank or classify, instead of refusing
                             it.
+                          type: boolean
+                        vadFilter:
+                          default: true
+                          description: Keeps sound without speech from a model that transcribes. Turn it off for sung
+                            lyrics.
                           type: boolean
                       type: object
                     dtype:

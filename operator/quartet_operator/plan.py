@@ -112,7 +112,9 @@ def gateway_settings(
         body_bytes=whole(limits_spec.body_size),
         schema_bytes=whole(limits_spec.schema_size),
         fetch_seconds=seconds(limits_spec.fetch_timeout),
-        **limits_spec.model_dump(exclude={"body_size", "schema_size", "fetch_timeout"}),
+        session_seconds=seconds(limits_spec.session_duration),
+        session_idle_seconds=seconds(limits_spec.session_idle_timeout),
+        **limits_spec.model_dump(include=set(Limits.model_fields)),
     )
     return GatewaySettings(
         models=models,

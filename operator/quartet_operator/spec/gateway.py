@@ -75,6 +75,10 @@ class RequestLimitsSpec(SchemaObject):
     """Limits the time to fetch one file by URL, redirects included."""
     fetch_redirects: Annotated[int, Field(ge=0, le=20)] = DEFAULT_LIMITS.fetch_redirects
     """Limits the number of redirects that one fetch follows."""
+    session_duration: Duration = f"{DEFAULT_LIMITS.session_seconds // 60}m"
+    """Limits the length of a [Realtime](realtime.md) session."""
+    session_idle_timeout: Duration = f"{DEFAULT_LIMITS.session_idle_seconds // 60}m"
+    """A Realtime session is closed when it has had no speech, no answer and no event but silence for this long."""
 
 
 def _is_host_or_network(text: str) -> bool:

@@ -3,6 +3,7 @@
 # pydantic copies a mutable default for each instance.
 # ruff: noqa: RUF012
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -37,16 +38,25 @@ _OCI_URI = (
 )
 
 ModelName = Annotated[str, Field(min_length=1, max_length=256)]
-ModelUri = Annotated[
+_SCHEMES = ("hf", "s3", "oci", "pvc", "file")
+_URI_PATTERN = (
+    rf"hf://{_REPO_PART}(/{_REPO_PART})*/?(@[-A-Za-z0-9_./]+)?|pvc://{OBJECT_NAME_PATTERN}(/.*)?|file:///.*"
+    f"|{_S3_URI}|{_OCI_URI}"
+)
+_IS_URI = matching(
+    _URI_PATTERN,
+    "must be hf://repo, hf://repo/folder, either with @revision, s3://bucket/folder, oci://registry/name:tag, "
+    "pvc://claim/path or file:///path",
+)
+_STAYS_INSIDE = Rule("must not contain /../", "!(self + '/').contains('/../')", lambda uri: "/../" not in f"{uri}/")
+
+ModelUri = Annotated[str, Field(max_length=512), _IS_URI, _STAYS_INSIDE]
+# The API server prices a regex in CEL by the most adapters that there could be, but a schema's `pattern` is free.
+AdapterUri = Annotated[
     str,
-    Field(max_length=512),
-    matching(
-        rf"hf://{_REPO_PART}(/{_REPO_PART})*/?(@[-A-Za-z0-9_./]+)?|pvc://{OBJECT_NAME_PATTERN}(/.*)?|file:///.*"
-        f"|{_S3_URI}|{_OCI_URI}",
-        "must be hf://repo, hf://repo/folder, either with @revision, s3://bucket/folder, oci://registry/name:tag, "
-        "pvc://claim/path or file:///path",
-    ),
-    Rule("must not contain /../", "!(self + '/').contains('/../')", lambda uri: "/../" not in f"{uri}/"),
+    Field(max_length=512, json_schema_extra={"pattern": f"^({_URI_PATTERN})$"}),
+    replace(_IS_URI, cel=" || ".join(f"self.startsWith('{scheme}://')" for scheme in _SCHEMES)),
+    _STAYS_INSIDE,
 ]
 
 
@@ -78,6 +88,8 @@ class RequestDefaultsSpec(SchemaObject):
     """Cuts an input that is too long to embed, rerank or classify, instead of refusing it."""
     allow_special_tokens: bool = False
     """Lets the text of a completion's prompt spell special tokens. The messages of a chat never can."""
+    vad_filter: bool = True
+    """Keeps sound without speech from a model that transcribes. Turn it off for sung lyrics."""
     chat_template_kwargs: dict[str, Any] = {}
     """Gives the chat template these variables, such as `enable_thinking`."""
 
@@ -87,7 +99,7 @@ class AdapterSpec(SchemaObject):
 
     name: ModelName
     """Requests give this name as their model. No other model or adapter of the resource may have it."""
-    uri: ModelUri
+    uri: AdapterUri
     """Says where the folder is that peft has saved, in any of the forms of a model's `uri`."""
 
 

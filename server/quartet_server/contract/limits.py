@@ -28,6 +28,8 @@ class Limits(BaseModel):
     choices: int = 128
     fetch_seconds: int = 10
     fetch_redirects: int = 3
+    session_seconds: int = 3600
+    session_idle_seconds: int = 900
 
 
 DEFAULT_LIMITS = Limits()

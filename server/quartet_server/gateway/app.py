@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.routing import Route
+from starlette.routing import Route, WebSocketRoute
 
 from quartet_server.contract.settings import GatewaySettings
 from quartet_server.gateway import admin, page
@@ -25,6 +25,7 @@ from quartet_server.gateway.metrics import GatewayMetrics
 from quartet_server.gateway.monitoring import Monitoring
 from quartet_server.gateway.openai import openapi
 from quartet_server.gateway.openai import routes as openai_routes
+from quartet_server.gateway.realtime.route import RealtimeRoute
 from quartet_server.gateway.responses import routes as responses_routes
 from quartet_server.gateway.routing.catalog import Catalog
 from quartet_server.gateway.routing.discovery import PodDirectory
@@ -55,7 +56,9 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
             metrics.follow(limiter.memory)
             monitoring = Monitoring(names, dispatcher.directory, metrics, limiter)
             services = HttpServices(metrics, limiter, Fetcher(settings), names)
+            realtime = RealtimeRoute(dispatcher, services, settings.allowed_origins, openai_routes.error_body)
             routes = [
+                realtime.over_http,
                 *openai_routes.routes(dispatcher, services),
                 *responses_routes.routes(dispatcher, services, openai_routes.error_body),
                 *anthropic_routes.routes(dispatcher, services),
@@ -67,13 +70,20 @@ async def start(settings: GatewaySettings, token: str) -> AsyncIterator[Service[
             names.warn_of_unknown(settings.callers)
             callers = Callers(settings.callers, settings.isolate_caches)
             app = ApiKeyMiddleware(
-                _router(routes), routes, settings.api_key_folder, callers, token, _error_body_at, metrics
+                _router(routes, realtime.websocket),
+                routes,
+                settings.api_key_folder,
+                callers,
+                token,
+                _error_body_at,
+                metrics,
             )
 
             async def drain() -> None:
                 monitoring.draining = True
                 limiter.uploads.stop()
                 await asyncio.sleep(DRAIN_SECONDS)
+                await realtime.close()
                 if settings.sleepers:
                     # An open request may need a role that is at zero. The operator learns of that from /status, so the
                     # socket must stay open.
@@ -106,8 +116,8 @@ async def dispatching(settings: GatewaySettings, client: WorkerClient) -> AsyncI
                 watcher.cancel()
 
 
-def _router(routes: Sequence[HttpRoute]) -> FastAPI:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+def _router(routes: Sequence[HttpRoute], websocket: WebSocketRoute) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False, routes=[websocket])
     for route in routes:
         entry = Route(route.path, route.endpoint, methods=route.methods)
         entry.methods = set(route.methods)  # Starlette would add HEAD to every GET

@@ -91,6 +91,20 @@ class GatewayMetrics:
             buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
+        self.sessions = Gauge("quartet_gateway_realtime_sessions", "Open Realtime sessions.", registry=registry)
+        self.turn_wait = Histogram(
+            "quartet_gateway_realtime_wait_seconds",
+            "From the end of a turn, or from `response.create`, to the first sound or text of its answer.",
+            ["model"],
+            buckets=_SECONDS_BUCKETS,
+            registry=registry,
+        )
+        self.pauses = Counter(
+            "quartet_gateway_realtime_pauses_total",
+            "Pauses in which work on a turn began ahead. It was `kept`, or `dropped` because the speaker went on.",
+            ["model", "outcome"],
+            registry=registry,
+        )
 
     def follow(self, memory: MemoryBudget) -> None:
         """Adds gauges that read the memory budget when they are scraped."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from quartet_server.contract.settings import CallerSettings
 from quartet_server.wire.errors import ServingError
@@ -37,6 +38,14 @@ class Bucket:
         return max(0, self.spent(now) + allowance - self.limit) * MINUTE / self.limit
 
 
+class Allowance(NamedTuple):
+    name: str
+    limit: int
+    remaining: int
+    reset_seconds: float
+    """The time until the bucket is full."""
+
+
 class Quota:
     """One caller's buckets. A request's tokens are known only at its end, so it is let in while any are left."""
 
@@ -53,6 +62,9 @@ class Quota:
             if limit
         }
 
+    def has_room(self, now: float) -> bool:
+        return not any(bucket.seconds_until(1, now) for bucket in self._buckets.values())
+
     def admit(self, now: float) -> None:
         """Counts a request, or raises `RateLimitError`. One that is refused costs nothing."""
         waits = {unit: bucket.seconds_until(1, now) for unit, bucket in self._buckets.items()}
@@ -68,13 +80,21 @@ class Quota:
     def charge(self, tokens: int, now: float) -> None:
         self._spend("tokens", tokens, now)
 
+    def allowances(self, now: float) -> list[Allowance]:
+        return [
+            Allowance(
+                unit, each.limit, max(0, math.floor(each.limit - each.spent(now))), each.seconds_until(each.limit, now)
+            )
+            for unit, each in self._buckets.items()
+        ]
+
     def headers(self, now: float) -> dict[str, str]:
-        """Returns the headers by which OpenAI tells of limits. A reset is the time until the bucket is full."""
+        """Returns the headers by which OpenAI tells of limits."""
         headers = {}
-        for unit, bucket in self._buckets.items():
-            headers[f"x-ratelimit-limit-{unit}"] = str(bucket.limit)
-            headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, math.floor(bucket.limit - bucket.spent(now))))
-            headers[f"x-ratelimit-reset-{unit}"] = _duration(bucket.seconds_until(bucket.limit, now))
+        for unit, limit, remaining, reset_seconds in self.allowances(now):
+            headers[f"x-ratelimit-limit-{unit}"] = str(limit)
+            headers[f"x-ratelimit-remaining-{unit}"] = str(remaining)
+            headers[f"x-ratelimit-reset-{unit}"] = _duration(reset_seconds)
         return headers
 
     def _spend(self, unit: str, amount: int, now: float) -> None:

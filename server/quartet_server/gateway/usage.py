@@ -37,10 +37,16 @@ class UsageAccount:
         try:
             yield
         finally:
-            self._under_way.remove(count)
-            counts = count()
-            if counts:
-                self.add_tokens(*counts)
+            if count in self._under_way:
+                self._under_way.remove(count)
+                counts = count()
+                if counts:
+                    self.add_tokens(*counts)
+
+    def waive(self) -> None:
+        """Forgets the tokens so far, of work that was begun ahead for a request that has now been refused."""
+        self.tokens.clear()
+        self._under_way.clear()
 
     def tokens_so_far(self) -> Counter[TokenKind]:
         """Returns `tokens`, with those of the work that is still being counted."""

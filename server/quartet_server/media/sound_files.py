@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     import av
 
 RATE = 24_000
-"""The sample rate of every file that is written, as in OpenAI's API."""
+"""The sample rate of what is written, as in OpenAI's API, but for the two telephone codings."""
+TELEPHONE_RATE = 8_000
 
 
 class _Format(NamedTuple):
@@ -24,6 +25,7 @@ class _Format(NamedTuple):
     codec: str
     bit_rate: int | None = None
     container_options: tuple[tuple[str, str], ...] = ()
+    rate: int = RATE
 
 
 _FORMATS = {
@@ -33,6 +35,8 @@ _FORMATS = {
     "flac": _Format("flac", "flac", None, (("metadata_header_padding", "0"),)),
     "wav": _Format("wav", "pcm_s16le"),
     "pcm": _Format("s16le", "pcm_s16le"),
+    "pcmu": _Format("mulaw", "pcm_mulaw", rate=TELEPHONE_RATE),
+    "pcma": _Format("alaw", "pcm_alaw", rate=TELEPHONE_RATE),
 }
 # Each packet is written at once, and the same samples always give the same bytes.
 _CONTAINER_OPTIONS = {"flush_packets": "1", "fflags": "bitexact"}
@@ -46,7 +50,7 @@ class _UnseekableBuffer(io.BytesIO):
 
 
 class SoundWriter:
-    """Takes float32 samples at `rate`, and writes them at 24 kHz in the format `name`. One thread uses it at a time.
+    """Takes float32 samples at `rate`, and writes them in the format `name`. One thread uses it at a time.
 
     If `whole` is set, nothing is streamed: `finish` returns the entire file, whose header then has its length.
     """
@@ -60,7 +64,7 @@ class SoundWriter:
         self._buffer = io.BytesIO() if whole else _UnseekableBuffer()
         options = _CONTAINER_OPTIONS | dict(file_format.container_options)
         self._container = av.open(self._buffer, "w", file_format.container, container_options=options)
-        stream = self._container.add_stream(file_format.codec, rate=RATE, layout="mono")
+        stream = self._container.add_stream(file_format.codec, rate=file_format.rate, layout="mono")
         assert isinstance(stream, av.AudioStream)
         self._stream = stream
         if file_format.bit_rate:

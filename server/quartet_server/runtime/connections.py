@@ -16,6 +16,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from quartet_server.runtime.websocket_connections import MAX_MESSAGE_BYTES, PING_SECONDS, WebSocketConnection
+
 KEEP_ALIVE_SECONDS = 620  # Google's load balancer keeps an idle connection for 600, and must be the one to close it
 HEADER_SECONDS = 30
 """A request's headers must be whole this long after its first byte, or after its connection was opened."""
@@ -52,7 +54,11 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http=type("Connection", (_Connection,), shared),  # uvicorn takes a class, and passes it nothing of ours
-            ws="none",
+            ws=type("Connection", (WebSocketConnection,), {"unfinished": {}, "stall_seconds": stall_seconds}),
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,
+            ws_ping_interval=PING_SECONDS,
+            ws_ping_timeout=None,  # an answer is not read while a client that floods is being held back
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -156,6 +162,13 @@ class _Connection(HttpToolsProtocol):
         with contextlib.suppress(OSError):
             detached.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 0)  # the system's default
         return detached
+
+    def handle_websocket_upgrade(self) -> None:
+        """The connection has another protocol from here on, with bounds of its own."""
+        self._timer.cancel()
+        self._headers_since = None
+        self.idle.remove(self)
+        super().handle_websocket_upgrade()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._stop_parsing_if(len(self.headers) >= MAX_HEADERS)

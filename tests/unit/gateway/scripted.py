@@ -93,7 +93,7 @@ class Worker:
 
     async def _call(self, request):
         route = request.match_info["route"]
-        kind = {"card": wire.CardRequest, "encode": wire.Encode, "generate": wire.Generate, "score": wire.Score}[route]
+        kind = next(kind for kind in wire.Request.__args__ if request.path == kind.PATH)
         message = msgspec.msgpack.decode(await request.read(), type=kind)
         self.seen[route].append(message)
         self.request_ids[route].add(request.headers["x-request-id"])

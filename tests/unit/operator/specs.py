@@ -87,6 +87,14 @@ BAD_SPECS = {
     "an adapter with no name": Bad(
         with_model(adapters=[{"uri": "hf://org/lora"}]), "spec.models[0].adapters[0].name", "required|Required"
     ),
+    "an adapter with no scheme": Bad(
+        with_model(adapters=[{"name": "a", "uri": "org/lora"}]), "spec.models[0].adapters[0].uri", "must be hf://repo"
+    ),
+    "an adapter with an empty step": Bad(
+        with_model(adapters=[{"name": "a", "uri": "hf://org//lora"}]),
+        "spec.models[0].adapters[0].uri",
+        "must be hf://repo|should match",
+    ),
     "an alias twice": Bad(resource(aliases=[alias({"model": "chat"})] * 2), "spec.aliases", "same name"),
     "an alias with no target": Bad(resource(aliases=[alias()]), "spec.aliases[0].to", "at least 1 item"),
     "no weight above zero": Bad(

@@ -1,13 +1,16 @@
 """Who may call the gateway, where it has API keys."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from starlette.datastructures import Headers
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from quartet_server.gateway.callers import CallerPolicy, Callers
+from quartet_server.gateway.http.inline_files import from_base64
 from quartet_server.gateway.http.keys import ApiKeys
 from quartet_server.gateway.http.responses import ErrorBody, error_response
 from quartet_server.gateway.http.routes import OTHER_ROUTE, Access, HttpRoute
@@ -18,7 +21,11 @@ from quartet_server.runtime.bearer import borne_secret
 from quartet_server.wire.errors import ServingError
 
 KEY_HEADER = "x-api-key"  # where Anthropic's clients put a key
+_KEY_PROTOCOL = "openai-insecure-api-key."
+_CODED_KEY_PROTOCOL = "quartet-api-key."  # in base64url, for a key with a character that no subprotocol may have
+_MOST_SUBPROTOCOLS = 8
 _POLICY = "quartet.caller"
+_POLICY_NOW = "quartet.caller.now"
 
 
 class ApiKeyMiddleware:
@@ -47,11 +54,10 @@ class ApiKeyMiddleware:
         self._error_body_at = error_body_at
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name = self._identify(scope)
-        if name is not None:
-            policy = self._callers.policy(name)
-            forwarded_salt = Headers(scope=scope).get(FORWARDED_HEADER)
-            scope[_POLICY] = policy if forwarded_salt is None else replace(policy, forwarded_salt=forwarded_salt)
+        if policy := self._policy(scope):
+            scope[_POLICY] = policy
+            if scope["type"] == "websocket":
+                scope[_POLICY_NOW] = partial(self._policy, scope)
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
@@ -60,7 +66,7 @@ class ApiKeyMiddleware:
         response.headers["www-authenticate"] = "Bearer"
         headers = Headers(scope=scope)
         response.headers[logs.REQUEST_ID_HEADER] = logs.adopt_request_id(headers)
-        self._record_refusal(scope, had_key="authorization" in headers or KEY_HEADER in headers)
+        self._record_refusal(scope, had_key="authorization" in headers or bool(_keys_offered(scope)))
         await response(scope, receive, send)
 
     def _record_refusal(self, scope: Scope, had_key: bool) -> None:
@@ -74,6 +80,14 @@ class ApiKeyMiddleware:
         else:
             logs.requests.info("A request was refused, because it has no API key.", extra=extra)
 
+    def _policy(self, scope: Scope) -> CallerPolicy | None:
+        name = self._identify(scope)
+        if name is None:
+            return None
+        policy = self._callers.policy(name)
+        forwarded_salt = Headers(scope=scope).get(FORWARDED_HEADER)
+        return policy if forwarded_salt is None else replace(policy, forwarded_salt=forwarded_salt)
+
     def _identify(self, scope: Scope) -> str | None:
         """Returns the caller's name, which is empty unless the key is from the Secret, or None for a refusal."""
         access = self._access.get(_top_folder(scope["path"]), "key")
@@ -82,10 +96,22 @@ class ApiKeyMiddleware:
         caller_by_key = self._keys.caller_by_key()
         if access == "key or token":
             caller_by_key = caller_by_key | {self._token: ""}
-        headers = Headers(scope=scope)
-        as_bearer = {"authorization": f"Bearer {headers[KEY_HEADER]}"} if KEY_HEADER in headers else {}
-        key = borne_secret(headers, caller_by_key) or borne_secret(as_bearer, caller_by_key)
+        key = borne_secret(Headers(scope=scope), caller_by_key)
+        for offered in _keys_offered(scope):
+            key = key or borne_secret({"authorization": f"Bearer {offered}"}, caller_by_key)
         return caller_by_key[key] if key else None
+
+
+def _keys_offered(scope: Scope) -> list[str]:
+    """Returns the keys outside `Authorization`. A browser can give a WebSocket no header, but only subprotocols."""
+    keys = Headers(scope=scope).getlist(KEY_HEADER)[:1]
+    for protocol in scope.get("subprotocols", ())[:_MOST_SUBPROTOCOLS]:
+        if protocol.startswith(_KEY_PROTOCOL):
+            keys.append(protocol.removeprefix(_KEY_PROTOCOL))
+        elif protocol.startswith(_CODED_KEY_PROTOCOL):
+            with contextlib.suppress(ValueError):
+                keys.append(from_base64(protocol.removeprefix(_CODED_KEY_PROTOCOL)).decode())
+    return keys
 
 
 def _top_folder(path: str) -> str:
@@ -94,7 +120,13 @@ def _top_folder(path: str) -> str:
     return path if folder_end < 0 else path[: folder_end + 1]
 
 
-def policy_of(request: Request) -> CallerPolicy:
+def policy_of(request: HTTPConnection) -> CallerPolicy:
     """Returns what the caller of a request, which has passed `ApiKeyMiddleware`, may do."""
     policy: CallerPolicy = request.scope[_POLICY]
+    return policy
+
+
+def present_policy_of(websocket: HTTPConnection) -> CallerPolicy | None:
+    """Returns what the caller of a WebSocket may do by now, or None if its key has been taken away."""
+    policy: CallerPolicy | None = websocket.scope[_POLICY_NOW]()
     return policy

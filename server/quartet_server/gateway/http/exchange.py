@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
+from quartet_server.gateway.accounting import CLIENT_LEFT
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.http.auth import policy_of
 from quartet_server.gateway.http.body import measure_json, take_form, take_json
@@ -23,7 +24,6 @@ from quartet_server.gateway.routing.names import ModelNames
 from quartet_server.runtime import logs
 from quartet_server.wire.errors import ServingError
 
-CLIENT_LEFT = 499  # nginx's status for a request whose client did not wait for the end
 INLINE_BYTES = 2 << 10  # a body this small is parsed sooner than a thread is woken
 _SLICE_BYTES = 256 << 10
 

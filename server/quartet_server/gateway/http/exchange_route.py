@@ -4,7 +4,7 @@ import logging
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from quartet_server.gateway.accounting import Ending, account_for
 from quartet_server.gateway.http.exchange import Exchange, HttpServices
 from quartet_server.gateway.http.forwarding import follow_alias
 from quartet_server.gateway.http.relay import Progress, relaying
 from quartet_server.gateway.http.responses import ErrorBody, for_client
 from quartet_server.gateway.http.routes import Documentation, HttpRoute
 from quartet_server.gateway.http.validation import RequestSchema
-from quartet_server.runtime import logs, tracing
+from quartet_server.runtime import tracing
 from quartet_server.runtime.responses import LeasedResponse
 from quartet_server.wire.errors import ServingError
 
@@ -63,27 +64,22 @@ class ExchangeResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        fields: dict[str, Any] = {"route": self._route_name}
-        with self._services.limiter.memory.account() as memory:
+        fields: dict[str, Any] = {}
+        with self._services.limiter.memory.account() as memory, ExitStack() as span:
             exchange = Exchange(request, send, self._services, memory, self._error_body)
-            context = exchange.context
-            is_relayed = context.policy.is_gateway
-            with tracing.serving(self._route_name, request.headers, fields):
-                try:
-                    async with relaying(send, partial(_progress, exchange)) if is_relayed else nullcontext(send) as out:
-                        exchange.send = out
-                        await self._answer(request, exchange)
-                finally:
-                    exchange.values = {}
-                    exchange.send = send  # the relay refers to the exchange
-                    fields |= {"model": exchange.model, "status": exchange.status}
-                    fields |= {"alias": exchange.alias} if exchange.alias else {}
-                    self._count(exchange)
-        fields |= {"seconds": round(context.timeline.seconds, 3)}
-        fields |= {f"{kind}_tokens": tokens for kind, tokens in context.usage.tokens.items()}
-        fields |= {"audio_seconds": context.usage.audio_seconds} if context.usage.audio_seconds else {}
-        fields |= {"caller": context.policy.caller.name} if context.policy.caller.name else {}
-        logs.requests.info("A request ended.", extra={"fields": fields})
+            span.enter_context(tracing.serving(self._route_name, request.headers, fields))
+            try:
+                is_relayed = exchange.context.policy.is_gateway
+                async with relaying(send, partial(_progress, exchange)) if is_relayed else nullcontext(send) as out:
+                    exchange.send = out
+                    await self._answer(request, exchange)
+            finally:
+                exchange.values = {}
+                exchange.send = send  # the relay refers to the exchange
+                ending = Ending(self._route_name, exchange.model, exchange.alias, exchange.status)
+                fields |= ending.fields
+                span.close()  # which adds the trace's id to the fields
+                account_for(self._services.metrics, exchange.context, ending, **fields)
 
     async def _answer(self, request: Request, exchange: Exchange) -> None:
         limiter = self._services.limiter
@@ -116,20 +112,6 @@ class ExchangeResponse(Response):
         is_alias = isinstance(name, str) and names.is_alias(name, policy)
         if not is_alias or not await follow_alias(names, exchange, self._schema, str(name)):
             await self._handle(exchange)
-
-    def _count(self, exchange: Exchange) -> None:
-        metrics = self._services.metrics
-        context = exchange.context
-        timeline = context.timeline
-        context.policy.quota.charge(context.usage.total_tokens, time.monotonic())
-        metrics.count_usage(context.policy.caller.name, exchange.model, exchange.status, context.usage)
-        metrics.requests.labels(self._route_name, exchange.model, exchange.status).inc()
-        if exchange.alias:
-            metrics.alias_requests.labels(exchange.alias, exchange.model, exchange.status).inc()
-        if exchange.status == 200:
-            metrics.duration.labels(self._route_name, exchange.model).observe(timeline.seconds)
-            for step in timeline.steps:
-                metrics.stages.labels(step.model or exchange.model, step.stage).observe(step.end - step.start)
 
 
 def _progress(exchange: Exchange) -> Progress:

@@ -5,7 +5,6 @@ from starlette.responses import JSONResponse, Response
 
 from quartet_server.gateway.callers import CallerPolicy
 from quartet_server.gateway.http.auth import policy_of
-from quartet_server.gateway.routing.catalog import Catalog
 from quartet_server.gateway.routing.names import ModelNames
 from quartet_server.wire.modalities import MODALITIES
 
@@ -23,15 +22,16 @@ def _entry(names: ModelNames, name: str, policy: CallerPolicy) -> dict[str, obje
     """An alias is described as the target that gets most of its requests."""
     if not names.is_alias(name, policy):
         names.check(name, policy)
-        return _describe(names.catalog, name)
+        return _describe(names, name, policy)
     target = names.main_target(name)
-    of_target = names.peers.model(target).description if target.deployment else _describe(names.catalog, target.model)
+    of_target = names.peers.model(target).description if target.deployment else _describe(names, target.model, policy)
     own = {"id": name, "object": "model", "created": names.catalog.created, "owned_by": "quartet"}
     return of_target | own | {"root": target.name, "state": names.availability(target).state}
 
 
-def _describe(catalog: Catalog, name: str) -> dict[str, object]:
+def _describe(names: ModelNames, name: str, policy: CallerPolicy) -> dict[str, object]:
     """Returns a model's entry, which says what the model can do once its card is known."""
+    catalog = names.catalog
     settings = catalog.settings(name)
     entry: dict[str, object] = {
         "id": name,
@@ -56,4 +56,7 @@ def _describe(catalog: Catalog, name: str) -> dict[str, object]:
             *(kind for kind in MODALITIES if kind in kinds),
         ]
         entry["output_modalities"] = ["text", "audio"] if settings.speak_with else ["text"]
+        transcriber = settings.transcribe_with
+        if transcriber and policy.may_use(transcriber) and not policy.is_gateway:  # whose clients could not name it
+            entry["transcribe_with"] = transcriber
     return entry

@@ -67,6 +67,13 @@ class AudioDelta:
 
 
 @dataclass(slots=True)
+class SpokenText:
+    """The text whose sound comes next. Joined, these are the answer's text. They come only with live speech."""
+
+    text: str
+
+
+@dataclass(slots=True)
 class Finish:
     """A choice's last event."""
 
@@ -77,7 +84,7 @@ class Finish:
     """The request's stop string that ended it."""
 
 
-ChoiceEvent = TextDelta | ReasoningDelta | CallStart | ArgumentsDelta | ToolCallDelta | AudioDelta | Finish
+ChoiceEvent = TextDelta | ReasoningDelta | CallStart | ArgumentsDelta | ToolCallDelta | AudioDelta | SpokenText | Finish
 
 ChoiceStream = AsyncGenerator[list[ChoiceEvent], None]
 """One choice's events, in the batches that `ChoiceEvents` describes. Closing it ends its work in every pod."""

@@ -7,8 +7,8 @@ from contextlib import aclosing
 from quartet_server.gateway import pools
 from quartet_server.gateway.concurrency import side_by_side
 from quartet_server.gateway.context import RequestContext
-from quartet_server.gateway.pipelines.events import AudioDelta, ChoiceStream, Finish, TextDelta
-from quartet_server.gateway.pipelines.sentences import SentenceSplitter
+from quartet_server.gateway.pipelines.events import AudioDelta, ChoiceStream, Finish, SpokenText, TextDelta
+from quartet_server.gateway.pipelines.sentences import SentenceSplitter, speakable
 from quartet_server.gateway.pipelines.speech import Speaker, SpeechUsage
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.text.conversation import Conversation, SpeechOutput, VoiceChoice
@@ -36,32 +36,36 @@ async def spoken(written: ChoiceStream, speaker: Speaker, output: SpeechOutput, 
     sentences: asyncio.Queue[str | None] = asyncio.Queue()  # None ends them
     usage = SpeechUsage()
     finish: Finish | None = None
+    begun: list[str] = []  # the sentences that have gone to the speaker since its last sound
 
     async def write() -> ChoiceStream:
         nonlocal finish
-        splitter = SentenceSplitter()
+        splitter = SentenceSplitter(from_first_clause=output.is_live)
         async with aclosing(written):
             async for events in written:
-                complete = splitter.push("".join(event.text for event in events if isinstance(event, TextDelta)))
+                complete = splitter.cut("".join(event.text for event in events if isinstance(event, TextDelta)))
                 if isinstance(events[-1], Finish):
                     finish = events[-1]
                     events.pop()
-                    complete += splitter.rest()
+                    complete.append(splitter.held)
                 for sentence in complete:
                     sentences.put_nowait(sentence)
                 yield events
         sentences.put_nowait(None)
 
     async def utterances() -> AsyncIterator[str]:
-        while sentence := await sentences.get():
-            for utterance in await pools.prompts.run(len(sentence), speaker.utterances, [sentence]):
+        while (sentence := await sentences.get()) is not None:
+            begun.append(sentence)
+            for utterance in await pools.prompts.run(len(sentence), speaker.utterances, speakable([sentence])):
                 yield utterance
 
     async def speak() -> ChoiceStream:
-        sound = speaker.say(utterances(), output.file_format, seed, usage, whole_file=output.whole_file)
+        sound = speaker.say(utterances(), output.file_format, seed, usage, output.speed, output.whole_file)
         async with aclosing(sound):
             async for data in sound:
-                yield [AudioDelta(data)]
+                text = "".join(begun)
+                begun.clear()
+                yield [SpokenText(text), AudioDelta(data)] if text and output.is_live else [AudioDelta(data)]
 
     async with side_by_side([write(), speak()]) as batches:
         async for _, events in batches:

@@ -93,9 +93,7 @@ class Peers:
         self, target: AliasTarget, path: str, body: aiohttp.Payload | None = None, salt: str = ""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Sends a POST, or a GET if there is no body. Leaving the block closes the connection, which ends the work."""
-        headers = onward_headers() | {FORWARDED_HEADER: salt}
-        if target.key_secret in self._key_by_secret:
-            headers["authorization"] = f"Bearer {self._key_by_secret[target.key_secret]}"
+        headers = self._headers(target, salt)
         method = "GET" if body is None else "POST"
         # The session's own deadline starts only once the body is sent, and a frozen pod takes none of a large one.
         async with asyncio.timeout(CONNECT_SECONDS + SILENCE_SECONDS):
@@ -108,6 +106,27 @@ class Peers:
             yield response
         finally:
             response.close()
+
+    async def connect(self, target: AliasTarget, path: str, salt: str) -> aiohttp.ClientWebSocketResponse[bool]:
+        """Opens a WebSocket, which the caller must close. Raises `TargetError`."""
+        try:
+            async with asyncio.timeout(2 * CONNECT_SECONDS):
+                return await self._session.ws_connect(
+                    f"{target.url}{path}",
+                    headers=self._headers(target, salt),
+                    timeout=aiohttp.ClientWSTimeout(ws_close=CONNECT_SECONDS),
+                    max_msg_size=0,
+                )
+        except aiohttp.WSServerHandshakeError as error:
+            raise TargetError(target, REFUSALS.get(error.status, f"it answered with HTTP {error.status}")) from None
+        except (aiohttp.ClientError, OSError):
+            raise unreachable(target) from None
+
+    def _headers(self, target: AliasTarget, salt: str) -> dict[str, str]:
+        headers = onward_headers() | {FORWARDED_HEADER: salt}
+        if target.key_secret in self._key_by_secret:
+            headers["authorization"] = f"Bearer {self._key_by_secret[target.key_secret]}"
+        return headers
 
     async def get(self, target: AliasTarget, path: str) -> dict[str, Any]:
         """Reads one of the target's JSON pages. Raises `TargetError`."""

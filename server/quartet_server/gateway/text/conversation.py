@@ -199,6 +199,9 @@ class SpeechOutput:
     file_format: str
     whole_file: bool
     """The sound is not streamed, so its file's header can give its length."""
+    speed: float = 1
+    is_live: bool = False
+    """Somebody waits for it, so it begins with the first clause, and `SpokenText` events say how far it has come."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,112 @@
+"""An answer that is being made, and of which the client may not have been told.
+
+One begins in each pause that may end a turn. If the speaker goes on, it is thrown away, and nobody is charged for it.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from itertools import takewhile
+
+from quartet_server.gateway.context import RequestContext
+from quartet_server.gateway.pipelines.chat import answer_chat
+from quartet_server.gateway.pipelines.events import AudioDelta, ChoiceEvent, ChoiceEvents, TextDelta, Usage
+from quartet_server.gateway.realtime.config import SessionConfig
+from quartet_server.gateway.realtime.hearing import Hearing
+from quartet_server.gateway.realtime.history import Item, forget_oldest, to_messages
+from quartet_server.gateway.realtime.work import SessionContext, Work
+from quartet_server.gateway.text.conversation import Conversation, FieldNames
+from quartet_server.wire.errors import ServingError
+
+FULL_SHARE = 0.85
+"""Once a prompt and its answer fill this much of the context, old turns are forgotten, so that the next has room."""
+MOST_WAITING_BATCHES = 8
+
+_FIELD_NAMES = FieldNames("conversation", "tools", "tool_choice", "tools", "output_modalities")
+
+
+class Draft:
+    def __init__(
+        self, session: SessionContext, hearing: Hearing, config: SessionConfig, items: list[Item], turn: Item | None
+    ) -> None:
+        """`turn` is the spoken turn that calls for it, if one does. Should that have no words, there is no answer."""
+        self.config = config
+        self.items = items
+        self._session = session
+        self._hearing = hearing
+        self._turn = turn
+        self._batches: asyncio.Queue[list[ChoiceEvent]] = asyncio.Queue(MOST_WAITING_BATCHES)
+        self._is_read = asyncio.Event()
+        self.work: Work[Usage | None] = Work(session, "realtime_response", session.model, self._run)
+
+    async def batches(self) -> AsyncGenerator[list[ChoiceEvent], None]:
+        """Yields the answer's events, from the first. When they end, `work.task` has its usage or its error."""
+        self._is_read.set()
+        task = self.work.task
+        while not (task.done() and self._batches.empty()):
+            getting = asyncio.ensure_future(self._batches.get())
+            try:
+                await asyncio.wait([getting, task], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                getting.cancel()
+            if getting.done():
+                yield getting.result()
+
+    async def _run(self, context: RequestContext) -> Usage | None:
+        await self._hearing.settle(self.items)
+        turn = self._turn
+        if turn and all(utterance.transcript == "" and not utterance.recording for utterance in turn.utterances):
+            return None
+        await self._batches.put([])  # which says that there will be an answer
+        while sum(len(item.files) for item in self.items) > context.limits.media_items:
+            if not self._forget_oldest():
+                message = f"The conversation has more than the limit of {context.limits.media_items} files."
+                raise ServingError(400, message, param=_FIELD_NAMES.messages)
+        while True:
+            try:
+                usage = await self._answer(context)
+            except ServingError as error:
+                if error.code == "invalid_image":
+                    raise self._without_new_images(error) from None
+                if error.code != "context_length_exceeded" or context.usage.tokens or not self._forget_oldest():
+                    raise
+            else:
+                model = self._session.dispatcher.catalog.last_known(self._session.model)
+                if model and usage.prompt_tokens + usage.completion_tokens > FULL_SHARE * model.card.context:
+                    self._forget_oldest()
+                return usage
+
+    async def _answer(self, context: RequestContext) -> Usage:
+        config = self.config
+        conversation = Conversation(
+            self._session.model,
+            to_messages(config.instructions, self.items),
+            config.generation_options(),
+            _FIELD_NAMES,
+            tools=config.tool_options(),
+            speech=config.speech_output(),
+            reasoning=config.reasoning_options(),
+        )
+        answer = await answer_chat(self._session.dispatcher, context, conversation)
+        async with aclosing(answer.events()) as updates:
+            async for update in updates:
+                if not isinstance(update, ChoiceEvents):
+                    usage = update
+                    continue
+                events = [event for event in update.events if not (config.speaks and isinstance(event, TextDelta))]
+                if events:
+                    await self._batches.put(events)
+                if any(isinstance(event, AudioDelta) for event in events):
+                    await self._is_read.wait()  # the first sound is enough to have ready
+        return usage
+
+    def _forget_oldest(self) -> bool:
+        truncation = self.config.truncation
+        return truncation.type != "disabled" and forget_oldest(self.items, truncation.retention_ratio)
+
+    def _without_new_images(self, error: ServingError) -> ServingError:
+        """An image that cannot be read would otherwise fail every later answer too."""
+        for item in takewhile(lambda item: item.role != "assistant", reversed(self.items)):
+            item.drop_images()
+        message = f"{error.message} The images since the last answer have been taken out of the conversation."
+        return ServingError(error.status, message, code=error.code, param=error.param)
