@@ -13,6 +13,7 @@ from typing import Any
 from PIL import ExifTags, GifImagePlugin, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from quartet_server.media.coded_frames import av1_frame_pixels, stated_frame_pixels
+from quartet_server.media.colour_profiles import profile_bytes
 from quartet_server.media.preparation import KeepGoing, ReleasedError, never_stop
 from quartet_server.media.tiff_tags import limit_tag_numbers
 from quartet_server.wire.errors import ServingError
@@ -75,12 +76,15 @@ def read_header(data: bytes, limit: int, keep_going: KeepGoing = never_stop) -> 
 
 
 @contextlib.contextmanager
-def open_image(data: bytes, limit: int, keep_going: KeepGoing) -> Iterator[ImageFile.ImageFile]:
-    """Opens a file without decoding it. Whatever fails in the block because of the file becomes a 400."""
+def open_image(data: bytes, limit: int, keep_going: KeepGoing, ending: bytes = b"") -> Iterator[ImageFile.ImageFile]:
+    """Opens a file without decoding it. Whatever fails in the block because of the file becomes a 400.
+
+    A decoder that reads past the file's end gets `ending`.
+    """
     formats = _formats_for(data)
     Image.MAX_IMAGE_PIXELS = limit  # Pillow checks the parts of a file by it. All of a deployment's requests agree.
     limit_tag_numbers()
-    file = _StoppableFile(data, keep_going)
+    file = _StoppableFile(data, keep_going, ending)
     try:
         image = _FirstFrameGif(file) if data.startswith(b"GIF8") else Image.open(file, formats=formats)
         if image.format != "PNG":  # in which more chunks may follow the pixels
@@ -108,8 +112,9 @@ def invalid_image(message: str) -> ServingError:
 class _StoppableFile(io.BytesIO):
     """Most decoders read their file a piece at a time, which is the only chance to stop them."""
 
-    def __init__(self, data: bytes, keep_going: KeepGoing) -> None:
+    def __init__(self, data: bytes, keep_going: KeepGoing, ending: bytes) -> None:
         super().__init__(data)
+        self._ending = io.BytesIO(ending)
         self._keep_going = keep_going
         self.reads_left: float = MAX_METADATA_READS
 
@@ -118,7 +123,7 @@ class _StoppableFile(io.BytesIO):
         self.reads_left -= 1
         if self.reads_left < 0:
             raise invalid_image("The image has more than the limit of about 100,000 segments or chunks. Save it again.")
-        return super().read(size)
+        return super().read(size) or self._ending.read(size)
 
 
 class _FirstFrameGif(GifImagePlugin.GifImageFile):
@@ -165,7 +170,7 @@ def _open_file_bytes(image: ImageFile.ImageFile, data: bytes) -> int:
     """A PNG's texts are compressed, and may come after its pixels, so each counts as the largest that Pillow takes."""
     texts = data.count(b"zTXt") + data.count(b"iTXt") if image.format == "PNG" else 0
     text_bytes = min(texts * PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
-    return 2 * len(data) + text_bytes + _STRIP_BYTES * len(image.tile)
+    return 2 * len(data) + text_bytes + profile_bytes(image) + _STRIP_BYTES * len(image.tile)
 
 
 def _jpeg_coefficient_bytes(image: Any, data: bytes) -> int:

@@ -1,7 +1,7 @@
 """Decodes an image file to the upright RGB pixels that a person would see."""
 
 import itertools
-import math
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,9 +9,14 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 
 from quartet_server.contract.limits import DEFAULT_LIMITS
-from quartet_server.media.image_files import FORMATS, open_image
+from quartet_server.media import jpeg_endings
+from quartet_server.media.backdrop import WHITE, backdrop_for
+from quartet_server.media.colour_profiles import srgb_transform, to_srgb
+from quartet_server.media.grey_levels import grey_range, to_eight_bit
+from quartet_server.media.image_files import FORMATS, invalid_image, open_image
 from quartet_server.media.image_plan import BLOCK_SIDE, FULL_SIZE, Reduction, divided_size, shrunk_size
 from quartet_server.media.preparation import KeepGoing, never_stop
+from quartet_server.wire.errors import ServingError
 
 __all__ = ["FORMATS", "decode_image", "to_planes"]
 
@@ -35,7 +40,7 @@ def decode_image(
     reduction: Reduction = FULL_SIZE,
     keep_going: KeepGoing = never_stop,
 ) -> Image.Image:
-    """Decodes the first frame, turns it upright, lays whatever is transparent on white, and shrinks it to `max_pixels`.
+    """Decodes the first frame to sRGB, lays it on a backdrop, turns it upright, and shrinks it to `max_pixels`.
 
     An image of more than `limit` pixels is refused. Each step lets go of the last one's image, as `plan_image` counts.
     """
@@ -58,25 +63,67 @@ def _decode_as_stored(
     data: bytes, limit: int, reduction: Reduction, keep_going: KeepGoing
 ) -> tuple[Image.Image, Image.Transpose | None]:
     """Returns the RGB pixels, without metadata, and what turns them upright."""
-    with open_image(data, limit, keep_going) as image:
-        if reduction.in_decoder > 1:
-            width, height = (max(1, side // reduction.in_decoder) for side in image.size)
-            image.draft(None, (width, height))
-        _rescale_colour_key(image)
-        image.load()
-        return _to_rgb(image, reduction.afterwards, keep_going), _exif_transposition(image)
+
+    def decode(ending: bytes = b"") -> tuple[Image.Image, Image.Transpose | None]:
+        with open_image(data, limit, keep_going, ending) as image:
+            if reduction.in_decoder > 1:
+                width, height = (max(1, side // reduction.in_decoder) for side in image.size)
+                image.draft(None, (width, height))
+            _rescale_colour_key(image)
+            image.load()
+            return _to_rgb(image, reduction.afterwards, keep_going), _exif_transposition(image)
+
+    try:
+        return decode()
+    except ServingError as error:
+        is_cut_jpeg = data.startswith(b"\xff\xd8") and "truncated" in str(error.__cause__)
+        if not (is_cut_jpeg and jpeg_endings.has_every_scan(data, keep_going)):
+            raise
+        refusal = invalid_image(error.message)  # a new one, since this one's traceback holds the pixels
+    checksums = {_checksum(decode(ending)[0]) for ending in jpeg_endings.noisy_endings(data)}
+    pixels, transposition = decode(jpeg_endings.END_MARK)
+    if checksums != {_checksum(pixels)}:
+        raise refusal
+    return pixels, transposition
+
+
+def _checksum(image: Image.Image) -> int:
+    checksum = 0
+    for box in _blocks(image.size, BLOCK_SIDE):
+        checksum = zlib.crc32(image.crop(box).tobytes(), checksum)
+    return checksum
 
 
 def _to_rgb(image: Image.Image, divisor: int, keep_going: KeepGoing) -> Image.Image:
     """Converts and reduces an image block by block, so that the steps between take no memory to speak of."""
-    grey_range = _grey_range(image) if image.mode.startswith(("I", "F")) else None
+    boxes = list(_blocks(image.size, BLOCK_SIDE - BLOCK_SIDE % divisor))
+
+    def stored_blocks() -> Iterator[Image.Image]:
+        for box in boxes:
+            keep_going()
+            yield image.crop(box)
+
+    shown_greys = grey_range(image.mode, stored_blocks()) if image.mode.startswith(("I", "F")) else None
+    transform = srgb_transform(image)
+
+    def srgb_blocks() -> Iterator[Image.Image]:
+        for block in stored_blocks():
+            block = to_eight_bit(block, shown_greys) if shown_greys else block
+            block = block.convert("RGBA") if block.has_transparency_data else block
+            yield to_srgb(block, transform) if transform else block
+
+    is_opaque = not image.has_transparency_data or all(map(_is_opaque, stored_blocks()))
+    backdrop = WHITE if is_opaque else backdrop_for(srgb_blocks())
     pixels = Image.new("RGB", divided_size(image.size, divisor), None)
-    for box in _blocks(image.size, BLOCK_SIDE - BLOCK_SIDE % divisor):
-        keep_going()
-        block = image.crop(box)
-        block = _flatten_on_white(_to_eight_bit(block, *grey_range) if grey_range else block)
+    for box, block in zip(boxes, srgb_blocks(), strict=True):
+        block = _flatten(block, backdrop)
         pixels.paste(block.reduce(divisor) if divisor > 1 else block, (box[0] // divisor, box[1] // divisor))
     return pixels
+
+
+def _is_opaque(block: Image.Image) -> bool:
+    """Many files have an alpha channel and make no use of it, which is quick to see."""
+    return block.mode == "RGBA" and block.getchannel("A").getextrema() == (255, 255)
 
 
 def _blocks(size: tuple[int, int], side: int) -> Iterator[_Box]:
@@ -106,40 +153,9 @@ def _rescale_colour_key(image: ImageFile.ImageFile) -> None:
             image.info["transparency"] = tuple(channel >> 8 for channel in key)
 
 
-def _grey_range(image: Image.Image) -> tuple[float, float]:
-    """Returns the levels of black and of white, for greys of 16 or 32 bits."""
-    if image.mode.startswith("I;16"):
-        return 0.0, 65535.0
-    # 32-bit samples have no agreed range, so take the first usual one that holds them.
-    black = 0.0
-    peak = -math.inf
-    for box in _blocks(image.size, BLOCK_SIDE):
-        levels = _finite_levels(image.crop(box))
-        black = min(black, float(levels.min()))
-        peak = max(peak, float(levels.max()))
-    return black, next((usual for usual in (1.0, 255.0, 65535.0) if peak <= usual), peak)
-
-
-def _finite_levels(image: Image.Image) -> NDArray[np.float32]:
-    return np.nan_to_num(np.asarray(image).astype(np.float32), copy=False, posinf=0.0, neginf=0.0)
-
-
-def _to_eight_bit(image: Image.Image, black: float, white: float) -> Image.Image:
-    """Rescales greys of 16 or 32 bits. Pillow would clip them at 255, which turns nearly all of them white."""
-    levels = _finite_levels(image)
-    levels -= black
-    levels *= 255 / (white - black)
-    grey = levels.round(out=levels).astype(np.uint8)
-    transparent_level = image.info.get("transparency")
-    if transparent_level is not None:
-        grey[np.asarray(image) == transparent_level] = 255
-    return Image.fromarray(grey)
-
-
-def _flatten_on_white(image: Image.Image) -> Image.Image:
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    layer = image if image.mode == "RGBA" else image.convert("RGBA")
-    canvas = Image.new("RGB", image.size, "white")
-    canvas.paste(layer, mask=layer)
+def _flatten(block: Image.Image, backdrop: tuple[int, int, int]) -> Image.Image:
+    if block.mode != "RGBA":
+        return block if block.mode == "RGB" else block.convert("RGB")
+    canvas = Image.new("RGB", block.size, backdrop)
+    canvas.paste(block, mask=block)
     return canvas
