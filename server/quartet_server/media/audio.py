@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from quartet_server.contract.limits import DEFAULT_LIMITS
 from quartet_server.media.containers import open_container
+from quartet_server.media.downmix import Downmix
 from quartet_server.media.preparation import KeepGoing, never_stop
 from quartet_server.wire.errors import ServingError
 
@@ -223,12 +224,13 @@ def _sample_format(frame: av.AudioFrame) -> tuple[str, str, int]:
 
 
 def _mix_to_mono(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
-    """Averages the channels. FFmpeg's own downmix leaves some out, and refuses layouts that it does not know."""
+    """Mixes the channels. FFmpeg's own downmix leaves some out, and refuses layouts that it does not know."""
     import av
 
+    downmix = Downmix()
     for frame in _run_resampler(frames, av.AudioResampler(format="flt", threads=1)):
         channels = np.nan_to_num(frame.to_ndarray().reshape(frame.samples, -1), posinf=1.0, neginf=-1.0)
-        mean = channels.clip(-1.0, 1.0).mean(axis=1, dtype=np.float32)
+        mean = downmix.mix(channels.clip(-1.0, 1.0), frame.sample_rate)
         mono = av.AudioFrame.from_ndarray(mean[None], format="flt", layout="mono")
         mono.sample_rate = frame.sample_rate
         yield mono

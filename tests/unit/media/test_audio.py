@@ -112,6 +112,25 @@ def test_every_channel_is_heard(channels, sounding):
     assert_is_tone(decoded(wav(stored, 44_100), RATE), seconds=1, amplitude=0.5 / channels)
 
 
+@pytest.mark.parametrize("gains", [(1, -1), (1, -0.6), (-1, 1, 0), (1, 1, -1, -1), (0, 0, 1, 0, -1, 0)])
+def test_channels_of_opposite_polarity_add_up(gains):
+    stored = pcm16(tone(1, 44_100)[:, None] * gains + 0.1)  # an offset that they share must not hide it
+    samples = decoded(wav(stored, 44_100), RATE)
+    assert_is_tone(samples - samples.mean(), seconds=1, amplitude=0.5 * np.abs(gains).mean())
+
+
+def test_polarity_may_turn_in_the_middle_of_a_recording():
+    stored = pcm16(np.concatenate([tone(3)[:, None] * (1, 1), tone(5)[:, None] * (1, -1)]))
+    samples = decoded(wav(stored), RATE)
+    assert_is_tone(samples[: 3 * RATE], seconds=3)
+    assert_is_tone(samples[4 * RATE :], seconds=4)
+
+
+def test_unrelated_channels_give_their_plain_mean():
+    stored = np.random.default_rng(0).integers(-9000, 9000, (3 * RATE, 2), dtype="<i2")
+    assert np.array_equal(decoded(wav(stored), RATE), stored.mean(axis=1) / 32768)
+
+
 @pytest.mark.parametrize("length", [0, 0x7FFFFFFF, 0xFFFFFFFF])
 def test_a_streamed_wav_is_read_to_its_end(length):
     stored = pcm16(tone(3))
