@@ -29,7 +29,9 @@ LEAST_REPACKED_BYTES = 20 * MIB
 # The part of the `dev` extra that tests/gpu and tests/conftest.py use.
 TEST_PACKAGES = ("hypothesis", "openai", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist")
 # These export traces, and fetch kernels from the hub for transformers. Neither happens without a network.
-UNUSED_PACKAGES = ("obstore", "opentelemetry-exporter-otlp-proto-http", "opentelemetry-sdk", "kernels")
+UNUSED_PACKAGES: tuple[str, ...] = ("obstore", "opentelemetry-exporter-otlp-proto-http", "opentelemetry-sdk", "kernels")
+# These detect voices, which is not done on a GPU, so tests/gpu does without them.
+UNUSED_PACKAGES += ("onnxruntime", "silero-vad")
 # Each group goes in whole if it still fits, in this order. The tests that need an absent one skip.
 OPTIONAL_PACKAGES = {
     "audio": ("av",),

@@ -28,7 +28,7 @@ from tests.support.engine import (
     reference_logits,
     torch_backend,
 )
-from tests.support.families import FUSED, GENERIC, check_whisper, save_family
+from tests.support.families import FUSED, GENERIC, check_whisper, check_whisper_alignment, save_family
 from tests.support.fp8 import in_fp8_rows
 from tests.support.pools import make_batch, scattered_pool
 
@@ -189,6 +189,11 @@ def test_tensors_cross_unchanged(device):
 def test_whisper_equals_transformers(tmp_path, make_backend):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         check_whisper(tmp_path, make_backend())
+
+
+def test_whispers_tokens_are_timed_as_in_transformers(tmp_path, make_backend):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check_whisper_alignment(tmp_path, make_backend())
 
 
 @pytest.mark.parametrize("vocabulary", [500, 128_256])

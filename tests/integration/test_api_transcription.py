@@ -112,11 +112,10 @@ def test_a_long_recording_keeps_every_word_in_every_format_and_its_times_rise(sp
 
 
 @pytest.mark.parametrize("name", ["timestamp_granularities", "timestamp_granularities[]"])
-def test_granularities_are_honoured_or_refused_with_or_without_brackets(transcribe, name):
+def test_granularities_are_honoured_with_or_without_brackets(transcribe, name):
     speech = sample("speech/librivox-0880.wav").read_bytes()
     assert transcribe(speech, response_format="verbose_json", extra_body={name: "segment"}).segments[0].end > 2
-    with pytest.raises(openai.BadRequestError, match="words are not timed"):
-        transcribe(speech, response_format="verbose_json", extra_body={name: "word"})
+    assert transcribe(speech, response_format="verbose_json", extra_body={name: "word"}).words[-1].word == "man."
 
 
 def test_silence_is_empty_text_and_no_sound_is_a_400(transcribe):

@@ -26,7 +26,7 @@ spec:
       maxContext: 4096
       kvCache: {size: 1Gi, dtype: float32, prefixSize: 512Mi, hostSize: 2Gi}
       chatTemplate: "{{ messages[-1].content }}"
-      defaults: {sampling: checkpoint, truncate: true, allowSpecialTokens: true, chatTemplateKwargs: {enable_thinking: false}}
+      defaults: {sampling: checkpoint, truncate: true, allowSpecialTokens: true, vadFilter: false, chatTemplateKwargs: {enable_thinking: false}}
       adapters: [{name: legal, uri: "hf://org/legal-lora"}]
       maxLoadedAdapters: 4
     - {name: ears, uri: "pvc://models/ears", task: transcribe}
@@ -82,6 +82,8 @@ spec:
       schemaSize: 64Ki
       speechCharacters: 4096
       choices: 16
+      sessionDuration: 30m
+      sessionIdleTimeout: 5m
       fetchTimeout: 5s
       fetchRedirects: 1
   memory: {highWatermark: 0.8, lowWatermark: 0.6, minResidency: 1m, idleUnloadAfter: 1h, gpuBudget: 20Gi}

@@ -60,8 +60,9 @@ def crowded_by_choices(deployment, model):
 
 
 def transcribe(deployment, samples, **options):
-    """Returns the text that the model named "whisper" makes of these samples."""
+    """Returns the text that the model named "whisper" makes of these samples, which need not be speech."""
     file = base64.b64decode(wav(samples))
+    options = {"extra_body": {"vad_filter": False}, **options}
     return deployment.client.audio.transcriptions.create(model="whisper", file=file, **options).text
 
 

@@ -10,7 +10,7 @@ from quartet_server.engine.kvcache.transfer import pack_embedding
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.registry import family_of
 from quartet_server.models.weights import Weights
-from quartet_server.wire.messages import MediaRef
+from quartet_server.wire.messages import MediaRef, TranscriptionOptions
 from tests.support.engine import Engine, generation, load_decoder, save_tiny, tiny_config
 
 LLAMA3_ROPE = {
@@ -71,6 +71,9 @@ def save_whisper(folder):
         decoder_start_token_id=WHISPER_START,
     )
     model = save_tiny(folder, config, transformers.AutoModelForSpeechSeq2Seq)
+    # Otherwise it writes one letter over and over, which the gateway takes for a loop.
+    model.model.decoder.embed_positions.weight.data *= 8
+    model.save_pretrained(folder)
     model.generation_config = transformers.GenerationConfig(
         decoder_start_token_id=WHISPER_START,
         eos_token_id=WHISPER_END,
@@ -81,6 +84,7 @@ def save_whisper(folder):
         is_multilingual=True,
         lang_to_id={"<|en|>": 202, "<|de|>": 203, "<|fr|>": 204},
         task_to_id={"transcribe": 205, "translate": 206},
+        alignment_heads=[[0, 1], [1, 0], [1, 1]],
     )
     model.generation_config.save_pretrained(folder)
     transformers.WhisperFeatureExtractor().save_pretrained(folder)
@@ -112,3 +116,30 @@ def check_whisper(folder, backend, tolerance=2e-3, recordings=3):
         torch.testing.assert_close(torch.stack(engine.logits[number]), expected, atol=tolerance, rtol=0)
         generated = model.generate(spectrum, task="transcribe", max_new_tokens=10, return_dict_in_generate=True)
         assert [WHISPER_START, *answer] == generated["sequences"][0].tolist()
+
+
+@torch.inference_mode()
+def check_whisper_alignment(folder, backend, **engine_options):
+    """Checks the ticks of two transcripts that are timed together, one of them over a part of its window."""
+    model = save_whisper(folder)
+    features = torch.from_numpy(np.random.default_rng(0).standard_normal((2, 80, 3000), dtype=np.float32))
+    embeddings = load_encoder(folder, Role.AUDIO, backend).encode([{"spectrum": spectrum} for spectrum in features])
+    engine = Engine(load_decoder(folder, backend), end_tokens={WHISPER_END}, **engine_options)
+    lengths = (1500, 200)
+    for number, ticks in enumerate(lengths):
+        options = TranscriptionOptions(aligned_ticks=ticks)
+        request = generation([WHISPER_START], 23, media=[MediaRef("key", 1500)], transcription=options)
+        engine.start(number, request, feed=[pack_embedding(embeddings[number])])
+    engine.run()
+    for number, ticks in enumerate(lengths):
+        expected = model.generate(
+            features[number, None],
+            attention_mask=(torch.arange(3000) < 2 * ticks)[None].long(),
+            task="transcribe",
+            max_new_tokens=20,
+            return_token_timestamps=True,
+            return_dict_in_generate=True,
+            force_unique_generate_call=True,
+        )
+        assert [WHISPER_START, *engine.answer(number)] == expected["sequences"][0].tolist()
+        assert engine.events[number][-1].ticks == (expected["token_timestamps"][0, 1:] / 0.02).round().tolist()

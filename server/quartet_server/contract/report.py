@@ -18,7 +18,7 @@ WIRE_VERSION = 1
 Raise it when a pod could misread, or wrongly ignore, a message from another release.
 """
 
-Feature = Literal["stop_token_ids", "min_tokens", "cache_salt", "prompt_logprobs"]
+Feature = Literal["stop_token_ids", "min_tokens", "cache_salt", "prompt_logprobs", "word_timestamps"]
 """What a generation may ask for that not every release of this `WIRE_VERSION` knows."""
 
 FEATURES: tuple[Feature, ...] = get_args(Feature)

@@ -218,6 +218,7 @@ class RequestDefaults(_Settings):
     sampling: SamplingDefaults = "api"
     truncate: bool = False
     allow_special_tokens: bool = False
+    vad_filter: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
 

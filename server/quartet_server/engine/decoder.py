@@ -90,6 +90,8 @@ class Decoder(ABC):
     """Under LongRoPE, the length past which all of a sequence's tokens are rotated differently."""
     constrains: bool = False
     """Whether `constrain` has any rules."""
+    aligns: bool = False
+    """Whether it has alignment heads, whose cross-attention tells when each token is spoken."""
     replayable: bool = False
     """Whether `forward` needs only token ids to decode, so that a CUDA graph is worth a try."""
 
@@ -104,6 +106,18 @@ class Decoder(ABC):
 
     def store_cross_attention_kv(self, embedding: Tensor, cache: KvCache, batch: Batch) -> None:
         """Stores the cross-attention KV of `cross_attention_tokens` encoder rows."""
+        raise NotImplementedError
+
+    def header_length(self, options: TranscriptionOptions) -> int:
+        """Returns how many tokens it generates before a transcript."""
+        raise NotImplementedError
+
+    def alignment_queries(self, step: Step, cache: KvCache) -> Tensor:
+        """Runs rows whose KV is stored, and returns [rows, alignment heads, head size]. Other ranks' heads are zero."""
+        raise NotImplementedError
+
+    def alignment_scores(self, queries: Tensor, cache: KvCache, pages: list[int], ticks: int) -> Tensor:
+        """Returns how well each row matches each of the first `ticks` in these pages, summed over this rank's heads."""
         raise NotImplementedError
 
     def constrain(self, tokens: list[int], logits: Tensor, options: TranscriptionOptions, /) -> None:  # noqa: B027

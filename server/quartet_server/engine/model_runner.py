@@ -102,6 +102,15 @@ class ModelRunner(GroupMember):
         self.decoder.store_cross_attention_kv(embedding, self._cache, batch)
 
     @broadcast_to_followers
+    def alignment_queries(self, step: Step) -> Tensor:
+        step = step.to(self._device, self.decoder.backend.dtype)
+        return self.tp_group.sum(self.decoder.alignment_queries(step, self._cache))
+
+    @broadcast_to_followers
+    def alignment_scores(self, queries: Tensor, pages: list[int], ticks: int) -> Tensor:
+        return self.tp_group.sum(self.decoder.alignment_scores(queries.to(self._device), self._cache, pages, ticks))
+
+    @broadcast_to_followers
     def export(self, pages: SequencePages, start: int, end: int) -> Tensor:
         """Returns a plain cache's block for these tokens, with all heads. It is gathered on the inference thread."""
         spec = self.kv_spec

@@ -27,6 +27,8 @@ class AudioNeeds:
     rate: int
     processor_bytes_per_second: float
     """What its processor holds besides the samples."""
+    fixed_bytes: int = 0
+    """What it holds besides, however long the recording is."""
 
     @property
     def bytes_per_second(self) -> float:
@@ -61,7 +63,8 @@ def _preparation(
     """The plan for a file of this length. All of it may be read, though only the clip is held."""
     limit = request.seconds_limit
     start, end = request.clip or (0.0, math.inf)
-    most_seconds = (most_bytes - _OVERHEAD_BYTES) / needs.bytes_per_second
+    fixed_bytes = _OVERHEAD_BYTES + needs.fixed_bytes
+    most_seconds = (most_bytes - fixed_bytes) / needs.bytes_per_second
     clip_seconds = max(0.0, min(whole_seconds, end) - start)
     small = whole_seconds <= SMALL_RECORDING_SECONDS and len(request.data) <= SMALL_FILE_BYTES
     if clip_seconds > most_seconds:
@@ -83,5 +86,5 @@ def _preparation(
             ) from None
         return process(sound, keep_going)
 
-    peak_bytes = _OVERHEAD_BYTES + int(min(clip_seconds, most_seconds) * needs.bytes_per_second)
+    peak_bytes = fixed_bytes + int(min(clip_seconds, most_seconds) * needs.bytes_per_second)
     return Preparation(Cost(peak_bytes, small), run)

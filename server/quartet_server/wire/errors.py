@@ -24,3 +24,11 @@ def crashed_worker(stage: str) -> ServingError:
         "The cause is in that worker's log."
     )
     return ServingError(422, message, code="request_crashed_worker")
+
+
+def no_alignment_heads(model: str) -> ServingError:
+    message = (
+        f'Model "{model}" cannot time words, since its generation_config.json names no `alignment_heads` that its '
+        "decoder has. Ask for `segment`, or add them to the checkpoint."
+    )
+    return ServingError(400, message, code="unsupported_parameter", param="timestamp_granularities")

@@ -19,4 +19,5 @@ def join(earlier: Tokens, later: Tokens) -> Tokens:
         earlier.cached,
         earlier.logprobs + later.logprobs,
         prompt_logprobs=earlier.prompt_logprobs,
+        ticks=later.ticks,
     )

@@ -61,12 +61,14 @@ class Sampling(Struct, frozen=True):
 
 
 class TranscriptionOptions(Struct, frozen=True):
-    """What a transcription's header is to say."""
+    """What a transcription's header is to say, and whether its tokens are timed."""
 
     language: int | None = None
     """The language's token. With None, the model takes the likeliest."""
     translate: bool = False
     timestamps: bool = False
+    aligned_ticks: int = 0
+    """If the tokens are to be timed, this is how many of the window's ticks hold sound, and not padding."""
 
 
 class SpeechOptions(Struct, frozen=True):
@@ -151,6 +153,7 @@ class Generation(Struct, frozen=True):
             "min_tokens": len(self.generated) < self.min_tokens,
             "cache_salt": self.cache_salt,
             "prompt_logprobs": self.scores_prompt,
+            "word_timestamps": self.transcription.aligned_ticks,
         }
         return {feature for feature, is_used in uses.items() if is_used}
 
@@ -203,6 +206,8 @@ class Encode(Struct, frozen=True):
     video: VideoOptions | None = None
     cache_salt: str = ""
     """Only requests with the same salt share embeddings."""
+    vad_filter: bool = False
+    """A transcription leaves out the windows in which nobody speaks. An earlier release leaves out only silent ones."""
 
 
 class Generate(Struct, frozen=True):
@@ -323,6 +328,8 @@ class TranscriptionCard(Struct, frozen=True):
     """The token for a window's start. Each one after it is `tick` seconds later."""
     tick: float = 0.02
     no_speech_token: int | None = None
+    aligns: bool | None = None
+    """Whether the checkpoint names the alignment heads that time its tokens. An earlier release does not say."""
 
 
 class TalkerCard(Struct, frozen=True):
@@ -542,6 +549,8 @@ class Tokens(Struct, frozen=True, tag=True):
     """The audio stage's mono samples at the card's rate, as little-endian float32."""
     prompt_logprobs: bytes = b""
     """With an answer's first token, if they were asked for. `wire.prompt_logprobs` has their layout."""
+    ticks: list[int] = []
+    """With a timed transcription's last token: for every id of the whole answer, the tick at which it has been said."""
 
 
 class Paused(Struct, frozen=True, tag=True):

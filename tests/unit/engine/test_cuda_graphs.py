@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from quartet_server.engine.cuda_graphs import GraphShape, graph_shapes
 from quartet_server.engine.kvcache.memory import KvCache
 from tests.support.engine import Engine, generation, load_decoder, random_prompt, save_tiny, tiny_config
-from tests.support.families import check_whisper
+from tests.support.families import check_whisper, check_whisper_alignment
 from tests.support.graphs import StandInBackend
 from tests.support.paths import POOL_TOKENS, TOLERANCE, error_of
 from tests.support.shrinking import save_shrunk
@@ -77,6 +77,12 @@ def test_a_capture_that_fails_on_one_rank_has_all_ranks_run_eagerly(tmp_path):
 def test_whisper_equals_transformers_through_graphs(tmp_path):
     backend = StandInBackend()
     check_whisper(tmp_path, backend)
+    assert backend.graphs.replays
+
+
+def test_whispers_tokens_are_timed_after_decoding_through_graphs(tmp_path):
+    backend = StandInBackend()
+    check_whisper_alignment(tmp_path, backend)
     assert backend.graphs.replays
 
 

@@ -34,7 +34,7 @@ for image_format in ("PNG", "JPEG"):
     Image.new("RGB", (3, 2)).save(file, image_format)
     assert decode_image(file.getvalue()).size == (3, 2)
 """
-    run_without(["av", "pi_heif"], script)
+    run_without(["av", "pi_heif", "onnxruntime", "silero_vad"], script)
 
 
 def test_the_tiny_checkpoints_can_be_listed_without_the_packages_that_only_some_need():

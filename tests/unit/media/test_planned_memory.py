@@ -19,9 +19,11 @@ from quartet_server.runtime import heap
 from quartet_server.wire.messages import Encode
 from tests.support.engine import torch_backend
 from tests.support.families import load_encoder
+from tests.support.sounds import without_speech
 from tests.support.vision import save_vision_model
 from tests.support.zoo import OTHERS, ZOO
 from tests.unit.media.test_audio import encoded, pcm16, refusal, tone, wav
+from tests.unit.media.test_image_appearance import ADOBE_RGB
 from tests.unit.media.test_images import EXIF_ORIENTATION, saved
 
 pytestmark = pytest.mark.long
@@ -60,6 +62,8 @@ def picture(mode="RGB", size=SIZE):
 FILES = {
     "jpeg": lambda: saved(picture(), "JPEG", exif=TURNED),
     "progressive jpeg": lambda: saved(picture(), "JPEG", progressive=True, subsampling=0),
+    "jpeg with a profile": lambda: saved(picture(), "JPEG", icc_profile=ADOBE_RGB),
+    "jpeg without its end": lambda: saved(picture(), "JPEG", progressive=True)[:-2],
     "cmyk jpeg": lambda: saved(picture("CMYK"), "JPEG", progressive=True),
     "png with alpha": lambda: saved(picture("RGBA"), "PNG", compress_level=1),
     "16-bit png": lambda: saved(picture("I;16"), "PNG", compress_level=1),
@@ -155,6 +159,14 @@ def test_a_recording_keeps_to_its_plan(name, tmp_path):
     for seconds in (3, 240):
         request = Encode("m", "f", "audio", wav(pcm16(tone(seconds))))
         assert_keeps_to_its_plan(lambda request=request: encoder.plan(request, ROOMY, never_stop))
+
+
+def test_looking_twice_for_speech_keeps_to_the_plan(tmp_path):
+    OTHERS["whisper"](tmp_path)
+    encoder = load_encoder(tmp_path, Role.AUDIO, torch_backend())
+    low_notes = np.tile(without_speech("piano", 10, seed=14), 3)  # which the detector takes for speech at first
+    request = Encode("m", "f", "audio", wav(pcm16(low_notes)), vad_filter=True)
+    assert_keeps_to_its_plan(lambda: encoder.plan(request, ROOMY, never_stop))
 
 
 def test_an_mp4_that_claims_millions_of_frames_is_refused_without_indexing_them():

@@ -33,6 +33,10 @@ ADDED_FIELDS = {
     (messages.Generation, "cache_salt"),
     (messages.Generation, "prompt_logprobs"),
     (messages.Tokens, "prompt_logprobs"),
+    (messages.Tokens, "ticks"),
+    (messages.Encode, "vad_filter"),
+    (messages.TranscriptionOptions, "aligned_ticks"),
+    (messages.TranscriptionCard, "aligns"),
 }
 """A pod of the release passes over these and never sends them, so each must have a default."""
 

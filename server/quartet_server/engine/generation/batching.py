@@ -123,6 +123,17 @@ class BatchBuilder:
             adapters=_adapters(chunks),
         )
 
+    def repeated_step(self, sequence: Sequence, start: int, rows: int) -> Step:
+        """Returns the inputs that run some computed tokens of a transcription once more."""
+        (batch,) = self._batches([(sequence, rows, start + rows)])
+        return Step(
+            ids=torch.tensor(sequence.tokens[start : start + rows]),
+            positions=torch.arange(start, start + rows),
+            batch=batch,
+            keep=torch.tensor([rows - 1]),
+            cross_attention=self.cross_attention([Chunk(sequence, rows)]),
+        )
+
     def _batches(self, runs: list[tuple[Sequence, int, int]]) -> list[Batch]:
         """Returns a batch for each page table. A run is a sequence, its rows, and its length with those rows."""
         tables = []

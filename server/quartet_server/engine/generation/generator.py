@@ -9,8 +9,9 @@ A request becomes a `Sequence`, and goes through these calls:
 5. It leaves with its last `Tokens`, with a `Failure`, or with `Paused` if its pages are needed. The gateway then sends
    it again with the tokens that it has, so nothing of a paused request is kept here.
 
-Three things build on the plain step, each in a module of its own: `speculation` adds draft tokens to it, `overlap`
-starts the next step before this one's tokens are read, and `handoff` moves KV and embeddings between pods.
+Four things build on the plain step, each in a module of its own: `speculation` adds draft tokens to it, `overlap`
+starts the next step before this one's tokens are read, `handoff` moves KV and embeddings between pods, and `alignment`
+times a transcript's tokens.
 """
 
 from collections.abc import Callable, Iterable
@@ -22,6 +23,7 @@ from torch import Tensor
 
 from quartet_server.engine.fair_queue import claimant_of
 from quartet_server.engine.generation import overlap, prompt_scoring, speculation
+from quartet_server.engine.generation.alignment import Alignment
 from quartet_server.engine.generation.batching import BatchBuilder, ForwardPass
 from quartet_server.engine.generation.forecast import AnswerLengths
 from quartet_server.engine.generation.handoff import HandoffReceiver, HandoffSender
@@ -36,7 +38,7 @@ from quartet_server.engine.oom import is_out_of_memory, out_of_memory
 from quartet_server.engine.runner import BatchingRunner
 from quartet_server.wire.claim import UNNAMED, Caller
 from quartet_server.wire.engine_events import Admitted, Emit, FedItem, Handoff, RunnerStats
-from quartet_server.wire.errors import ServingError
+from quartet_server.wire.errors import ServingError, no_alignment_heads
 from quartet_server.wire.messages import FinishReason, Generation, Paused, Tokens
 from quartet_server.wire.rank_messages import StartGeneration
 
@@ -91,6 +93,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
         )
         self._kv_sender = HandoffSender(model, self._batches, emit)
         self._receiver = HandoffReceiver(model, self._batches, wake)
+        self._alignments: dict[int, Alignment] = {}
+        """The finished transcriptions whose tokens are being timed, by request and in the order of their turns."""
         self._scheduler = Scheduler(
             model,
             model.kv_spec,
@@ -98,7 +102,7 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
             decoder.step_tokens,
             decoder.cross_attention_tokens,
             history.answer_lengths,
-            on_removal=self._receiver.end_transfers,
+            on_removal=self._forget,
         )
         self._can_rewind = not self._layout.state_pages
         """Whether a computed row can be dropped, or computed again. A recurrent state has taken it in for good."""
@@ -202,6 +206,10 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
     def cancel(self, request_id: int) -> None:
         self._scheduler.remove(request_id)
 
+    def _forget(self, request_id: int) -> None:
+        self._receiver.end_transfers(request_id)
+        self._alignments.pop(request_id, None)
+
     def _take_in(self, sequence: Sequence, receive: Callable[[Sequence], Tokens | None]) -> None:
         """Lets the receiver store something for a sequence, and goes on from the first token if a hand-off ends."""
         try:
@@ -240,6 +248,8 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
         expected_rows = [self._decoder.cross_attention_tokens] if self._decoder.cross_attention_tokens else []
         if window_rows != expected_rows:
             raise ServingError(400, "A transcription needs exactly one window of audio, and a chat none.")
+        if sequence.generation.transcription.aligned_ticks and not self._decoder.aligns:
+            raise no_alignment_heads(sequence.generation.model)
 
     # The step.
 
@@ -253,9 +263,10 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
         preempted = self._scheduler.make_room()
         for sequence in preempted:
             self._pause(sequence)
+        has_aligned = self._align()
         forward_pass = self._next_pass()
         if not forward_pass.chunks:
-            return bool(preempted)
+            return bool(preempted) or has_aligned
 
         results = self._attempt(forward_pass)
         if results is None:
@@ -277,6 +288,22 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
             if sequence.draft_tokens:
                 assert forward_pass.outputs is not None
                 self._verify_draft_tokens(sequence, forward_pass.outputs[row + 1 :])
+        return True
+
+    def _align(self) -> bool:
+        """Does one piece of the oldest alignment, and returns whether there was any."""
+        if not self._alignments:
+            return False
+        request_id, alignment = next(iter(self._alignments.items()))
+        try:
+            last_token = alignment.advance()
+        except Exception as error:
+            self._fail(error, request_id)
+        else:
+            if last_token:
+                self._emit(request_id, last_token)
+                self._scheduler.remove(request_id)
+                self._scheduler.answer_lengths.observe(len(last_token.ticks))
         return True
 
     def _next_pass(self) -> ForwardPass:
@@ -395,7 +422,12 @@ class Generator(BatchingRunner[StartGeneration, ForwardPass, _StepResults]):
             finish = "stop"
         elif len(sequence.tokens) >= sequence.max_length:
             finish = "length"
-        self._emit(sequence.id, replace(token, finish=finish, cached=sequence.cached))
+        token = replace(token, finish=finish, cached=sequence.cached)
+        if finish and sequence.generation.transcription.aligned_ticks:
+            sequence.tokens.pop()  # with no token pending, it is in no further step
+            self._alignments[sequence.id] = Alignment(self._model, self._batches, sequence, token)
+            return
+        self._emit(sequence.id, token)
         if sequence.takes_offer:
             sequence.tokens.pop()  # it never grows here, and only keeps its pages for the decode pod
         elif sequence.handoff is Handoff.SEND:

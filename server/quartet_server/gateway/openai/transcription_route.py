@@ -13,7 +13,7 @@ from quartet_server.gateway.http.exchange import Exchange
 from quartet_server.gateway.http.responses import json_response, sse_event
 from quartet_server.gateway.http.validation import FORM, RequestSchema
 from quartet_server.gateway.openai.streaming import END_OF_STREAM
-from quartet_server.gateway.pipelines.subtitles import Segment, subtitles
+from quartet_server.gateway.pipelines.subtitles import Segment, Word, subtitles
 from quartet_server.gateway.pipelines.transcription import Transcription, TranscriptOptions
 from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.sampling import usable_temperature
@@ -41,6 +41,7 @@ class TranscriptionRequest(RequestSchema):
     timestamp_granularities: list[Literal["segment", "word"]] = Field([], fail_fast=True)
     temperature: float = Field(default=0.0, ge=0, le=2, strict=False)
     stream: bool = Field(default=False, strict=False)
+    vad_filter: bool | None = Field(default=None, strict=False)
     disable_prompt_cache: bool = Field(default=False, strict=False)
 
     @field_validator("file", mode="before")
@@ -56,8 +57,8 @@ class TranscriptionRequest(RequestSchema):
         return [value] if isinstance(value, str) else value
 
     def check(self) -> None:
-        if "word" in self.timestamp_granularities:
-            raise self.wrong("timestamp_granularities", "words are not timed, only segments")
+        if "word" in self.timestamp_granularities and self.response_format != "verbose_json":
+            raise self.wrong("timestamp_granularities", "`word` needs the `response_format` verbose_json")
         if self.timestamp_granularities and not self.has_timestamps:
             raise self.wrong("timestamp_granularities", "it needs a `response_format` with times, such as verbose_json")
         if self.stream and self.has_timestamps:
@@ -85,32 +86,42 @@ async def _answer(dispatcher: Dispatcher, exchange: Exchange, to_english: bool) 
         temperature=usable_temperature(request.temperature),
         translate=to_english,
         timestamps=request.has_timestamps,
+        word_timestamps="word" in request.timestamp_granularities,
+        vad_filter=request.vad_filter,
         use_cache=not request.disable_prompt_cache,
     )
     transcription = Transcription(dispatcher, exchange.context, request.model, request.file, options)
     segments = []
+    words = []
     texts = []
     async with aclosing(transcription.stream()) as results:
         async for result in results:
             exchange.context.usage.audio_seconds = math.ceil(transcription.seconds)
             if isinstance(result, Segment):
                 segments.append(result)
-                texts.append(result.text)
+            elif isinstance(result, Word):
+                words.append(result)
             else:
                 texts.append(result)
                 if request.stream:
                     await exchange.stream(sse_event({"type": "transcript.text.delta", "delta": result}))
     exchange.context.usage.audio_seconds = math.ceil(transcription.seconds)  # silence gives no result
-    text = "".join(texts).strip()
+    text = "".join(texts)
     if request.stream:
         await exchange.end_stream(sse_event({"type": "transcript.text.done", "text": text}) + END_OF_STREAM)
     else:
-        await exchange.respond(_response(request.response_format, transcription, text, segments, to_english))
+        await exchange.respond(_response(request, transcription, text, segments, words, to_english))
 
 
 def _response(
-    response_format: str, transcription: Transcription, text: str, segments: list[Segment], to_english: bool
+    request: TranscriptionRequest,
+    transcription: Transcription,
+    text: str,
+    segments: list[Segment],
+    words: list[Word],
+    to_english: bool,
 ) -> Response:
+    response_format = request.response_format
     if response_format == "text":
         return PlainTextResponse(text + "\n")
     if response_format == "srt":
@@ -125,4 +136,6 @@ def _response(
             "duration": round(transcription.seconds, 2),
             "segments": [{"id": number, **asdict(segment)} for number, segment in enumerate(segments)],
         }
+    if "word" in request.timestamp_granularities:
+        body["words"] = list(map(asdict, words))
     return json_response(body)

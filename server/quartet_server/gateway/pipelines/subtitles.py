@@ -16,6 +16,15 @@ class TimedTokens(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Word:
+    """A timed word, with its punctuation."""
+
+    word: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
 class Segment:
     """A timed part of a transcript, with the fields that Whisper's own `transcribe` gives one."""
 

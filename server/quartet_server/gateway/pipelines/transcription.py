@@ -1,25 +1,31 @@
 """From a recording to its text: encode it a clip at a time, and decode each clip's windows side by side."""
 
+import itertools
 import math
 import zlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from quartet_server.gateway import pools
 from quartet_server.gateway.concurrency import in_order
 from quartet_server.gateway.context import RequestContext
-from quartet_server.gateway.pipelines.subtitles import Segment, split_at_timestamps
+from quartet_server.gateway.pipelines.subtitles import Segment, Word, split_at_timestamps
+from quartet_server.gateway.pipelines.window_decoding import WindowDecoder, WindowTokens
+from quartet_server.gateway.pipelines.words import separator, split_words
 from quartet_server.gateway.routing.dispatch import Dispatcher, EncodeCall
-from quartet_server.gateway.routing.failover import Failover, GenerationPlan, with_retries
-from quartet_server.gateway.routing.media import Clip, WindowMedia
+from quartet_server.gateway.routing.failover import with_retries
+from quartet_server.gateway.routing.media import Clip, WindowDroppedError
 from quartet_server.gateway.routing.stages import request_stages
 from quartet_server.gateway.sampling import random_seed
 from quartet_server.gateway.text.detokenizer import AnswerText
 from quartet_server.gateway.text.prompts import transcription_prompt
 from quartet_server.gateway.text.served_model import ServedModel
-from quartet_server.wire.errors import ServingError
-from quartet_server.wire.messages import Encode, Generation, Logprobs, Sampling, TranscriptionCard, TranscriptionOptions
+from quartet_server.wire.errors import ServingError, no_alignment_heads
+from quartet_server.wire.messages import Encode, Generation, Sampling, TranscriptionCard, TranscriptionOptions
 
 WINDOWS_AT_ONCE = 8  # enough to fill a batch, and few enough that a long recording leaves room for others
 # A clip is as long as all before it, within these. The first is short so that text starts soon. The others are long
@@ -29,7 +35,7 @@ MAX_CLIP_SECONDS = 900.0
 MIN_REMAINDER_SECONDS = 0.3  # a shorter remainder of a window holds no word
 _STAGES = request_stages("transcribe", ["audio"])
 
-TranscriptStream = AsyncGenerator[str | Segment, None]
+TranscriptStream = AsyncGenerator[str | Segment | Word, None]
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,10 @@ class TranscriptOptions:
     temperature: float = 0.0
     translate: bool = False
     timestamps: bool = False
+    word_timestamps: bool = False
+    """This needs `timestamps` too."""
+    vad_filter: bool | None = None
+    """Whether windows without speech are left out. None takes the model's default."""
     use_cache: bool = True
 
 
@@ -77,8 +87,8 @@ class Transcription:
             return "".join([delta async for delta in deltas if isinstance(delta, str)])
 
     async def stream(self) -> TranscriptStream:
-        """Yields segments if timestamps are wanted, and otherwise deltas of text that join to the whole."""
-        joiner = _WindowJoiner()
+        """Yields deltas of text that join to the whole, and among them any segments and words that are wanted."""
+        previous_text = ""
         start: float | None = 0.0
         while start is not None:
             end = start + min(max(start, FIRST_CLIP_SECONDS), MAX_CLIP_SECONDS)
@@ -86,13 +96,16 @@ class Transcription:
                 clip, encoded = await self._encode_clip(start, end, leases)
                 self.seconds = self.seconds or encoded.prepared.seconds
                 start = encoded.prepared.rest
-                joiner.begin_clip()
                 windows = [self._decode_window(clip, number) for number in range(len(encoded.media))]
                 async with in_order(windows, WINDOWS_AT_ONCE) as results:
-                    async for number, result in results:
-                        joined = result if isinstance(result, Segment) else joiner.push(number, result)
-                        if joined:
-                            yield joined
+                    async for _, window in results:
+                        deltas = _trimmed(window.deltas)
+                        if deltas:
+                            text = "".join(deltas)
+                            deltas[0] = separator(previous_text, text) + deltas[0]
+                            previous_text = text
+                        for result in (*deltas, *window.timed_parts):
+                            yield result
 
     async def _encode_clip(self, start: float, end: float, leases: AsyncExitStack) -> tuple[Clip, EncodeCall]:
         """Encodes the recording between two times. The embeddings are kept until `leases` is closed."""
@@ -103,6 +116,9 @@ class Transcription:
             model.require_task("transcribe")
             await self._generation(model)  # a wrong option is refused before any work
             leases.enter_context(dispatcher.warming(model))
+            vad_filter = self._options.vad_filter
+            if vad_filter is None:
+                vad_filter = dispatcher.catalog.settings(model.name).defaults.vad_filter
             request = Encode(
                 model.name,
                 model.card.fingerprint,
@@ -111,6 +127,7 @@ class Transcription:
                 cache=self._options.use_cache,
                 seconds_limit=self._options.max_seconds,
                 clip=(start, end),
+                vad_filter=vad_filter,
             )
             clip = Clip(dispatcher, self._context, model, request, leases)
             return clip, await clip.encoded()
@@ -125,6 +142,8 @@ class Transcription:
         card = _transcription_card(model)
         if options.translate and not card.languages:
             raise ServingError(400, f'Model "{model.name}" knows only English, and cannot translate.', param="model")
+        if options.word_timestamps and card.aligns is False:
+            raise no_alignment_heads(model.name)
         prompt, language_token = transcription_prompt(model, card, options.language, options.hint)
         return Generation(
             model.name,
@@ -137,30 +156,29 @@ class Transcription:
             transcription=TranscriptionOptions(language_token, options.translate, options.timestamps),
         )
 
-    async def _decode_window(self, clip: Clip, number: int) -> TranscriptStream:
-        """Yields a window's text as it comes or, with timestamps, its segments once it is complete."""
+    async def _decode_window(self, clip: Clip, number: int) -> AsyncGenerator["_WindowText", None]:
+        """Yields a window's text, and then that of any part of it that the model has left unfinished."""
         model = clip.model
-        window = WindowMedia(clip, number)
-        plan = GenerationPlan(model, await self._generation(model), window)
-        text = AnswerText(model.tokenizer, stops=[])
-        ids: list[int] = []
-        logprobs: list[Logprobs] = []
-        async with aclosing(Failover(self._dispatcher, self._context, model.name).stream(plan)) as replies:
-            async for tokens in replies:
-                if self._options.timestamps:
-                    ids += tokens.ids
-                    logprobs += tokens.logprobs
-                else:
-                    delta = "".join(map(text.push, tokens.ids))
-                    yield delta + text.rest() if tokens.finish else delta
+        card = _transcription_card(model)
+        generation = await self._generation(model)
+        if self._options.word_timestamps:
+            start, end = clip.spans[number]
+            timed = replace(generation.transcription, aligned_ticks=_whole_ticks(end - start, card))
+            generation = replace(generation, transcription=timed)
+        try:
+            window = await WindowDecoder(self._dispatcher, self._context, clip, number).decode(generation)
+        except WindowDroppedError:
+            return
         if not self._options.timestamps:
+            text = AnswerText(model.tokenizer, stops=[])
+            yield _WindowText([*map(text.push, window.text_ids), text.rest()])
             return
 
-        start, end = window.span
-        self._languages[start] = _transcription_card(model).language_names.get(ids[0], "english")
-        segments, resume_at = self._segments(model, ids, logprobs, start, end)
-        for segment in segments:
-            yield segment
+        start, end = clip.spans[number]
+        self._languages[start] = card.language_names.get(window.ids[0], "english")
+        written_language = "english" if self._options.translate else self._languages[start]
+        timed_parts, resume_at = _timed_parts(model, window, start, end, written_language)
+        yield _WindowText([part.text for part in timed_parts if isinstance(part, Segment)], timed_parts)
 
         # The model left the window's last segment unfinished, so that part becomes a clip of its own.
         if resume_at is not None and end - resume_at > MIN_REMAINDER_SECONDS:
@@ -171,69 +189,70 @@ class Transcription:
                         async for result in results:
                             yield result
 
-    def _segments(
-        self, model: ServedModel, ids: list[int], logprobs: list[Logprobs], start: float, end: float
-    ) -> tuple[list[Segment], float | None]:
-        """Returns a window's segments, and the time from which it must be transcribed again, if any."""
-        tokenizer = model.tokenizer
-        card = _transcription_card(model)
-        positions = [  # all but the header and the end token
-            position for position, token in enumerate(ids) if token >= card.first_timestamp or tokenizer.has_text(token)
-        ]
-        spans, resume_at = split_at_timestamps([ids[position] for position in positions], card, start, end)
 
-        # As in Whisper's own code, these measures are the whole window's.
-        window_text = tokenizer.decode([token for span in spans for token in span.tokens]).strip().encode()
-        avg_logprob = sum(logprobs[position].chosen for position in positions) / (len(positions) + 1)
-        compression_ratio = len(window_text) / len(zlib.compress(window_text))
-        no_speech_prob = sum(math.exp(logprob) for _, logprob in logprobs[0].top)
-
-        segments = [
-            Segment(
-                seek=round(100 * start),
-                start=round(span.start, 2),
-                end=round(span.end, 2),
-                text=tokenizer.decode(span.tokens),
-                tokens=span.tokens,
-                temperature=self._options.temperature,
-                avg_logprob=avg_logprob,
-                compression_ratio=compression_ratio,
-                no_speech_prob=no_speech_prob,
-            )
-            for span in spans
-        ]
-        return [segment for segment in segments if segment.text.strip()], resume_at
+class _WindowText(NamedTuple):
+    deltas: list[str]
+    timed_parts: Sequence[Segment | Word] = ()
 
 
-class _WindowJoiner:
-    """Joins the windows' texts with one space between two windows, and with none at either end of the whole."""
+def _timed_parts(
+    model: ServedModel, window: WindowTokens, start: float, end: float, language: str
+) -> tuple[list[Segment | Word], float | None]:
+    """Returns a window's segments, each followed by any words, and the time from which to transcribe it again."""
+    tokenizer = model.tokenizer
+    card = _transcription_card(model)
+    ids = window.ids
+    positions = [  # all but the header and the end token
+        position for position, token in enumerate(ids) if token >= card.first_timestamp or tokenizer.has_text(token)
+    ]
+    spans, resume_at = split_at_timestamps([ids[position] for position in positions], card, start, end)
 
-    def __init__(self) -> None:
-        self._window: int | None = None
-        """The window of the current clip that last gave words."""
-        self._gap: str | None = None
-        """The white space after the last words, held back until more follow it. None before the first words."""
+    # As in Whisper's own code, these measures are the whole window's.
+    window_text = tokenizer.decode([token for span in spans for token in span.tokens]).strip().encode()
+    avg_logprob = sum(window.logprobs[position].chosen for position in positions) / (len(positions) + 1)
+    compression_ratio = len(window_text) / len(zlib.compress(window_text))
+    no_speech_prob = sum(math.exp(logprob) for _, logprob in window.logprobs[0].top)
 
-    def begin_clip(self) -> None:
-        self._window = None
+    # The token at a position is spoken from `times[position]` to `times[position + 1]`.
+    times = [round(min(end, start + tick * card.tick), 2) for tick in (0, *window.ticks)]
+    text_positions = iter(window.text_positions)
+    parts: list[Segment | Word] = []
+    for span in spans:
+        segment = Segment(
+            seek=round(100 * start),
+            start=round(span.start, 2),
+            end=round(span.end, 2),
+            text=tokenizer.decode(span.tokens),
+            tokens=span.tokens,
+            temperature=window.temperature,
+            avg_logprob=avg_logprob,
+            compression_ratio=compression_ratio,
+            no_speech_prob=no_speech_prob,
+        )
+        if segment.text.strip():
+            parts.append(segment)
+        if window.ticks:
+            own_positions = list(itertools.islice(text_positions, len(span.tokens)))
+            parts += [
+                Word(text.strip(), times[own_positions[first]], times[own_positions[last] + 1])
+                for text, first, last in split_words(span.tokens, tokenizer.decode, language)
+                if text.strip()
+            ]
+    return parts, resume_at
 
-    def push(self, window: int, text: str) -> str:
-        """Returns what can be given out now of a window's next text."""
-        same_window = window == self._window
-        words = text.rstrip() if same_window else text.strip()
-        if not words:
-            if self._gap is not None:
-                self._gap += text
-            return ""
-        if self._gap is None:
-            separator = ""
-        elif same_window:
-            separator = self._gap
-        else:
-            separator = " "
-        self._gap = text[len(text.rstrip()) :]
-        self._window = window
-        return separator + words
+
+def _whole_ticks(seconds: float, card: TranscriptionCard) -> int:
+    """Counts as transformers does: a tick is two frames of the spectrum, and a frame that has begun counts."""
+    return max(1, math.ceil(round(2 * seconds / card.tick, 6)) // 2)
+
+
+def _trimmed(deltas: list[str]) -> list[str]:
+    """Returns the deltas that are left of a text without the white space at its ends."""
+    text = "".join(deltas)
+    first = len(text) - len(text.lstrip())
+    last = len(text.rstrip())
+    bounds = itertools.pairwise(itertools.accumulate(map(len, deltas), initial=0))
+    return list(filter(None, (text[max(start, first) : min(end, last)] for start, end in bounds)))
 
 
 def _transcription_card(model: ServedModel) -> TranscriptionCard:

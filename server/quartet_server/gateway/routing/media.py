@@ -99,6 +99,8 @@ class Clip:
     ) -> None:
         """Every encoding of the clip is kept until `leases` is closed."""
         self.model = model
+        self.spans: list[tuple[float, float]] = []
+        """The first and last second of each window, as the first encoding has them."""
         self._dispatcher = dispatcher
         self._context = context
         self._file = file
@@ -113,8 +115,14 @@ class Clip:
                 encode = self._dispatcher.encode(self._context, self.model, self._file)
                 call = await self._leases.enter_async_context(encode)
                 await call.wait_until_encoded()
+                if self._current is None:
+                    self.spans = call.prepared.spans
                 self._current = call
             return self._current
+
+
+class WindowDroppedError(Exception):
+    """The clip has been encoded again, by a pod of another release, which finds no speech in this window."""
 
 
 class WindowMedia:
@@ -125,15 +133,15 @@ class WindowMedia:
         self._number = number
         self._used: EncodeCall | None = None
 
-    @property
-    def span(self) -> tuple[float, float]:
-        """The window's first and last second, which are known once it has been acquired."""
-        assert self._used is not None
-        return self._used.prepared.spans[self._number]
-
     async def acquire(self) -> list[MediaRef]:
         self._used = await self._clip.encoded(stale=self._used)
-        return [self._used.media[self._number]]
+        spans = self._used.prepared.spans
+        if spans == self._clip.spans:
+            return [self._used.media[self._number]]
+        span = self._clip.spans[self._number]
+        if span not in spans:
+            raise WindowDroppedError
+        return [self._used.media[spans.index(span)]]
 
     async def end_leases(self) -> None:
         """Does nothing, since the clip's other windows still need its embeddings."""

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +16,11 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 from quartet_server.contract.roles import Role
 from quartet_server.engine.decoder import Decoder, Step
 from quartet_server.engine.encoder import EmbeddingTiles, EncoderInputs, Tile
-from quartet_server.engine.kvcache.memory import KvCache
+from quartet_server.engine.kvcache.memory import KvCache, SequencePages
 from quartet_server.engine.kvcache.spec import CacheShape
 from quartet_server.kernels.backend import Attention, KvPool, KvShape, Norm, tensor_bytes
 from quartet_server.kernels.batch import Batch
+from quartet_server.media import speech_presence, voice_activity
 from quartet_server.media.audio import Sound, is_silent, windows
 from quartet_server.media.audio_plan import plan_audio
 from quartet_server.media.preparation import KeepGoing, Preparation
@@ -25,6 +28,7 @@ from quartet_server.models.blocks import fuse_encoder_layers, norm_of
 from quartet_server.models.cards import load_tokenizer
 from quartet_server.models.checkpoint import Checkpoint
 from quartet_server.models.families.audio_towers import window_needs
+from quartet_server.models.families.whisper_alignment import alignment_heads, head_scores
 from quartet_server.models.families.whisper_logits import WhisperLogitsProcessor, language_tokens
 from quartet_server.models.family import DecoderPart, Family, Part
 from quartet_server.models.sharding import tensor_parallel_sizes
@@ -48,11 +52,17 @@ class WhisperAudioEncoder:
         fuse_encoder_layers(self._encoder, config.activation_function, weights.backend)
 
     def plan(self, request: Encode, most_bytes: int, keep_going: KeepGoing) -> Preparation[EncoderInputs]:
-        process = partial(self._process, request.clip or (0.0, math.inf))
-        return plan_audio(request, window_needs(self._feature_extractor), most_bytes, keep_going, process)
+        needs = window_needs(self._feature_extractor)
+        detects_voices = request.vad_filter and needs.rate == voice_activity.RATE
+        if detects_voices:
+            needs = replace(needs, fixed_bytes=speech_presence.WORKING_BYTES)
+        process = partial(self._process, request.clip or (0.0, math.inf), detects_voices)
+        return plan_audio(request, needs, most_bytes, keep_going, process)
 
-    def _process(self, clip: tuple[float, float], sound: Sound, keep_going: KeepGoing) -> EncoderInputs:
-        """Cuts the requested clip of a recording into windows, and makes a unit of each that is not silent."""
+    def _process(
+        self, clip: tuple[float, float], detects_voices: bool, sound: Sound, keep_going: KeepGoing
+    ) -> EncoderInputs:
+        """Cuts the requested clip of a recording into windows, and makes a unit of each that may hold words."""
         extractor = self._feature_extractor
         rate = extractor.sampling_rate
         start, end = clip
@@ -71,7 +81,8 @@ class WhisperAudioEncoder:
         spans = []
         for index, window in enumerate(clip_windows):
             keep_going()
-            if is_silent(window, rate):  # Whisper would make up words for it
+            may_hold_words = speech_presence.has_speech(window) if detects_voices else not is_silent(window, rate)
+            if not may_hold_words:  # Whisper would make some up
                 continue
             features = extractor(window, sampling_rate=rate, return_tensors="pt")
             units.append(EmbeddingTiles([{"spectrum": features["input_features"][0]}], self._rows_per_window))
@@ -119,29 +130,68 @@ class WhisperDecoder(Decoder):
         )
         self.replayable = True
         self._logits_processor = WhisperLogitsProcessor(generation_config, self.backend.device)
+        self._alignment_heads = alignment_heads(weights.checkpoint)
+        self._own_heads = range(config.decoder_attention_heads)[weights.tp_group.cut(config.decoder_attention_heads)]
+        self._filter_width = config.median_filter_width
+        self.aligns = bool(self._alignment_heads)
 
     def store_cross_attention_kv(self, embedding: Tensor, cache: KvCache, batch: Batch) -> None:
         for index, layer in enumerate(self._layers):
             self._store_kv(layer.encoder_attn, embedding, cache.pool, index, batch)
 
     def forward(self, step: Step, cache: KvCache) -> Tensor:
-        if step.cross_attention is None:
-            raise ValueError("Whisper has nothing to listen to.")
-        pool = cache.pool
-        hidden = self._embed_tokens.rows(step.ids) + self._embed_positions(step.positions)
-        # Self-attention, cross-attention and the MLP each add their result to `hidden`, [rows, width], in place.
-        for index, layer in enumerate(self._layers):
-            norm = norm_of(layer.self_attn_layer_norm)
-            self._store_kv(layer.self_attn, hidden, pool, index, step.batch, norm)
-            self._attend(layer.self_attn, hidden, norm, pool, index, step.batch, causal=True)
-            norm = norm_of(layer.encoder_attn_layer_norm)
-            self._attend(layer.encoder_attn, hidden, norm, pool, index, step.cross_attention, causal=False)
-            intermediate = layer.activation_fn(layer.fc1.fused(hidden, norm_of(layer.final_layer_norm)))
-            layer.fc2.fused(intermediate, onto=hidden)
+        hidden = self._embed(step)
+        for _ in self._run_layers(hidden, step, cache.pool, stores_kv=True):
+            pass
         return self._lm_head.fused(hidden[step.keep], norm_of(self._norm))
 
     def constrain(self, tokens: list[int], logits: Tensor, options: TranscriptionOptions) -> None:
         self._logits_processor.constrain(tokens, logits, options)
+
+    def header_length(self, options: TranscriptionOptions) -> int:
+        return self._logits_processor.header_length(options)
+
+    def alignment_queries(self, step: Step, cache: KvCache) -> Tensor:
+        heads = self._alignment_heads
+        found = torch.zeros(len(step.ids), len(heads), self._head_size, device=self.backend.device)
+        layers = self._run_layers(self._embed(step), step, cache.pool, stores_kv=False)
+        for layer, queries in enumerate(itertools.islice(layers, max(head.layer for head in heads) + 1)):
+            for index, head in enumerate(heads):
+                if head.layer == layer and head.head in self._own_heads:
+                    found[:, index] = queries[:, self._own_heads.index(head.head)]
+        return found
+
+    def alignment_scores(self, queries: Tensor, cache: KvCache, pages: list[int], ticks: int) -> Tensor:
+        rows = range(self.cross_attention_tokens)
+        scores = queries.new_zeros(len(queries), len(rows[:ticks]))
+        block = queries.new_empty(KvShape(1, 1, self._head_size).block(len(rows)), dtype=cache.pool.dtype)
+        for index, (layer, head) in enumerate(self._alignment_heads):
+            if head in self._own_heads:
+                own = self._own_heads.index(head)
+                cache.read_block(
+                    0, range(layer, layer + 1), slice(own, own + 1), SequencePages([pages], []), rows, block
+                )
+                scaled = queries[:, index] * self._layers[layer].encoder_attn.scaling
+                scores += head_scores(scaled, block[0, 0, :, 0].float(), ticks, self._filter_width)
+        return scores
+
+    def _embed(self, step: Step) -> Tensor:
+        hidden: Tensor = self._embed_tokens.rows(step.ids) + self._embed_positions(step.positions)
+        return hidden
+
+    def _run_layers(self, hidden: Tensor, step: Step, pool: KvPool, *, stores_kv: bool) -> Iterator[Tensor]:
+        """Adds each layer's results to `hidden`, [rows, width], in place. Yields its cross-attention's queries."""
+        if step.cross_attention is None:
+            raise ValueError("Whisper has nothing to listen to.")
+        for index, layer in enumerate(self._layers):
+            norm = norm_of(layer.self_attn_layer_norm)
+            if stores_kv:
+                self._store_kv(layer.self_attn, hidden, pool, index, step.batch, norm)
+            self._attend(layer.self_attn, hidden, norm, pool, index, step.batch, causal=True)
+            norm = norm_of(layer.encoder_attn_layer_norm)
+            yield self._attend(layer.encoder_attn, hidden, norm, pool, index, step.cross_attention, causal=False)
+            intermediate = layer.activation_fn(layer.fc1.fused(hidden, norm_of(layer.final_layer_norm)))
+            layer.fc2.fused(intermediate, onto=hidden)
 
     def _split_heads(self, rows: Tensor) -> Tensor:
         """Views [rows, width] as [rows, heads, head size]."""
@@ -156,11 +206,12 @@ class WhisperDecoder(Decoder):
 
     def _attend(
         self, attention: Any, hidden: Tensor, norm: Norm, pool: KvPool, layer: int, batch: Batch, *, causal: bool
-    ) -> None:
-        """Attends to the KV in the batch's pages, and adds the result to `hidden`."""
+    ) -> Tensor:
+        """Attends to the KV in the batch's pages, and adds the result to `hidden`. Returns the queries."""
         queries = self._split_heads(attention.q_proj.fused(hidden, norm))
         attended = pool.attend(layer, batch, queries, Attention(attention.scaling, causal))
         attention.out_proj.fused(attended.flatten(1), onto=hidden)
+        return queries
 
 
 def _kv_shape(config: Any) -> KvShape:
@@ -181,6 +232,7 @@ def _build_card(checkpoint: Checkpoint, fingerprint: str, context: int) -> Card:
         first_timestamp=generation_config.no_timestamps_token_id + 1,
         tick=window_seconds / checkpoint.config.max_source_positions,
         no_speech_token=tokenizer.token_to_id("<|nospeech|>") or tokenizer.token_to_id("<|nocaptions|>"),
+        aligns=bool(alignment_heads(checkpoint)),
     )
     return Card(fingerprint, "transcribe", context, tokenizer.to_str(), transcription=transcription)
 

@@ -50,6 +50,9 @@ class WhisperLogitsProcessor:
         if options.timestamps:
             self._order_timestamps(generated[len(header) :], logits)
 
+    def header_length(self, options: TranscriptionOptions) -> int:
+        return len(self._header_choices(options))
+
     def _header_choices(self, options: TranscriptionOptions) -> list[list[int]]:
         """Returns the tokens that are allowed at each position of the header."""
         no_timestamps = [] if options.timestamps else [[self._config.no_timestamps_token_id]]

@@ -38,6 +38,7 @@ def test_a_role_that_is_left_out_runs_in_the_next(listed, stages):
 
 def test_a_models_defaults_and_the_allowed_origins_reach_the_gateway():
     defaults = {"sampling": "checkpoint", "truncate": True, "allowSpecialTokens": True, "chatTemplateKwargs": {"aB": 0}}
+    defaults["vadFilter"] = False
     objects = render(models=[{"uri": "hf://org/chat", "defaults": defaults}], gateway={"allowedOrigins": ["*"]})
     gateway = settings(objects, "gateway")
     assert gateway.allowed_origins == ["*"]
@@ -45,6 +46,7 @@ def test_a_models_defaults_and_the_allowed_origins_reach_the_gateway():
         "sampling": "checkpoint",
         "truncate": True,
         "allow_special_tokens": True,
+        "vad_filter": False,
         "chat_template_kwargs": {"aB": 0},
     }
 
