@@ -1,20 +1,27 @@
 """The page at `/`, which needs nothing from outside the gateway."""
 
 from importlib.resources import files
+from pathlib import PurePath
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from quartet_server.gateway.http.routes import HttpRoute
 
-_SCRIPTS = ("chat", "api", "elements", "pods", "sound")
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page/style.css": ("style.css", "text/css"),
-    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
-}
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_ASSETS = sorted(file.name for file in files(__name__).iterdir() if file.name.endswith((".css", ".js")))
+_FILES = {"/": "index.html", **{f"/page/{name}": name for name in _ASSETS}}
+_POLICY = (
+    "default-src 'self'",  # which covers a WebSocket to the same host
+    "img-src 'self' data: blob:",
+    "media-src blob:",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # the browser then refuses to read any string as HTML
+)
 _HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src 'self' data:; media-src data:; frame-ancestors 'none'",
+    "content-security-policy": "; ".join(_POLICY),
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
@@ -26,5 +33,6 @@ def routes() -> list[HttpRoute]:
 
 
 async def _serve_file(request: Request) -> Response:
-    name, media_type = _FILES[request.scope["path"]]
+    name = _FILES[request.scope["path"]]
+    media_type = _MEDIA_TYPES[PurePath(name).suffix]
     return Response((files(__name__) / name).read_bytes(), media_type=media_type, headers=_HEADERS)

@@ -1,32 +1,62 @@
-// Calls to the gateway that served the page.
+// Calls to the gateway that served the page. Paths are relative, so the page also works under an ingress's prefix.
 
-import { byId } from "./elements.js";
+import { toBase64 } from "./encoding.js";
+import { currentKey, keyWasRefused } from "./key.js";
+import { KeyRefused, ServerLost } from "./notices.js";
 
-// Paths are relative, so the page also works under an ingress's prefix.
-async function call(path, options = {}) {
-  const key = byId("key").value.trim();
+const PROXY_FAILURES = [502, 503, 504];
+const SUBPROTOCOL_CHARACTERS = /^[\w!#$%&'*+.^`|~-]+$/;
+const UNREACHABLE = "The server could not be reached.";
+const BROKEN = "The connection to the server was lost.";
+
+// Browsers report every failure of the network as a TypeError, each in its own words.
+const lostIfNetwork = (message) => (error) => {
+  throw error instanceof TypeError ? new ServerLost(message) : error;
+};
+
+async function request(path, options) {
+  const key = currentKey();
   const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) byId("locked").hidden = false;
+  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(lostIfNetwork(UNREACHABLE));
   if (response.ok) return response;
+  if (response.status === 401) {
+    keyWasRefused(key);
+    throw new KeyRefused("The server needs a valid API key.");
+  }
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The gateway answered with HTTP ${response.status}.`);
+  if (body?.error?.message) throw new Error(body.error.message);
+  if (PROXY_FAILURES.includes(response.status)) throw new ServerLost(UNREACHABLE);
+  throw new Error(`The server answered with HTTP ${response.status}.`);
 }
 
-export const get = async (path) => (await call(path)).json();
+const requestJson = async (path, options) => (await request(path, options)).json().catch(lostIfNetwork(BROKEN));
+
+export const get = (path, signal) => requestJson(path, { signal });
+
+// Resolves to the words in a recording.
+export async function transcribe(model, file, signal) {
+  const body = new FormData();
+  body.set("model", model);
+  body.set("file", file);
+  const { text } = await requestJson("v1/audio/transcriptions", { method: "POST", body, signal });
+  return text.trim();
+}
 
 // Yields the chunks of a streamed chat completion. An error event, or a stream that breaks off, is thrown.
-export async function* chatChunks(body, signal) {
-  const options = { method: "POST", headers: { "content-type": "application/json" }, signal };
-  const response = await call("v1/chat/completions", { ...options, body: JSON.stringify({ ...body, stream: true }) });
+export async function* chatChunks(fields, signal) {
+  const headers = { "content-type": "application/json" };
+  const body = JSON.stringify({ ...fields, stream: true });
+  const response = await request("v1/chat/completions", { method: "POST", headers, body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinishedEvent = "";
+  let unfinishedLine = "";
   while (true) {
-    const { done, value } = await reader.read();
-    if (done) throw new Error("The answer was cut off.");
-    const events = (unfinishedEvent + value).split("\n\n");
-    unfinishedEvent = events.pop();
-    for (const data of events.map((event) => event.replace(/^data: /, ""))) {
+    const { done, value } = await reader.read().catch(lostIfNetwork(BROKEN));
+    signal.throwIfAborted(); // what had arrived before the abort can still be read
+    if (done) throw new ServerLost(BROKEN);
+    const lines = (unfinishedLine + value).split("\n");
+    unfinishedLine = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data:"))) {
+      const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);
@@ -35,13 +65,17 @@ export async function* chatChunks(body, signal) {
   }
 }
 
-// Resolves to a file as a data URL.
-export function dataUrl(blob) {
-  return new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), {
-      onload: () => resolve(reader.result),
-      onerror: () => reject(reader.error),
-    });
-    reader.readAsDataURL(blob);
-  });
+// Opens a Realtime session. A browser cannot set a WebSocket's headers, so the key travels as a subprotocol.
+export function realtimeSocket(model) {
+  const url = new URL("v1/realtime", document.baseURI);
+  url.protocol = url.protocol.replace("http", "ws");
+  url.searchParams.set("model", model);
+  const key = currentKey();
+  return new WebSocket(url, key ? ["realtime", keySubprotocol(key)] : ["realtime"]);
+}
+
+function keySubprotocol(key) {
+  if (SUBPROTOCOL_CHARACTERS.test(key)) return `openai-insecure-api-key.${key}`;
+  const base64 = toBase64(new TextEncoder().encode(key));
+  return `quartet-api-key.${base64.replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "")}`;
 }
