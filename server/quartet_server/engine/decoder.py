@@ -116,8 +116,8 @@ class Decoder(ABC):
         """Runs rows whose KV is stored, and returns [rows, alignment heads, head size]. Other ranks' heads are zero."""
         raise NotImplementedError
 
-    def alignment_scores(self, queries: Tensor, cache: KvCache, pages: list[int], ticks: int) -> Tensor:
-        """Returns how well each row matches each of the first `ticks` in these pages, summed over this rank's heads."""
+    def alignment_scores(self, index: int, queries: Tensor, cache: KvCache, pages: list[int], ticks: int) -> Tensor:
+        """Returns how well one alignment head's queries match the first `ticks` keys. Other ranks give zeros."""
         raise NotImplementedError
 
     def constrain(self, tokens: list[int], logits: Tensor, options: TranscriptionOptions, /) -> None:  # noqa: B027

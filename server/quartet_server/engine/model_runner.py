@@ -107,8 +107,9 @@ class ModelRunner(GroupMember):
         return self.tp_group.sum(self.decoder.alignment_queries(step, self._cache))
 
     @broadcast_to_followers
-    def alignment_scores(self, queries: Tensor, pages: list[int], ticks: int) -> Tensor:
-        return self.tp_group.sum(self.decoder.alignment_scores(queries.to(self._device), self._cache, pages, ticks))
+    def alignment_scores(self, index: int, queries: Tensor, pages: list[int], ticks: int) -> Tensor:
+        scores = self.decoder.alignment_scores(index, queries.to(self._device), self._cache, pages, ticks)
+        return self.tp_group.sum(scores)
 
     @broadcast_to_followers
     def export(self, pages: SequencePages, start: int, end: int) -> Tensor:

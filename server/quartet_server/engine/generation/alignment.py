@@ -1,9 +1,9 @@
 """Finding when each token of a transcript is spoken, from where the decoder looks in the sound.
 
 Decoding keeps no attention weights, and under a CUDA graph it could not. So a finished transcript keeps its pages and
-holds back its last token, while its rows are run once more for their queries. That is done a chunk at a time, between
-the steps of other sequences. Nothing of it needs to move between pods: a sequence that is paused or lost meanwhile is
-sent again without its last token, and comes here again.
+holds back its last token, while its rows are run once more for their queries. That is done a chunk at a time, and the
+scoring a head at a time, between the steps of other sequences. Nothing of it needs to move between pods: a sequence
+that is paused or lost meanwhile is sent again without its last token, and comes here again.
 """
 
 from dataclasses import dataclass, field
@@ -30,6 +30,9 @@ class Alignment:
     last_token: Tokens
     queries: list[Tensor] = field(default_factory=list)
     """Those of each chunk of the transcript so far."""
+    scores: Tensor | None = None
+    """How well each token matches each tick, summed over the first `scored_heads`."""
+    scored_heads: int = 0
 
     def advance(self) -> Tokens | None:
         """Does one piece of the work. After the last, it returns the held token with the ticks of all."""
@@ -42,13 +45,22 @@ class Alignment:
             rows = min(len(sequence.tokens) - done, decoder.step_tokens, decoder.backend.mixed_prefill_tokens)
             self.queries.append(self.model.alignment_queries(self.batches.repeated_step(sequence, done, rows)))
             return None
+        if self.queries and self.scored_heads < self.queries[0].shape[1]:
+            self._score_next_head()
+            return None
         ticks = [0] * (first - sequence.prompt_length)
-        if self.queries:
-            pages = sequence.pages[: self.batches.cross_attention_pages]
-            scores = self.model.alignment_scores(torch.cat(self.queries), pages, options.aligned_ticks)
-            ticks += first_columns(scores.cpu().numpy())
+        if self.scores is not None:
+            ticks += first_columns(self.scores.cpu().numpy())
         ticks.append(ticks[-1] if ticks else 0)  # the last token is never an input, so it looks nowhere
         return replace(self.last_token, ticks=ticks)
+
+    def _score_next_head(self) -> None:
+        queries = torch.cat([chunk[:, self.scored_heads] for chunk in self.queries])
+        pages = self.sequence.pages[: self.batches.cross_attention_pages]
+        ticks = self.sequence.generation.transcription.aligned_ticks
+        scores = self.model.alignment_scores(self.scored_heads, queries, pages, ticks)
+        self.scores = scores if self.scores is None else self.scores + scores
+        self.scored_heads += 1
 
 
 def first_columns(scores: NDArray[np.floating]) -> list[int]:

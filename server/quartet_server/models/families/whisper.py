@@ -161,19 +161,16 @@ class WhisperDecoder(Decoder):
                     found[:, index] = queries[:, self._own_heads.index(head.head)]
         return found
 
-    def alignment_scores(self, queries: Tensor, cache: KvCache, pages: list[int], ticks: int) -> Tensor:
+    def alignment_scores(self, index: int, queries: Tensor, cache: KvCache, pages: list[int], ticks: int) -> Tensor:
+        layer, head = self._alignment_heads[index]
         rows = range(self.cross_attention_tokens)
-        scores = queries.new_zeros(len(queries), len(rows[:ticks]))
+        if head not in self._own_heads:
+            return queries.new_zeros(len(queries), len(rows[:ticks]))
+        own = self._own_heads.index(head)
         block = queries.new_empty(KvShape(1, 1, self._head_size).block(len(rows)), dtype=cache.pool.dtype)
-        for index, (layer, head) in enumerate(self._alignment_heads):
-            if head in self._own_heads:
-                own = self._own_heads.index(head)
-                cache.read_block(
-                    0, range(layer, layer + 1), slice(own, own + 1), SequencePages([pages], []), rows, block
-                )
-                scaled = queries[:, index] * self._layers[layer].encoder_attn.scaling
-                scores += head_scores(scaled, block[0, 0, :, 0].float(), ticks, self._filter_width)
-        return scores
+        cache.read_block(0, range(layer, layer + 1), slice(own, own + 1), SequencePages([pages], []), rows, block)
+        scaled = queries * self._layers[layer].encoder_attn.scaling
+        return head_scores(scaled, block[0, 0, :, 0].float(), ticks, self._filter_width).contiguous()
 
     def _embed(self, step: Step) -> Tensor:
         hidden: Tensor = self._embed_tokens.rows(step.ids) + self._embed_positions(step.positions)
