@@ -9,7 +9,7 @@ from scripts.demo import drawing
 from tests.clients.browser import answered, button, drop, record
 from tests.support.deployment import eventually
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.long, pytest.mark.asyncio(loop_scope="module")]
 
 
 async def open_with_a_drawing(page, url):
