@@ -24,7 +24,6 @@ _MODEL_FILE = "silero_vad/data/silero_vad_16k_sequence.onnx"
 def _model() -> Any:
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.inter_op_num_threads = options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = False
