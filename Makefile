@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH_INDEX_URL ?=
 CPU_TORCH_INDEX_URL ?= https://download.pytorch.org/whl/cpu
 PORT ?= 8000
-# Further arguments for the pytest of `make test-long`, `make test-agents` and `make test-triton`.
+# Further arguments for the pytest of `make test-long`, `make test-agents`, `make test-voice` and `make test-triton`.
 TESTS ?=
 # The targets that `make fuzz` runs, which by default are all, and the time for each.
 FUZZ ?=
@@ -40,7 +40,7 @@ RELEASE := fd18eaa
 # The oldest that the chart's kubeVersion allows.
 OLDEST_KUBERNETES := 1.30
 
-.PHONY: demo test test-long test-clients test-agents test-api-server test-triton gpu-bundle test-gpu fuzz lint generate install images image-cuda test-kind
+.PHONY: demo test test-long test-clients test-agents test-voice test-api-server test-triton gpu-bundle test-gpu fuzz lint generate install images image-cuda test-kind
 
 demo: $(INSTALLED) ## Serve examples/assistant.yaml on this machine and ask it a question
 	@$(BIN)/python scripts/demo.py --port $(PORT)
@@ -55,7 +55,10 @@ test-clients: $(INSTALLED) ## The page, other clients and the API's fuzzer. They
 	$(BIN)/pytest tests/clients -m 'not long'
 
 test-agents: $(INSTALLED) build/agents/installed ## Agent frameworks and Codex with default settings, and faults. They need npm.
-	$(BIN)/pytest tests/clients -m long $(TESTS)
+	$(BIN)/pytest tests/clients --ignore tests/clients/voice -m long $(TESTS)
+
+test-voice: $(INSTALLED) build/voice/installed ## Spoken conversations through the openai package, Pipecat and LiveKit
+	$(BIN)/pytest tests/clients/voice $(TESTS)
 
 # These clients are large and have their own needs, so they stay out of .venv.
 build/agents/installed: tests/clients/agents/requirements.txt tests/clients/agents/package.json
@@ -63,6 +66,11 @@ build/agents/installed: tests/clients/agents/requirements.txt tests/clients/agen
 	build/agents/venv/bin/pip install --quiet -r tests/clients/agents/requirements.txt
 	cp tests/clients/agents/package.json build/agents
 	npm install --prefix build/agents --no-audit --no-fund --ignore-scripts
+	touch $@
+
+build/voice/installed: tests/clients/voice/requirements.txt
+	$(PYTHON) -m venv build/voice/venv
+	build/voice/venv/bin/pip install --quiet -r $<
 	touch $@
 
 test-api-server: $(INSTALLED) build/oldest-kubernetes/bin/kube-apiserver ## The chart and the CRD, on the oldest Kubernetes

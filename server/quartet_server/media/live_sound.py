@@ -3,7 +3,6 @@
 import io
 import wave
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,6 +22,8 @@ class LiveDecoder:
     """Turns one stream of mono sound into 16-bit samples at `RATE`. A piece may end in the middle of a sample."""
 
     def __init__(self, coding: str) -> None:
+        import av
+
         self.coding = coding
         codec, rate, self._sample_bytes = _CODINGS[coding]
         decoder = av.CodecContext.create(codec, "r")
@@ -34,6 +35,8 @@ class LiveDecoder:
         self._rest = b""
 
     def push(self, data: bytes) -> NDArray[np.int16]:
+        import av
+
         data = self._rest + data
         whole = len(data) - len(data) % self._sample_bytes
         self._rest = data[whole:]

@@ -1,15 +1,13 @@
 """Agent frameworks and Codex, with their default settings. `make test-agents` installs them in build/agents."""
 
-import asyncio
 import json
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 
-from quartet_server.contract.settings import GatewayModel, HubSource
-from quartet_server.storage.download import fetch
+from quartet_server.contract.settings import GatewayModel
+from tests.clients.outside import greedy_granite, run_client
 from tests.support.deployment import serve
 from tests.unit.gateway.agents.scripted_agent import Agent, call, thought
 from tests.unit.gateway.scripted import gateway_before
@@ -30,7 +28,6 @@ LOOPS = {
     "Vercel AI SDK": [*NODE_LOOP, "openai"],
     "Vercel AI SDK over Messages": [*NODE_LOOP, "anthropic"],
 }
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CODEX_CONFIG = """
 model = "{model}"
 model_provider = "quartet"
@@ -48,35 +45,9 @@ wire_api = "responses"
 
 
 @pytest.fixture
-async def run(tmp_path):
-    """Runs a client in an empty home. Whatever it asks of another host goes to a proxy that hangs up."""
+def run(tmp_path):
     shutil.copy(HERE / "loops.mjs", INSTALLED)  # Node looks for packages beside a script
-
-    async def run(command, url, model=MODEL):
-        environment = {
-            "PATH": os.environ["PATH"],
-            "HOME": str(tmp_path),
-            "MODEL": model,
-            "OPENAI_BASE_URL": f"{url}/v1",
-            "ANTHROPIC_BASE_URL": f"{url}/v1" if command[0] == "node" else url,
-            **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "unused"),
-            "OPENAI_AGENTS_DISABLE_TRACING": "1",
-            **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"),
-            "NO_PROXY": "127.0.0.1",
-        }
-        process = await asyncio.create_subprocess_exec(
-            *command, cwd=tmp_path, env=environment, stdin=asyncio.subprocess.DEVNULL, stdout=asyncio.subprocess.PIPE
-        )
-        try:
-            output, _ = await process.communicate()
-        finally:
-            if process.returncode is None:
-                process.terminate()
-        assert process.returncode == 0, output
-        return output.decode().splitlines()[-1]
-
-    async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1") as proxy:
-        yield run
+    return lambda command, url, model=MODEL: run_client(command, url, model, tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["whole", "streamed"])
@@ -109,14 +80,7 @@ async def test_codex_completes_a_turn_that_runs_a_command(run, tmp_path):
 
 @pytest.fixture(scope="module")
 def granite(tmp_path_factory):
-    """These clients send no temperature and no seed, so the model's defaults make the test repeatable."""
-    folder = tmp_path_factory.mktemp("checkpoint")
-    for file in Path(fetch(HubSource(repo=GRANITE))).iterdir():
-        if file.name == "generation_config.json":
-            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"do_sample": False}))
-        else:
-            (folder / file.name).symlink_to(file)
-    model = {"name": "granite", "uri": f"file://{folder}", "defaults": {"sampling": "checkpoint"}}
+    model = greedy_granite(tmp_path_factory.mktemp("checkpoint"))
     with serve(tmp_path_factory.mktemp("granite"), {"models": [model]}) as pods:
         yield pods
 
