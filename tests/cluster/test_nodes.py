@@ -48,7 +48,7 @@ def test_a_group_gives_the_one_rank_answer_and_a_stream_outlives_its_follower(na
             messages = [{"role": "user", "content": "Why?"}]
             extra = {"ignore_eos": True, "return_token_ids": True}
             return client.chat.completions.create(
-                model="llama", messages=messages, seed=3, max_tokens=1500, extra_body=extra, **options
+                model="llama", messages=messages, seed=3, max_tokens=600, extra_body=extra, **options
             )
 
         expected = ask().choices[0].token_ids
@@ -63,8 +63,8 @@ def test_a_group_gives_the_one_rank_answer_and_a_stream_outlives_its_follower(na
             assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == expected
             until(lambda before=before: len(set(uids(namespace, name).values()) - set(before.values())) == 1)
             namespace.wait_rolled_out(name)
-    moves = [sample.value for sample in namespace.samples(name, "gateway") if sample.labels.get("reason") == "lost"]
-    assert sum(moves) == 1
+    moves = [sample for sample in namespace.samples(name, "gateway") if sample.name == "quartet_gateway_moves_total"]
+    assert sum(sample.value for sample in moves if sample.labels["reason"] == "lost") == 1
 
 
 @needs_host

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from msgspec.structs import replace
 
 from quartet_server.contract.settings import HubSource, WorkerModel, WorkerSettings
 from quartet_server.distributed.group import TensorParallelGroup
@@ -78,7 +79,8 @@ def check_each_role(mirror, tmp_path, original, stages=ALL_STAGES):
     mirror.publish("org/tiny", original, **sharded(original))
     for stage in stages:
         folder, profile = prepare(mirror, tmp_path / stage, stage)
-        assert profile == inspect_model(settings_of(stage), MODEL, original, CPU)
+        whole = inspect_model(settings_of(stage), MODEL, original, CPU)
+        assert replace(profile, prefixes=None) == replace(whole, prefixes=None)  # those name each one's own folder
         load_parts(folder, stage)
 
 
