@@ -38,6 +38,8 @@ def check_config(session: SessionContext, config: SessionConfig) -> SessionConfi
 
 
 def check_item(session: SessionContext, item: Item) -> None:
+    if len(item.files) > (most := session.services.limiter.limits.media_items):
+        raise _refusal("item.content", f"it has more than the limit of {most} images and recordings")
     known = session.dispatcher.catalog.last_known(session.model)
     if known and "image" not in known.card.media_tokens and any(isinstance(part, Image) for part in item.parts):
         raise _refusal("item.content", f'model "{session.model}" takes no images')

@@ -15,6 +15,8 @@ from quartet_server.gateway.realtime.work import SessionContext
 from quartet_server.wire.errors import ServingError
 
 SETTLE_SECONDS = 5
+ANSWER_SECONDS = 10
+"""A turn whose response has not begun after so long is taken to have had no words."""
 
 _BAD_GATEWAY = 1014
 _TRY_AGAIN_LATER = 1013
@@ -26,6 +28,7 @@ class _Event(msgspec.Struct):
     """The little that is read of the other gateway's events."""
 
     type: str
+    session: dict[str, Any] = {}
     response: dict[str, Any] = {}
     usage: dict[str, Any] = {}
 
@@ -36,6 +39,7 @@ class ForwardedSession:
         self._context = context
         self._outbox = outbox
         self._target = target
+        self._transcribes_only = False
         self._is_speaking = False
         self._awaits_answer = False
         self._open_responses: set[str] = set()
@@ -46,7 +50,7 @@ class ForwardedSession:
 
     @property
     def is_mid_turn(self) -> bool:
-        return self.is_busy or self._awaits_answer
+        return self.is_busy or (self._awaits_answer and time.monotonic() - self.active_at < ANSWER_SECONDS)
 
     async def take(self, message: str | bytes) -> None:
         with contextlib.suppress(aiohttp.ClientError, OSError):  # `pass_events_on` will say that it has gone
@@ -66,11 +70,15 @@ class ForwardedSession:
 
     async def pass_events_on(self) -> Closing:
         while (message := await self._target.receive()).type is aiohttp.WSMsgType.TEXT:
+            event = msgspec.json.decode(message.data, type=_Event)
             try:
-                self._follow(msgspec.json.decode(message.data, type=_Event))
+                self._follow(event)
             except ServingError as error:  # a response that has begun there cannot be refused here
                 return Closing(_TRY_AGAIN_LATER, error.message, error.code, error.status)
-            self._outbox.put(message.data)
+            if "model" in event.session:
+                self._outbox.emit(event.type, session=event.session | {"model": self._context.alias})
+            else:
+                self._outbox.put(message.data)
             await self._outbox.room()
         if message.type is aiohttp.WSMsgType.CLOSE:
             return Closing(message.data, message.extra or "", None)
@@ -79,7 +87,11 @@ class ForwardedSession:
     def _follow(self, event: _Event) -> None:
         context = self._context
         self.active_at = time.monotonic()
-        if event.type.startswith("input_audio_buffer."):
+        if event.session:
+            self._transcribes_only = event.session["type"] == "transcription"
+        elif event.type == "input_audio_buffer.committed" and self._transcribes_only:
+            context.policy.quota.admit(time.monotonic())
+        elif event.type.startswith("input_audio_buffer."):
             self._is_speaking = event.type.endswith("speech_started")
             self._awaits_answer |= event.type.endswith("speech_stopped")
         elif event.type == "response.created":
@@ -95,6 +107,7 @@ class ForwardedSession:
             status = _STATUS_OF_RESPONSE.get(event.response["status"], 200)
             context.account_for(request, "realtime_response", context.model, status, response_id=event.response["id"])
         elif event.type == _TRANSCRIPT:
+            self._awaits_answer &= not self._transcribes_only
             request = context.new_request()
             request.usage.audio_seconds = event.usage["seconds"]
             context.account_for(request, "realtime_transcription", context.model, 200)

@@ -11,23 +11,27 @@ from quartet_server.gateway.realtime.config import SessionConfig, TranscriptionC
 from quartet_server.gateway.realtime.history import Item, Utterance
 from quartet_server.gateway.realtime.outbox import Outbox, error_object
 from quartet_server.gateway.realtime.work import SessionContext, Work
+from quartet_server.gateway.text.prompts import transcription_prompt
 from quartet_server.wire.errors import ServingError
 
 MOST_AT_ONCE = 4
+FREE_TRANSCRIPTS = 4
+"""So many count as part of the response that follows them. Each further one is a request of its own."""
 
 _EVENT = "conversation.item.input_audio_transcription"
 
 
+def transcribes(session: SessionContext, name: str) -> bool:
+    catalog = session.dispatcher.catalog
+    if known := catalog.last_known(name):
+        return known.card.task == "transcribe"
+    return any(catalog.settings(other).transcribe_with == name for other in catalog.names)
+
+
 def transcribers(session: SessionContext) -> list[str]:
     """Returns the speech-to-text models that the caller may name."""
-    catalog = session.dispatcher.catalog
-    named_by_others = {catalog.settings(name).transcribe_with for name in catalog.names}
-
-    def transcribes(name: str) -> bool:
-        known = catalog.last_known(name)
-        return known.card.task == "transcribe" if known else name in named_by_others
-
-    return [name for name in catalog.names if transcribes(name) and session.policy.may_use(name)]
+    names = session.dispatcher.catalog.names
+    return [name for name in names if transcribes(session, name) and session.policy.may_use(name)]
 
 
 class Hearing:
@@ -38,6 +42,8 @@ class Hearing:
         self._outbox = outbox
         self._works: dict[Utterance, Work[None]] = {}
         self._reports: list[asyncio.Task[None]] = []
+        self._places = asyncio.Semaphore(MOST_AT_ONCE)
+        self._unanswered_count = 0
 
     @property
     def is_busy(self) -> bool:
@@ -47,6 +53,20 @@ class Hearing:
         """Waits until another turn may be taken, so that a flood of them is held back."""
         while len(self._reports) >= MOST_AT_ONCE:
             await asyncio.wait(self._reports[:1])
+
+    def note_answer(self) -> None:
+        self._unanswered_count = 0
+
+    def check(self, config: SessionConfig) -> None:
+        """Refuses a language that the model does not know."""
+        wanted = config.audio.input.transcription
+        model = self._session.dispatcher.catalog.last_known(self._transcriber(config) or "")
+        if wanted and model and model.card.transcription:
+            try:
+                transcription_prompt(model, model.card.transcription, wanted.language, hint="")
+            except ServingError as error:
+                param = "audio.input.transcription.language"
+                raise ServingError(error.status, error.message, code=error.code, param=param) from None
 
     def begin(self, utterance: Utterance, config: SessionConfig) -> None:
         """Starts on a transcript, if the model or the client wants one."""
@@ -60,7 +80,8 @@ class Hearing:
         async def transcribe(context: RequestContext) -> None:
             options = TranscriptOptions(context.limits.audio_seconds, language=wanted.language, hint=wanted.prompt)
             transcription = Transcription(self._session.dispatcher, context, transcriber, recording, options)
-            utterance.transcript = await transcription.text()
+            async with self._places:
+                utterance.transcript = await transcription.text()
             context.usage.audio_seconds = math.ceil(transcription.seconds)
             if stands_for_sound:
                 utterance.recording = None
@@ -76,8 +97,9 @@ class Hearing:
         for index, part in enumerate(item.parts):
             if isinstance(part, Utterance) and (part.recording or part in self._works):
                 refusal = None
+                self._unanswered_count += 1
                 try:
-                    if config.type == "transcription":  # otherwise the answer counts as the request
+                    if config.type == "transcription" or self._unanswered_count > FREE_TRANSCRIPTS:
                         self._session.policy.quota.admit(time.monotonic())
                     self.begin(part, config)
                 except ServingError as error:
@@ -105,7 +127,7 @@ class Hearing:
         if wanted is None:
             return self._own_transcriber()
         usable = transcribers(self._session)
-        if wanted.model in usable:
+        if wanted.model in usable and not self._session.policy.is_gateway:  # whose caller may have only the alias
             return wanted.model
         own = self._own_transcriber()
         return own or (self._session.model if config.type == "transcription" else next(iter(usable), None))

@@ -80,6 +80,8 @@ class Item:
     """A call's arguments, or the output."""
     is_forgotten: bool = False
     """The model is no longer shown it, for lack of context."""
+    was_read: bool = False
+    """The model has begun an answer to a prompt that held it, so its images are sound."""
 
     @property
     def utterances(self) -> list[Utterance]:
@@ -94,6 +96,16 @@ class Item:
     def size(self) -> int:
         texts = [self.text, self.thought, *(part.text for part in self.parts if isinstance(part, Text | Speech))]
         return _ITEM_BYTES * (1 + len(self.parts)) + sum(map(sys.getsizeof, texts)) + sum(map(len, self.files))
+
+    @property
+    def has_no_words(self) -> bool:
+        return all(utterance.transcript == "" and not utterance.recording for utterance in self.utterances)
+
+    def forget(self) -> None:
+        self.is_forgotten = True
+        self.drop_images()
+        for utterance in self.utterances:
+            utterance.recording = None
 
     def drop_images(self) -> None:
         self.parts = [part for part in self.parts if not isinstance(part, Image)]
@@ -161,22 +173,15 @@ class Items:
         self._items.remove(item)
 
 
-def forget_oldest(items: Sequence[Item], kept_share: float) -> bool:
-    """Hides the oldest turns from the model, but never the last. Returns whether there were any.
+def oldest_turns(items: Sequence[Item], kept_share: float) -> list[Item]:
+    """Returns the items to hide from the model when it has no room for them all. The last turn is never among them.
 
     Many go at once, since the prefix cache then has nothing of the prompt.
     """
     shown = [item for item in items if not item.is_forgotten and item.role != "system"]
     starts = [index for index, item in enumerate(shown) if index and item.type == "message" and item.role == "user"]
-    if not starts:
-        return False
     least = (1 - kept_share) * len(shown)
-    for item in shown[: next((start for start in starts if start >= least), starts[-1])]:
-        item.is_forgotten = True
-        item.drop_images()
-        for utterance in item.utterances:
-            utterance.recording = None
-    return True
+    return shown[: next((start for start in starts if start >= least), starts[-1])] if starts else []
 
 
 def to_messages(instructions: str, items: Iterable[Item]) -> list[ChatMessage]:

@@ -66,10 +66,6 @@ class InputBuffer:
     def nbytes(self) -> int:
         return len(self._samples)
 
-    @property
-    def is_in_turn(self) -> bool:
-        return self._turns.start is not None
-
     def append(self, data: bytes, config: AudioInput) -> list[Heard]:
         if self._decoder is None or self._decoder.coding != config.format.coding:
             self._decoder = LiveDecoder(config.format.coding)

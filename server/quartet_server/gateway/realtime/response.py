@@ -19,7 +19,7 @@ from quartet_server.gateway.pipelines.events import (
 )
 from quartet_server.gateway.realtime.config import THOUGHTS
 from quartet_server.gateway.realtime.draft import Draft
-from quartet_server.gateway.realtime.history import Clause, Item, Items, Speech, Status, new_id
+from quartet_server.gateway.realtime.history import ROOT, Clause, Item, Items, Speech, Status, new_id
 from quartet_server.gateway.realtime.outbox import Outbox, error_object
 from quartet_server.gateway.realtime.work import SessionContext
 from quartet_server.gateway.text.conversation import Text
@@ -44,14 +44,16 @@ class Response:
         """Without a `conversation`, the response is out of band, and its output is not kept."""
         self.id = new_id("resp")
         self.conversation = conversation
+        self._earlier = list(conversation or ())
         self._session = session
         self._outbox = outbox
-        self._draft = draft
+        self.draft = draft
         self._config = draft.config
         self._metadata = metadata
         self._on_end = on_end
         self._began_at = time.monotonic()
-        self._is_announced = False
+        self.is_announced = False
+        self.was_admitted = False
         self._is_over = False
         self._output: list[Item] = []
         self._message: Item | None = None
@@ -66,17 +68,26 @@ class Response:
         """When a client that plays the sound as it comes will have played all that it has been sent."""
         self._task = session.spawn(self._run())
 
+    @property
+    def was_heard(self) -> bool:
+        return bool(self._texts or self._speech.text)
+
+    @property
+    def has_called(self) -> bool:
+        return any(item.type == "function_call" for item in self._output)
+
     def announce(self) -> None:
         """Tells the client of the response, and counts it against the caller's limits."""
-        if self._is_announced:
+        if self.is_announced:
             return
-        self._is_announced = True
+        self.is_announced = True
         self._outbox.emit("response.created", response=self._to_wire("in_progress"))
         quota = self._session.policy.quota
         try:
             quota.admit(time.monotonic())
+            self.was_admitted = True
         except ServingError as error:
-            self._draft.work.context.usage.waive()
+            self.draft.work.context.usage.waive()
             self._fail(error)
         if allowances := quota.allowances(time.monotonic()):
             self._outbox.emit("rate_limits.updated", rate_limits=[allowance._asdict() for allowance in allowances])
@@ -91,7 +102,7 @@ class Response:
 
     async def _run(self) -> None:
         try:
-            async with aclosing(self._draft.batches()) as batches:
+            async with aclosing(self.draft.batches()) as batches:
                 async for events in batches:
                     self.announce()
                     await self._outbox.room()
@@ -99,7 +110,7 @@ class Response:
                         return
                     for event in events:
                         self._take(event)
-            result = self._draft.work.task.result()
+            result = self.draft.work.task.result()
             if isinstance(result, ServingError):
                 self.announce()
                 self._fail(result)
@@ -181,7 +192,10 @@ class Response:
 
     def _add(self, item: Item) -> None:
         if self.conversation is not None:
-            self.conversation.insert(item)
+            # What has been added since the response began is yet to be answered, so it stays behind the output.
+            present = set(self.conversation)
+            before = (each.id for each in reversed([*self._earlier, *self._output]) if each in present)
+            self.conversation.insert(item, next(before, ROOT))
         item.thought = "".join(self._thoughts)
         self._thoughts = []
         self._output.append(item)
@@ -198,9 +212,10 @@ class Response:
         if self._is_over:
             return
         self._is_over = True
-        work = self._draft.work
-        if self._is_announced:
+        work = self.draft.work
+        if self.is_announced:
             self._close_message("incomplete")
+            self.draft.mend_items(may_forget=self.conversation is not None)
             tokens = work.context.usage.tokens_so_far()
             usage = {
                 "total_tokens": tokens["prompt"] + tokens["completion"],

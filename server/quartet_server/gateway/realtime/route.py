@@ -21,7 +21,7 @@ from quartet_server.gateway.http.routes import HttpRoute
 from quartet_server.gateway.memory import MemoryAccount
 from quartet_server.gateway.realtime.connection import converse
 from quartet_server.gateway.realtime.forwarding import ForwardedSession
-from quartet_server.gateway.realtime.hearing import transcribers
+from quartet_server.gateway.realtime.hearing import transcribers, transcribes
 from quartet_server.gateway.realtime.outbox import Outbox
 from quartet_server.gateway.realtime.work import SESSION_BYTES, SessionContext
 from quartet_server.gateway.routing.dispatch import Dispatcher
@@ -106,7 +106,7 @@ class RealtimeRoute:
         known = self._dispatcher.catalog.last_known(context.model)
         if known and known.card.task != "transcribe":
             known.require_task("chat")
-        transcribes_only = is_for_transcripts or context.model in transcribers(context)
+        transcribes_only = is_for_transcripts or transcribes(context, context.model)
         session = (await pools.audio.run(0, _session_class))(context, outbox, memory, transcribes_only)
         await _accept(websocket, context)
         return await converse(websocket, session, outbox, context, self._stopping)

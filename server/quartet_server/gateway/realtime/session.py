@@ -1,10 +1,11 @@
-"""One session: what each of the client's events does, and how turns lead to responses."""
+"""One session: what each of the client's events does, and what the turns in its sound do."""
 
 import contextlib
-import sys
 import time
 from dataclasses import dataclass
 from typing import Any, assert_never
+
+import msgspec
 
 from quartet_server.contract.roles import Role
 from quartet_server.gateway import pools
@@ -19,11 +20,12 @@ from quartet_server.gateway.realtime.history import Item, Items, Speech, Utteran
 from quartet_server.gateway.realtime.input_buffer import InputBuffer
 from quartet_server.gateway.realtime.new_items import item_of
 from quartet_server.gateway.realtime.outbox import Outbox, error_object
-from quartet_server.gateway.realtime.response import Response
+from quartet_server.gateway.realtime.responder import Responder
 from quartet_server.gateway.realtime.work import SESSION_BYTES, SessionContext
 from quartet_server.wire.errors import ServingError
 
-MOST_OUT_OF_BAND = 4
+STALLED_TURN_SECONDS = 5
+"""A client that has sent nothing for so long in the middle of a turn, as when it is muted, is not waited for."""
 INLINE_SOUND_BYTES = 16 << 10  # so little is decoded and judged sooner than a thread is woken
 
 
@@ -51,32 +53,29 @@ class Session:
         self._settings = initial_settings(context, transcribes_only)
         self._config = SessionConfig.parse(self._settings)
         self._items = Items()
-        self._kept_bytes = 0
+        self._settings_bytes = self._kept_bytes = 0
         self._buffer = InputBuffer(self._limits.audio_seconds)
         self._hearing = Hearing(context, outbox)
         self._turn_id = new_id("item")
         self._pause: _Pause | None = None
-        self._responses: list[Response] = []
-        self._unanswered_turn: Item | None = None
-        """A turn that ended during a response, which it was not to interrupt."""
+        self._responder = Responder(context, outbox, self._hearing, self._items, lambda: self._config, self._note_end)
         self._charge()
         self._tell_config("session.created")
         self._wake()
 
     @property
     def is_busy(self) -> bool:
-        return self._buffer.is_in_turn or self._hearing.is_busy or bool(self._responses)
+        return self._hearing.is_busy or self._responder.is_busy
 
     @property
     def is_mid_turn(self) -> bool:
         """Whether the user, having begun to speak, has yet to get the whole answer."""
-        return self.is_busy or self._items.awaits_an_answer_to_a_call
+        is_speaking = self._responder.is_in_turn and time.monotonic() - self.active_at < STALLED_TURN_SECONDS
+        return is_speaking or self.is_busy or self._items.awaits_an_answer_to_a_call
 
     def close(self) -> None:
-        self._unanswered_turn = None
         self._drop_pause()
-        for response in list(self._responses):
-            response.cancel("client_cancelled")
+        self._responder.close()
 
     async def take(self, message: str | bytes) -> None:
         """A wrong event changes nothing, and gets an `error` event."""
@@ -91,7 +90,11 @@ class Session:
             self._outbox.emit("error", error=error_object(error) | {"event_id": named})
 
     async def _handle(self, event: events.ClientEvent) -> None:
-        if not isinstance(event, events.Append) or self._config.audio.input.turn_detection is None:
+        if (
+            self._responder.is_in_turn
+            or not isinstance(event, events.Append)
+            or not self._config.audio.input.turn_detection
+        ):
             self.active_at = time.monotonic()
         match event:
             case events.Append():
@@ -99,11 +102,11 @@ class Session:
             case events.Commit():
                 await self._hearing.room()
                 recording = self._buffer.commit()
-                self._drop_pause()
+                self._abandon_turn()
                 self._commit(self._new_turn(recording))
             case events.Clear():
                 self._buffer.clear()
-                self._drop_pause()
+                self._abandon_turn()
                 self._outbox.emit("input_audio_buffer.cleared")
             case events.SessionUpdate():
                 self._update(event.session)
@@ -122,28 +125,29 @@ class Session:
             case events.CreateResponse():
                 await self._create_response(event.settings)
             case events.CancelResponse():
-                self._cancel(event.response_id)
+                self._responder.cancel(event.response_id)
             case _:
                 assert_never(event)
 
     # Settings and items
 
     def _update(self, update: dict[str, Any]) -> None:
-        settings = merged(self._settings, update)
-        config = self._parsed(settings, "session")
-        self._charge(extra=sys.getsizeof(config.instructions))
-        self._settings = {name: value for name, value in settings.items() if name in SessionConfig.model_fields}
-        self._config = config
+        config = self._parsed(merged(self._settings, update), "session")
+        settings = config.model_dump(exclude_unset=True)
+        size = len(msgspec.json.encode(settings))
+        self._charge(extra=size)
+        self._settings, self._settings_bytes, self._config = settings, size, config
         if config.audio.input.turn_detection is None:
             self._buffer.stop_detecting()
-            self._drop_pause()
+            self._abandon_turn()
         self._recount()
         self._tell_config("session.updated")
 
     def _parsed(self, settings: dict[str, Any], field: str) -> SessionConfig:
         try:
-            config = SessionConfig.parse(settings, self._limits)
-            return check_config(self._context, config)
+            config = check_config(self._context, SessionConfig.parse(settings, self._limits))
+            self._hearing.check(config)
+            return config
         except ServingError as error:
             raise _within(field, error) from None
 
@@ -182,7 +186,7 @@ class Session:
         self._outbox.emit("conversation.item.truncated", **event.model_dump())
 
     def _recount(self) -> None:
-        self._kept_bytes = sys.getsizeof(self._config.instructions) + sum(item.size for item in self._items)
+        self._kept_bytes = self._settings_bytes + sum(item.size for item in self._items)
         with contextlib.suppress(ServingError):  # it is held by now, and the next event that adds to it is refused
             self._charge()
 
@@ -222,10 +226,7 @@ class Session:
 
     def _start_turn(self, start_ms: int) -> None:
         self._outbox.emit("input_audio_buffer.speech_started", audio_start_ms=start_ms, item_id=self._turn_id)
-        self._unanswered_turn = None
-        detection = self._config.audio.input.turn_detection
-        if self._response and detection and detection.interrupt_response:
-            self._response.cancel("turn_detected")
+        self._responder.start_turn()
         self._wake()
 
     def _wake(self) -> None:
@@ -235,10 +236,7 @@ class Session:
         if not self._context.policy.quota.has_room(time.monotonic()):
             return
         self._hearing.begin(turn.utterances[0], self._config)
-        draft = None
-        if self._answers_turns and self._response is None:
-            draft = Draft(self._context, self._hearing, self._config, [*self._items, turn], turn)
-        self._pause = _Pause(turn, self._config, draft)
+        self._pause = _Pause(turn, self._config, self._responder.draft_for(turn))
 
     def _drop_pause(self) -> None:
         pause = self._pause
@@ -249,6 +247,10 @@ class Session:
             if pause.draft:
                 pause.draft.work.task.cancel()
 
+    def _abandon_turn(self) -> None:
+        self._responder.abandon_turn()
+        self._drop_pause()
+
     def _end_turn(self, end_ms: int, recording: bytes) -> None:
         self._outbox.emit("input_audio_buffer.speech_stopped", audio_end_ms=end_ms, item_id=self._turn_id)
         if self._pause and self._pause.config != self._config:
@@ -257,17 +259,12 @@ class Session:
         try:
             self._commit(pause.turn)
         except ServingError:
-            self._drop_pause()
+            self._abandon_turn()
             raise
         if self._pause:
             self._context.services.metrics.pauses.labels(self._context.model, "kept").inc()
             self._pause = None
-        draft = pause.draft
-        if draft and (self._response or draft.items != list(self._items)):
-            draft.work.task.cancel()
-            draft = None
-        if self._answers_turns:
-            self._answer_turn(pause.turn, draft)
+        self._responder.end_turn(pause.turn, pause.draft)
 
     def _commit(self, turn: Item) -> None:
         self._turn_id = new_id("item")
@@ -279,23 +276,6 @@ class Session:
         self._tell_item(turn)
 
     # Responses
-
-    @property
-    def _answers_turns(self) -> bool:
-        detection = self._config.audio.input.turn_detection
-        return self._config.type == "realtime" and detection is not None and detection.create_response
-
-    @property
-    def _response(self) -> Response | None:
-        """The response that is writing to the conversation."""
-        return next((response for response in self._responses if response.conversation is not None), None)
-
-    def _answer_turn(self, turn: Item, draft: Draft | None = None) -> None:
-        if self._response:
-            self._unanswered_turn = turn
-        else:
-            draft = draft or Draft(self._context, self._hearing, self._config, list(self._items), turn)
-            self._responses.append(Response(self._context, self._outbox, draft, self._items, None, self._note_end))
 
     async def _create_response(self, settings: dict[str, Any]) -> None:
         if self._config.type == "transcription":
@@ -313,37 +293,11 @@ class Session:
             else await self._item_of(each)
             for each in options.input or ()
         ]
-        is_out_of_band = options.conversation == "none"
-        if self._response and not is_out_of_band:
-            message = "The conversation already has a response in progress. Wait for `response.done`, or cancel it."
-            raise ServingError(400, message, code="conversation_already_has_active_response")
-        if is_out_of_band and len(self._responses) - bool(self._response) >= MOST_OUT_OF_BAND:
-            raise ServingError(
-                429, f"A session may have {MOST_OUT_OF_BAND} responses out of band at once.", code="overloaded"
-            )
-        draft = Draft(self._context, self._hearing, config, list(self._items) if options.input is None else given, None)
-        conversation = None if is_out_of_band else self._items
-        response = Response(self._context, self._outbox, draft, conversation, options.metadata, self._note_end)
-        self._responses.append(response)
-        response.announce()
+        self._responder.create(config, options, given)
 
-    def _cancel(self, response_id: str | None) -> None:
-        named = (response for response in self._responses if response.id == response_id)
-        response = next(named, None) if response_id else self._response
-        if response is None:
-            raise ServingError(
-                400, "Cancellation failed: no such response is in progress.", code="response_cancel_not_active"
-            )
-        response.cancel("client_cancelled")
-
-    def _note_end(self, response: Response) -> None:
-        self._responses.remove(response)
+    def _note_end(self) -> None:
         self.active_at = time.monotonic()
         self._recount()
-        turn = self._unanswered_turn
-        if turn and self._response is None:
-            self._unanswered_turn = None
-            self._answer_turn(turn)
 
 
 def _within(field: str, error: ServingError) -> ServingError:

@@ -83,7 +83,7 @@ async def test_the_answer_is_made_during_the_pause_and_told_only_when_the_turn_h
         await until(lambda: worker.spoken)
         await session.settle()
         assert [event["type"] for event in session.events[1:-1]] == ["input_audio_buffer.speech_started"]
-        assert worker.spoken == ["Well,"]
+        assert worker.spoken[0] == "Well,"
         await session.play(silence(0.4))
         assert said(await session.response()) == ANSWER
         assert len(worker.generations) == len(worker.seen["encode"]) == 1

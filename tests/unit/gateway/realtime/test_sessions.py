@@ -95,6 +95,11 @@ WRONG_EVENTS = [
         "invalid_value",
         "session.audio.input.format.rate",
     ),
+    (
+        {"type": "session.update", "session": {"audio": {"input": {"transcription": {"language": "klingon"}}}}},
+        "unsupported_language",
+        "session.audio.input.transcription.language",
+    ),
     ({"type": "conversation.item.create", "item": {"type": "message"}}, "invalid_value", "item.role"),
     (
         {"type": "conversation.item.create", "item": {"role": "user", "id": "a"}},
@@ -233,7 +238,7 @@ async def test_an_alias_leads_to_a_session_in_another_resource_whose_usage_is_ch
         async with talking_gateway(near, aliases=aliases) as front:
             for alias, answer in (("far", ANSWER), ("near", "No.")):
                 async with connect(front, f"model={alias}") as session:
-                    await session.update(type="realtime", model=alias)
+                    assert (await session.update(type="realtime", model=alias))["model"] == alias
                     await session.play(tone("cat"), silence(0.6))
                     response = await session.response()
                     assert said(response) == answer
@@ -247,3 +252,55 @@ async def test_an_alias_leads_to_a_session_in_another_resource_whose_usage_is_ch
                 await session.until("response.output_audio.delta")
             await front.shows("/metrics", 'model="stable/org/chat",route="realtime_response",status="499"} 1')
             await stable.shows("/metrics", "realtime_sessions 0")
+
+
+async def test_unknown_settings_are_not_kept_and_a_responses_own_input_is_charged():
+    worker = Talker(ANSWER)
+    worker.cues["image prepared"] = asyncio.Event()
+    async with calling(worker) as session:
+        for junk in ("pcm16", {}):
+            await session.update(audio={"input": {"output": junk}})
+        image = {"type": "input_image", "image_url": "data:;base64," + "AAAA" * 1_000_000}
+        await session.send("response.create", response={"input": [{"role": "user", "content": [image]}]})
+        await until(lambda: worker.open["encode"])
+        assert await metric(session.gateway, "memory_held_bytes") > 3_000_000
+
+
+async def test_a_client_that_stops_sending_in_the_middle_of_a_turn_is_idle():
+    async with calling(Talker(ANSWER), limits=Limits(session_idle_seconds=1)) as session:
+        await session.play(tone("cat"))
+        assert "idle" in (await session.closing())[1]
+
+
+async def test_transcripts_that_no_response_follows_count_as_requests(tmp_path):
+    (tmp_path / "team").write_text(KEY)
+    callers = [CallerSettings(name="team", requests_per_minute=2)]
+    async with (
+        talking_gateway(Talker(ANSWER), api_key_folder=str(tmp_path), callers=callers) as gateway,
+        connect(gateway, headers={"x-api-key": KEY}) as session,
+    ):
+        await session.update(audio={"input": {"transcription": {}}})
+        sound = {"type": "input_audio", "audio": base64.b64encode(tone("cat")).decode()}
+        await session.write("", content=[sound] * 33)
+        assert "limit of 32" in (await session.until("error"))["error"]["message"]
+        await session.write("", content=[sound] * 6)
+        failed = await session.until("conversation.item.input_audio_transcription.failed")
+        assert (failed["content_index"], failed["error"]["code"]) == (5, "rate_limit_exceeded")
+
+
+@pytest.mark.parametrize("is_far", [False, True])
+async def test_each_turn_counts_for_a_caller_who_has_only_an_alias_of_a_transcriber(tmp_path, is_far):
+    (tmp_path / "team").write_text(KEY)
+    callers = [CallerSettings(name="team", models=["ears"], requests_per_minute=2)]
+    async with talking_gateway(Talker(ANSWER)) as stable:
+        target = AliasTarget(model="speech", **({"deployment": "stable", "url": stable.url} if is_far else {}))
+        fields = {"aliases": {"ears": [target]}, "api_key_folder": str(tmp_path), "callers": callers}
+        async with (
+            talking_gateway(Talker(ANSWER), **fields) as front,
+            connect(front, "model=ears", headers={"x-api-key": KEY}) as session,
+        ):
+            await session.play(tone("cat"), silence(0.6))
+            assert (await session.until("conversation.item.input_audio_transcription.completed"))["transcript"] == "cat"
+            await session.play(tone("mat"), silence(0.6))
+            refused = await session.until("error" if is_far else "conversation.item.input_audio_transcription.failed")
+            assert refused["error"]["code"] == "rate_limit_exceeded"
