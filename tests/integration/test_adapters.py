@@ -43,7 +43,8 @@ def pods(zoo, tmp_path_factory):
     save_lora(root / "other-model", zoo["gpt_neox"].model)
     save_lora(root / "tower", zoo["llava"].model, target_modules=["q_proj"])
     shutil.copytree(root / NAMES[1], root / "changing")
-    uris = {name: f"file://{root / name}" for name in (*NAMES, *WRONG, "changing")}
+    save_lora(root / "cold", zoo["llama"].model, seed=99)
+    uris = {name: f"file://{root / name}" for name in (*NAMES, *WRONG, "changing", "cold")}
     uris |= {NAMES[0]: "hf://team/lora", "bin": "hf://team/pickled"} | dict.fromkeys(UNUSED, uris[NAMES[2]])
     of_llava = [{"name": name, "uri": f"file://{root / name}"} for name in ("sees", "tower")]
     models = [
@@ -155,6 +156,11 @@ def test_files_that_are_replaced_in_their_folder_change_the_answer(pods):
     wanted = {adapter_reports(pods, NAMES[3])[0]["fingerprint"]}
     eventually(lambda: {each["fingerprint"] for each in adapter_reports(pods, "changing")} == wanted)
     eventually(lambda: tokens(pods, "changing") == tokens(pods, NAMES[3]))
+
+
+def test_a_request_waits_for_new_files_if_the_old_ones_are_not_in_memory(pods):
+    shutil.copytree(pods.root / NAMES[4], pods.root / "cold", dirs_exist_ok=True)
+    assert tokens(pods, "cold") == tokens(pods, NAMES[4])
 
 
 def test_the_list_changes_under_a_running_stream_and_no_model_is_loaded_again(pods):

@@ -1,17 +1,21 @@
 """Replicas whose ranks are spread over several pods, against transformers."""
 
+import json
 import socket
+import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
 
 from quartet_server.wire import nodes
 from tests.support.chat import ask, check, question
-from tests.support.deployment import TOKEN, eventually, serve
+from tests.support.deployment import TOKEN, eventually, fetch, serve
 from tests.support.lora import save_lora
-from tests.support.mirror import Mirror
+from tests.support.mirror import Fault, Mirror
 
 pytestmark = pytest.mark.long
 
@@ -129,3 +133,22 @@ def test_replicas_that_lead_from_other_pods_serve_and_stop_with_the_group(zoo, t
         finally:
             supervisor.resume()
         check_many(pods)
+
+
+def test_a_group_is_not_ready_while_a_pods_successor_downloads(zoo, tmp_path):
+    spec = {"models": [{"name": "llama", "uri": "hf://team/llama"}], "decode": GROUP}
+    with Mirror().running() as mirror:
+        mirror.publish("team/llama", Path(zoo.model("llama")["uri"].removeprefix("file://")))
+        environment = {"HF_ENDPOINT": mirror.url, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0"}
+        with serve(tmp_path, spec, environment) as pods:
+            leader, follower = members(pods, "decode")
+            mirror.faults = [Fault("silence", "safetensors")]
+            (weights,) = (tmp_path / "cache").rglob("model.safetensors")
+            weights.resolve().unlink()
+            pods.listener(follower).terminate()
+            eventually(lambda: any(request.fault for request in mirror.requests))
+            report = urllib.request.Request(f"http://{leader}/report", headers={"Authorization": f"Bearer {TOKEN}"})
+            assert json.loads(fetch(report))["models"]["llama"]["state"] == "loading"
+            for pod in (leader, follower):
+                with pytest.raises(urllib.error.HTTPError, match="503"):
+                    fetch(f"http://{pod}/readyz")

@@ -44,7 +44,8 @@ class UsageAccount:
                     self.add_tokens(*counts)
 
     def waive(self) -> None:
-        """Forgets the tokens so far, of work that was begun ahead for a request that has now been refused."""
+        """Forgets the work so far, which was begun ahead of a refusal, or was lost and is now done again."""
+        self.audio_seconds = 0
         self.tokens.clear()
         self._under_way.clear()
 

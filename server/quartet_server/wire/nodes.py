@@ -15,7 +15,7 @@ from quartet_server.wire.fetch import STALL_SECONDS, Posted, connect
 MOST_BYTES = 1 << 20
 READ_BUFFER_BYTES = 1 << 20
 
-# A node that loses power closes no connection. These make the kernel give up on one after 15 seconds.
+# A node that loses power closes no connection. These make the kernel give up on an idle one after 15 seconds.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 5}
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import Iterator
 
 from quartet_server.contract.report import FEATURES, MemoryOrder, MemoryResult, WorkerReport
@@ -19,11 +20,16 @@ from quartet_server.worker.nodes.followers import FollowerPods
 from quartet_server.worker.ranks.data_parallel import DataParallelRanks
 from quartet_server.worker.residency import accounting
 from quartet_server.worker.residency.controller import ResidencyController
+from quartet_server.worker.residency.entry import ModelEntry
 from quartet_server.worker.residency.inventory import ModelInventory
 from quartet_server.worker.residency.reports import model_reports
+from quartet_server.worker.residency.snapshot import State
 
 DRAIN_NOTICE_SECONDS = 2
 """The time in which every gateway learns that the pod drains. Gateways read each report once a second."""
+
+ADAPTER_WAIT_SECONDS = 30
+"""After its models, a new pod waits so long for its adapters. A store that is down thus holds up no rollout."""
 
 
 class Worker:
@@ -42,6 +48,7 @@ class Worker:
         self.handlers = Handlers(AdmissionControl(settings, self.ranks, self.residency, self.adapters), client, caches)
         self._settings = settings
         self._first_loads_over = False
+        self._adapters_due_at: float | None = None
         self._draining = False
         self._open_calls = 0
         self._idle = asyncio.Event()
@@ -65,18 +72,29 @@ class Worker:
     def ready(self) -> bool:
         """The answer to the readiness probe.
 
-        The pod becomes ready once each of its first models and adapters has been tried, unless a required one has
-        failed. A model that is added later does not take it out of service.
+        The pod becomes ready once each of its first models has been tried, unless a required one has failed. A model
+        that is added later does not take it out of service.
         """
         models = self.residency.models.values()
         if (
             not self._first_loads_over
             and all(model.first_load_over for model in models)
-            and self._adapter_files.all_were_tried
+            and self._has_waited_for_adapters()
         ):
             reports = model_reports(self._inventory.snapshot())
             self._first_loads_over = not any(reports[name].error for name in self._required_models if name in reports)
-        return self._first_loads_over and any(self.ranks.up) and not self._is_draining
+        is_serving = any(self.ranks.up) and not any(map(self._awaits_its_group, models))
+        return self._first_loads_over and is_serving and not self._is_draining
+
+    def _has_waited_for_adapters(self) -> bool:
+        self._adapters_due_at = self._adapters_due_at or time.monotonic() + ADAPTER_WAIT_SECONDS
+        return self._adapter_files.all_were_tried or time.monotonic() >= self._adapters_due_at
+
+    def _awaits_its_group(self, model: ModelEntry) -> bool:
+        """A pod's successor has to download the model before any replica that it is part of can have it again."""
+        is_loaded = any(model.name in replica.loaded for replica in self.ranks.replicas)
+        has_parts = bool(model.profile and model.profile.stages)
+        return bool(self.ranks.followers) and model.state is State.RESIDENT and has_parts and not is_loaded
 
     @property
     def _is_draining(self) -> bool:
@@ -95,6 +113,8 @@ class Worker:
             models=model_reports(snapshot),
         )
         for name, model in report.models.items():
+            if model.state == "ready" and self._awaits_its_group(self.residency.models[name]):
+                model.state = "loading"
             model.adapters = self._adapter_files.reports(self.residency.models[name])
             model.kv_use = self.ranks.kv_use(name)
             model.notes += self.ranks.notes(name)

@@ -31,14 +31,20 @@ async def follow_alias(names: ModelNames, exchange: Exchange, schema: type[Reque
 
     Otherwise the request now names a model of this one. A target that does not take the request passes it to the next.
     """
+    conversation = await exchange.work_on_body(_conversation_of, exchange, schema)
+    if alias not in names.aliases:  # it has been removed meanwhile
+        names.check(alias, exchange.context.policy)
+        exchange.model = alias
+        return False
     exchange.alias = alias
-    *preferred, last = names.targets(alias, await exchange.work_on_body(_conversation_of, exchange, schema))
+    *preferred, last = names.targets(alias, conversation)
     for target in preferred:
         try:
             return await _hand_to(names.peers, exchange, schema, target)
         except TargetError:
             if exchange.has_begun:
                 raise
+            exchange.context.usage.waive()
     return await _hand_to(names.peers, exchange, schema, last)
 
 

@@ -148,8 +148,10 @@ class Peers:
         return PeerModel(Availability(state, error_text), description)
 
     def _read_keys(self) -> None:
-        with suppress(OSError):  # no alias has a key, or the kubelet is swapping the file
+        try:
             self._key_by_secret = json.loads(self._keys_file.read_bytes())
+        except OSError:  # no alias has a key
+            self._key_by_secret = {}
 
 
 def unreachable(target: AliasTarget) -> TargetError:

@@ -29,7 +29,8 @@ def conversation_key(history: object) -> bytes | None:
     """Returns what all the turns of a conversation have in common, which is what its user said before the first answer.
 
     `history` is a list of messages as plain values, which have not been validated, or else one user's text.
-    Instructions are passed over, since many conversations share them, and some clients put the time in them.
+    Instructions are passed over, since many conversations share them, and some clients put the time in them. So is a
+    greeting that comes before the user's first words.
     """
     messages = history if isinstance(history, list) else [{"role": "user", "content": history}]
     opening: list[str] = []
@@ -37,7 +38,7 @@ def conversation_key(history: object) -> bytes | None:
         role = message.get("role") if isinstance(message, dict) else None
         if role == "user":
             opening += _texts_in(message.get("content"))
-        elif role not in _INSTRUCTION_ROLES:
+        elif opening and role not in _INSTRUCTION_ROLES:
             break
     digest = hashlib.sha256()
     for text in opening:

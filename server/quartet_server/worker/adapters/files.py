@@ -49,10 +49,19 @@ class _Entry:
     commit: str | None = None
     checked: CheckedAdapter | None = None
     error: str | None = None
+    stamp: _Stamp | None = None
+    """A folder's, from before it was checked."""
 
     def is_named_by(self, settings: WorkerAdapter) -> bool:
         """One that is still being fetched is compared with the pinned commit when its download ends."""
         return settings.source == self.settings.source and (not self.commit or settings.commit in (None, self.commit))
+
+    async def look(self) -> _Stamp | None:
+        source = self.settings.source
+        return None if isinstance(source, RemoteSource) else await asyncio.to_thread(_stamp_of, Path(source.path))
+
+    async def has_changed(self) -> bool:
+        return await self.look() != self.stamp
 
 
 class AdapterFiles:
@@ -85,8 +94,11 @@ class AdapterFiles:
     def stop(self) -> None:
         self.follow({})
 
-    def find(self, model: ModelEntry, fingerprint: str) -> CheckedAdapter:
+    async def find(self, model: ModelEntry, fingerprint: str) -> CheckedAdapter:
+        """Its error has the gateway wait for the adapter's next version, and send the request again."""
         for entry in self._listed.get(model, {}).values():
+            if entry.checked and entry.checked.fingerprint == fingerprint and await entry.has_changed():
+                entry.checked = None
             if entry.checked and entry.checked.fingerprint == fingerprint:
                 return entry.checked
         raise ServingError(503, "The request's adapter was changed or removed.", code="weights_differ")
@@ -126,7 +138,7 @@ class AdapterFiles:
             await model.is_prepared.wait()
             if not self._is_concerned(model):
                 return
-            stamp = None if isinstance(source, RemoteSource) else await asyncio.to_thread(_stamp_of, Path(source.path))
+            entry.stamp = await entry.look()
             if not await self._try(model, entry):
                 failures += 1
                 await asyncio.sleep(PREPARE_BACKOFF.after(failures))
@@ -134,7 +146,7 @@ class AdapterFiles:
                 return
             else:
                 failures = 0
-                while await asyncio.to_thread(_stamp_of, Path(source.path)) == stamp:  # noqa: ASYNC110
+                while (entry.checked or entry.error) and not await entry.has_changed():  # noqa: ASYNC110
                     await asyncio.sleep(FOLDER_POLL_SECONDS)
                 entry.checked = entry.error = None
 

@@ -29,7 +29,7 @@ class AdapterMemory:
 
     async def _load(self, model: ModelEntry, fingerprint: str, replica: DataParallelReplica) -> int:
         """Returns the bytes that the adapter takes on the models' device."""
-        adapter = self._files.find(model, fingerprint)
+        adapter = await self._files.find(model, fingerprint)
         await self._ranks.followers.fetch(adapter.source, adapter.commit, is_adapter=True)
         on_gpu = model.profile is not None and model.profile.on_gpu
         await self._residency.make_room(adapter.file_bytes * (1 if on_gpu else READING_COPIES), model)

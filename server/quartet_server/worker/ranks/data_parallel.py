@@ -33,7 +33,7 @@ from quartet_server.worker.embedding_cache import EmbeddingCache
 from quartet_server.worker.nodes.followers import FollowerPods
 from quartet_server.worker.ranks.group import DataParallelReplica
 from quartet_server.worker.ranks.loaded_adapters import LoadedAdapters
-from quartet_server.worker.ranks.preparation import prepare
+from quartet_server.worker.ranks.preparation import catch_up, prepare
 from quartet_server.worker.ranks.processes import RankProcesses
 from quartet_server.worker.residency import kv_sizing
 from quartet_server.worker.residency.entry import ModelEntry
@@ -176,7 +176,7 @@ class DataParallelRanks:
     async def apply(self, model: ModelEntry) -> None:
         profile = model.profile
         if profile and not all(model.name in replica.loaded for replica in self.replicas):
-            await self.followers.fetch(model.settings.source, model.commit, profile.prefixes)  # one may be new
+            await catch_up(model, profile, self.followers)
         # Every replica finishes before an error is raised, so that the caller's unload finds all that was loaded.
         applying = [self._apply_to(replica, model) for replica in self.replicas]
         for result in await asyncio.gather(*applying, return_exceptions=True):

@@ -78,6 +78,16 @@ async def prepare(model: ModelEntry, replicas: Sequence[DataParallelReplica], fo
     return profile
 
 
+async def catch_up(model: ModelEntry, profile: ModelProfile, followers: FollowerPods) -> None:
+    """Has any pod that has joined the group since the model was prepared fetch its files."""
+    if followers:
+        try:
+            note_progress = functools.partial(_note_progress, model, {})
+            await followers.fetch(model.settings.source, model.commit, profile.prefixes, on_progress=note_progress)
+        finally:
+            model.note_download(None)
+
+
 def _note_progress(
     model: ModelEntry, by_node: dict[int, DownloadProgress], node: int, latest: DownloadProgress
 ) -> None:

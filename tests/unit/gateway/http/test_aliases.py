@@ -230,3 +230,25 @@ async def test_callers_whose_caches_are_apart_stay_apart_in_the_other_resource(t
             both.front.client = both.front.client.with_options(api_key=key)
             await ask(both.front, model="chat")
         assert len({request.generation.cache_salt for request in both.far.seen["generate"]}) == salts
+
+
+async def test_a_key_that_is_taken_away_is_no_longer_sent(tmp_path):
+    async with two_resources(tmp_path) as both:
+        await ask(both.front, model="chat")
+        both.keys_file.unlink()
+        with pytest.raises(openai.APIStatusError):
+            while True:
+                await ask(both.front, model="chat")
+
+
+async def test_what_a_lost_target_had_done_is_not_charged_when_the_next_one_answers(tmp_path, monkeypatch):
+    async def lost_at_work(response, exchange, target):
+        exchange.context.usage.add_tokens(2, 3, 0)
+        raise ConnectionResetError
+
+    async with two_resources(tmp_path) as both:
+        await both.point(LOCAL, both.remote(weight=1_000_000))
+        monkeypatch.setattr(forwarding, "_pass_on", lost_at_work)
+        usage = (await ask(both.front, model="chat")).usage
+        await both.front.shows("/metrics", "caller_tokens_total{")
+        assert await charged(both.front, "completion") == usage.completion_tokens

@@ -42,6 +42,7 @@ def user(content):
     "later",
     [
         "Hello",
+        [{"role": "assistant", "content": "Welcome"}, user("Hello")],
         [user("Hello"), {"role": "assistant", "content": "Hi"}, user("Go on")],
         [{"role": "system", "content": "It is noon."}, user("Hello")],
         [user([{"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral", "ttl": "1h"}}])],
