@@ -68,7 +68,10 @@ def main() -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         save_model(folder / "model", arguments.shape, arguments.device)
         for layout, roles in LAYOUTS.items():
-            spec = {"device": arguments.device.type, "models": [{"name": "model", "uri": f"file://{folder}/model"}]}
+            model: dict[str, object] = {"name": "model", "uri": f"file://{folder}/model"}
+            if len(roles) > 1 and torch.cuda.device_count() == 1:
+                model["kvCache"] = {"size": "16Gi"}  # or the pod that loads first would take most of the GPU
+            spec = {"device": arguments.device.type, "models": [model]}
             resource = {"apiVersion": "quartet.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": "bench"}}
             pods = {role: {"maxBatchSize": 256, "maxWaiting": 256} for role in roles}
             (folder / "manifest").write_text(json.dumps({**resource, "spec": spec | pods}))

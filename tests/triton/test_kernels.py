@@ -82,6 +82,14 @@ def test_rows_are_rounded_to_fp8_as_in_torch(cuda):
     assert torch.equal(codes.float()[[0, 2, 3]], expected_codes.float()[[0, 2, 3]])
 
 
+def test_rows_that_lie_halfway_between_two_fp8_codes_are_rounded_as_in_torch(cuda):
+    backend = cuda()
+    rows = torch.randn(128, 512, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    expected, scales = REFERENCE.to_fp8(rows)
+    assert not torch.equal((rows * (1 / scales)).to(FP8).float(), expected.float())
+    assert torch.equal(backend.to_fp8(rows.to(backend.device))[0].cpu().float(), expected.float())
+
+
 @pytest.mark.parametrize("form", ["floats", "int8", "int4", "fp8", "uint5"])
 def test_a_grouped_product_equals_torchs_and_waits_for_nothing(cuda, form):
     rounding = {"int8": Int8(), "int4": Int4()}.get(form)

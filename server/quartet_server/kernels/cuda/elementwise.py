@@ -251,8 +251,10 @@ def _round_rows(
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
     row = tl.load(rows + offsets, columns < SIZE, 0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(row), 0) / LARGEST, LEAST_SCALE) + tl.sum(row * 0, 0)  # NaN stays, in the scale
-    tl.store(codes + offsets, to_fp8(row / scale), columns < SIZE)
+    # On a GPU, `/` may be off in the last bit. That matters, since many rows of 16 bits lie halfway between two codes.
+    scale = tl.div_rn(tl.max(tl.abs(row), 0), LARGEST)
+    scale = tl.maximum(scale, LEAST_SCALE) + tl.sum(row * 0, 0)  # NaN stays, in the scale
+    tl.store(codes + offsets, to_fp8(tl.div_rn(row, scale)), columns < SIZE)
     tl.store(scales + tl.program_id(0), scale)
 
 
