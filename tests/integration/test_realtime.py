@@ -16,10 +16,10 @@ PAUSE = bytes(2 * RATE)
 
 
 @contextlib.contextmanager
-def calling(pods, model="chat", **session):
+def calling(pods, model="chat", speed=1, **session):
     with pods.client.realtime.connect(model=model) as call:
-        hearing = {"input": {"transcription": {"model": "whisper-1"}}}
-        call.send({"type": "session.update", "session": {"temperature": 0, "audio": hearing, **session}})
+        audio = {"input": {"transcription": {"model": "whisper-1"}}, "output": {"speed": speed}}
+        call.send({"type": "session.update", "session": {"temperature": 0, "audio": audio, **session}})
         until(call, "session.updated")
         yield call
 
@@ -89,11 +89,11 @@ def test_a_turn_outlives_the_decode_and_audio_workers_as_it_is_heard_and_as_it_i
         for worker in [pods.listener(*pods.pods(each)) for each in ("decode", "audio")]:
             worker.kill()
 
-    with calling(pods, max_output_tokens=200) as call:
+    with calling(pods, speed=4, max_output_tokens=150) as call:
         say(call, speech(STORY) + PAUSE)
         _, expected_words, expected_sound = outcome(until(call, "response.done"))
 
-    with calling(pods, max_output_tokens=200) as call:
+    with calling(pods, speed=4, max_output_tokens=150) as call:
         with pods.suspended("audio"):
             say(call, speech(STORY) + PAUSE)
             kill_both_at_work("audio")

@@ -1,6 +1,7 @@
 """A chat's answer, spoken sentence by sentence while the rest is still being written."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
@@ -14,6 +15,10 @@ from quartet_server.gateway.routing.dispatch import Dispatcher
 from quartet_server.gateway.text.conversation import Conversation, SpeechOutput, VoiceChoice
 from quartet_server.gateway.text.served_model import WrongTaskError
 from quartet_server.wire.errors import ServingError
+
+LEAD_SECONDS = 3
+"""A live answer's next utterance is to be ready so long before it is played. Making it sooner would keep other
+conversations' first words waiting, for sound that an interruption may waste."""
 
 
 async def speaker_for(
@@ -37,6 +42,7 @@ async def spoken(written: ChoiceStream, speaker: Speaker, output: SpeechOutput, 
     usage = SpeechUsage()
     finish: Finish | None = None
     begun: list[str] = []  # the sentences that have gone to the speaker since its last sound
+    plays_until = 0.0
 
     async def write() -> ChoiceStream:
         nonlocal finish
@@ -54,15 +60,23 @@ async def spoken(written: ChoiceStream, speaker: Speaker, output: SpeechOutput, 
         sentences.put_nowait(None)
 
     async def utterances() -> AsyncIterator[str]:
+        seconds_per_character = 0.0  # to make the last utterance
         while (sentence := await sentences.get()) is not None:
             begun.append(sentence)
             for utterance in await pools.prompts.run(len(sentence), speaker.utterances, speakable([sentence])):
+                start = plays_until - LEAD_SECONDS - seconds_per_character * len(utterance)
+                await asyncio.sleep(start - time.monotonic())
+                started = time.monotonic()
                 yield utterance
+                seconds_per_character = (time.monotonic() - started) / len(utterance)
 
     async def speak() -> ChoiceStream:
+        nonlocal plays_until
         sound = speaker.say(utterances(), output.file_format, seed, usage, output.speed, output.whole_file)
         async with aclosing(sound):
             async for data in sound:
+                if output.live_bytes_per_second:
+                    plays_until = max(plays_until, time.monotonic()) + len(data) / output.live_bytes_per_second
                 text = "".join(begun)
                 begun.clear()
                 yield [SpokenText(text), AudioDelta(data)] if text and output.is_live else [AudioDelta(data)]

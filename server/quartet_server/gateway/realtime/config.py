@@ -204,7 +204,8 @@ class SessionConfig(OpenSchema):
 
     def speech_output(self) -> SpeechOutput | None:
         output = self.audio.output
-        speech = SpeechOutput(VoiceChoice(output.voice), output.format.coding, False, output.speed, is_live=True)
+        pace = 1000 * output.format.bytes_per_ms
+        speech = SpeechOutput(VoiceChoice(output.voice), output.format.coding, False, output.speed, pace)
         return speech if self.speaks else None
 
     def echo(self) -> dict[str, Any]:

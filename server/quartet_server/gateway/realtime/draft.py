@@ -9,7 +9,7 @@ from contextlib import aclosing
 
 from quartet_server.gateway.context import RequestContext
 from quartet_server.gateway.pipelines.chat import answer_chat
-from quartet_server.gateway.pipelines.events import AudioDelta, ChoiceEvent, ChoiceEvents, TextDelta, Usage
+from quartet_server.gateway.pipelines.events import ChoiceEvent, ChoiceEvents, TextDelta, Usage
 from quartet_server.gateway.realtime.config import SessionConfig
 from quartet_server.gateway.realtime.hearing import Hearing
 from quartet_server.gateway.realtime.history import Item, oldest_turns, to_messages
@@ -51,12 +51,10 @@ class Draft:
         self._has_begun = False
         self._met_a_bad_image = False
         self._batches: asyncio.Queue[list[ChoiceEvent]] = asyncio.Queue(MOST_WAITING_BATCHES)
-        self._is_read = asyncio.Event()
         self.work: Work[Usage | None] = Work(session, "realtime_response", session.model, self._run)
 
     async def batches(self) -> AsyncGenerator[list[ChoiceEvent], None]:
         """Yields the answer's events, from the first. When they end, `work.task` has its usage or its error."""
-        self._is_read.set()
         task = self.work.task
         while not (task.done() and self._batches.empty()):
             getting = asyncio.ensure_future(self._batches.get())
@@ -127,8 +125,6 @@ class Draft:
                 events = [event for event in update.events if not (config.speaks and isinstance(event, TextDelta))]
                 if events:
                     await self._batches.put(events)
-                if any(isinstance(event, AudioDelta) for event in events):
-                    await self._is_read.wait()  # the first sound is enough to have ready
         return usage
 
     def _forget_oldest(self) -> bool:

@@ -200,8 +200,13 @@ class SpeechOutput:
     whole_file: bool
     """The sound is not streamed, so its file's header can give its length."""
     speed: float = 1
-    is_live: bool = False
-    """Somebody waits for it, so it begins with the first clause, and `SpokenText` events say how far it has come."""
+    live_bytes_per_second: int = 0
+    """The pace at which somebody plays it as it comes, if anybody does."""
+
+    @property
+    def is_live(self) -> bool:
+        """Such speech begins with the first clause, and `SpokenText` events say how far it has come."""
+        return self.live_bytes_per_second > 0
 
 
 @dataclass(frozen=True)

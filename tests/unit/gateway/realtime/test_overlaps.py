@@ -1,9 +1,12 @@
 """Turns, noises and events that come while a response is under way."""
 
 import asyncio
+import time
 
-from quartet_server.wire.messages import Failure
+from quartet_server.gateway.pipelines import spoken_answers
+from quartet_server.wire.messages import Failure, Tokens
 from tests.unit.gateway.agents.scripted_agent import PARAMETERS, call
+from tests.unit.gateway.realtime import calls
 from tests.unit.gateway.realtime.calls import Talker, calling, said, silence, tone
 from tests.unit.gateway.scripted import until
 
@@ -118,3 +121,33 @@ async def test_a_response_that_cannot_fit_makes_the_model_forget_nothing():
         await session.send("conversation.item.delete", item_id="long")
         await session.ask("What is my name?")
     assert "Ann" in worker.prompts[-1]
+
+
+async def test_a_sentence_is_not_made_long_before_it_would_be_played(monkeypatch):
+    monkeypatch.setattr(spoken_answers, "LEAD_SECONDS", 3)
+    worker = Talker("The cat sat on the mat. The end.")
+    monkeypatch.setattr(calls, "SPOKEN_MS_PER_CHARACTER", 2000)
+    async with calling(worker) as session:
+        await session.write("Hello.")
+        await session.send("response.create")
+        await session.until("response.output_audio.delta")
+        await until(lambda: not worker.open["generate"])
+        await session.settle()
+        await session.send("response.cancel")
+        assert (await session.response())["status"] == "cancelled"
+    assert worker.spoken == ["The cat sat on the mat."]
+
+
+async def test_a_slow_voice_begins_a_long_sentence_early_enough(monkeypatch):
+    class SlowTalker(Talker):
+        def _read(self, request):
+            time.sleep(0.8)
+            yield "read", Tokens([], sound=bytes(4 * 45 * calls.RATE))
+
+    monkeypatch.setattr(spoken_answers, "LEAD_SECONDS", 3)
+    worker = SlowTalker(f"Sit. The{' cat' * 60}.")
+    async with calling(worker) as session:
+        await session.write("Hello.")
+        await session.send("response.create")
+        await session.until("response.output_audio.delta")
+        await until(lambda: len(worker.spoken) == 2)  # which gives up before the first sentence has been played
