@@ -64,3 +64,28 @@
 ? |-
   /spec/models/*/uri: the rule is new or changed: self.matches(r'^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*/?(@[-A-Za-z0-9_./]+)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|file:///.*|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/@]+)*/?(@[A-Za-z0-9_][-A-Za-z0-9_.]{0,63})?|oci://[-a-z0-9.]+(:[0-9]{1,5})?(/[a-z0-9][-a-z0-9_.]*)+((:[A-Za-z0-9_][-A-Za-z0-9_.]*(@sha256:[0-9a-f]{64})?|@sha256:[0-9a-f]{64})(/[A-Za-z0-9_][-A-Za-z0-9_.]*)*)?)$')
 : *stores
+
+? |-
+  /spec/audio: the rule is new or changed: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+: &nodes "A resource without `nodes` has 1, for which the rule holds."
+? |-
+  /spec/audio: the rule is new or changed: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
+: *nodes
+? |-
+  /spec/decode: the rule is new or changed: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+: *nodes
+? |-
+  /spec/decode: the rule is new or changed: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
+: *nodes
+? |-
+  /spec/prefill: the rule is new or changed: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+: *nodes
+? |-
+  /spec/prefill: the rule is new or changed: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
+: *nodes
+? |-
+  /spec/visual: the rule is new or changed: self.nodes < 1 || self.dataParallel * self.tensorParallel % self.nodes == 0
+: *nodes
+? |-
+  /spec/visual: the rule is new or changed: self.nodes == 1 || !has(self.autoscaling) || !self.autoscaling.external
+: *nodes

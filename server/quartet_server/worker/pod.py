@@ -113,12 +113,12 @@ class Worker:
             models=model_reports(snapshot),
         )
         for name, model in report.models.items():
-            if model.state == "ready" and self._awaits_its_group(self.residency.models[name]):
-                model.state = "loading"
             model.adapters = self._adapter_files.reports(self.residency.models[name])
             model.kv_use = self.ranks.kv_use(name)
             model.notes += self.ranks.notes(name)
             model.on_trial = name in self._required_models
+            if model.state == "ready" and self._awaits_its_group(self.residency.models[name]):
+                report.models[name] = model.model_copy(update={"state": "loading"})
         report.device.reserved_bytes = accounting.reserved_bytes(snapshot)
         return report
 
