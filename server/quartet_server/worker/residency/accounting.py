@@ -156,7 +156,8 @@ def no_room_message(pod: PodSnapshot, model: ModelSnapshot, pinned: list[ModelSn
     on_gpu = model.profile is not None and model.profile.on_gpu
     field = "tensorParallel" if on_gpu else "resources.limits.memory"
     remedy = f"Raise {pod.role}.{field}, or lower maxContext"
-    taken = f"the pod itself takes {size_text(base_bytes)}"
+    others = ", with any other process on its GPU," if on_gpu else ""
+    taken = f"the pod itself{others} takes {size_text(base_bytes)}"
     if pinned:
         names = ", ".join(other.name for other in pinned)
         taken += f" and its pinned models ({names}) {size_text(_weight_bytes(pinned))}"

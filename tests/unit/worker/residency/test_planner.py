@@ -226,6 +226,11 @@ def test_a_model_fails_when_the_pod_has_outgrown_its_budget():
     assert "the pod itself takes 501 B" in action.message
 
 
+def test_on_a_gpu_the_failure_says_that_other_processes_may_hold_the_memory():
+    _, action = plan(pod_of(replace(WANTED, profile=replace(WANTED.profile, on_gpu=True)), extra=401))
+    assert "with any other process on its GPU, takes 501 B" in action.message
+
+
 def with_encoder(model):
     return replace(model, profile=replace(model.profile, stages=[Role.VISUAL]))
 
