@@ -49,6 +49,9 @@ class Toolbox:
             **fields,
         }
         python = ["kubectl", "-n", self._namespace.name, "exec", "-i", "toolbox", "--", "python"]
+        # kube-proxy routes a Service a moment after its pods are ready.
+        connect = [*python, "-c", f"import socket; socket.create_connection(({service!r}, 80), 5)"]
+        until(lambda: subprocess.run(connect, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0)
         return steady_load(python, f"http://{service}/v1/chat/completions", body, clients)
 
 
