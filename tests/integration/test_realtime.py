@@ -97,13 +97,19 @@ def test_a_turn_outlives_the_decode_and_audio_workers_as_it_is_heard_and_as_it_i
         with pods.suspended("audio"):
             say(call, speech(STORY) + PAUSE)
             kill_both_at_work("audio")
+        outcomes = [outcome(until(call, "response.done"))]
+
+    eventually(pods.healthy)  # a voice that had yet to load would sound only after the last token
+    with calling(pods, speed=4, max_output_tokens=150) as call:
+        say(call, speech(STORY) + PAUSE)
         events = until(call, "response.output_audio.delta")
         with pods.suspended("decode"):
             kill_both_at_work("decode")
-        heard, words, sound = outcome(events + until(call, "response.done"))
+        outcomes.append(outcome(events + until(call, "response.done")))
 
-    assert (heard, words) == (STORY, expected_words)
-    assert np.isclose(len(sound), len(expected_sound), rtol=0.05)  # Piper draws each sound's length at random
+    for heard, words, sound in outcomes:
+        assert (heard, words) == (STORY, expected_words)
+        assert np.isclose(len(sound), len(expected_sound), rtol=0.05)  # Piper draws each sound's length at random
     assert pods.gateway_metric("moves_total", reason="lost") >= 1
 
 
