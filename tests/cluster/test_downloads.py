@@ -100,6 +100,7 @@ def in_claim(helm_release, namespace):
     namespace.kubectl("delete", "pvc/downloads", "pv/downloads", "--wait=false")
 
 
+@pytest.mark.long
 def test_pods_download_through_429s_a_stall_and_a_killed_pod(namespace, mirror, in_claim, create):
     """One resource downloads into an emptyDir, and the other at the same time into a claim."""
     faults = []

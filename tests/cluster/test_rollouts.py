@@ -34,6 +34,7 @@ def test_every_role_the_gateway_and_the_operator_are_replaced(helm_release, name
     assert {sample.labels["group"] for sample in weights} == {"0", "1"}
 
 
+@pytest.mark.long
 def test_with_no_spare_gpu_a_bad_version_gives_way_and_a_good_one_finishes(namespace, create, toolbox):
     advertise_on_node("example.com/gpu", 1)
     decode = {"podTemplate": {"spec": {"containers": [{"name": "main", "command": ["sh", "-c", ON_THE_CPU]}]}}}
